@@ -7,20 +7,21 @@ import os
 import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-_PACKAGE = "_commsan_recorder"
+_PACKAGE = "_commsan"
 
 
 def _start_recorder():  # type: () -> None
-    """Load the recorder by its path, so that nothing else of ours becomes importable."""
+    """Load the recorder by its path and under a private name, so that the job's path stays."""
     from importlib import import_module, util
 
-    spec = util.spec_from_file_location(_PACKAGE, os.path.join(_HERE, "..", "__init__.py"))
+    root = os.path.dirname(os.path.dirname(_HERE))
+    spec = util.spec_from_file_location(_PACKAGE, os.path.join(root, "__init__.py"))
     if spec is not None:
-        spec.submodule_search_locations = [os.path.dirname(_HERE)]
+        spec.submodule_search_locations = [root]
         sys.modules[_PACKAGE] = util.module_from_spec(spec)
-        options = import_module(_PACKAGE + ".options")
+        options = import_module(_PACKAGE + ".recorder.options")
         chosen = options.Options.decode(os.environ[options.VARIABLE])
-        import_module(_PACKAGE + ".install").install(chosen)
+        import_module(_PACKAGE + ".recorder.install").install(chosen)
 
 
 class _AfterTorch:
