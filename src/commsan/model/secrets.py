@@ -1,26 +1,167 @@
-"""Which settings are collected, and which may hold a credential and are never shown."""
+"""Recognises credentials by their names and their shapes, and masks them in text.
+
+The recorder loads this into the job, so it imports only the standard library. The text may be
+anything that a job printed, so each pattern either consumes what it scans or has a bound.
+"""
+
+from __future__ import annotations
 
 import re
+from functools import lru_cache
 
-# A token or a key inside an argument's name is the model's: moe_token_dispatcher_type,
-# num_key_value_heads. NCCL_IB_PKEY is an InfiniBand partition.
+MASK = "***"
+
+_END = r"(?:_?\d*|_value|_string)$"
+# A token or a key inside an argument's name is the model's: moe_token_dispatcher_type.
 _SECRET_NAME = re.compile(
-    r"(?i:secret|passw|credential|(?:api|access|private)[_-]?key|webhook|_tls|_magic"
-    r"|(?:token|(?<!ib_p)key|(?<![a-z])(?:auth\w*|pwd|pass|cookie))(?:_?\d*|_value|_string)$)"
-    r"|(?<![A-Z])(?:TOKEN|KEY)(?![A-Z])"
+    r"(?i:secret|passw|passphrase|credential|(?:api|access|private)[_-]?key|webhook|_tls_|_magic"
+    rf"|(?:token|key|(?<![a-z])(?:auth(?:ori[sz]ation)?|pwd|pass|cookie|psk)){_END})"
+    r"|(?<![A-Z])(?:TOKEN|KEY|PSK|AUTH)(?![A-Z])"
 )
-_COMMUNICATION = re.compile(
-    r"(NCCL|RCCL|GLOO|TORCH_(NCCL|GLOO|FR|DIST|DISTRIBUTED|INCLUDE)|PYTORCH_\w*ALLOC|FI|UCX)_"
-    r"|CUDA_(VISIBLE_DEVICES|DEVICE_MAX_CONNECTIONS|LAUNCH_BLOCKING)$|NVIDIA_PYTORCH_VERSION$"
+# NCCL_IB_PKEY is an InfiniBand partition.
+_LOOKS_SECRET = re.compile(
+    r"(?i)(?<![a-z])(?:(?:[be]os|eo[dt]|pad|unk|sep|cls|mask|special|image|next|first|last|per"
+    r"|max|min|num)[_-]?token|key[_-]value(?=[_-])|ib_pkey|(?:for|back)ward[_-]pass)"
+)
+# In running text, a name that is not a variable's counts only by its last word, so that
+# NoCredentialsError does not. A key is often a dictionary's or a store's, and a token a model's.
+_CREDENTIAL = re.compile(
+    r"(?i)(?:secret|passw(?:or)?d|passphrase|credentials?|webhook(?:[_-]?url)?|authori[sz]ation"
+    r"|(?:api|access|private|secret|account|license|encryption|subscription|wandb)[_.-]?key"
+    rf"(?:[_-]?id)?|token|(?<![a-z])(?:pwd|psk|cookie|auth)){_END}"
+)
+
+_QUOTE = r"""\\?["']"""
+_SCHEME = r"(?i:(?:bearer|basic|token|negotiate) )"
+_NAMED = re.compile(
+    r"(?<![\w.-])(?P<declared>ENV |setenv )?(?P<name>[\w.-]+)"
+    rf"(?:(?P<assigned>=(?!=)| set by environment to | \.{{2,}} |(?:{_QUOTE})?, value: )"
+    rf"|(?:{_QUOTE}\]?|: str)? {{0,40}}(?::|=(?!=)) {{0,40}}"
+    rf"|(?P<listed>{_QUOTE}, ?(?={_QUOTE}))|(?P<spaced> {{1,40}}(?!-)))"
+)
+_OPENING = re.compile(rf"(?:[bfr]?(?P<quote>{_QUOTE}))?(?P<scheme>{_SCHEME})?")
+_QUOTED = {
+    **{quote: re.compile(rf"(?:\\.|[^{quote}\n])*") for quote in "\"'"},
+    **{f"\\{quote}": re.compile(rf"(?:(?!\\{quote}).)*") for quote in "\"'"},
+}
+_BARE = re.compile(r"""(?:(?![,;&][\w-]{1,40}=)[^\s"'])*""")
+_PLACEHOLDER = re.compile(r"\$[({]|\$[A-Z_]{1,60}(?![a-z0-9])|\{[\w.{]{1,60}[}\[(]|<[\w -]{1,60}>")
+# Source code that fetches a credential does not hold one.
+_EXPRESSION = re.compile(
+    r"(?i:none|null|true|false|str)(?![^\s,;)\]}])|[(\[{]|[a-z_][a-z_.]{0,80}[(\[]"
+    r"|(?:self|args|opts?|cfg|config|settings|os)\.[a-z_]|[a-z_]{0,40}(?:token|key|password)[,)]"
+    r"|[A-Z_]{0,40}(?:TOKEN|KEY|PASSWORD)[,)]"
+)
+_RANDOM = re.compile(r"(?=[a-zA-Z+/_-]{0,64}\d)(?=[\w+/-]{0,64}?[a-zA-Z0-9]{16})[^/]")
+_WORD = re.compile(r"[A-Za-z][a-z]{0,20}(?: [a-zA-Z]|[.,:]? ?$)|\d{1,7}\b")
+_NAME_CUES = (
+    *("secret", "pass", "credential", "key", "webhook", "_tls_", "_magic", "token", "auth"),
+    *("pwd", "cookie", "psk"),
+)
+
+# Each pattern's first group stays, and the rest of its match is masked. It is tried only on text
+# that holds one of its cues, in lower case.
+_SHAPES = tuple(
+    (cues.split(), re.compile(pattern))
+    for cues, pattern in (
+        (
+            "-----begin",
+            r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----)"
+            r"(?:(?s:(?!-----).){1,20000}(?=-----END)|(?:(?:\s|\\n){0,80}[A-Za-z0-9+/=]{16,})+)",
+        ),
+        (
+            "hf_ api_org_ ghp_ gho_ ghu_ ghs_ ghr_ gsk_ npm_ r8_ k_live_ k_test_ xai- dapi",
+            r"()(?<![A-Za-z0-9])(?:(?:hf|api_org|gh[pousr]|gsk|npm|r8|[sr]k_live|[sr]k_test)_|xai-"
+            r"|dapi(?=[0-9a-f]{32}))[A-Za-z0-9]{20,}",
+        ),
+        (
+            "sk- _pat_ glpat- nvapi- wandb_v1_ xox aiza ya29. pypi-age",
+            r"()(?<![A-Za-z0-9])(?:sk-(?=[a-z_-]{0,40}[A-Z\d]|[a-z]{20})|(?:github|dckr)_pat_"
+            r"|glpat-|nvapi-|wandb_v1_|xox[abeprs]-|AIza|ya29\.|pypi-AgE)[\w-]{20,}",
+        ),
+        ("akia asia", r"()(?<![A-Za-z0-9])A[KS]IA[A-Z0-9]{16}(?![A-Za-z0-9])"),
+        ("eyj", r"()(?<![\w-])eyJ[\w-]{8,}(?:\.[\w-]+){1,4}"),
+        ("bearer", r"(\b[Bb]earer )(?![a-z]{1,15}\b[^-_.~+/])[\w.~+/-]{8,}=*"),
+        ("basic", r"(\bBasic )(?=[A-Za-z][a-z]{0,20}[A-Z\d])[A-Za-z0-9+/]{12,}=*"),
+        ("cookie:", r"""((?i:\bcookie): )[\w-]{1,80}=[^\n"']*"""),
+        (
+            "@",
+            r"""(://)(?:[^\s/:"']{0,200}:(?!\d{1,5}[/,])(?:[^\s/"']{1,2000}|[^\s@"']{1,200})"""
+            r"""|(?:(?<=http://)|(?<=https://))[^\s/"']{1,2000})(?=@(?!sha256:))""",
+        ),
+        (
+            "sig credential token key accessid policy",
+            r"(?i)((?:[?&;]|%26|%3F|\\u0026)(?:(?:x-[a-z]{1,8}-)?(?:signature|credential"
+            r"|security-token)|sig|(?:aws|oss)accesskeyid|googleaccessid|key-pair-id|policy|key"
+            r"""|token)(?:=|%3D))(?![{$])[^\s&"'<>)\\]+""",
+        ),
+        ("hooks", r"(hooks\.slack\.com/services/|discord(?:app)?\.com/api/webhooks/)[\w/-]+"),
+        ("login", r"(\bwandb login (?:--[a-z-]{1,20} ){0,3})[\w-]{20,}"),
+        ("login", r"""(\blogin\b[^\n|;&]{0,200}? -p ["']?)(?!["']?\$)[^\s"']+"""),
+        ("curl", r"""(\bcurl\b[^\n|;&]{0,200}? (?:-u|--user)[ =]["']?)(?!["']?\$)[^\s"']+"""),
+    )
 )
 
 
-def is_collected(variable: str) -> bool:
-    return (
-        variable.isascii() and bool(_COMMUNICATION.match(variable)) and not is_secret_name(variable)
+@lru_cache(maxsize=4096)
+def is_secret_name(name: str) -> bool:
+    """Return whether a variable, an option or a configuration key is named like a credential."""
+    return bool(_SECRET_NAME.search(_LOOKS_SECRET.sub("", name[-200:])))
+
+
+def mask(text: str) -> str:
+    """Return `text` with each token, key, password and URL signature replaced by `MASK`."""
+    lowered = text.lower()
+    for cues, pattern in _SHAPES:
+        if any(cue in lowered for cue in cues):
+            text = pattern.sub(rf"\1{MASK}", text)
+    if not _may_name_a_secret(lowered):
+        return text
+    return "\n".join(
+        _mask_named(line) if _may_name_a_secret(line.lower()) else line for line in text.split("\n")
     )
 
 
-def is_secret_name(name: str) -> bool:
-    """Return whether a variable, an option or a configuration key is named like a credential."""
-    return bool(_SECRET_NAME.search(name))
+def _may_name_a_secret(lowered: str) -> bool:
+    return any(cue in lowered for cue in _NAME_CUES)
+
+
+def _mask_named(line: str) -> str:
+    kept, done, position = [], 0, 0
+    while found := _NAMED.search(line, position):
+        position = found.end()
+        if is_secret_name(found["name"]):
+            start, end = _secret_after(found)
+            if end > start:
+                kept += [line[done:start], MASK]
+                done = position = end
+    return "".join(kept) + line[done:]
+
+
+def _secret_after(named: re.Match[str]) -> tuple[int, int]:
+    """Return the span of the value that follows a secret name; an empty one if it is harmless."""
+    line, name = named.string, named["name"]
+    opening = _OPENING.match(line, named.end())
+    assert opening is not None
+    start, quote = opening.end(), opening["quote"]
+    is_flag, is_variable = name.startswith("-"), name.isupper()
+    harmless = (
+        (named["spaced"] and not (is_flag or named["declared"]))
+        or (named["listed"] and line.startswith("-", start))
+        or _PLACEHOLDER.match(line, start)
+        or (not quote and _EXPRESSION.match(line, start))
+        or (name == "PWD" and line.startswith("/", start))
+    )
+    if not (harmless or opening["scheme"] or _RANDOM.match(line, start)):
+        certain = is_variable or _CREDENTIAL.search(name[-40:])
+        in_prose = not (quote or is_flag or is_variable or named["assigned"])
+        harmless = (
+            not certain
+            or (named["listed"] and not (is_flag or is_variable))
+            or (in_prose and "passw" not in name.lower() and _WORD.match(line, start))
+        )
+    if harmless:
+        return start, start
+    value = (_QUOTED[quote] if quote else _BARE).match(line, start)
+    assert value is not None
+    return start, start + len(value[0] if quote else value[0].rstrip(",;&)]}\\`"))

@@ -8,7 +8,7 @@ from typing import Any
 
 from commsan.model.config import Setting
 from commsan.model.finding import Site
-from commsan.model.secrets import is_secret_name
+from commsan.model.secrets import is_secret_name, mask
 
 CUES = (" ..", "arguments(", "namespace(", "configs: {", "torchrun ", "torch.distributed.", "cmd =")
 MAX_ARGUMENTS, MAX_VALUE, MAX_BLOCK_LINES = 20_000, 2000, 2000
@@ -21,15 +21,11 @@ _LAUNCH = re.compile(
     r"(.*(?:torchrun|torch\.distributed\.(?:run|launch)|deepspeed\.launcher)\b.*)"
 )
 _KEYWORD = re.compile(r"(?:^|, )([a-z_]\w*)=")
-_SECRET_VALUE = re.compile(
-    r"(?i)://[^/\s]*@|[?&][\w-]*(?:token|key|sig)[\w-]*=|\b(?:hf_|sk-|gh[pos]_|AKIA)[\w-]{16}"
-    r"|(?:secret|passw|token|api_?key)\w*['\"]?\s*[:=]\s*['\"]"
-)
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 def is_secret(name: str, value: str) -> bool:
-    return is_secret_name(name) or bool(_SECRET_VALUE.search(value))
+    return is_secret_name(name) or mask(value) != value
 
 
 class Arguments:

@@ -7,12 +7,10 @@ from typing import NamedTuple
 
 from commsan.model.finding import Site
 from commsan.model.job import HOLES, UNKNOWN, Written
-from commsan.model.secrets import is_secret_name
+from commsan.model.secrets import mask
 
 _LONGEST_VALUE = 100_000
 _HOLE = re.compile(f"[{HOLES}]")
-_NAMED = re.compile(r"""(?<![\w.-])([\w.-]+)["']?(?:=|: | (?!-))(?=("[^"]*"|'[^']*'|\S+))""")
-_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 
 
 class Origin(NamedTuple):
@@ -89,16 +87,7 @@ UNKNOWABLE = Text.made(UNKNOWN)
 
 
 def site_of(file: str, number: int, line: str) -> Site:
-    return Site(file=file, line=number, code=_without_secrets(line.strip()[:400]))
-
-
-def _without_secrets(line: str) -> str:
-    """Reports quote whole lines, and a line may hold a credential beside the setting."""
-    kept, start = "", 0
-    for found in _NAMED.finditer(line):
-        if found.start(2) >= start and is_secret_name(found[1]):
-            kept, start = f"{kept}{line[start : found.start(2)]}***", found.end(2)
-    return _LOGIN.sub("***", kept + line[start:])
+    return Site(file=file, line=number, code=mask(line.strip())[:400])
 
 
 def joined(parts: Iterable[Text], separator: str = "") -> Text:
