@@ -1,10 +1,15 @@
-"""The variables that NCCL, torch, Gloo and CUDA read. `variables.tsv` has one on each line."""
+"""The variables that NCCL, torch, Gloo and CUDA read. `variables.tsv` has one on each line.
+
+The recorder loads this into the job, so it imports only the standard library.
+"""
 
 import re
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-from msgspec import Struct
+from ..model.secrets import MASK, is_secret_name, mask
 
 NCCL_VARIABLES = "https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/env.html"
 CUDA_VARIABLES = "https://docs.nvidia.com/cuda/cuda-c-programming-guide/index.html#env-vars"
@@ -17,6 +22,17 @@ _READERS = {
     "gloo": ("Gloo", "torch", f"{_C10D}/GlooDeviceFactory.cpp"),
     "cuda": ("CUDA", "cuda", CUDA_VARIABLES),
 }
+
+_COMMUNICATION = re.compile(
+    r"(NCCL|RCCL|GLOO|TORCH_(NCCL|GLOO|FR|DIST|DISTRIBUTED|INCLUDE)|PYTORCH_\w*ALLOC|FI|UCX)_"
+    r"|CUDA_(VISIBLE_DEVICES|DEVICE_MAX_CONNECTIONS|LAUNCH_BLOCKING)$"
+    r"|NVIDIA_PYTORCH_VERSION$|RDMAV_FORK_SAFE$"
+)
+# Other software reads these, and our rules or `probe` need their values.
+_NEEDED_BY_RULES = (
+    *("FI_PROVIDER", "FI_EFA_USE_DEVICE_RDMA", "FI_EFA_FORK_SAFE", "RDMAV_FORK_SAFE"),
+    *("UCX_NET_DEVICES", "NVIDIA_PYTORCH_VERSION"),
+)
 
 # Names that belong to plugins, vendors' forks, images and build systems.
 FOREIGN = re.compile(
@@ -82,7 +98,7 @@ OUT_OF_RANGE = {
 }
 
 
-class Variable(Struct, frozen=True):
+class Variable(NamedTuple):
     name: str
     reader: str
     package: str
@@ -105,3 +121,18 @@ def known_variables() -> dict[str, Variable]:
                 name, *_READERS[reader], kind, tuple(allowed), first, last, successor
             )
     return table
+
+
+def communication_settings(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return what may be recorded of an environment."""
+    names = sorted(name for name in environ if name.isascii() and _COMMUNICATION.match(name))
+    return known_values_only({name: environ[name] for name in names})
+
+
+def known_values_only(variables: Mapping[str, str]) -> dict[str, str]:
+    """Keep each name. Nobody can tell what an unknown variable holds, so its value is `MASK`."""
+    return {name: mask(value) if _is_harmless(name) else MASK for name, value in variables.items()}
+
+
+def _is_harmless(name: str) -> bool:
+    return (name in known_variables() or name in _NEEDED_BY_RULES) and not is_secret_name(name)

@@ -67,7 +67,7 @@ _SHAPES = tuple(
         (
             "-----begin",
             r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----)"
-            r"(?:(?s:(?!-----).){1,20000}(?=-----END)|(?:(?:\s|\\n){0,80}[A-Za-z0-9+/=]{16,})+)",
+            r"(?:(?s:(?!-----).){1,20000}(?=-----END)|(?:(?:\s|\\n){0,80}[A-Za-z0-9+/=]{24,})+)",
         ),
         (
             "hf_ api_org_ ghp_ gho_ ghu_ ghs_ ghr_ gsk_ npm_ r8_ k_live_ k_test_ xai- dapi",

@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 
 from commsan import __version__
+from commsan.knowledge.variables import communication_settings
 from commsan.model.probe import Launch, Member
-from commsan.model.secrets import is_collected
 from commsan.probes.workers import Worker
 
 _ENGINES = ("vllm", "sglang")
@@ -34,8 +34,7 @@ def introduce(launch: Launch, worker: Worker, timeout_s: float) -> Member:
         versions={**(described[0] if described else {}), **_versions(), "commsan": __version__},
         variables={
             name: os.fsencode(value).decode(errors="replace")
-            for name, value in sorted(os.environ.items())
-            if is_collected(name)
+            for name, value in communication_settings(os.environ).items()
         },
         interfaces=_interfaces(),
         route=route[0] if route else "",

@@ -11,13 +11,9 @@ from urllib.parse import parse_qs, urlsplit
 
 import torch
 
-_SETTINGS = re.compile(
-    r"(NCCL|RCCL|GLOO|TORCH_(NCCL|FR|DIST|DISTRIBUTED|INCLUDE|GLOO)|PYTORCH_\w*ALLOC|FI|UCX)_"
-    r"|CUDA_(DEVICE_MAX_CONNECTIONS|LAUNCH_BLOCKING|VISIBLE_DEVICES)$"
-    r"|NVIDIA_PYTORCH_VERSION$|RDMAV_FORK_SAFE$"
-)
-# The recorder can import nothing else of ours, so it has its own test for secrets.
-_SECRET = re.compile(r"token|secret|passw|credential|auth|(^|[_-])key($|[_=-])", re.IGNORECASE)
+from ..knowledge.variables import communication_settings
+from ..model.secrets import is_secret_name
+
 _PACKAGES = {
     "megatron.core": "megatron-core",
     **{name: name for name in ("torchtitan", "deepspeed", "vllm", "sglang", "transformers")},
@@ -63,15 +59,10 @@ def of_rank(arguments: dict[str, Any]) -> tuple[int, int, str]:
 
 
 def settings() -> dict[str, object]:
-    variables = {
-        name: value
-        for name, value in os.environ.items()
-        if _SETTINGS.match(name) and not _SECRET.search(name)
-    }
     config = getattr(torch.distributed, "config", None)
     asked = os.environ.get("TORCH_DISTRIBUTED_USE_TORCHCOMMS") == "1"
     return {
-        "variables": variables,
+        "variables": communication_settings(os.environ),
         "versions": _versions(),
         "arguments": _arguments(),
         "wants_torchcomms": asked or bool(getattr(config, "use_torchcomms", False)),
@@ -95,9 +86,10 @@ def _arguments() -> list[str]:
     """Keep flags and small numbers, which known bugs depend on, and no other value."""
     kept: list[str] = []
     for word in sys.argv[1:2000]:
-        after_secret = bool(kept) and bool(_SECRET.search(kept[-1])) and not word.startswith("--")
-        plain = _PLAIN_ARGUMENT.fullmatch(word) and not ("=" in word and _SECRET.search(word))
-        kept.append(word if plain and not after_secret else "_")
+        flag, equals, _ = word.partition("=")
+        is_flag = word.startswith("--")
+        is_secret = is_secret_name(flag if equals else "" if is_flag or not kept else kept[-1])
+        kept.append(word if _PLAIN_ARGUMENT.fullmatch(word) and not is_secret else "_")
     return kept
 
 

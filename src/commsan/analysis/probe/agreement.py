@@ -7,6 +7,7 @@ from commsan.analysis.probe.phrases import hosts_of, who
 from commsan.model.finding import Finding, Side
 from commsan.model.probe import Survey
 from commsan.model.report import Report, Stage
+from commsan.model.secrets import MASK
 from commsan.model.words import counted, listed
 
 # These decide what goes over the wire, or which calls are made, so both ends must agree.
@@ -30,6 +31,8 @@ def explain_agreement(survey: Survey) -> Report:
     members = survey.members
     versions = {name for member in members for name in member.versions}
     variables = {name for member in members for name in member.variables}
+    # Of some only the name is known, which says nothing of whether they agree.
+    variables -= {n for n in variables if all(m.variables.get(n) == MASK for m in members)}
     compared = sorted(versions) + sorted(n for n in variables if not _MAY_DIFFER.fullmatch(n))
     differing = {name: camps for name in compared if len(camps := _camps(survey, name)) > 1}
     findings = tuple(_findings(survey, differing))

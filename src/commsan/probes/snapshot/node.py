@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
+from commsan.knowledge.variables import communication_settings
 from commsan.knowledge.versions import in_range, package_name
 from commsan.model.finding import Gap
 from commsan.model.report import Stage
-from commsan.model.secrets import is_collected
 from commsan.model.snapshot import Snapshot
 from commsan.probes.snapshot import flight, gpus, ras, spy
 from commsan.probes.snapshot.deadline import STEP_S, Missed, each_within, within
@@ -63,7 +63,7 @@ class Collection:
             world_size=job.world_size,
             processes=tuple(watch.record() for watch in self._watches),
             gone=job.gone,
-            variables=_settings(first),
+            variables=communication_settings(first.environ),
             versions=versions,
             ras=reports,
             nvidia_smi=smi,
@@ -175,10 +175,6 @@ def _whereabouts(rank: Candidate) -> tuple[str, str]:
         return environ.get("SLURMD_NODENAME") or name, ""
     pod = environ.get("POD_NAME") or environ.get("HOSTNAME") or name
     return environ.get("NODE_NAME") or environ.get("K8S_NODE_NAME") or pod, pod
-
-
-def _settings(rank: Candidate) -> dict[str, str]:
-    return {name: rank.environ[name] for name in sorted(filter(is_collected, rank.environ))}
 
 
 def _versions(rank: Candidate) -> dict[str, str]:
