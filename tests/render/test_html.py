@@ -10,8 +10,8 @@ from sample_reports import comparison, flood, pipeline, probed
 
 from commsan import render_report
 from commsan.model.report import RankSet, Report
+from commsan.model.strings import map_strings
 from commsan.render.phrases import ROLES
-from commsan.render.strings import map_strings
 
 pytestmark = pytest.mark.skipif(not (CHROMIUM and DRIVER), reason="needs chromium and chromedriver")
 

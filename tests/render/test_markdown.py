@@ -6,7 +6,7 @@ from markdown_it import MarkdownIt
 from sample_reports import comparison, flood, pipeline
 
 from commsan import render_report
-from commsan.render.strings import map_strings
+from commsan.model.strings import map_strings
 
 GITHUB = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 MARKUP = [

@@ -8,9 +8,9 @@ from sample_reports import MISMATCH, comparison, pipeline, probed
 from commsan import render_report
 from commsan.model.finding import Gap
 from commsan.model.report import Report
+from commsan.model.strings import map_strings
 from commsan.render import FORMATS
 from commsan.render.redaction import Redactor
-from commsan.render.strings import map_strings
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from sample_reports import MISMATCH, SEND, comparison, flood, pipeline, probed
 from commsan import render_report
 from commsan.model.finding import Evidence, Gap
 from commsan.model.report import Group, Report
-from commsan.render.strings import map_strings
+from commsan.model.strings import map_strings
 from commsan.render.text import SCREEN_LINES, render_finding, render_text
 
 COLOUR = re.compile(r"\x1b\[[\d;]*m")

@@ -11,6 +11,7 @@ from commsan.analysis.settings.resources import host_stages
 from commsan.analysis.settings.silencing import silenced
 from commsan.analysis.settings.spelling import nearest
 from commsan.api.paths import StrPath, names_of
+from commsan.knowledge.masking import without_secrets
 from commsan.knowledge.variables import known_variables
 from commsan.knowledge.versions import PACKAGES, package_name, release
 from commsan.model.config import Setting
@@ -42,7 +43,7 @@ def check(
     versions = _assumed(assume or {})
     report = _check_files(names, versions) if names else _check_host(versions)
     findings = in_order(silenced(finding, subjects, ()) for finding in report.findings)
-    return replace(report, findings=tuple(findings), command="check")
+    return without_secrets(replace(report, findings=tuple(findings), command="check"))
 
 
 def _assumed(assume: Mapping[str, str]) -> dict[str, Setting]:

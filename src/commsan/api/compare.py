@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from commsan.analysis.curves import WHAT_TO_RECORD, compare_curves
 from commsan.analysis.curves.differences import setup_findings
 from commsan.analysis.curves.parting import Tolerance
+from commsan.knowledge.masking import without_secrets
 from commsan.model.curves import TrainingRun
 from commsan.model.errors import InputError
 from commsan.model.finding import Gap
@@ -59,7 +60,7 @@ def compare(
         else:
             report = _compare_logged(first, second, tolerance)
     gaps = dict.fromkeys((*report.gaps, *first.gaps, *second.gaps))
-    return replace(report, command="compare", gaps=tuple(gaps))
+    return without_secrets(replace(report, command="compare", gaps=tuple(gaps)))
 
 
 class _Run(NamedTuple):

@@ -10,6 +10,7 @@ from commsan.analysis.inspections import explain_inspections, with_pods
 from commsan.analysis.logs import explain_logs
 from commsan.analysis.verdict import join
 from commsan.api.paths import StrPath, names_of
+from commsan.knowledge.masking import without_secrets
 from commsan.model.errors import InputError
 from commsan.model.finding import Gap
 from commsan.model.report import Report
@@ -53,7 +54,7 @@ def diagnose(
     report = join([*parts, Report(gaps=tuple(gaps))])
     if inspected:
         report = with_pods(report, inspected)
-    return with_action(replace(report, command="diagnose"))
+    return without_secrets(with_action(replace(report, command="diagnose")))
 
 
 def _conclude(recorded: Recorded) -> Report:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from commsan.analysis.summary import summarise
 from commsan.api.diagnose import diagnose
+from commsan.knowledge.masking import masked
 from commsan.model.errors import InputError
 from commsan.model.finding import Gap
 from commsan.model.report import Report
@@ -22,7 +23,7 @@ def diagnose_each(
         raise InputError(reports[0].gaps[0].summary + others)
     for report in reports:  # a host that only the last job names may be in the first one's path
         prepare(report)
-    return summarise([prepare(report) for report in reports])
+    return masked(summarise([prepare(report) for report in reports]))
 
 
 def _verdict(path: str, progress: Callable[[int, int], None] | None) -> Report:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from commsan.analysis.probe import explain_survey, with_probe_action
 from commsan.analysis.probe.plan import plan
 from commsan.analysis.probe.rendezvous import explain_stranding
+from commsan.knowledge.masking import without_secrets
 from commsan.model.errors import InputError
 from commsan.model.probe import Backend, Launch, Stranded
 from commsan.model.report import Report
@@ -46,4 +47,4 @@ def probe(
         if survey is None:
             return None
         report = explain_survey(survey)
-    return with_probe_action(replace(report, command="probe"))
+    return without_secrets(with_probe_action(replace(report, command="probe")))

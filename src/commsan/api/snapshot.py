@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from commsan.knowledge.masking import masked
 from commsan.model.errors import InputError
 from commsan.model.finding import Gap
 from commsan.model.ranks import name_ranks
@@ -35,12 +36,12 @@ def snapshot(out: str | os.PathLike[str], *, pid: int | None = None) -> Report:
     watches = [[watch.Watch(rank) for rank in job.ranks] for job in jobs]
     watch.keep_watch([each for group in watches for each in group], watch.WATCH_S)
     collections = [Collection(job, group, gaps) for job, group in zip(jobs, watches, strict=True)]
-    for each in collections:
+    taken = [masked(each.snapshot) for each in collections]
+    for each, content in zip(collections, taken, strict=True):
         files = {f"rank_{rank}": dump for rank, dump in each.dumps.items()}
-        files[FILE_NAME] = msgspec.json.format(msgspec.json.encode(each.snapshot), indent=1)
-        _write(Path(out) / _folder_name(each.snapshot), files)
-    taken = [each.snapshot for each in collections]
-    return Report(
+        files[FILE_NAME] = msgspec.json.format(msgspec.json.encode(content), indent=1)
+        _write(Path(out) / _folder_name(content), files)
+    report = Report(
         command="snapshot",
         scope="; ".join(map(_describe, taken)),
         stages=tuple(stage for each in collections for stage in each.stages),
@@ -48,6 +49,7 @@ def snapshot(out: str | os.PathLike[str], *, pid: int | None = None) -> Report:
         versions=taken[0].versions,
         settings=taken[0].variables,
     )
+    return masked(report)
 
 
 def _folder_name(taken: Snapshot) -> str:

@@ -1,5 +1,10 @@
 """The error that users are meant to see."""
 
+from commsan.model.secrets import mask
+
 
 class InputError(Exception):
     """Nothing can be done with the input. The message is one line: the file and the cause."""
+
+    def __str__(self) -> str:
+        return mask(super().__str__())

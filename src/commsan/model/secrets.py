@@ -10,6 +10,7 @@ import re
 from functools import lru_cache
 
 MASK = "***"
+LONGEST_KEY = 20_000  # characters of a PEM key, the only secret that spans lines
 
 _END = r"(?:_?\d*|_value|_string)$"
 # A token or a key inside an argument's name is the model's: moe_token_dispatcher_type.
@@ -59,16 +60,11 @@ _NAME_CUES = (
     *("pwd", "cookie", "psk"),
 )
 
-# Each pattern's first group stays, and the rest of its match is masked. It is tried only on text
-# that holds one of its cues, in lower case.
+# Each pattern's first group stays, and the rest of its match is masked. It is tried only on lines
+# that hold one of its cues, in lower case, and compiled only then.
 _SHAPES = tuple(
-    (cues.split(), re.compile(pattern))
+    (cues.split(), pattern)
     for cues, pattern in (
-        (
-            "-----begin",
-            r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----)"
-            r"(?:(?s:(?!-----).){1,20000}(?=-----END)|(?:(?:\s|\\n){0,80}[A-Za-z0-9+/=]{24,})+)",
-        ),
         (
             "hf_ api_org_ ghp_ gho_ ghu_ ghs_ ghr_ gsk_ npm_ r8_ k_live_ k_test_ xai- dapi",
             r"()(?<![A-Za-z0-9])(?:(?:hf|api_org|gh[pousr]|gsk|npm|r8|[sr]k_live|[sr]k_test)_|xai-"
@@ -90,7 +86,7 @@ _SHAPES = tuple(
             r"""|(?:(?<=http://)|(?<=https://))[^\s/"']{1,2000})(?=@(?!sha256:))""",
         ),
         (
-            "sig credential token key accessid policy",
+            r"? & %26 %3f \u0026",
             r"(?i)((?:[?&;]|%26|%3F|\\u0026)(?:(?:x-[a-z]{1,8}-)?(?:signature|credential"
             r"|security-token)|sig|(?:aws|oss)accesskeyid|googleaccessid|key-pair-id|policy|key"
             r"""|token)(?:=|%3D))(?![{$])[^\s&"'<>)\\]+""",
@@ -100,6 +96,12 @@ _SHAPES = tuple(
         ("login", r"""(\blogin\b[^\n|;&]{0,200}? -p ["']?)(?!["']?\$)[^\s"']+"""),
         ("curl", r"""(\bcurl\b[^\n|;&]{0,200}? (?:-u|--user)[ =]["']?)(?!["']?\$)[^\s"']+"""),
     )
+)
+_CUES = tuple(dict.fromkeys([*_NAME_CUES, *(cue for cues, _ in _SHAPES for cue in cues)]))
+_PEM = (
+    r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----)"
+    rf"(?:(?s:(?!-----).){{1,{LONGEST_KEY}}}(?=-----END)"
+    r"|(?:(?:\s|\\n){0,80}[A-Za-z0-9+/=]{24,})+)"
 )
 
 
@@ -111,19 +113,28 @@ def is_secret_name(name: str) -> bool:
 
 def mask(text: str) -> str:
     """Return `text` with each token, key, password and URL signature replaced by `MASK`."""
-    lowered = text.lower()
-    for cues, pattern in _SHAPES:
-        if any(cue in lowered for cue in cues):
-            text = pattern.sub(rf"\1{MASK}", text)
-    if not _may_name_a_secret(lowered):
+    if "PRIVATE KEY" in text:
+        text = re.sub(_PEM, rf"\1{MASK}", text)
+    lowered = _lowered(text)
+    cues = [cue for cue in _CUES if cue in lowered]
+    if not cues:
         return text
+    lines = zip(text.split("\n"), lowered.split("\n"))  # noqa: B905  Python 3.9 may run this.
     return "\n".join(
-        _mask_named(line) if _may_name_a_secret(line.lower()) else line for line in text.split("\n")
+        _mask_line(line, low) if any(map(low.__contains__, cues)) else line for line, low in lines
     )
 
 
-def _may_name_a_secret(lowered: str) -> bool:
-    return any(cue in lowered for cue in _NAME_CUES)
+def _lowered(text: str) -> str:
+    """Return the text to look for cues in. Every line of a training log counts its tokens."""
+    return text.lower().replace("tokens", "s")
+
+
+def _mask_line(line: str, lowered: str) -> str:
+    for cues, pattern in _SHAPES:
+        if any(map(lowered.__contains__, cues)):
+            line = re.sub(pattern, rf"\1{MASK}", line)
+    return _mask_named(line) if any(map(lowered.__contains__, _NAME_CUES)) else line
 
 
 def _mask_named(line: str) -> str:

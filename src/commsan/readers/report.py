@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from commsan.knowledge.masking import masked
 from commsan.model.errors import InputError
 from commsan.model.finding import Gap
 from commsan.model.report import SCHEMA, Report
@@ -37,7 +38,7 @@ def load_report(path: str | os.PathLike[str]) -> Report:
             summary = f"has a '{field.name}' that this release cannot read: {error}"
             gaps.append(Gap(file=str(file), summary=summary, remedy="Upgrade commsan."))
     report = Report(**sections)
-    return msgspec.structs.replace(report, gaps=(*report.gaps, *gaps))
+    return masked(msgspec.structs.replace(report, gaps=(*report.gaps, *gaps)))
 
 
 def _parse(file: Path) -> dict[str, Any]:

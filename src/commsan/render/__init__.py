@@ -2,6 +2,7 @@
 
 from typing import Literal, get_args
 
+from commsan.knowledge.masking import masked
 from commsan.model.report import Report
 
 Format = Literal["text", "json", "markdown", "html"]
@@ -11,8 +12,10 @@ FORMATS: tuple[Format, ...] = get_args(Format)
 def render_report(report: Report, format: Format = "text", *, redact: bool = False) -> str:
     """Return a report as "text" without colour, "json", "markdown" or one page of "html".
 
+    Credentials are always masked.
     `redact` replaces user names, host names, addresses and home paths with stand-ins.
     """
+    report = masked(report)
     # Each format is imported when asked for, so that a small log is answered at once.
     if redact:
         from commsan.render.redaction import Redactor

@@ -6,8 +6,8 @@ import msgspec
 
 from commsan.model.finding import Finding
 from commsan.model.report import Report
+from commsan.model.strings import map_strings
 from commsan.model.summary import Summary
-from commsan.render.strings import map_strings
 
 # A raw newline is never inside a string, so this matches only real arrays.
 _NUMBERS = re.compile(r'\[\n[^"\[\]{}]*\]')

@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import lru_cache
 
 from commsan.model.report import Report
+from commsan.model.strings import map_strings
 from commsan.render.identities import ADDRESS, ANONYMOUS, DOMAIN, HOME, HOST_LIST, names_in
-from commsan.render.strings import map_strings
 
 _NOT_AN_IP = re.compile(r"(?:[0-9A-Fa-f]{2}:){5}[0-9A-Fa-f]{2}|ip(?:-\d+){4}")  # a MAC, or EC2's
 _TOKEN = re.compile(r"[A-Za-z0-9]+")

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from commsan.model.finding import Finding
 from commsan.model.report import Report
+from commsan.model.secrets import mask
 from commsan.render.json import render_json
 from commsan.render.plain import printable, terminal_width, wants_colour, write_line
 from commsan.render.text import render_finding, render_text
@@ -38,7 +39,7 @@ class Announcer:
         self._hooks: list[threading.Thread] = []
 
     def say(self, text: str) -> None:
-        _print(f"commsan: {printable(text)}")
+        _print(f"commsan: {printable(mask(text))}")
 
     def steady(self, findings: Sequence[Finding], now: float) -> list[Finding]:
         """Return those that have stood for a moment, since a late rank can change the blame."""

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from commsan.analysis.action import with_action
 from commsan.analysis.suppressions import suppress
+from commsan.knowledge.masking import without_secrets
 from commsan.model.finding import Finding
 from commsan.model.recording import NodeState, StopReason, Verdict
 from commsan.model.report import Report
@@ -154,7 +155,8 @@ class Bench:
         return self._verdict
 
     def _prepared(self, report: Report) -> Report:
-        return suppress(with_action(replace(report, command="run")), self._options.suppressions)
+        report = with_action(replace(report, command="run"))
+        return without_secrets(suppress(report, self._options.suppressions))
 
     def _publish(self, verdict: Verdict) -> None:
         lowest = lowest_rank(self._publisher.state)

@@ -20,6 +20,7 @@ from commsan.supervisor.archive import Archive
 from commsan.supervisor.folder import RunFolder, write_atomically
 from commsan.supervisor.job import Job
 from commsan.supervisor.launcher import planned_address
+from commsan.supervisor.masker import OutputMasker
 from commsan.supervisor.options import RunOptions
 from commsan.supervisor.spool import Spool
 
@@ -60,6 +61,7 @@ class Publisher:
         self.folder: RunFolder | None = None
         self._archive: Archive | None = None
         self._gaps: list[Gap] = []
+        self._masker = OutputMasker()
         self._started = time.monotonic()
         self._output_due = self._started + _OUTPUT_EVERY_S
         self._failing_since: float | None = None
@@ -131,6 +133,7 @@ class Publisher:
         if self._job and (with_output or time.monotonic() > self._output_due):
             self._output_due = time.monotonic() + _OUTPUT_EVERY_S
             if output := self._job.evidence():
+                output = self._masker.masked(output)
                 write_atomically(folder.own / stored.OUTPUT_FILE, output, folder.node)
         folder.publish(self.state)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from commsan.knowledge.masking import masked
 from commsan.model.finding import Gap
 from commsan.model.report import Report
 from commsan.readers.recording import stored
@@ -140,5 +141,6 @@ class Attendance:
         return thread
 
     def _note(self, gap: Gap) -> None:
+        gap = masked(gap)
         self._gaps.append(gap)
         self._node.publisher.note(gap)

@@ -10,6 +10,7 @@ import psutil
 from msgspec.structs import replace
 
 from commsan.model.frames import Frame
+from commsan.model.secrets import mask
 from commsan.model.snapshot import Glance, RankProcess, Thread, job_thread
 from commsan.probes.snapshot.deadline import STEP_S, Missed, each_within
 from commsan.probes.snapshot.discovery import Candidate
@@ -100,7 +101,8 @@ class Watch:
             if frame.file not in sources:
                 sources[frame.file] = _source(self.rank.path(frame.file))
             line = sources[frame.file][frame.line - 1 : frame.line]
-            return replace(frame, code=b"".join(line).decode(errors="replace").strip()[:200])
+            code = mask(b"".join(line).decode(errors="replace").strip())
+            return replace(frame, code=code[:200])
 
         self._loader = tuple(map(with_code, self._loader))
         self.stacks = [

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+from commsan.model.secrets import mask
 from commsan.readers.curves.formats import entries
 from commsan.readers.literals import Literals
 from commsan.readers.logs.text import chunks
@@ -57,7 +58,7 @@ def _drawings(source: Source, number: int) -> list[str]:
 
 def quote(source: Source, number: int, value: float) -> str:
     """Return the first drawing on a line that shows the value, or else the line's last."""
-    pieces = [piece[:MAX_LINE_BYTES].strip() for piece in _drawings(source, number)]
+    pieces = [mask(piece[:MAX_LINE_BYTES].strip()) for piece in _drawings(source, number)]
     for piece in pieces:
         for printed in (n for entry in entries(piece) for n in entry.numbers.values()):
             if repr(float(printed.replace(",", ""))) == repr(value):

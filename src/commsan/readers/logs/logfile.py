@@ -11,6 +11,7 @@ from commsan.knowledge.signatures.fallbacks import EXCEPTION, UNFINISHED_TRACEBA
 from commsan.model.frames import Frame
 from commsan.model.log_signature import Signature
 from commsan.model.logs import Event, Manner, Origin
+from commsan.model.secrets import mask
 from commsan.readers.logs import exits, facts, restarts, tracebacks
 from commsan.readers.logs.catalogue import Catalogue
 from commsan.readers.logs.prefixes import Line, Prefixes
@@ -174,7 +175,7 @@ class LogFile:
         manner: Manner = "said"
         if raised:
             frames, chain, manner = raised.frames or frames, raised.chain or chain, raised.manner
-            fields = {"type": raised.name, "message": raised.message[:300]} | fields
+            fields = {"type": raised.name, "message": mask(raised.message)[:300]} | fields
         if signature.final or signature.cause in _ALWAYS_FINAL:
             manner = "fatal"
         elif (manner in ("said", "caught") and not chain and _copes(line)) or (

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from commsan.model.frames import Frame
 from commsan.model.logs import Manner
+from commsan.model.secrets import mask
 from commsan.readers.logs.prefixes import Line
 
 CUES = (
@@ -112,7 +113,7 @@ class Tracebacks:
             indent, traceback.indent = traceback.indent, None
             if _indent(body) > indent and not _EXCEPTION.match(body):
                 frame = traceback.frames.pop()
-                code = body.strip()[:200]
+                code = mask(body.strip())[:200]
                 traceback.frames.append(Frame(frame.file, frame.line, frame.function, code))
                 return True
         return bool(_SOURCE.match(body)) and not _MENTION.search(body)

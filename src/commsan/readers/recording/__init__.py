@@ -4,10 +4,15 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import PurePath
 
+from msgspec.structs import replace
+
+from commsan.knowledge.masking import masked
+from commsan.knowledge.variables import known_values_only
 from commsan.model.finding import Gap
-from commsan.model.recording import NodeState, Verdict
+from commsan.model.recording import NodeState, RankSummary, Verdict
 from commsan.readers.recording import stored
 from commsan.readers.source import Source, Unreadable
 
@@ -44,7 +49,8 @@ class RecordingReader:
             self._verdicts[path.parent].append(stored.decode(_whole(source), Verdict))
         elif path.name == stored.STATE_FILE or source.head.startswith(stored.STATE_MAGIC):
             state = stored.decode(_whole(source), NodeState)
-            self._states[path.parent.parent].append(state)
+            ranks = tuple(map(_without_secrets, state.ranks))
+            self._states[path.parent.parent].append(replace(state, ranks=ranks))
         else:
             self._files[path.parent.stem][path.name] = source.path or _whole(source)
             if path.suffix == ".segment" and not source.head.startswith(stored.SEGMENT_MAGIC):
@@ -92,6 +98,19 @@ class RecordingReader:
                 chosen.append(folder)
                 holders.update(theirs)
         return chosen
+
+
+def _without_secrets(summary: RankSummary) -> RankSummary:
+    """Release 0.1.0 recorded more than is recorded now."""
+    variables = dict(_known_values_only(tuple(summary.variables.items())))
+    return replace(
+        summary, variables=variables, failure=summary.failure and masked(summary.failure)
+    )
+
+
+@lru_cache(maxsize=16)  # thousands of ranks have the same few
+def _known_values_only(variables: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
+    return tuple(known_values_only(dict(variables)).items())
 
 
 def _whole(source: Source) -> bytes:

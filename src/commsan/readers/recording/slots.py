@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from commsan.model.frames import FRAMEWORK, INTERPRETER, TORCH, Frame, owner
 from commsan.model.ops import Op, TensorMeta
+from commsan.model.secrets import mask
 from commsan.recorder import format
 
 Event = dict[str, Any]
@@ -97,7 +98,7 @@ class Decoder:
     def frame(self, file: str, line: int, function: str) -> Frame:
         file = file.encode(errors="replace").decode()
         wanted = self._read_source and owner(file) <= FRAMEWORK and file.endswith(".py")
-        code = linecache.getline(file, line).strip()[:_SOURCE_LINE_LIMIT] if wanted else ""
+        code = mask(linecache.getline(file, line).strip())[:_SOURCE_LINE_LIMIT] if wanted else ""
         return Frame(file, line, function, code)
 
 
