@@ -1,11 +1,13 @@
 """Whatever befalls commsan, the job goes on."""
 
+import contextlib
 import os
 import shutil
 import signal
 import subprocess
 import time
 
+import psutil
 import pytest
 from jobs import COMMSAN
 from supervised import commsan_with, eventually, forked, verdict
@@ -132,3 +134,53 @@ def test_a_full_disk_behind_stdout_does_not_end_the_job(stage):
     stage.open("go")
     with open(os.path.join(os.sep, "dev", "full"), "wb") as full:
         assert stage.run(JOB, stdout=full, stderr=full).status == 5
+
+
+def relay_of(running):
+    def relays():
+        children = psutil.Process(running.process.pid).children()
+        with contextlib.suppress(psutil.Error):
+            return [child for child in children if "-I" in child.cmdline()]
+
+    return eventually(relays)[0]
+
+
+def kill_relay(running):
+    relay = relay_of(running)
+    relay.kill()
+    eventually(lambda: not relay.is_running())
+
+
+def test_a_killed_relay_is_restarted_and_named(stage):
+    running = stage.start(JOB)
+    eventually(lambda: running.stdout)
+    kill_relay(running)
+    kill_relay(running)
+    stage.open("go")
+    outcome = running.finish()
+    assert (outcome.status, outcome.stdout) == (5, OUTPUT)
+    assert next(running.out.rglob("output.log")).read_text() == OUTPUT
+    assert "output relay was killed by signal 9" in str(outcome.report["gaps"])
+    assert not running.survivors()
+
+
+def test_a_closed_pipe_still_ends_the_job_after_a_restart_of_the_relay(stage):
+    running = stage.start(["yes"], stdout=subprocess.PIPE)
+    running.process.stdout.read(2)
+    kill_relay(running)
+    running.process.stdout.close()
+    assert running.finish().status == 128 + signal.SIGPIPE
+
+
+def test_a_relay_that_cannot_be_restarted_is_named_and_does_not_hang_the_job(stage):
+    lose_python = """
+import sys
+from commsan.supervisor.job import Job
+start = Job.__init__
+Job.__init__ = lambda *arguments: setattr(sys, "executable", "/bin/false") or start(*arguments)
+"""
+    running = stage.start(JOB, commsan=commsan_with(lose_python))
+    eventually(lambda: running.stdout)
+    kill_relay(running)
+    stage.open("go")
+    assert "could not be restarted" in str(running.finish().report["gaps"])

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from commsan.supervisor.options import RunOptions
 from commsan.supervisor.stalls import ENDED
 
 HOOK_DEADLINE_S = 30
+_ENDING_S = 1.0
 _STEADY_S = 1.0
 _HOOKS_LIMIT = 32
 _STILL_IN_SIGHT_BYTES = 400
@@ -37,6 +39,7 @@ class Announcer:
         self._told: set[_Identity] = set()
         self._printed: dict[_Identity, tuple[Finding, int]] = {}  # and the job's output by then
         self._hooks: list[threading.Thread] = []
+        self._is_closed = threading.Event()
 
     def say(self, text: str) -> None:
         _print(f"commsan: {printable(mask(text))}")
@@ -64,24 +67,36 @@ class Announcer:
             self.say(f"{finding.severity}[{finding.cause}]: {finding.summary}")
 
     def refer(self, report: Report, out: Path) -> None:
+        """Point to the report that another node has written."""
+        unwritten = [gap for gap in report.gaps if Path(gap.file).name == "report.json"]
+        for gap in unwritten:
+            self.say(f"{gap.file} {gap.summary}")
         if root := report.root_cause:
-            self.say(f"error[{root.cause}]: {root.summary} (the report is in {out})")
+            where = "" if unwritten else f" (the report is in {out})"
+            self.say(f"error[{root.cause}]: {root.summary}{where}")
 
-    def conclude(self, report: Report, out: Path | None) -> None:
+    def conclude(self, report: Report, whereabouts: str) -> None:
         self._page_news([finding for finding in report.findings if finding.severity != "note"])
         shown = replace(report, findings=tuple(map(self._without_repeats, report.findings)))
         _print("\n" + render_text(shown, wants_colour(sys.stderr), terminal_width(sys.stderr)))
-        if out:
-            self.say(f"the report and the recordings are in {out}")
+        if whereabouts:
+            self.say(whereabouts)
 
     def wait_for_pager(self) -> None:
         for hook in self._hooks:
             hook.join()
 
+    def end_pager(self) -> None:
+        """Nothing would hold it to its deadline once we have gone."""
+        self._is_closed.set()
+        for hook in self._hooks:
+            hook.join(_ENDING_S)
+
     def _without_repeats(self, finding: Finding) -> Finding:
         printed, then = self._printed.get(_identity(finding), (None, 0))
         so_far = self._output_bytes()
-        if printed is None or so_far is None or so_far - then > _STILL_IN_SIGHT_BYTES:
+        # A relay that has been restarted counts from zero again.
+        if printed is None or so_far is None or not 0 <= so_far - then <= _STILL_IN_SIGHT_BYTES:
             return finding
         if (printed.ranks, printed.sites) != (finding.ranks, finding.sites):
             return finding
@@ -101,9 +116,10 @@ class Announcer:
         news = [f for f in findings if _identity(f) not in self._told and ENDED not in f.context]
         self._told.update(map(_identity, news))
         for finding in news if self._options.on_finding else ():
-            if len(self._hooks) < _HOOKS_LIMIT:
-                self._hooks.append(threading.Thread(target=self._page, args=[finding], daemon=True))
-                self._hooks[-1].start()
+            if len(self._hooks) < _HOOKS_LIMIT and not self._is_closed.is_set():
+                hook = threading.Thread(target=self._page, args=[finding], daemon=True)
+                hook.start()
+                self._hooks.append(hook)
         return news
 
     def _page(self, finding: Finding) -> None:
@@ -113,12 +129,17 @@ class Announcer:
             with subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=2, start_new_session=True
             ) as hook:
-                try:
-                    hook.communicate(f"{_one_line(finding)}\n".encode(), HOOK_DEADLINE_S)
-                except subprocess.TimeoutExpired:
-                    os.killpg(hook.pid, signal.SIGKILL)
-                    self.say(f"--on-finding was ended after {HOOK_DEADLINE_S} s")
-                    return
+                line = f"{_one_line(finding)}\n".encode()
+                talk = threading.Thread(target=hook.communicate, args=[line], daemon=True)
+                talk.start()
+                began = time.monotonic()
+                while talk.is_alive():
+                    waited_s = time.monotonic() - began
+                    if waited_s > HOOK_DEADLINE_S or self._is_closed.is_set():
+                        os.killpg(hook.pid, signal.SIGKILL)
+                        self.say(f"--on-finding was ended after {waited_s:.0f} s")
+                        return
+                    talk.join(0.1)
         except OSError as error:
             self.say(f"--on-finding cannot run {command[0]}: {error.strerror}")
         else:

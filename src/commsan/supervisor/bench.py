@@ -14,11 +14,11 @@ from commsan.model.finding import Finding
 from commsan.model.recording import NodeState, StopReason, Verdict
 from commsan.model.report import Report
 from commsan.readers.recording import Recorded
-from commsan.render import Format
 from commsan.supervisor.announcer import Announcer
 from commsan.supervisor.conclusion import conclude, judge_of
 from commsan.supervisor.options import RunOptions
 from commsan.supervisor.publisher import Publisher
+from commsan.supervisor.reports import ReportWriter
 from commsan.supervisor.silence import with_silence
 from commsan.supervisor.stalls import Stalls
 
@@ -46,6 +46,7 @@ class Bench:
     def __init__(self, options: RunOptions, publisher: Publisher, announcer: Announcer) -> None:
         self._options, self._publisher, self._announcer = options, publisher, announcer
         self._judge = judge_of(publisher.files, read_source=True)
+        self.reports = ReportWriter(announcer.say)
         self._stalls = Stalls()
         self._verdict = Verdict(lowest_rank=0, beat=0)
         self._written: object = None
@@ -116,8 +117,8 @@ class Bench:
         folder = self._publisher.folder
         verdicts = [self._verdict, *(folder.other_verdicts().values() if folder else ())]
         report = self.concluded(Recorded(states, verdicts, self._publisher.files), running)
-        self._write(report, "json")
-        self._write(report, "html")
+        if folder:
+            report = self.reports.write_last(report, folder)
         finished = tuple(state.node for state in states if state.is_finished)
         self._publish(replace(self._verdict, findings=report.findings, finished_nodes=finished))
         return report
@@ -146,7 +147,8 @@ class Bench:
         ]
         if shape != self._written or now > self._report_due:
             self._written, self._report_due = shape, now + _REPORT_EVERY_S
-            self._write(report, "json")
+            if folder := self._publisher.folder:
+                self.reports.write_live(report, folder)
         # An order stands, since a slow node may not have read it yet.
         stop = {**stop, **self._verdict.stop}
         self._publish(
@@ -164,11 +166,6 @@ class Bench:
         if folder := self._publisher.folder:
             with contextlib.suppress(OSError):
                 folder.publish(self._verdict)
-
-    def _write(self, report: Report, format: Format) -> None:
-        if folder := self._publisher.folder:
-            with contextlib.suppress(OSError):
-                folder.write_report(report, format)
 
 
 def lowest_rank(state: NodeState) -> int:

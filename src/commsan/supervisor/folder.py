@@ -12,7 +12,6 @@ from commsan.model.report import Report
 from commsan.readers.recording import BIRTH_FILE, stored
 from commsan.readers.report import load_report
 from commsan.readers.source import Unreadable
-from commsan.render import Format, render_report
 
 _Published = TypeVar("_Published", NodeState, Verdict)
 
@@ -41,10 +40,9 @@ class RunFolder:
             path = self.path / f"{self.node}{stored.VERDICT_SUFFIX}"
         write_atomically(path, stored.encode(published), self.node)
 
-    def write_report(self, report: Report, format: Format) -> None:
-        data = render_report(report, format).encode(errors="replace") + b"\n"
-        for place in (self.own, *([self.path.parent] if self._is_newest() else [])):
-            write_atomically(place / f"report.{format}", data, self.node)
+    def report_places(self) -> list[Path]:
+        """Return the folders that get this run's report, the one that users look in first."""
+        return [self.path.parent, self.own] if self._is_newest() else [self.own]
 
     def report_of(self, node: str) -> Report | None:
         try:

@@ -99,14 +99,14 @@ class Node:
         if running and folder and not report.root_cause:
             self.announcer.say(f"the last node to end writes the report in {folder.path.parent}")
         else:
-            self.announcer.conclude(report, folder.path.parent if folder else None)
+            self.announcer.conclude(report, self._bench.reports.whereabouts)
         return report
 
     def finish_from_memory(self) -> Report:
         """Report on this node alone, without touching --out."""
         bench = Bench(self._options, self.publisher.without_folder(), self.announcer)
         report = bench.concluded(Recorded([self.publisher.state], [], lambda node: {}))
-        self.announcer.conclude(report, None)
+        self.announcer.conclude(report, "")
         return report
 
     @property

@@ -58,6 +58,7 @@ class Publisher:
     ) -> None:
         self._options, self._spool, self._job, self._say = options, spool, job, say
         self.state = NodeState(node=name, run="", started_ns=time.time_ns(), limits=options.limits)
+        self.out = options.out
         self.folder: RunFolder | None = None
         self._archive: Archive | None = None
         self._gaps: list[Gap] = []
@@ -87,6 +88,8 @@ class Publisher:
     def refresh(self) -> None:
         """Bring the state up to date, in memory only."""
         summaries, gaps = self._spool.take()
+        for gap in self._job.output.gaps if self._job else ():
+            self.note(gap)
         self.state = replace(
             self.state,
             beat=self.state.beat + 1,
@@ -98,7 +101,7 @@ class Publisher:
     def publish(self, with_output: bool = False) -> bool:
         """Return False during an outage, when the state is ahead of the records behind it."""
         try:
-            self._write(self.folder or self._enter(self._options.out), with_output)
+            self._write(self.folder or self._enter(self.out), with_output)
             self._failing_since = None
         except OSError as error:
             now = time.monotonic()
@@ -118,7 +121,9 @@ class Publisher:
             folder = self._enter(Path(tempfile.mkdtemp(prefix="commsan-")))
             instead = f"{folder.path.parent} is used instead"
         summary = f"cannot be written ({error.strerror}), so {instead}"
-        self.note(Gap(file=str(self._options.out), summary=summary))
+        if os.path.isfile(self.out / "report.json"):
+            summary += "; the report.json there may be an earlier run's"
+        self.note(Gap(file=str(self.out), summary=summary))
         self.state = replace(self.state, gaps=(*self.state.gaps, self._gaps[-1]))
         with contextlib.suppress(OSError):
             if self.folder and self._archive and self.folder is not before:

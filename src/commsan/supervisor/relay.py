@@ -3,6 +3,10 @@
 This runs as a process of its own, from its source text and on the standard library alone, so
 that the job's output flows whatever becomes of the supervisor. It is also a witness: a signal
 that it got too went to everybody, and must not be passed on again.
+
+Each stream has a spare read end, which lies unreceived in a socket that the supervisor shares.
+If this process is killed, the spare keeps the job's writes from failing, and the next relay reads
+from it. When the real reader leaves, this process discards the spare, so that they do fail.
 """
 
 import contextlib
@@ -15,6 +19,7 @@ import signal
 import socket
 import termios
 import threading
+from typing import NamedTuple
 
 SETTINGS = "COMMSAN_RELAY"
 HEAD_BYTES, TAIL_BYTES = 2 << 20, 4 << 20
@@ -35,6 +40,9 @@ class Keeper:
         self._head, self._older, self._newer = (os.path.join(folder, part) for part in PARTS)
         self._lock = threading.Lock()
         self._path, self._room = self._head, HEAD_BYTES
+        for path, room in ((self._head, HEAD_BYTES), (self._newer, TAIL_BYTES)):
+            with contextlib.suppress(OSError):  # they exist where an earlier relay has died
+                self._path, self._room = path, room - os.path.getsize(path)
 
     def keep(self, data: bytes) -> None:
         with self._lock, contextlib.suppress(OSError):
@@ -47,10 +55,19 @@ class Keeper:
                 file.write(data)
 
 
+class Ends(NamedTuple):
+    source: int
+    target: int
+    spare: int  # the socket that holds it
+
+
 class Stream(threading.Thread):
-    def __init__(self, source: int, target: int, keeper: Keeper) -> None:
+    def __init__(self, ends: Ends, keeper: Keeper, leaving: int) -> None:
+        """`leaving` becomes readable when the supervisor has taken its leave."""
         super().__init__()
-        self._source, self._target, self._keeper = source, target, keeper
+        self._source, self._target, self._spare = ends
+        self._keeper, self._leaving = keeper, leaving
+        self._may_hand_over = True
         self.copied = 0
         self._is_busy = False
         self._enough: int | None = None
@@ -68,6 +85,8 @@ class Stream(threading.Thread):
                 self.copied += len(data)
         if unfinished:
             self._keeper.keep(unfinished + b"\n")
+        with contextlib.suppress(OSError):
+            os.read(self._spare, 1)
         os.close(self._source)
 
     def is_drained(self) -> bool:
@@ -88,9 +107,38 @@ class Stream(threading.Thread):
 
     def _read(self) -> bytes:
         self._is_busy = False
-        select.select([self._source], [], [])
+        awaited = [self._source, self._leaving] if self._may_hand_over else [self._source]
+        if self._leaving in select.select(awaited, [], [])[0] and self._is_held():
+            self._may_hand_over = False
+            if _hand_over(self._source, self._target):
+                return b""
         self._is_busy = True
         return os.read(self._source, 1 << 16)
+
+    def _is_held(self) -> bool:
+        """Tell whether any process can still write to it."""
+        poll = select.poll()
+        poll.register(self._source, select.POLLHUP)
+        return not any(events & select.POLLHUP for _, events in poll.poll(0))
+
+
+def _hand_over(source: int, target: int) -> bool:
+    """Leave a daemon's stream to `cat`, which ends with it. With no reader it would get SIGPIPE."""
+    try:
+        os.posix_spawn(
+            shutil.which("cat", path=os.defpath) or "/bin/cat",
+            ["cat"],
+            {},
+            file_actions=[
+                (os.POSIX_SPAWN_DUP2, source, 0),
+                (os.POSIX_SPAWN_DUP2, target, 1),
+                (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
+            ],
+            setsigmask=(),
+        )
+    except OSError:
+        return False
+    return True
 
 
 def _write_all(target: int, data: bytes) -> None:
@@ -137,7 +185,11 @@ def _main() -> None:
     """SIGNALS are blocked from the start, and stay pending until the supervisor asks for them."""
     settings = json.loads(os.environ[SETTINGS])
     keeper = Keeper(settings["folder"])
-    streams = [Stream(source, target, keeper) for source, target in settings["streams"]]
+    leaving, leave = os.pipe()
+    streams = [Stream(Ends(*ends), keeper, leaving) for ends in settings["streams"]]
+    for source, _, spare in settings["streams"]:
+        os.set_inheritable(source, False)
+        os.set_inheritable(spare, False)
 
     def resize(*_: object) -> None:
         if sum(stream.follow_window() for stream in streams):
@@ -149,7 +201,14 @@ def _main() -> None:
         stream.start()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGWINCH])
     resize()
-    has_left = _serve(socket.socket(fileno=settings["supervisor"]), streams)
+    with socket.socket(fileno=settings["supervisor"]) as supervisor:
+        has_left = _serve(supervisor, streams)
+    if has_left:
+        # What stays with a daemon is not to hold a folder, or to end with our terminal.
+        os.chdir("/")
+        with contextlib.suppress(OSError):
+            os.setsid()
+        os.close(leave)
     for stream in streams:
         stream.join()
     if not has_left:

@@ -24,6 +24,7 @@ from commsan.supervisor.job import Job
 from commsan.supervisor.node import Node, new_node_name
 from commsan.supervisor.options import RunOptions
 from commsan.supervisor.output import Output
+from commsan.supervisor.reports import not_written
 from commsan.supervisor.signals import Signals
 from commsan.supervisor.spool import Spool
 
@@ -52,6 +53,7 @@ def supervise(
         except OSError as error:
             gap = Gap(summary=f"nothing was recorded: no temporary folder ({error.strerror})")
             say(gap.summary)
+            say(not_written(run.out))
             status = Job(command, environ, Output(None), signals).wait()
             return Report(command="run", gaps=(gap,), job_status=status)
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -84,6 +86,7 @@ class Attendance:
         self._reports: list[Report] = []
         self._gaps: list[Gap] = []
         self._endings = 0
+        self._is_written = False
 
     def until(self, wait: Callable[[], int | None], dumps: Path) -> Report:
         """Drain and judge until `wait` returns the job's status, and then conclude."""
@@ -98,6 +101,7 @@ class Attendance:
 
         def finish() -> None:
             self._reports.append(node.finish())
+            self._is_written = True
             for empty in (dumps, dumps.parent):
                 with contextlib.suppress(OSError):
                     empty.rmdir()
@@ -112,7 +116,10 @@ class Attendance:
         if not answers and not self._reports:
             self._note(Gap(summary="--out did not answer in time, so this covers one node only"))
             self._outwait(self._start(finish_from_memory), LAST_BEAT_S)
+        if not self._is_written:
+            node.announcer.say(not_written(node.publisher.out))
         self._outwait(self._start(node.announcer.wait_for_pager), HOOK_DEADLINE_S + 1)
+        node.announcer.end_pager()
         report = next(iter(self._reports), Report(command="run", gaps=tuple(self._gaps)))
         return replace(report, job_status=status)
 

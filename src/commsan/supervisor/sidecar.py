@@ -38,11 +38,13 @@ def main(settings: str) -> None:
     node = Node(chosen["node"], options, spool, None)
     signals = Signals()
     # A scheduler signals every process of the job, and the rank's end is yet to be seen.
-    with signals.caught():
-        Attendance(node, spool, signals).until(
-            lambda: _outlive(chosen["pid"], spool), Path(chosen["dumps"])
-        )
-    shutil.rmtree(spool.folder, ignore_errors=True)
+    try:
+        with signals.caught():
+            Attendance(node, spool, signals).until(
+                lambda: _outlive(chosen["pid"], spool), Path(chosen["dumps"])
+            )
+    finally:
+        shutil.rmtree(spool.folder, ignore_errors=True)
 
 
 def _outlive(pid: int, spool: Spool) -> None:
@@ -54,3 +56,4 @@ def _outlive(pid: int, spool: Spool) -> None:
         pass
     while spool.has_writers:  # its forked children may be ranks too
         time.sleep(0.2)
+        spool.drain()  # only this notices their ends, and the thread that does it may have failed

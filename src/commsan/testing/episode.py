@@ -60,6 +60,7 @@ class Episode:
         self._activity: dict[int, int] = {}
         self._finished_files: list[Path] = []
         self._told: set[object] = set()
+        self._is_only_copy = False
 
     def attend(self) -> None:
         settings, folder = self._overseer.settings, self._overseer.spool
@@ -85,7 +86,8 @@ class Episode:
         return answer
 
     def discard(self) -> None:
-        shutil.rmtree(self._out, ignore_errors=True)
+        if not self._is_only_copy:
+            shutil.rmtree(self._out, ignore_errors=True)
 
     def _outlast_ranks(self) -> None:
         """Ranks that serve many tests stay, and each test is told what is new so far."""
@@ -141,6 +143,11 @@ class Episode:
         shutil.rmtree(folder, ignore_errors=True)
         try:
             shutil.copytree(self._out, folder)
-        except OSError:
-            return ""
+        except OSError as error:
+            self._is_only_copy = True
+            cause = error.strerror or "some files were refused"
+            return (
+                f"\n\n{folder} cannot be written ({cause}), and is not this test's report. "
+                f"The report and the recordings are in {self._out}"
+            )
         return f"\n\nThe report and the recordings are in {folder}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ INTERRUPT = signal.SIGVTALRM  # which neither tests nor their timeouts use
 BUSY_FILE = "busy"  # in the spool, while the overseer has something to say
 
 _ANSWER_S = 180.0
+_LEAVING_S = 15.0
 _START = "import sys; sys.path[:] = sys.argv[3:]; import commsan.testing.overseer as o; o.main()"
 
 
@@ -51,15 +53,16 @@ class Link:
         words = [sys.executable, "-c", _START, str(theirs.fileno())]
         words += [msgspec.json.encode(settings).decode(), *sys.path]
         with theirs:
-            subprocess.run(
-                ["/bin/sh", "-c", '"$@" &', "sh", *words],
+            started = subprocess.run(
+                ["/bin/sh", "-c", '"$@" >/dev/null & echo $!', "sh", *words],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
                 check=True,
             )
+        self._pid = int(started.stdout)
 
     def ask(self, test: str, is_last: bool) -> Answer | None:
         """Return None where no rank ran, at the cost of one look into an empty folder."""
@@ -83,7 +86,17 @@ class Link:
             )
 
     def close(self) -> None:
+        """Return once the overseer has ended, which closes its end of the line."""
+        self._socket.settimeout(_LEAVING_S)
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # forked children hold it open too
+            try:
+                self._socket.shutdown(socket.SHUT_WR)  # forked children hold it open too
+                while self._socket.recv(1 << 16):
+                    pass
+            except TimeoutError:
+                os.kill(self._pid, signal.SIGKILL)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(self._pid, 0)  # a container's first process inherits orphans
+        shutil.rmtree(self.spool, ignore_errors=True)
         self._answers.close()
         self._socket.close()

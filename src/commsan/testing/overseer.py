@@ -72,6 +72,8 @@ class Overseer:
 def main() -> None:
     settings = msgspec.json.decode(sys.argv[2], type=Settings)
     try:
-        Overseer(socket.socket(fileno=int(sys.argv[1])), settings).serve()
+        # The original stays open until this process ends, which is how pytest knows that it has.
+        os.set_inheritable(int(sys.argv[1]), False)
+        Overseer(socket.socket(fileno=os.dup(int(sys.argv[1]))), settings).serve()
     finally:
         shutil.rmtree(settings.spool, ignore_errors=True)
