@@ -1,6 +1,8 @@
 """Starts ranks as torchrun does, but forks them after one import of torch, to save seconds.
 
 python launch.py RANKS PORT SCRIPT [ARGUMENT...]
+
+With NCCL_STAND_IN=nccl or nccl2, the script runs on the stand-in for NCCL.
 """
 
 import os
@@ -15,6 +17,11 @@ size, port, *sys.argv = sys.argv[1:]
 os.environ.update(WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
 if re.search("ddp|fsdp|pipeline|compile|correct|inside", os.path.basename(" ".join(sys.argv))):
     import torch._dynamo  # noqa: F401  Each rank would import it, slowly.
+if os.environ.get("NCCL_STAND_IN"):
+    sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    import nccl_stand_in
+
+    nccl_stand_in.install()
 running = set()
 for rank in range(int(size)):
     if not (pid := os.fork()):
