@@ -103,6 +103,11 @@ def test_look_alikes_are_kept():
     assert [mask(text) for text in LOOK_ALIKES] == LOOK_ALIKES
 
 
+def test_a_plain_word_is_a_secret_in_yaml_and_not_in_a_sentence():
+    text = "  token: fake\nset api_key: fake\nrefused the token: expired"
+    assert mask(text) == text.replace("fake", "***")
+
+
 def test_only_the_secret_goes():
     text = 'get("https://b.example.com/x.tar?sp=r&sig=FAKE&v=2", token="FAKE", api_key=FAKE0)'
     assert mask(text) == text.replace("FAKE0", "***").replace("FAKE", "***")

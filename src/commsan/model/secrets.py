@@ -54,7 +54,8 @@ _EXPRESSION = re.compile(
     r"|[A-Z_]{0,40}(?:TOKEN|KEY|PASSWORD)[,)]"
 )
 _RANDOM = re.compile(r"(?=[a-zA-Z+/_-]{0,64}\d)(?=[\w+/-]{0,64}?[a-zA-Z0-9]{16})[^/]")
-_WORD = re.compile(r"[A-Za-z][a-z]{0,20}(?: [a-zA-Z]|[.,:]? ?$)|\d{1,7}\b")
+_WORD = re.compile(r"[A-Za-z][a-z]{0,20}(?: [a-zA-Z]|[.,:]? ?$)")
+_NUMBER = re.compile(r"\d{1,7}\b")
 _NAME_CUES = (
     *("secret", "pass", "credential", "key", "webhook", "_tls_", "_magic", "token", "auth"),
     *("pwd", "cookie", "psk"),
@@ -165,11 +166,14 @@ def _secret_after(named: re.Match[str]) -> tuple[int, int]:
     )
     if not (harmless or opening["scheme"] or _RANDOM.match(line, start)):
         certain = is_variable or _CREDENTIAL.search(name[-40:])
-        in_prose = not (quote or is_flag or is_variable or named["assigned"])
+        is_plain = not (quote or is_flag or is_variable or named["assigned"])
+        # "could not refresh token: timed out" is a sentence, and "  token: abc" a line of YAML.
+        in_prose = name.isalpha() and line[max(named.start() - 2, 0) : named.start()].strip()
+        is_ordinary = _NUMBER.match(line, start) or (in_prose and _WORD.match(line, start))
         harmless = (
             not certain
             or (named["listed"] and not (is_flag or is_variable))
-            or (in_prose and "passw" not in name.lower() and _WORD.match(line, start))
+            or (is_plain and is_ordinary and "passw" not in name.lower())
         )
     if harmless:
         return start, start
