@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+MAX_RANK = 1 << 20  # an input that claims more is damaged
+
 
 def rank_ranges(ranks: Iterable[int], limit: int | None = 8) -> str:
     """Return "0-6, 8-511", with at most `limit` ranges and then a count of the rest."""

@@ -2,7 +2,7 @@
 
 import re
 
-MAX_RANK = 1 << 20
+from commsan.model.ranks import MAX_RANK
 
 _COPY = re.compile(r" ?\(\d+\)")
 _LABELLED = re.compile(r"(?:rank|dump)[_-]?(\d{1,9})(?!\d)", re.IGNORECASE)

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from commsan.model.ranks import MAX_RANK
 from commsan.readers.dumps.calls import MARK_BITS, parse_call
 from commsan.readers.dumps.digest import Dump
-from commsan.readers.dumps.names import MAX_RANK, NUMBER, ranks_in_name
+from commsan.readers.dumps.names import NUMBER, ranks_in_name
 
 
 @dataclass(slots=True)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from commsan.model.finding import Gap
 from commsan.model.inspections import RasReport, StoredSnapshot
+from commsan.model.ranks import MAX_RANK
 from commsan.model.snapshot import VERSION, Snapshot
 from commsan.readers.inspections import ras
 from commsan.readers.inspections.documents import documents
@@ -15,7 +16,6 @@ from commsan.readers.source import Unreadable
 
 # A tool may have reordered the keys, and a chat put a line before them.
 MARK = re.compile(r'(?:.*\n){0,3}?[ \t]*\{[\s\S]*?"(?:commsan_snapshot|glances)"\s*:')
-_MOST_RANKS = 1 << 20
 
 
 class _Versioned(Struct):
@@ -29,8 +29,8 @@ def parse(text: str, file: str) -> Iterator[StoredSnapshot]:
                 f"is a snapshot of format {header.commsan_snapshot}, which needs a newer commsan"
             )
     for _, snapshot in documents(text, Snapshot):
-        if (snapshot.world_size or 0) > _MOST_RANKS:
-            raise Unreadable(f"claims over {_MOST_RANKS:,} ranks, which is the limit")
+        if (snapshot.world_size or 0) > MAX_RANK:
+            raise Unreadable(f"claims over {MAX_RANK:,} ranks, which is the limit")
         try:
             reports = tuple(_ras_reports(snapshot, file))
         except Unreadable as damage:

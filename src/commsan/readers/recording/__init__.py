@@ -13,7 +13,7 @@ from commsan.knowledge.masking import masked
 from commsan.knowledge.variables import known_values_only
 from commsan.model.finding import Gap
 from commsan.model.recording import NodeState, RankSummary, Verdict
-from commsan.readers.recording import stored
+from commsan.readers.recording import limits, stored
 from commsan.readers.source import Source, Unreadable
 
 FILE_LIMIT = 256 << 20
@@ -46,13 +46,17 @@ class RecordingReader:
             return
         self._first_name = self._first_name or source.name
         if source.head.startswith(stored.VERDICT_MAGIC):
-            self._verdicts[path.parent].append(stored.decode(_whole(source), Verdict))
+            verdict = stored.decode(_whole(source), Verdict)
+            limits.check_verdict(verdict)
+            self._verdicts[path.parent].append(verdict)
         elif path.name == stored.STATE_FILE or source.head.startswith(stored.STATE_MAGIC):
             state = stored.decode(_whole(source), NodeState)
+            limits.check_state(state)
             ranks = tuple(map(_without_secrets, state.ranks))
             self._states[path.parent.parent].append(replace(state, ranks=ranks))
         else:
-            self._files[path.parent.stem][path.name] = source.path or _whole(source)
+            kept = source.path or stored.Unpacked(_whole(source), source.name)
+            self._files[path.parent.stem][path.name] = kept
             if path.suffix == ".segment" and not source.head.startswith(stored.SEGMENT_MAGIC):
                 raise Unreadable("is damaged: it does not begin as commsan's files do")
 

@@ -3,14 +3,17 @@
 import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from commsan.model.errors import InputError
 from commsan.model.ops import Op
 from commsan.model.recording import LaneKey, NodeState, Verdict, lane_of
+from commsan.readers.recording.limits import OverLimit
 from commsan.readers.recording.slots import Decoder
 from commsan.readers.source import Unreadable
 from commsan.recorder import format
@@ -27,6 +30,27 @@ Stored = Path | bytes
 Files = Callable[[str], Mapping[str, Stored]]  # a node's files, by their names
 _Published = TypeVar("_Published", NodeState, Verdict)
 _SEGMENT = re.compile(r"(.+)\.(\d+)\.segment")
+
+
+class Unpacked(bytes):
+    """A file of an archive, which an error can name."""
+
+    name: str
+
+    def __new__(cls, data: bytes, name: str) -> "Unpacked":
+        made = super().__new__(cls, data)
+        made.name = name
+        return made
+
+
+@contextmanager
+def within_limits(stored: Stored) -> Iterator[None]:
+    """A segment is read only when the analysis needs it, too late for the reader to note a gap."""
+    try:
+        yield
+    except OverLimit as excess:
+        name = stored if isinstance(stored, Path) else getattr(stored, "name", "a segment")
+        raise InputError(f"{name} {excess}") from None
 
 
 def segment_name(recording: str, first_slot: int) -> str:
@@ -69,7 +93,8 @@ def read_ops(
     for stored in reversed(list(segments)):
         counts: dict[LaneKey, int] = {}
         try:
-            ops[:0] = _segment_ops(content(stored), after, counts, finished, read_source)
+            with within_limits(stored):
+                ops[:0] = _segment_ops(content(stored), after, counts, finished, read_source)
         except (OSError, Unreadable, ValueError, LookupError, TypeError):
             continue  # the caller sees which places are missing
         if all(counts.get(lane, 0) <= place for lane, place in after.items()):

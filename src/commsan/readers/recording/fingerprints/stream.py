@@ -32,7 +32,7 @@ def printed_ops(segments: Sequence[stored.Stored], read_source: bool) -> Iterato
 
     decoder = Decoder(take, read_source)
     for segment in segments:
-        with suppress(*_DAMAGE):
+        with suppress(*_DAMAGE), stored.within_limits(segment):
             for slot, kind, signature, stack, value, time in decoder.records(*_slots(segment)):
                 if kind in (format.ISSUE, format.ISSUE_NATIVE):
                     template = decoder.template(signature)

@@ -1,0 +1,63 @@
+"""Bounds on the numbers in a recording, since the analysis allocates memory by them."""
+
+from collections.abc import Iterable, Sequence
+
+from commsan.model.ranks import MAX_RANK
+from commsan.model.recording import NodeState, Verdict
+from commsan.readers.source import Unreadable
+
+MAX_MEMBERS = 8 * MAX_RANK  # of all the distinct groups in one file
+MAX_COUNT = 1 << 48  # of operations: nine years at a million a second
+MAX_ATTEMPTS = 1 << 20
+
+Runs = Sequence[Sequence[int]]  # first, count, step
+
+
+class OverLimit(Unreadable):
+    pass
+
+
+def check(number: int, limit: int, what: str) -> None:
+    """-1 stands for unknown."""
+    if not -1 <= number <= limit:
+        raise OverLimit(f"claims {what} of {number:,}, and the limit is 0 to {limit:,}")
+
+
+def check_world(rank: int, size: int) -> None:
+    check(size, MAX_RANK, "a world size")
+    check(rank, MAX_RANK, "a rank")
+
+
+def count_members(runs: Runs) -> int:
+    for _, count, _ in runs:
+        check(count, MAX_RANK, "a group size")
+    members = sum(max(count, 0) for _, count, _ in runs)
+    check(members, MAX_RANK, "a group size")
+    return members
+
+
+def check_state(state: NodeState) -> None:
+    groups = {group.ranks for summary in state.ranks for group in summary.groups}
+    worlds = {(summary.world_name, summary.generation, summary.size) for summary in state.ranks}
+    for summary in state.ranks:
+        check_world(summary.rank, summary.size)
+        check(max(summary.generation, summary.restart), MAX_ATTEMPTS, "an attempt")
+        for lane in summary.lanes:
+            check(lane.count, MAX_COUNT, "an operation count")
+    members = sum(map(count_members, groups)) + sum(size for *_, size in worlds)
+    check(members, MAX_MEMBERS, "a total membership")
+    for runs in groups:
+        _check_ranks(rank for first, n, step in runs for rank in (first, first + (n - 1) * step))
+
+
+def check_verdict(verdict: Verdict) -> None:
+    for finding in verdict.findings:
+        check(abs(finding.attempt), MAX_ATTEMPTS, "an attempt")
+        _check_ranks(finding.ranks)
+        _check_ranks(rank for side in finding.sides for rank in side.ranks)
+        _check_ranks(rank for fallout in finding.fallout for rank in fallout.ranks)
+
+
+def _check_ranks(ranks: Iterable[int]) -> None:
+    for rank in ranks:
+        check(rank, MAX_RANK, "a rank")
