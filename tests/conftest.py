@@ -1,7 +1,7 @@
 import pytest
 
 # Tests that share jobs through a fixture stay on one worker. These have none, and are many.
-SPREAD = ("test_names_the_cause_the_rank_and_the_line",)
+SPREAD = ("test_names_the_cause_the_rank_and_the_line", "test_gives_nccls_answer_on_the_stand_in")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -10,6 +10,25 @@ from jobs import free_port, marked_lines
 FOLDER = Path(__file__).parent / "faults"
 CASES = json.loads((FOLDER / "programs" / "cases.json").read_text())["cases"]
 PYTHON = os.environ.get("FAULT_SUITE_PYTHON", sys.executable)  # to try another torch
+GENERATIONS = ("nccl", "nccl2")
+
+
+def on_stand_in(name, generation):
+    """Return a case with NCCL's answer, run as a user would run it, on the stand-in for NCCL.
+
+    A case's "on_nccl" holds what differs from Gloo, and "on_nccl2" replaces that for nccl2.
+    """
+    case = CASES[name]
+    changes = case.get(f"on_{generation}", case.get("on_nccl", {}))
+    if "cause" in changes:
+        answer = ("also_ok", "ranks", "partners", "warns")
+        case = {key: value for key, value in case.items() if key not in answer}
+    case = {**case, **changes}
+    flags = ["--on-hang", "stop", *case.get("flags", ())]
+    if case["cause"] != "healthy" and "--stall-limit" not in flags:
+        flags += ["--stall-limit", "5"]
+    env = {"NCCL_STAND_IN": generation, "NCCL_STAND_IN_LAG_S": "1", **case.get("env", {})}
+    return {**case, "flags": flags, "env": env}
 
 
 def launch(ranks, program, *arguments):

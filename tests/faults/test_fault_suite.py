@@ -2,20 +2,46 @@ import os
 
 import msgspec
 import pytest
-from fault_suite import CASES, FOLDER, PYTHON, launch, marks
+from fault_suite import CASES, FOLDER, GENERATIONS, PYTHON, launch, marks, on_stand_in
 from jobs import execute, sanitize, torchrun
 
 import commsan
 
+TIMEOUT_S = int(os.environ.get("FAULT_SUITE_TIMEOUT_S", 120))
+
 
 @pytest.mark.parametrize("name", CASES)
 def test_names_the_cause_the_rank_and_the_line(name, tmp_path):
-    case = CASES[name]
-    command = launch(case["nproc"], case["input"], *case.get("arguments", ()))
+    check(CASES[name], tmp_path)
+
+
+def stand_in_runs():
+    """The cases take turns at the generations, to save time, unless both are asked for."""
+    for index, name in enumerate(CASES):
+        needs_both = os.environ.get("FAULT_SUITE_BOTH_GENERATIONS") or "on_nccl2" in CASES[name]
+        for generation in GENERATIONS if needs_both else [GENERATIONS[index % 2]]:
+            yield name, generation
+
+
+@pytest.mark.parametrize(("name", "generation"), list(stand_in_runs()))
+def test_gives_nccls_answer_on_the_stand_in(name, generation, tmp_path):
+    case = on_stand_in(name, generation)
+    if "skip" in case:
+        pytest.skip(case["skip"])
+    check(case, tmp_path)
+
+
+def check(case, tmp_path):
+    command, env = launch(case["nproc"], case["input"], *case.get("arguments", ())), case.get("env")
     if case.get("needs_torchrun"):
-        command = torchrun(case["nproc"], FOLDER / "programs" / case["input"], python=PYTHON)
+        program, options = [FOLDER / "programs" / case["input"]], []
+        if env and "NCCL_STAND_IN" in env:
+            program, options = ["nccl_stand_in", *program], ["--module"]
+            paths = [str(FOLDER.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+            env = {**env, "PYTHONPATH": os.pathsep.join(paths)}
+        command = torchrun(case["nproc"], *program, python=PYTHON, options=options)
     flags = [*case.get("flags", ()), *os.environ.get("FAULT_SUITE_FLAGS", "").split()]
-    job = sanitize(command, tmp_path, *flags, env=case.get("env"), timeout=120)
+    job = sanitize(command, tmp_path, *flags, env=env, timeout=TIMEOUT_S)
 
     assert not [gap for gap in job.report["gaps"] if "bug" in gap["remedy"]], job.stderr
     if case["cause"] == "healthy":

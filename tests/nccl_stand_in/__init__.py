@@ -4,6 +4,10 @@ Run an unchanged program on it through the fault suite's launcher:
 
     NCCL_STAND_IN=nccl2 python tests/faults/launch.py RANKS PORT SCRIPT
 
+or under any other launcher, with this package's folder on PYTHONPATH:
+
+    NCCL_STAND_IN=nccl2 torchrun --nproc-per-node 2 -m nccl_stand_in SCRIPT
+
 or call `install` in the program, before any group is made or any thread is started:
 
     import nccl_stand_in

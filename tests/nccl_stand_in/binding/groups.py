@@ -149,6 +149,7 @@ def _split(
     group_desc: str | None = None,
     device_types: object = None,
 ) -> ProcessGroup | None:
+    host.ask("note_split", parent.group.id)
     split = parent.take_part_in_split()
     if parent.rank() not in ranks:
         return None

@@ -112,7 +112,8 @@ def _kernel(name: str, key: str) -> Callable[..., Any]:
             reads.settle(args)
             return original.call_boxed(keyset, *args)
         if name in _REFUSED:
-            raise NotImplementedError(f"ProcessGroupNCCL does not support {_REFUSED[name]}")
+            who = "Backend nccl2" if backend.name() == "nccl2" else "ProcessGroupNCCL"
+            raise RuntimeError(f"{who} does not support {_REFUSED[name]}")
         call, _thread.call = _thread.call, None
         named = dict(zip(names, args, strict=False))  # torch leaves out trailing defaults
         timeout = named.get("timeout", -1)

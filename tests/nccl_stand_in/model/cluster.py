@@ -61,6 +61,9 @@ class Cluster:
     def advance(self, now: float) -> list[Timeout]:
         """Move the clock on, and run the watchdogs that are due."""
         self.now = now
+        for rank in self.ranks:
+            if rank.held_until <= now:
+                rank.catch_up()
         return [
             Timeout(rank, watchdog.timeout_log(work, now))
             for rank in self.ranks
@@ -68,9 +71,10 @@ class Cluster:
             if watchdog.next_look <= now and (work := watchdog.look(now))
         ]
 
-    def next_look(self) -> float:
+    def next_event(self) -> float:
+        """Return when the clock must next be advanced."""
         looks = (watchdog.next_look for rank in self.ranks for watchdog in rank.watchdogs.values())
-        return min(looks, default=math.inf)
+        return min([*looks, *(rank.held_until for rank in self.ranks)], default=math.inf)
 
 
 class Rank:
@@ -79,6 +83,13 @@ class Rank:
         self.device = Device(cluster.fabric, settings.eager_bytes)
         self.recorder = FlightRecorder(settings.buffer_size)
         self.watchdogs: dict[int, Watchdog] = {}
+        self.held_until = math.inf
+
+    def catch_up(self) -> None:
+        """End the device's lag behind the host."""
+        self.held_until = math.inf
+        self.device.release()
+        self._cluster.note_progress()
 
     def open_group(self, group: Group) -> None:
         self.watchdogs[group.id] = watchdog_for(group, self.settings, self.recorder)
@@ -94,6 +105,9 @@ class Rank:
             del self._cluster.meetings[member.key]
         return Blocked(lambda: False, lambda: meeting.ends)
 
+    def note_split(self, group: int) -> None:
+        self.watchdogs[group].note_split()
+
     def record(self, group: int, call: Call, place: Place, is_captured: bool) -> int:
         return self.watchdogs[group].record(call, place, is_captured, self._cluster.now)
 
@@ -101,7 +115,9 @@ class Rank:
         """Queue work, and tell whether there is room for more. A graph's has no ticket."""
         if ticket is not None:
             self.watchdogs[group].watch(ticket, launch.number, self._cluster.now)
-        self.device.launch(launch)
+        if self.settings.lag_s:
+            self.held_until = min(self.held_until, self._cluster.now + self.settings.lag_s)
+        self.device.launch(launch, is_held=bool(self.settings.lag_s))
         self._cluster.note_progress()
         return len(self.device.unfinished) < _LAUNCH_QUEUE_DEPTH
 

@@ -48,8 +48,9 @@ class Settings:
     dump_prefix: str = ""  # where a timeout dumps Flight Recorder, if it does
     connect_s: float = 0.0  # how long connecting takes once all parties have come
     eager_bytes: int = 65536  # a send up to this size can finish before it is received
-    # Earlier versions of the hook took the throw-away handle of a batched message at its word.
-    batches_read_completed: bool = False
+    # The device starts nothing for this long, unless the host blocks first. It lets a test rely on
+    # work being in flight just after its issue, as it is on a GPU, however slow the host is.
+    lag_s: float = 0.0
 
     @classmethod
     def read(cls, generation: Generation, environ: Mapping[str, str]) -> Settings:
@@ -71,5 +72,5 @@ class Settings:
             dump_prefix=prefix if is_on(dumps, True) else "",
             connect_s=float(first("NCCL_STAND_IN_CONNECT_S", default=cls.connect_s)),
             eager_bytes=int(first("NCCL_STAND_IN_EAGER_BYTES", default=cls.eager_bytes)),
-            batches_read_completed=is_on("NCCL_STAND_IN_BATCHES_READ_COMPLETED"),
+            lag_s=float(first("NCCL_STAND_IN_LAG_S", default=cls.lag_s)),
         )

@@ -9,6 +9,8 @@ from collections.abc import Hashable
 from .communicator import Communicator, Posted
 from .operations import Contents, Launch, Membership, Primitive
 
+_HELD = -2  # among a launch's blockers, in place of another's number
+
 
 class Fabric:
     """The communicators between devices, and the launches that are free to start."""
@@ -46,9 +48,12 @@ class Device:
         self._streams: dict[str, set[int]] = {}
         self._last_on: dict[Hashable, int] = {}
 
-    def launch(self, launch: Launch) -> None:
+    def launch(self, launch: Launch, is_held: bool = False) -> None:
+        """Queue a launch. One that is held does not start before `release`."""
         earlier = {*self.backlog(launch.stream), self._last_on.get(launch.member.key, -1)}
         self._blockers[launch.number] = earlier & self.unfinished.keys()
+        if is_held:
+            self._blockers[launch.number].add(_HELD)
         self.unfinished[launch.number] = launch
         self._last_on[launch.member.key] = launch.number
         if not launch.is_async:
@@ -57,6 +62,10 @@ class Device:
             _apply(write, launch)
         if not self._blockers[launch.number]:
             self._fabric.ready.append((self, launch.number))
+        self._fabric.run()
+
+    def release(self) -> None:
+        self._unblock(_HELD)
         self._fabric.run()
 
     def order(self, stream: str, number: int) -> None:
@@ -114,6 +123,9 @@ class Device:
         self._primitives_left.pop(number, None)
         self._blockers.pop(number, None)
         self.finished.append(number)
+        self._unblock(number)
+
+    def _unblock(self, number: int) -> None:
         for waiting, blockers in self._blockers.items():
             if number in blockers:
                 blockers.remove(number)

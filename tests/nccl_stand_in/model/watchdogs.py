@@ -57,6 +57,9 @@ class Watchdog(ABC):
     def checked(self, launch: int, now: float) -> None:  # noqa: B027  Only the hook reacts.
         """The job has asked a handle for its state."""
 
+    def note_split(self) -> None:  # noqa: B027  Only the hook counts it.
+        """split_group() has been called on this group."""
+
     def look(self, now: float) -> Work | None:
         """Do one round of the watchdog's loop, and return a work that has timed out."""
         self.next_look = math.inf
@@ -182,10 +185,11 @@ class HookedWatchdog(Watchdog):
         self.status.last_enqueued_collective = self._op_id
         work.entry = self._enter(call, self._op_id, now)
         if place == "batched":
-            work.entry.retired = True
-            if self.settings.batches_read_completed:
-                self._retire(work, now)
+            self._retire(work, now)  # the hook believes the throw-away handle
         return work
+
+    def note_split(self) -> None:
+        self._op_id += 1
 
     def checked(self, launch: int, now: float) -> None:
         work = self.watched.get(launch)
@@ -199,7 +203,8 @@ class HookedWatchdog(Watchdog):
     def _retire(self, work: Work, now: float) -> None:
         if work.entry:
             work.entry.completed, work.entry.retired = now, True
-            self.status.last_completed_collective = work.seq
+            status = self.status
+            status.last_completed_collective = max(status.last_completed_collective, work.seq)
 
     def timeout_error(self, work: Work, now: float) -> str:
         return "Watchdog caught collective operation timeout: NCCL operation timed out"

@@ -68,7 +68,7 @@ class Server:
 
     def _time_to_spare(self) -> float | None:
         deadlines = (each.blocked.deadline() for each in self._connections if each.blocked)
-        soonest = min([self._cluster.next_look(), *deadlines])
+        soonest = min([self._cluster.next_event(), *deadlines])
         return None if soonest == math.inf else max(soonest - self._now(), 0)
 
     def _accept(self) -> None:
@@ -105,6 +105,7 @@ class Server:
             answer = getattr(process.rank, request)(*arguments)
             if isinstance(answer, Blocked):
                 connection.blocked = answer
+                process.rank.catch_up()
             else:
                 self._answer(connection, answer)
 
