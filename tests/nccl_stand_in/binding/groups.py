@@ -24,6 +24,7 @@ from .host import host
 
 DEVICE = torch.device("cpu", 0)
 _DEVICE_TYPES = (torch.device("cpu"), torch.device("cuda"))
+_NCCL_VERSION = 2 << 32 | 30 << 16 | 7
 # These choose to split only where there is an accelerator.
 _SPLITTERS = ("split_group", "_init_one_process_group")
 
@@ -42,6 +43,8 @@ def backend_of(group: ProcessGroup) -> Backend | None:
 def install() -> None:
     c10d._NCCL_AVAILABLE = True
     c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = Backend
+    torch._C._nccl_version = lambda: _NCCL_VERSION  # torch logs it with every failed call
+    torch._C._nccl_version_suffix = lambda: b""
     c10d.default_pg_nccl_timeout = DEFAULT_TIMEOUT
     c10d._new_process_group_helper = _making_groups(c10d._new_process_group_helper)
     c10d._get_split_source = lambda group: None  # groups of other backends are never split off
