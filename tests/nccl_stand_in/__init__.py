@@ -28,7 +28,7 @@ The default group is the stand-in's even if it asks for "gloo". A later group th
 by name is real Gloo. "nccl" is ProcessGroupNCCL as in torch 2.9 to 2.14. "nccl2" is torch 2.16's:
 it always connects as a group is made, unless `pg_options=nccl_stand_in.Options(lazy_init=True)`.
 
-`model/settings.py` lists the variables, and docs/nccl-stand-in.md what is and is not modelled.
+docs/nccl-stand-in.md lists its variables, and what is and is not modelled.
 """
 
 from typing import Any

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -52,7 +52,6 @@ class _Batch:
 
 
 class Backend:
-    Options = Options
     supports_coalescing = True
 
     def __init__(self, group: Group, key: Hashable, options: Options) -> None:
@@ -203,11 +202,11 @@ class Backend:
         self._is_closed = True
 
     def _describe(self, request: Request, timeout: timedelta | None) -> Call:
-        names, inputs, outputs = request.names, request.inputs, request.outputs
+        names = request.names
         title = names.nccl2 if host.generation.uses_hook else names.nccl
-        if not host.generation.uses_hook:
-            inputs, outputs = request.recorded or (inputs, outputs)
-        elif title == "barrier":
+        recorded = None if host.generation.uses_hook else request.recorded
+        inputs, outputs = recorded or (request.inputs, request.outputs)
+        if title == "barrier":  # the hook is shown no tensor
             inputs = outputs = []
         return self._call(title, names.op_type, _shapes(inputs), _shapes(outputs), timeout)
 
@@ -227,10 +226,13 @@ class Backend:
         title = f"{self.name()}:{title}"
         return Call(title, op_type, inputs, outputs, timeout_ms, frames.callers(), thread)
 
+    Options = Options
 
-def _shapes(tensors: list[torch.Tensor]) -> list[Shape]:
-    dtypes = (str(tensor.dtype).removeprefix("torch.") for tensor in tensors)
-    return [
-        Shape(tuple(tensor.shape), _C10_DTYPES.get(dtype, dtype.capitalize()))
-        for tensor, dtype in zip(tensors, dtypes, strict=True)
-    ]
+
+def _shapes(tensors: Sequence[torch.Tensor | None]) -> list[Shape]:
+    return [Shape((0,), "UNKNOWN_SCALAR") if each is None else _shape(each) for each in tensors]
+
+
+def _shape(tensor: torch.Tensor) -> Shape:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return Shape(tuple(tensor.shape), _C10_DTYPES.get(dtype, dtype.capitalize()))

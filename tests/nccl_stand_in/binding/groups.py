@@ -101,7 +101,7 @@ def _making_groups(original: Callable[..., Any]) -> Callable[..., Any]:
         pg_tag: str | None = None,
         device_id: torch.device | None = None,
         group_desc: str | None = None,
-    ) -> tuple[Any, Store | None]:
+    ) -> Any:
         is_default = not dist.is_initialized()
         if "nccl" not in backend and not (is_default and backend in ("gloo", "undefined")):
             head = group_size, group_rank, global_ranks_in_group, backend, store, group_name

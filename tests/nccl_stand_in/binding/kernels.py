@@ -84,7 +84,10 @@ def _issuing(original: Any) -> Callable[..., Any]:
 def _starting_batch(original: Any) -> Callable[..., Any]:
     def method(self: ProcessGroup, device_type: torch.device) -> None:
         backend = backend_of(self)
-        return backend.start_batch() if backend else original(self, device_type)
+        if backend is None:
+            original(self, device_type)
+        else:
+            backend.start_batch()
 
     return method
 

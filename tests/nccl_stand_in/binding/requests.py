@@ -27,7 +27,8 @@ class Request:
     inputs: list[Tensor]
     outputs: list[Tensor]
     # What ProcessGroupNCCL shows Flight Recorder, where that is not the inputs and the outputs.
-    recorded: tuple[list[Tensor], list[Tensor]] | None = None
+    # None among them is an undefined tensor.
+    recorded: tuple[Sequence[Tensor | None], Sequence[Tensor | None]] | None = None
     # Where ProcessGroupNCCL makes a batch of it, the tensor of each call in that batch.
     pieces: list[Tensor] = field(default_factory=list)
 
@@ -203,7 +204,7 @@ def _gather(a: Arguments) -> Request:
     primitives = [_primitive("send", [_single(a.inputs)], [], a.peer)]
     if a.rank == a.peer:
         primitives += _receives(_one_for_each_rank(a, a.outputs))
-    recorded = a.inputs, a.outputs or [torch.empty(0)]
+    recorded = a.inputs, a.outputs or [None]
     return Request(Names("gather", "gather", "GATHER"), primitives, a.inputs, a.outputs, recorded)
 
 
@@ -211,7 +212,7 @@ def _scatter(a: Arguments) -> Request:
     primitives = [_primitive("recv", [], [_single(a.outputs)], a.peer)]
     if a.rank == a.peer:
         primitives += _sends(_one_for_each_rank(a, a.inputs))
-    recorded = a.outputs, a.inputs or [torch.empty(0)]  # upstream has them the wrong way round
+    recorded = a.outputs, a.inputs or [None]  # upstream has them the wrong way round
     names = Names("scatter", "scatter", "SCATTER")
     return Request(names, primitives, a.inputs, a.outputs, recorded)
 
