@@ -27,7 +27,8 @@ def test_without_a_launcher_or_a_gpu_nothing_untested_passes():
     assert report.findings == ()
     passed = [name for name, status in statuses(report).items() if status != "skipped"]
     assert passed == ["rendezvous", "devices"]
-    assert report.settings == {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    known = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    assert report.settings == {**known, "NCCL_VENDOR_TOKEN": "***"}
 
 
 @pytest.mark.skipif(not shutil.which("ompi_info"), reason="needs Open MPI")
