@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from commsan.model.finding import Site
 from commsan.model.frames import telling_frames
+from commsan.model.lanes import BATCH_TAG, CONNECT, owning_group
 from commsan.model.ops import ANY_SOURCE, CREATIONS, Op, TensorMeta, World
 from commsan.model.ranks import name_ranks
 from commsan.model.words import counted
@@ -34,6 +35,7 @@ def description_of(world: World, key: str) -> str:
 
 
 def group_name(world: World, key: str) -> str:
+    key = owning_group(key)
     group = world.groups.get(key)
     return description_of(world, key) or (group.name if group else key)
 
@@ -45,6 +47,8 @@ def backend_of(world: World, op: Op) -> str:
 
 def place(world: World, op: Op) -> str:
     """Return "group mesh_pp (ranks 0-1, nccl), message 1 from rank 0 to rank 1"."""
+    if op.kind == CONNECT:
+        return f"group {group_name(world, op.group)}, before its first call"
     if op.group.startswith("@"):
         return f"call {op.seq} among those that create groups" if op.seq else op.kind
     members = members_of(world, op.group)
@@ -54,8 +58,9 @@ def place(world: World, op: Op) -> str:
         return f"{group}, collective {op.seq}" if op.seq else group
     if not (channel := op.channel):
         return f"{group}, a message to rank {op.rank}" if op.kind == "recv" else group
-    message = f"message {op.seq}" if op.seq and not op.relative else "a message"
-    tag = f" with tag {op.tag}" if op.tag else ""
+    is_numbered = op.seq and not op.relative and not op.shares_lane
+    message = f"message {op.seq}" if is_numbered else "a message"
+    tag = " in a batch" if op.tag == BATCH_TAG else f" with tag {op.tag}" if op.tag else ""
     return f"{group}, {message} from rank {channel.sender} to rank {channel.receiver}{tag}"
 
 
@@ -64,6 +69,8 @@ def operation(op: Op) -> str:
     if op.is_p2p and op.peer is not None:
         peer = "any rank" if op.peer == ANY_SOURCE else f"rank {op.peer}"
         return f"{op.kind} {'to' if op.kind == 'send' else 'from'} {peer}"
+    if op.kind == CONNECT:
+        return "NCCL's set-up"
     return op.kind if op.seq is None or op.kind in CREATIONS else f"{op.kind} #{op.seq}"
 
 

@@ -17,7 +17,7 @@ _SWITCHES = {
     "dump-on-timeout": "Dump when a collective times out. Default: on.",
     "include-stack-trace": "Keep each call's stack. Default: on.",
     "include-only-active": "Leave out completed calls. Default: off.",
-    "extra-dump-on-exec": "Dump on the watchdog's other exceptions too. Default: on.",
+    "extra-dump-on-exec": "Dump when a group is aborted too; that can end the job. Default: off.",
 }
 
 

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from commsan.model.finding import Evidence
 from commsan.model.frames import Frame
+from commsan.model.lanes import SHARED_TAG
 from commsan.model.report import Group
 
 ANY_SOURCE = -1
@@ -15,7 +16,7 @@ OVERWRITTEN = "collective"  # the kind of one that is unfinished, and known only
 ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
 # No member can finish one of these before every member has entered it.
 SYNCHRONISING = frozenset({"all_reduce", "all_gather", "reduce_scatter", "barrier"})
-CREATIONS = frozenset({"new_group", "init_process_group"})
+CREATIONS = frozenset({"new_group", "split_group", "shrink_group", "init_process_group"})
 
 OpState = Literal["unknown", "issued", "started", "completed", "failed"]
 Status = Literal["unknown", "running", "exited", "died"]
@@ -41,12 +42,12 @@ class Channel(NamedTuple):
     tag: int = 0
 
 
-class Op(Struct, frozen=True, kw_only=True, gc=False):
+class Op(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """One rank's part in one operation.
 
     `kind` is all_reduce, all_gather, reduce_scatter, broadcast, reduce, gather, scatter,
-    all_to_all, barrier, send or recv, whichever variant was called; or init_process_group or
-    new_group, which every rank must also call in step; or the source's own name for anything else.
+    all_to_all, barrier, send or recv, whichever variant was called; or one of CREATIONS, which
+    ranks must also call in step; or the source's own name for anything else.
     """
 
     rank: int
@@ -70,6 +71,12 @@ class Op(Struct, frozen=True, kw_only=True, gc=False):
     origin: Evidence | None = None
     # A message whose channel's start was lost: `seq` counts from its first unfinished message.
     relative: bool = False
+    shares_lane: bool = False  # a message whose `seq` counts those of many tags together
+    awaits_all: bool = False  # new_group: it waits for the ranks outside the group too
+
+    @property
+    def lane_tag(self) -> int:
+        return SHARED_TAG if self.shares_lane else self.tag
 
     @property
     def is_p2p(self) -> bool:
@@ -85,7 +92,7 @@ class Op(Struct, frozen=True, kw_only=True, gc=False):
         if not self.is_p2p or self.peer is None or self.peer == ANY_SOURCE:
             return None
         ends = (self.rank, self.peer) if self.kind == "send" else (self.peer, self.rank)
-        return Channel(self.group, *ends, self.tag)
+        return Channel(self.group, *ends, self.lane_tag)
 
 
 class RankState(Struct, frozen=True, kw_only=True):
@@ -103,6 +110,10 @@ class RankState(Struct, frozen=True, kw_only=True):
     # The record is fresh, and no other thread or unseen traffic could move the rank. On a
     # backend whose host runs ahead, the device's side confirms `blocked_in`.
     settled: bool = False
+    # Only its device is known to be blocked, so it may yet make a call on another stream.
+    host_is_free: bool = False
+    is_frozen: bool = False  # its process does not run, so it finishes nothing that it has begun
+    has_finished: bool = False  # it has left with no sign of an error
     stack: tuple[Frame, ...] = ()  # where it is now, or where it left
     detail: str = ""  # anything more that reads on after the rank: "uses 71 GiB of host memory"
 

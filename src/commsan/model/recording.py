@@ -14,6 +14,7 @@ LaneKey = tuple[str, str, int, int]
 ANY_TAG = -(2**40)  # a lane of this tag holds the order of all tags between two ranks
 
 HazardKind = Literal["written", "freed", "swapped", "resized", "read", "dropped"]
+Handler = Literal["none", "possible", "present"]
 StopReason = Literal["hang", "stall", "error"]
 
 
@@ -23,7 +24,7 @@ def world_name(address: str, nth: int) -> str:
 
 
 def lane_of(op: Op) -> LaneKey:
-    return (op.group, op.kind, op.peer or 0, op.tag) if op.is_p2p else (op.group, "", 0, 0)
+    return (op.group, op.kind, op.peer or 0, op.lane_tag) if op.is_p2p else (op.group, "", 0, 0)
 
 
 class Lane(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -39,6 +40,7 @@ class Lane(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     backend: str = ""
     last: Op | None = None  # unless it is known to have finished
     last_is_unwatched: bool = False  # it is waited for in C++ or through a future, if at all
+    with_future: int = 0  # the first place that a future took over, with no later wait returned
     dropped: Op | None = None  # the first whose handle was dropped
     is_unordered: bool = False  # receives from any source have overtaken each other
 
@@ -50,6 +52,9 @@ class RecordedGroup(Struct, frozen=True, kw_only=True):
     ranks: tuple[tuple[int, int, int], ...]  # runs: first, count, step
     backends: dict[str, str]
     timeout_s: float | None
+    # In a group that spans worlds, `ranks` and its operations' peers count from 0 within the
+    # group, and this is the process's own number.
+    member: int | None = None
 
 
 class Failure(Struct, frozen=True, kw_only=True):
@@ -69,6 +74,7 @@ class Hazard(Struct, frozen=True, kw_only=True):
     covered: bool  # --protect sent a copy
     others_completed: bool
     answer: Op | None  # an operation, finished by then, that needed a send's receiver
+    error: Failure | None = None  # the exception that made the job skip the wait
 
 
 class IgnoredTimeout(Struct, frozen=True, kw_only=True):
@@ -83,6 +89,8 @@ class Thread(Struct, frozen=True, kw_only=True, omit_defaults=True):
     frames: tuple[Frame, ...]
     waiting: tuple[Op, ...] = ()
     may_time_out: bool = False
+    is_native: bool = False  # Python did not start it, as with autograd's
+    handler: Handler = "none"  # whether the job would catch an error from its wait, and go on
 
 
 class Ending(Struct, frozen=True, kw_only=True):
@@ -114,7 +122,8 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     quiet_s: float = 0.0
     waited_s: float = 0.0
     is_fresh: bool = False  # its sampler still answers
-    frozen_s: float = 0.0  # since it left its groups: no answer, and no processor time
+    frozen_s: float = 0.0  # with no answer, and no processor time
+    is_stopped: bool = False  # by a signal or a debugger
     is_sampled: bool = False  # nothing has been issued or completed since `threads` were seen
     is_idle: bool = False  # its main thread uses no processor time
     groups: tuple[RecordedGroup, ...] = ()
@@ -122,6 +131,7 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     recent: tuple[Op, ...] = ()
     threads: tuple[Thread, ...] = ()
     device_busy: tuple[str, ...] = ()  # groups whose work NCCL has not seen finish
+    overlapping: tuple[str, ...] = ()  # groups whose last call came before an earlier one's wait
     host_bytes: int | None = None
     device_bytes: int | None = None
     hazards: tuple[Hazard, ...] = ()
@@ -130,12 +140,18 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     world_timeout_s: float | None = None
     first_any_source: Op | None = None
     has_left: bool = False  # it destroyed its groups
+    is_leaving: bool = False  # and that call has not returned
+    timed_out: int | None = (
+        None  # the last operation whose wait had a timeout of its own, and failed
+    )
     exit_code: int | None = None
     exit_frames: tuple[Frame, ...] = ()  # where it destroyed its groups or called exit
     failure: Failure | None = None
     ending: Ending | None = None
     stopped_for: StopReason | None = None  # all else is as it was just before we stopped it
     unseen: tuple[str, ...] = ()
+    uncounted: dict[str, int] = field(default_factory=dict)  # by group: exact up to this slot only
+    gaps: tuple[Gap, ...] = ()
     lost_records: int = 0
     broken: str = ""  # why recording stopped
     variables: dict[str, str] = field(default_factory=dict)

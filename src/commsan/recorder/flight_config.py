@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import threading
 import warnings
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
+from importlib import metadata
 
 # The name that torch prefers comes first.
 VARIABLES = {
@@ -19,13 +21,16 @@ VARIABLES = {
     "extra_dump_on_exec": ("TORCH_NCCL_EXTRA_DUMP_ON_EXEC",),
 }
 _FOLDER_DEADLINE_S = 2
+# extra_dump_on_exec has no default of ours: with it, one rank's exit or one aborted group makes
+# the watchdog of every other rank dump and then end its process.
 _DEFAULTS = {
     "trace_buffer_size": "2000",
     "dump_on_timeout": "1",
     "include_stack_trace": "1",
     "include_only_active": "0",
-    "extra_dump_on_exec": "1",
 }
+# From this release torch reads the new names, and warns of the old ones.
+_RENAMED_IN = (2, 8)
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,8 @@ class FlightRecorderConfig:
     """What Flight Recorder keeps, and where it dumps it. A setting left at None takes its default.
 
     The defaults give dumps that can be diagnosed: 2,000 entries with stacks, completed ones
-    included, written on a timeout or an exception. `dump_path` is a folder, or else a prefix to
-    which each rank adds its number.
+    included, written on a timeout. `dump_path` is a folder, or else a prefix to which
+    each rank adds its number.
     """
 
     dump_path: str | os.PathLike[str] | None = None
@@ -80,8 +85,7 @@ def export_choices(config: FlightRecorderConfig, environ: MutableMapping[str, st
         winner = next((name for name in names if name in environ), None)
         if winner and environ[winner] != value:
             conflicts.append(f"{winner}={environ[winner]} is already set, so {field} is ignored")
-        for name in names:
-            environ.setdefault(name, environ[winner] if winner else value)
+        environ.setdefault(names[0], environ[winner] if winner else value)
     return conflicts
 
 
@@ -89,13 +93,28 @@ def fill_defaults(environ: MutableMapping[str, str], default_prefix: str) -> Non
     """Give every name that is still unset its twin's value or the default, and make the folder."""
     for field, names in VARIABLES.items():
         value = next((environ[n] for n in names if n in environ), _DEFAULTS.get(field))
-        for name in names if value or default_prefix else ():
-            environ.setdefault(name, default_prefix if value is None else value)
+        if field == "dump_path" and value is None:
+            value = default_prefix or None
+        if value is not None:
+            for name in names if _reads_old_names() else names[:1]:
+                environ.setdefault(name, value)
     # In a thread, so that a shared disk that hangs does not hang the job.
     folder = os.path.dirname(dump_prefix(environ))
     maker = threading.Thread(target=_make_folder, args=[folder], daemon=True)
     maker.start()
     maker.join(_FOLDER_DEADLINE_S)
+
+
+def _reads_old_names() -> bool:
+    try:
+        version = getattr(sys.modules.get("torch"), "__version__", "") or metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        return True
+    return release_of(version) < _RENAMED_IN
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def _make_folder(folder: str) -> None:

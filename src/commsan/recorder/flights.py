@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 import weakref
+from types import CodeType
 from typing import Any
 
 import torch
@@ -11,9 +13,10 @@ import torch.distributed as dist
 
 from . import format, protect, stacks, watch
 from .buffers import Buffer, has_memory
-from .journal import Ticket
+from .journal import Signature, Ticket
 from .operators import Operator
-from .session import Call, contained, session
+from .raised import Raised, summarise
+from .session import BUFFERS, CALLS, Call, contained, session
 from .stacks import Stack
 
 _BUFFERS_PER_FLIGHT = 16
@@ -25,13 +28,16 @@ _EVERYONE_HAS_ARRIVED = ("barrier", "all_reduce", "all_gather", "reduce_scatter"
 class Flight:
     def __init__(self, ticket: Ticket) -> None:
         self.ticket = ticket
-        self.fields = ticket[1].fields
+        self.fields, self.traits = ticket[1].fields, ticket[1].traits
         self.buffers: list[Buffer] = []
         self.handle: weakref.ref[Any] | None = None
         self.is_dropped = False
         self.shield: protect.Shield | None = None
         self.others_completed = False
         self.answer: Ticket | None = None  # since completed, and needed a send's receiver
+        self.handled_at_issue = id(sys.exc_info()[1])
+        self.last_raised: Raised | None = None  # through a function that issued it
+        self.skipped_by: Raised | None = None  # the exception that is to blame if no wait follows
 
     @property
     def is_message(self) -> bool:
@@ -64,14 +70,16 @@ class Flight:
                 covered=covered,
                 others_completed=self.others_completed,
                 answer=journal.refer(self.answer) if self.answer else None,
+                error=self.skipped_by and journal.describe(self.skipped_by),
             )
 
     def _device_has_finished(self) -> bool:
         """The job may have synchronised the device, which orders things as well as a wait."""
         work = self.handle and self.handle()
-        if "nccl" not in self.fields["backend"] or work is None:
+        if not self.traits.runs_ahead or work is None:
             return False
-        return not torch._C._cuda_isCurrentStreamCapturing() and _is_completed(work)
+        is_capturing = self.ticket[1].may_be_captured and torch._C._cuda_isCurrentStreamCapturing()
+        return not is_capturing and _is_completed(work)
 
 
 handles: dict[int, list[Flight]] = {}  # by the id of the Work
@@ -79,20 +87,21 @@ airborne: dict[Flight, None] = {}  # those whose buffers still matter, oldest fi
 _is_completed = dist.Work.is_completed  # taken before its shim replaces it
 
 
+@contained(BUFFERS)
 def observe(call: Call, operator: Operator, ticket: Ticket, args: tuple[Any, ...]) -> Any:
     """Note the buffers of an operation about to be issued, and return other arguments, if any."""
-    fields, lines = ticket[1].fields, ticket[2].lines
+    signature, lines = ticket[1], ticket[2].lines
     # dist.send() and dist.recv() wait at once.
     is_blocking = len(lines) > 1 and lines[1][2] in ("send", "recv") and lines[1][0] == lines[0][0]
     if is_blocking and not airborne:
         return None
     flight = Flight(ticket)
     with torch._C.DisableTorchFunction():
-        inputs, outputs = operator.buffers(args, is_root=fields.get("peer") == dist.get_rank())
+        inputs, outputs = operator.buffers(args, signature.is_root)
         results = {id(tensor) for tensor in outputs}
         tensors = [*outputs, *(tensor for tensor in inputs if id(tensor) not in results)]
         flight.buffers = [
-            Buffer(tensor, id(tensor) in results, _backend_writes_version(fields, tensor, outputs))
+            Buffer(tensor, id(tensor) in results, _writes_version(signature, tensor, outputs))
             for tensor in tensors[:_BUFFERS_PER_FLIGHT]
             if has_memory(tensor) and tensor.numel()
         ]
@@ -110,9 +119,10 @@ def observe(call: Call, operator: Operator, ticket: Ticket, args: tuple[Any, ...
     return None
 
 
-def _backend_writes_version(fields: dict[str, Any], tensor: Any, outputs: list[Any]) -> bool:
+def _writes_version(signature: Signature, tensor: Any, outputs: list[Any]) -> bool:
     """Gloo's threads fill most results with tensor operations, which look like the job's writes."""
-    if "nccl" in fields["backend"] or not outputs:
+    fields, traits = signature.fields, signature.traits
+    if (traits.runs_ahead and traits.is_known) or not outputs:
         return False
     if fields["kind"] in ("recv", "all_reduce", "broadcast") and len(outputs) == 1:
         return not (tensor.is_cpu and tensor.is_contiguous() and fields.get("reduce_op") != "avg")
@@ -120,20 +130,24 @@ def _backend_writes_version(fields: dict[str, Any], tensor: Any, outputs: list[A
     return any(has_memory(o) and o.untyped_storage()._cdata == storage for o in outputs)
 
 
-def launch(call: Call, work: Any) -> None:
+def launch(call: Call, group: Any, work: Any) -> None:
     flight, call.flight = call.flight, None
-    if flight is not None and work is None and call.batch is not None:
+    if flight is None:
+        return
+    # Inside a batch, nccl2 returns a handle that is complete already, and stands for nothing.
+    is_deferred = work is None or (flight.traits.runs_ahead and call.batch_group == id(group))
+    if call.batch is not None and is_deferred:
         call.batch.append(flight)
-    elif flight is not None:
-        launch_batch([flight], work)
+    else:
+        launch_batch([flight], work, is_coalesced=False)
 
 
-@contained
-def launch_batch(batch: list[Flight], work: Any) -> None:
+@contained(BUFFERS)
+def launch_batch(batch: list[Flight], work: Any, is_coalesced: bool) -> None:
     journal = session.journal
     if journal is None or not batch:
         return
-    if len(batch) > 1:
+    if is_coalesced:
         journal.event("batch", ops=[flight.ticket[0] for flight in batch])
     if work is None or type(work).wait is not dist.Work.wait:  # or its waits would not be seen
         for flight in batch:
@@ -158,7 +172,7 @@ def launch_batch(batch: list[Flight], work: Any) -> None:
             watch.consider(flight)
 
 
-@contained
+@contained(BUFFERS)
 def land(work: Any) -> tuple[Ticket, ...]:
     """Run the cheap checks as the job is about to wait, and return what it waits for."""
     batch = handles.pop(id(work), [])
@@ -170,7 +184,7 @@ def land(work: Any) -> tuple[Ticket, ...]:
     return tuple(flight.ticket for flight in batch)
 
 
-@contained
+@contained(BUFFERS)
 def release(work: Any, finished: bool) -> None:
     for flight in handles.pop(id(work), []):
         _ground(flight)
@@ -178,13 +192,13 @@ def release(work: Any, finished: bool) -> None:
             session.journal.finish(flight.ticket, format.DONE if finished else format.HANDED_OVER)
 
 
-@contained
+@contained(BUFFERS)
 def completed(ticket: Ticket) -> None:
     """Draw the consequences of one operation's end for those still in flight."""
     fields = ticket[1].fields
     is_message = fields["kind"] in ("send", "recv")
     # NCCL runs a group's collectives in order. Gloo does not, but its barrier waits for them all.
-    flushes = not is_message and ("nccl" in fields["backend"] or fields["kind"] == "barrier")
+    flushes = not is_message and (ticket[1].traits.runs_ahead or fields["kind"] == "barrier")
     for flight in list(airborne):
         if flight.ticket[0] > ticket[0] and not is_message:
             continue
@@ -203,7 +217,7 @@ def completed(ticket: Ticket) -> None:
             _ground(flight)
 
 
-@contained
+@contained(CALLS)
 def name_source(ticket: Ticket, work: Any) -> None:
     """Give a receive from any source its place, now that the sender is known."""
     journal, fields = session.journal, ticket[1].fields
@@ -212,6 +226,16 @@ def name_source(ticket: Ticket, work: Any) -> None:
     if journal and info:
         resolved = journal.signature(**{**fields, "peer": info.ranks[work._source_rank()]})
         journal.finish(journal.issue(resolved, ticket[2]))
+
+
+@contained(BUFFERS)
+def note_logged(error: BaseException, catcher: CodeType) -> None:
+    """The job has caught an exception and prints it. It may have unwound past some waits."""
+    flights = [f for batch in list(handles.values()) for f in batch if catcher in f.ticket[2].codes]
+    raised = summarise(error) if flights else None
+    for flight in flights:
+        if flight.handled_at_issue != id(error):
+            flight.skipped_by = raised
 
 
 def forget() -> None:
@@ -236,12 +260,13 @@ def _ground(flight: Flight) -> None:
     watch.drop(flight)
 
 
-@contained
+@contained(BUFFERS)
 def _dropped(key: int) -> None:
     for flight in handles.pop(key, []):
         _check(flight)
         flight.is_dropped = True
         stack = stacks.here()
+        flight.skipped_by = flight.skipped_by or _exception_behind_drop(flight, stack)
         # Dropping cancels a message, whatever else has been said of it.
         if flight in airborne or flight.is_message:
             flight.report("dropped", stack)
@@ -254,11 +279,22 @@ def _dropped(key: int) -> None:
             _ground(flight)
 
 
+def _exception_behind_drop(flight: Flight, dropped_at: Stack) -> Raised | None:
+    error = sys.exc_info()[1]
+    if isinstance(error, Exception) and id(error) != flight.handled_at_issue:
+        return summarise(error)
+    if stacks.is_leaving_handler():
+        # By now the exception is half freed, so only one that was seen earlier has a name.
+        return flight.last_raised or Raised("an exception", "", dropped_at, is_from_peers=False)
+    return None
+
+
 def _may_be_used_early(flight: Flight, dropped_at: Stack) -> bool:
     """Tell whether a dropped collective is worth watching on, for a write to its result.
 
     torch hands some handles to C++, and on NCCL the job may synchronise the device instead.
     """
     is_ours = bool(dropped_at.lines) and not dropped_at.lines[0][0].startswith(_TORCH_FOLDER)
-    is_on_host = "nccl" not in flight.fields["backend"]
-    return is_ours and is_on_host and not flight.is_message and watch.covers(flight)
+    is_on_host = not flight.traits.runs_ahead
+    is_used = is_ours and not flight.skipped_by
+    return is_used and is_on_host and not flight.is_message and watch.covers(flight)

@@ -13,6 +13,7 @@ HEADER = struct.Struct("<8sII")  # magic, version, slots
 WORD = struct.Struct("<Q")
 HEARTBEAT_AT = 16  # the sampler's clock at its last look
 REQUEST_AT = 24  # the supervisor raises this to ask for a Flight Recorder dump
+LAST_REQUEST_AT = 32  # the same, when it is about to stop the job
 HEADER_BYTES = 64
 
 # Every slot ends in its own number plus one, so a reader can tell new from old and unwritten.

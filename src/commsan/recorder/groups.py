@@ -4,42 +4,96 @@ from __future__ import annotations
 
 import weakref
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from ..model.backends import Traits, traits_of
 from .journal import Journal, Signature
 from .session import session
 
+# Groups that were made beside the default one with a store of their own, and where they met.
+meeting_places: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+eager_uids: set[int] = set()  # of NCCL backends that were told to connect before their first call
+_retired: Counter[str] = Counter()
+
 
 class GroupInfo:
-    """`key` is empty for a group outside torch's registry, whose global ranks are unknown."""
+    """`key` is empty for a group whose calls are not recorded, and `unseen` then names it."""
 
-    def __init__(self, group: Any, ranks: list[int]) -> None:
+    def __init__(self, group: Any) -> None:
         self.reference = weakref.ref(group)
-        self.ranks = ranks
-        # Disjoint groups can share a name.
-        self.key = f"{group.group_name}/{zlib.crc32(repr(ranks).encode()):08x}" if ranks else ""
-        self.backends = {device: _name(b) for device, b in backends_of(group).items()}
-        self.nccl_id = getattr(_unwrapped(backends_of(group).get("cuda")), "uid", None)
+        self.key = self.base_key = self.name = self.unseen = ""
+        self.ranks: list[int] = []  # global, or 0 to size - 1 in a group that spans worlds
+        self.own_rank = -1  # this process, among `ranks`
+        self.spans_worlds = self._has_lazy_init = False
+        self.backends: dict[str, str] = {}
+        self.uids: dict[str, int | None] = {}
         self.devices_used: set[str] = set()
+        self.connected: set[str] = set()  # the communicators that have had their first call
         self.signatures: dict[tuple[Any, ...], Signature] = {}
+        if type(group) is not dist.ProcessGroup:
+            self.unseen = "process groups written in Python"
+        elif group not in c10d._world.pg_group_ranks and group not in meeting_places:
+            self.unseen = "process groups made outside torch.distributed's registry"
+        else:
+            self._describe(group)
+
+    def _describe(self, group: Any) -> None:
+        places = c10d._world.pg_group_ranks.get(group, {})
+        default = c10d._world.default_pg
+        if group is not default:
+            own_place = None if default is None else places.get(default.rank())
+            self.spans_worlds = group in meeting_places or own_place != group.rank()
+        # The registry's numbers are made up for such a group, and old ones for a shrunk world.
+        self.ranks = sorted(places, key=places.__getitem__)
+        if self.spans_worlds or group is default:
+            self.ranks = list(range(group.size()))
+        self.own_rank, self.name = self.ranks[group.rank()], group.group_name
+        # Disjoint groups can share a name.
+        identity = (self.ranks, meeting_places.get(group)) if self.spans_worlds else self.ranks
+        self.base_key = f"{self.name}/{zlib.crc32(repr(identity).encode()):08x}"
+        earlier = _retired[self.base_key]
+        self.key = f"{self.base_key}/{earlier}" if earlier else self.base_key
+        for device, backend in backends_of(group).items():
+            self.backends[device] = _name(backend)
+            self.uids[device] = getattr(_unwrapped(backend), "uid", None)
+            self._has_lazy_init |= bool(_option(backend, "lazy_init"))
 
     def key_on(self, device: str) -> str:
         """Two backends of one group order their calls apart, as async checkpoints rely on."""
         is_aside = device == "cpu" and len(set(self.backends.values())) > 1
         return f"{self.key}/cpu" if is_aside else self.key
 
+    @property
+    def keys(self) -> set[str]:
+        return {self.key, self.key_on("cpu")}
+
+    def traits_on(self, device: str) -> Traits:
+        return traits_of(self.backends.get(device, ""))
+
+    def is_eager(self, device: str) -> bool:
+        """Tell whether the group's communicator was connected when the group was made."""
+        is_bound = getattr(self.reference(), "bound_device_id", None) is not None
+        return (is_bound and not self._has_lazy_init) or self.uids.get(device) in eager_uids
+
+    def has_pair_communicators(self, device: str) -> bool:
+        when = self.traits_on(device).pair_communicators
+        return when == "always" or (when == "lazy" and not self.is_eager(device))
+
 
 def info_of(group: Any, journal: Journal) -> GroupInfo:
     info = session.groups.get(id(group))
     if info is None or info.reference() is not group:
-        places = c10d._world.pg_group_ranks.get(group, {})
-        info = GroupInfo(group, sorted(places, key=places.__getitem__))
+        info = GroupInfo(group)
         if info.key:
             session.groups[id(group)] = info
             announce(group, journal)
+        else:
+            session.unseen(info.unseen)
     return info
 
 
@@ -51,12 +105,26 @@ def announce(group: Any, journal: Journal, device: str = "") -> None:
             ("group", key),
             "group",
             key=key,
-            name=group.group_name,
+            name=info.name,
             description=getattr(group, "group_desc", "").replace("undefined", ""),
             ranks=runs_of(info.ranks),
             backends=info.backends if key == info.key else {device: info.backends.get(device, "")},
             timeout_s=max(filter(None, map(timeout_of, backends_of(group).values())), default=None),
+            member=info.own_rank if info.spans_worlds else None,
         )
+
+
+def retire(group: Any, journal: Journal) -> None:
+    if info := session.groups.pop(id(group), None):
+        if not info.name.isdecimal():  # torch numbers groups anew, but gives other names again
+            _retired[info.base_key] += 1
+        for key in info.keys:
+            journal.retire_group(key)
+
+
+def forget() -> None:
+    session.groups.clear()
+    _retired.clear()
 
 
 def backends_of(group: Any) -> dict[str, Any]:
@@ -64,8 +132,13 @@ def backends_of(group: Any) -> dict[str, Any]:
 
 
 def timeout_of(backend: Any) -> float | None:
+    timeout = _option(backend, "_timeout")
+    return None if timeout is None else float(timeout.total_seconds())
+
+
+def _option(backend: Any, name: str) -> Any:
     try:
-        return float(_unwrapped(backend).options._timeout.total_seconds())
+        return getattr(_unwrapped(backend).options, name)
     except (AttributeError, RuntimeError):
         return None
 

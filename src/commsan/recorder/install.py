@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 
+from .flight_config import release_of
 from .options import Options
 
 OLDEST_TORCH = (2, 7)
@@ -22,8 +22,7 @@ def install(options: Options) -> None:
 
     session.options = options
     try:
-        version = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
-        if version < OLDEST_TORCH:
+        if release_of(torch.__version__) < OLDEST_TORCH:
             raise RuntimeError(f"torch {torch.__version__} is older than 2.7")
         from . import strict, worlds
 

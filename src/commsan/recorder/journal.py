@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import itertools
-import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from . import format, stacks
+from ..model.backends import traits_of
+from ..model.lanes import SHARED_TAG, owning_group
+from . import format
+from .raised import Raised, summarise
 from .ring import Ring
 from .stacks import Line, Stack
 
-_MESSAGE_LIMIT = 2000
 _EVENTS_OF_A_KIND = 4
 _KINDS_OF_EVENT = 256
-_FROM_PEERS = re.compile(
-    r"^Dist(Network|Store)Error|gloo/transport|Application timeout caused pair closure"
-    r"|monitoredBarrier|NCCL communicator was aborted|ncclRemoteError|Watchdog caught"
-    r"|retrieving ncclUniqueId|connectFullMesh"
-)
+_TAGS_PER_PEER = 64  # a job may use the step as the tag, so later ones share a lane
 
 
 class Lane:
@@ -33,11 +31,13 @@ class Lane:
 class Signature:
     """Everything about a call but its place and its stack. `fields` are written as they are."""
 
-    __slots__ = ("fields", "id", "lane", "segment")
+    __slots__ = ("fields", "id", "is_root", "lane", "may_be_captured", "segment", "traits")
 
     def __init__(self, fields: dict[str, Any], lane: Lane | None) -> None:
         self.fields = fields
         self.lane = lane
+        self.traits = traits_of(fields.get("backend", ""))
+        self.is_root = self.may_be_captured = False
         self.id = 0
         self.segment: object = None
 
@@ -53,6 +53,7 @@ class Journal:
         self._ids = itertools.count(1)
         self._standing: dict[object, dict[str, object]] = {}
         self._lanes: dict[tuple[str, str, int, int], Lane] = {}
+        self._tags: Counter[tuple[str, str, int]] = Counter()
         self._reported: dict[object, int] = {}
         self._start_segment()
 
@@ -62,7 +63,13 @@ class Journal:
             return Signature(fields, None)
         key = (fields["group"], "", 0, 0)
         if kind in ("send", "recv"):
-            key = (fields["group"], kind, fields["peer"], fields.get("tag", 0))
+            route = fields["group"], kind, fields["peer"]
+            key = (*route, fields.get("tag", 0))
+            if key not in self._lanes:
+                if self._tags[route] < _TAGS_PER_PEER:
+                    self._tags[route] += 1
+                else:
+                    key, fields["shares_lane"] = (*route, SHARED_TAG), True
         return Signature(fields, self._lanes.setdefault(key, Lane()))
 
     def issue(self, signature: Signature, stack: Stack, kind: int = format.ISSUE) -> Ticket:
@@ -86,7 +93,7 @@ class Journal:
     def refuse(self, ticket: Ticket, error: Exception) -> None:
         """Take back an operation that torch would not issue, as the job may carry on without it."""
         lane = ticket[1].lane
-        if _is_from_peers(error):
+        if summarise(error).is_from_peers:
             self.finish(ticket, format.FAILED)
         else:
             self.finish(ticket, format.REFUSED)
@@ -109,8 +116,13 @@ class Journal:
             self.ring.put_event(event)
 
     def retire_group(self, group: str) -> None:
+        """Forget a group that was destroyed or aborted, with the lanes of its connections."""
         self._standing.pop(("group", group), None)
-        self._lanes = {key: lane for key, lane in self._lanes.items() if key[0] != group}
+        for key in list(self._lanes):
+            if owning_group(key[0]) == group:
+                del self._lanes[key]
+                self._tags.pop(key[:3], None)
+        self.event("closed", group=group)
 
     def is_news(self, key: object) -> bool:
         """Tell whether an event of this kind is still worth writing."""
@@ -125,12 +137,13 @@ class Journal:
         self._define_signature(signature)
         return [slot, signature.id, self.stack_id(stack), place]
 
-    def describe(self, error: BaseException) -> dict[str, object]:
+    def describe(self, error: BaseException | Raised) -> dict[str, object]:
+        raised = error if isinstance(error, Raised) else summarise(error)
         return {
-            "type": type(error).__name__,
-            "message": _message(error),
-            "stack": self.stack_id(stacks.of_exception(error)),
-            "from_peers": _is_from_peers(error),
+            "type": raised.type,
+            "message": raised.message,
+            "stack": self.stack_id(raised.stack),
+            "from_peers": raised.is_from_peers,
         }
 
     def stack_id(self, stack: Stack) -> int:
@@ -164,21 +177,3 @@ class Journal:
         counts = [[*key, lane.count] for key, lane in list(self._lanes.items())]
         slot = self.ring.put_event({"event": "counts", "lanes": counts})
         self._segment_end = slot + format.SEGMENT_SLOTS
-
-
-def _message(error: BaseException) -> str:
-    try:
-        return str(error)[:_MESSAGE_LIMIT].encode(errors="replace").decode()
-    except Exception:
-        return ""
-
-
-def _is_from_peers(error: BaseException | None) -> bool:
-    """Tell whether an error, or one that led to it, only says that other ranks did not answer."""
-    for _ in range(8):
-        if error is None:
-            break
-        if _FROM_PEERS.search(f"{type(error).__name__}: {_message(error)}"):
-            return True
-        error = error.__cause__
-    return False

@@ -15,10 +15,12 @@ import torch
 from torch._C import DispatchKey
 from torch.distributed import ProcessGroup
 
-from . import fingerprints, format, groups, stacks
-from .journal import Journal, Ticket
+from ..model.lanes import GRAPH_REPLAYS
+from . import connections, fingerprints, format, groups, stacks
+from .journal import Journal, Signature, Ticket
 from .operators import Operator, c10d_operators, flatten
-from .session import Call, contained, session, uncompiled
+from .raised import summarise
+from .session import CALLS, Call, contained, session, uncompiled
 
 _SIGNATURES_PER_GROUP = 2048
 _AWAITED_LIMIT = 1024
@@ -29,7 +31,7 @@ _AFTER = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 Observer = Callable[[Call, Operator, Ticket, tuple[Any, ...]], "tuple[Any, ...] | None"]
 
 _libraries: list[Any] = []  # their kernels last as long as they do
-_routes: dict[int, tuple[Any, bool, bool]] = {}
+_routes: dict[int, tuple[Any, bool]] = {}
 _awaited: dict[int, Ticket] = {}  # functional collectives, by the address of their result
 
 
@@ -41,9 +43,9 @@ def install(observe: Observer) -> None:
     functional.impl("wait_tensor", _wait_tensor, "BackendSelect", with_keyset=True)
 
 
-def _route(keyset: Any) -> tuple[Any, bool, bool]:
-    """Return the keys left to dispatch on, and whether the tensors are real and on a GPU."""
-    route = keyset & _AFTER, not keyset.has(DispatchKey.Meta), keyset.has(DispatchKey.CUDA)
+def _route(keyset: Any) -> tuple[Any, bool]:
+    """Return the keys left to dispatch on, and whether the tensors are real."""
+    route = keyset & _AFTER, not keyset.has(DispatchKey.Meta)
     _routes[keyset.raw_repr()] = route
     return route
 
@@ -57,40 +59,50 @@ def _kernel(operator: Operator, observe: Observer) -> Callable[..., Any]:
 
     def kernel(keyset: Any, *args: Any) -> Any:
         dispatch = keyset.raw_repr()
-        remaining, real, on_gpu = _routes.get(dispatch) or _route(keyset)
+        remaining, real = _routes.get(dispatch) or _route(keyset)
         journal = session.journal
         if journal is None or not real:
             return redispatch(remaining, *args)
         call = session.calls[get_ident()]
         ticket = None
         try:
-            if on_gpu and torch._C._cuda_isCurrentStreamCapturing():
-                session.unseen("CUDA graph replays")
-            else:
-                from_python = call.group is not None
-                ticket = _record(journal, call, operator, dispatch, args)
-                if ticket and from_python and has_handle:
-                    call.ticket = ticket
-                    if len(args) <= async_at or args[async_at] or call.batch is not None:
-                        args = observe(call, operator, ticket, args) or args
+            from_python = call.group is not None
+            ticket = _record(journal, call, operator, dispatch, args)
+            if ticket and from_python and has_handle:
+                call.ticket = ticket
+                if len(args) <= async_at or args[async_at] or call.batch is not None:
+                    args = observe(call, operator, ticket, args) or args
         except Exception:
-            session.give_up()
+            session.fail(CALLS)
         if ticket is None:
+            if call.connection is not None:
+                _end_connection(journal, call, None)
             return redispatch(remaining, *args)
         # Issuing can block: NCCL connects lazily, and a monitored barrier has no handle.
         call.waiting, call.may_time_out = (ticket,), not has_handle
         try:
             result = recorded(remaining, *args)
         except Exception as error:
+            if call.connection is not None:
+                _end_connection(journal, call, error)
             journal.refuse(ticket, error)
             raise
         finally:
             call.waiting = ()
+            if call.connection is not None:
+                _end_connection(journal, call, None)
         if not has_handle:
             journal.finish(ticket)
         return result
 
     return uncompiled(kernel)
+
+
+def _end_connection(journal: Journal, call: Call, error: Exception | None) -> None:
+    connection, call.connection = call.connection, None
+    if connection is not None:
+        has_failed = error and connection.may_block and summarise(error).is_from_peers
+        journal.finish(connection.ticket, format.FAILED if has_failed else format.DONE)
 
 
 def _record(
@@ -104,34 +116,54 @@ def _record(
     if info is None or info.reference() is not group:
         info = groups.info_of(group, journal)
     if not info.key:
-        session.unseen("process groups made outside torch.distributed's registry")
         return None
     reduce_op = None
     if operator.reduce_at is not None:
         chosen = getattr(options, "reduceOp", None)
         reduce_op = _unboxed(args[operator.reduce_at]) if chosen is None else int(chosen.op)
+    if from_python:
+        stack = stacks.capture(sys._getframe(2).f_back)
+    else:
+        # An autograd thread has no Python frames: its work is the main thread's backward().
+        caller = sys._getframe(1).f_back
+        stack = stacks.capture(caller or sys._current_frames().get(session.main_thread))
     key = operator.key(args, dispatch, reduce_op)
+    is_batched = call.batch is not None and call.batch_group == id(group)
+    if is_batched:
+        key += ("batched",)
     signature = info.signatures.get(key)
     if signature is None:
         if len(info.signatures) >= _SIGNATURES_PER_GROUP:
             info.signatures.clear()
-        fields = operator.fields(args, info, reduce_op)
-        if fields["device"] not in info.devices_used:
-            info.devices_used.add(fields["device"])
-            groups.announce(group, journal, fields["device"])  # a mesh may have described it since
-        signature = info.signatures[key] = journal.signature(**fields)
+        fields = operator.fields(args, info, reduce_op, is_batched)
+        signature = info.signatures[key] = _new_signature(journal, group, info, fields)
+        call.connection = connections.begin(journal, info, fields, stack)
+    if signature.may_be_captured and torch._C._cuda_isCurrentStreamCapturing():
+        session.unseen(GRAPH_REPLAYS)
+        session.uncounted(signature.fields["group"])
+        return None
     if from_python:
-        ticket = journal.issue(signature, stacks.capture(sys._getframe(2).f_back))
+        ticket = journal.issue(signature, stack)
     else:
-        caller = sys._getframe(1).f_back
-        # An autograd thread has no Python frames: its work is the main thread's backward().
-        stack = stacks.capture(caller or sys._current_frames().get(session.main_thread))
         ticket = journal.issue(signature, stack, format.ISSUE_NATIVE)
         _expect_wait(ticket, flatten(args[0]))
     error = sys.exc_info()[1]
     if error is not None and journal.is_news(("handling", id(error), type(error))):
         journal.event("handling", op=ticket[0], error=journal.describe(error))
     return ticket
+
+
+def _new_signature(
+    journal: Journal, group: Any, info: groups.GroupInfo, fields: dict[str, Any]
+) -> Signature:
+    if fields["device"] not in info.devices_used:
+        info.devices_used.add(fields["device"])
+        groups.announce(group, journal, fields["device"])  # a mesh may have described it since
+    signature = journal.signature(**fields)
+    signature.is_root = fields.get("peer") == info.own_rank
+    is_on_cuda = fields["device"] == "cuda" or signature.traits.connects_lazily
+    signature.may_be_captured = is_on_cuda and hasattr(torch._C, "_cuda_isCurrentStreamCapturing")
+    return signature
 
 
 def _unboxed(reduce_op: Any) -> int | None:
@@ -150,7 +182,7 @@ def _expect_wait(ticket: Ticket, results: list[Any]) -> None:
             _awaited[tensor.data_ptr()] = ticket
 
 
-@contained
+@contained(CALLS)
 def _awaited_by(tensor: Any) -> Ticket | None:
     return _awaited.pop(tensor.data_ptr(), None) if tensor.layout is torch.strided else None
 
@@ -158,7 +190,7 @@ def _awaited_by(tensor: Any) -> Ticket | None:
 @uncompiled
 def _wait_tensor(keyset: Any, tensor: Any) -> Any:
     redispatch = torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed
-    remaining, real, _ = _routes.get(keyset.raw_repr()) or _route(keyset)
+    remaining, real = _routes.get(keyset.raw_repr()) or _route(keyset)
     journal = session.journal
     ticket = _awaited_by(tensor) if real and journal else None
     if ticket is None or journal is None:
@@ -183,6 +215,8 @@ def wait_for(
     except Exception:
         for ticket in tickets:
             journal.finish(ticket, format.FAILED)
+            if may_time_out:
+                journal.event("timed_out", op=ticket[0])
         raise
     finally:
         call.waiting = ()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..model.lanes import BATCH_TAG
 from .format import ANY_SOURCE
 from .groups import GroupInfo
 
@@ -66,7 +67,9 @@ class Operator:
             return first, []
         return ([], first) if self.kind in ("recv", "broadcast") else (first, first)
 
-    def fields(self, args: tuple[Any, ...], group: GroupInfo, reduce_op: int | None) -> Any:
+    def fields(
+        self, args: tuple[Any, ...], group: GroupInfo, reduce_op: int | None, is_batched: bool
+    ) -> Any:
         inputs, outputs = self.buffers(args, is_root=True)
         if self.kind in _IN_PLACE:
             outputs = inputs
@@ -84,7 +87,9 @@ class Operator:
                 fields["peer"] = group.ranks[args[self.at[name]]]
         if self.kind in ("send", "recv"):
             fields.setdefault("peer", ANY_SOURCE)
-            fields["tag"] = 0 if "nccl" in fields["backend"] else args[self.at["tag"]]
+            fields["tag"] = 0 if group.traits_on(device).ignores_tags else args[self.at["tag"]]
+            if is_batched and group.has_pair_communicators(device):
+                fields["tag"] = BATCH_TAG
         if reduce_op is not None:
             fields["reduce_op"] = torch.distributed.ReduceOp.RedOpType(reduce_op).name.lower()
         if self.kind == "all_to_all":

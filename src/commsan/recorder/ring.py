@@ -35,6 +35,7 @@ class Ring:
             os.unlink(unfinished)
             raise
         self._numbers = itertools.count()
+        self.beat()
 
     def put(self, kind: int, value: int = 0, signature: int = 0, stack: int = 0) -> int:
         slot = next(self._numbers)
@@ -59,8 +60,11 @@ class Ring:
     def beat(self) -> None:
         format.WORD.pack_into(self._memory, format.HEARTBEAT_AT, monotonic_ns())
 
-    def dumps_requested(self) -> int:
-        return int(format.WORD.unpack_from(self._memory, format.REQUEST_AT)[0])
+    def dumps_requested(self) -> tuple[int, int]:
+        """Return how often a dump was asked for: on a stall, and before a stop."""
+        offsets = format.REQUEST_AT, format.LAST_REQUEST_AT
+        on_stall, before_stop = (format.WORD.unpack_from(self._memory, at)[0] for at in offsets)
+        return on_stall, before_stop
 
     def close(self) -> None:
         """Let go of the file. The mapping stays until its last user is gone."""

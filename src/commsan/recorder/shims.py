@@ -4,22 +4,38 @@ from __future__ import annotations
 
 from _thread import get_ident
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from torch._C._distributed_c10d import Backend
 from torch.distributed import ProcessGroup, Work
 
-from . import flights
+from . import flights, groups
 from .kernels import wait_for
-from .session import session, uncompiled
+from .session import CALLS, GROUPS, contained, session, uncompiled
 
 _ISSUING = ("all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter", "send", "recv")
 _BARRIERS = ("barrier", "monitored_barrier")
+# Methods after which a group has other members or other traffic than its records show.
+_UNFOLLOWED = {
+    "reconfigure": "a group that was reconfigured",
+    "merge_remote_group": "a merged group",
+    "new_window": "one-sided windows",
+}
 
 
 def install() -> None:
     for name in vars(ProcessGroup).copy():
         if name.startswith(_ISSUING) or name in _BARRIERS:
             _wrap(ProcessGroup, name, _issuing)
+    for name in vars(Backend).copy():
+        if name.startswith(_ISSUING) or name in _BARRIERS:
+            _wrap(Backend, name, _noting(_note_direct_call))
+    for name, traffic in _UNFOLLOWED.items():
+        if hasattr(ProcessGroup, name):
+            _wrap(ProcessGroup, name, _noting(partial(_note_unfollowed, traffic)))
+    _wrap(Backend, "eager_connect_single_device", _noting(_note_eager))
+    _wrap(ProcessGroup, "abort", _noting(_note_abort))
     _wrap(ProcessGroup, "_start_coalescing", _starting_batch)
     _wrap(ProcessGroup, "_end_coalescing", _ending_batch)
     _wrap(Work, "wait", _waiting)
@@ -39,6 +55,52 @@ def _wrap(owner: type, name: str, make: Callable[[Any], Callable[..., Any]]) -> 
     setattr(owner, name, uncompiled(shim))
 
 
+def _noting(note: Callable[[Any], None]) -> Callable[[Any], Callable[..., Any]]:
+    def make(original: Any) -> Callable[..., Any]:
+        def noted(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if session.journal is not None:
+                note(self)
+            return original(self, *args, **kwargs)
+
+        return noted
+
+    return make
+
+
+@contained(CALLS)
+def _note_direct_call(backend: Any) -> None:
+    """A call on a backend object passes no dispatcher, yet takes a place in its group's order."""
+    if session.calls[get_ident()].waiting:
+        return  # it is how a recorded call is carried out
+    session.unseen("calls straight to a backend object")
+    for info in list(session.groups.values()):
+        group = info.reference()
+        for device, each in groups.backends_of(group).items() if group else ():
+            if each is backend:
+                session.uncounted(info.key_on(device))
+
+
+@contained(GROUPS)
+def _note_unfollowed(traffic: str, group: Any) -> None:
+    session.unseen(traffic)
+    if info := session.groups.get(id(group)):
+        for key in info.keys:
+            session.uncounted(key)
+
+
+@contained(GROUPS)
+def _note_eager(backend: Any) -> None:
+    if (uid := getattr(backend, "uid", None)) is not None:
+        groups.eager_uids.add(uid)
+
+
+@contained(GROUPS)
+def _note_abort(group: Any) -> None:
+    if session.journal and (info := session.groups.get(id(group))):
+        for key in info.keys:
+            session.journal.event("closed", group=key)
+
+
 def _issuing(original: Any) -> Callable[..., Any]:
     def issue(self: Any, *args: Any, **kwargs: Any) -> Any:
         journal = session.journal
@@ -55,7 +117,7 @@ def _issuing(original: Any) -> Callable[..., Any]:
             call.group = call.options = None
         ticket = call.ticket
         if call.flight is not None:
-            flights.launch(call, work)
+            flights.launch(call, self, work)
         elif ticket is not None:
             if work is None:
                 journal.finish(ticket)
@@ -71,7 +133,8 @@ def _issuing(original: Any) -> Callable[..., Any]:
 def _starting_batch(original: Any) -> Callable[..., Any]:
     def start(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
-        session.calls[get_ident()].batch = []
+        call = session.calls[get_ident()]
+        call.batch, call.batch_group = [], id(self)
         return result
 
     return start
@@ -86,7 +149,7 @@ def _ending_batch(original: Any) -> Callable[..., Any]:
             work = original(self, *args, **kwargs)
         finally:
             call.waiting = ()
-        flights.launch_batch(batch, work)
+        flights.launch_batch(batch, work, is_coalesced=True)
         return work
 
     return end

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import opcode
 import os
 import sys
 import traceback
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 
 Line = tuple[str, int, str]  # file, line, function
 
@@ -54,8 +55,26 @@ def at_line(frame: FrameType, line: int) -> Stack:
     return Stack(_lines([(frame, line), *callers]))
 
 
-def of_exception(error: BaseException) -> Stack:
-    return Stack(_lines(list(traceback.walk_tb(error.__traceback__))[::-1]))
+def of_traceback(outermost: TracebackType | None) -> Stack:
+    return Stack(_lines(list(traceback.walk_tb(outermost))[::-1]))
+
+
+def is_leaving_handler() -> bool:
+    """Tell whether the job's current instruction lets go of an exception that it has caught.
+
+    That frees the frames that the exception unwound, and whatever only they held.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_filename.startswith(OUR_FOLDER):
+        frame = frame.f_back
+    if frame is None:
+        return False
+    opcodes, now = frame.f_code.co_code[::2], frame.f_lasti // 2
+    if opcode.opname[opcodes[now]] == "POP_EXCEPT":
+        return True
+    # `except ... as name` ends in POP_EXCEPT, then `name = None`, then `del name`.
+    around = [opcode.opname[each] for each in opcodes[max(now - 4, 0) : now + 3]]
+    return "POP_EXCEPT" in around[:4] and any(name.startswith("DELETE_") for name in around[5:])
 
 
 def _lines(walked: list[tuple[FrameType, int]]) -> list[Line]:

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from . import flights, stacks
 from .buffers import Span, has_memory
-from .session import contained
+from .session import BUFFERS, contained
 from .watch import WRITING_METHODS, written_span
 
 # The functions that read values and yet return no tensor.
@@ -34,7 +34,7 @@ def install() -> None:
     _EveryUse().__enter__()
 
 
-@contained
+@contained(BUFFERS)
 def _after_use(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
     with torch._C.DisableTorchFunction():
         read = list(_tensors([*args, *(v for key, v in kwargs.items() if key != "out")]))

@@ -9,14 +9,15 @@ which tells overlapping views from disjoint ones, and a line tracer catches all 
 from __future__ import annotations
 
 import sys
-from types import FrameType, MethodType
+from types import FrameType, MethodType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from . import stacks
 from .buffers import Span, has_memory
-from .session import contained, session, uncompiled
+from .raised import summarise
+from .session import BUFFERS, contained, session, uncompiled
 
 if TYPE_CHECKING:
     from .flights import Flight
@@ -59,6 +60,8 @@ def consider(flight: Flight) -> None:
     _watched[flight] = None
     if not _replaced:
         _wrap_methods()
+    if _import_guard not in sys.meta_path:
+        sys.meta_path.insert(0, _import_guard)
     _tracer.start()
 
 
@@ -96,7 +99,7 @@ def _stop() -> None:
             setattr(owner, name, original)
 
 
-@contained
+@contained(BUFFERS)
 def _look_for_changes(frame: FrameType, line: int) -> None:
     with torch._C.DisableTorchFunction():
         for flight in list(_watched):
@@ -107,7 +110,7 @@ def _look_for_changes(frame: FrameType, line: int) -> None:
                     break
 
 
-@contained
+@contained(BUFFERS)
 def _before_write(name: str, target: Any, args: tuple[Any, ...]) -> None:
     with torch._C.DisableTorchFunction():
         span = written_span(name, target, args)
@@ -116,10 +119,19 @@ def _before_write(name: str, target: Any, args: tuple[Any, ...]) -> None:
             flight.report("written", stacks.here())
 
 
+@contained(BUFFERS)
+def _note_exception(frame: FrameType, error: object, traceback: TracebackType | None) -> None:
+    flights = [flight for flight in _watched if frame.f_code in flight.ticket[2].codes]
+    if flights and isinstance(error, Exception) and not isinstance(error, StopIteration):
+        raised = summarise(error, traceback)
+        for flight in flights:
+            flight.last_raised = raised
+
+
 def before_issue(later: Flight) -> None:
     """Catch an operation that uses the memory of one in flight. NCCL's streams may order them."""
     for flight in list(_watched):
-        if "nccl" in flight.fields["backend"]:
+        if flight.traits.runs_ahead:
             continue
         clashes = [
             theirs
@@ -159,7 +171,8 @@ class _Method:
         self.__name__, self.__wrapped__, self._moves_storage = name, original, moves_storage
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+        # Code that asks the class for a method may keep it in a table, long after the watch.
+        return self.__wrapped__ if instance is None else MethodType(self, instance)
 
     def __eq__(self, other: object) -> bool:
         return other is self or bool(other == self.__wrapped__)
@@ -169,6 +182,8 @@ class _Method:
 
     @uncompiled
     def __call__(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if BUFFERS in session.failed_parts:
+            _stop()
         if not self._moves_storage:
             _before_write(self.__name__, target, args)
             return self.__wrapped__(target, *args, **kwargs)
@@ -179,15 +194,35 @@ class _Method:
         return result
 
 
+class _Data:
+    """Stands in for `Tensor.data`, to see the assignments that swap a tensor's memory."""
+
+    def __init__(self) -> None:
+        self._original = torch.Tensor.data
+        self._set = _Method("data", self._original.__set__, moves_storage=True)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self._original.__get__(instance, owner)
+
+    @uncompiled
+    def __set__(self, instance: Any, value: Any) -> None:
+        self._set(instance, value)
+
+
+class _ImportGuard:
+    """Ends the watch before more of torch is imported: its compiler copies Tensor's __dict__."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if _replaced and name.startswith("torch"):
+            _stop()
+
+
 def _wrap_methods() -> None:
     stand_ins: list[tuple[type, str, Any]] = [
         (torch.Tensor, name, _Method(name, getattr(torch.Tensor, name))) for name in WRITING_METHODS
     ]
     if not _CAN_TRACE or sys.gettrace() not in (None, _tracer.on_call):
-        data = torch.Tensor.data
-        stand_ins.append(
-            (torch.Tensor, "data", property(data.__get__, _Method("data", data.__set__, True)))
-        )
+        stand_ins.append((torch.Tensor, "data", _Data()))
         for owner, name in (
             (torch.UntypedStorage, "resize_"),
             *((torch.Tensor, name) for name in ("resize_", "set_", "backward")),
@@ -240,11 +275,13 @@ class _Tracer:
         return self.on_line
 
     @uncompiled
-    def on_line(self, frame: FrameType, event: str, argument: object) -> Any:
+    def on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
         self._lines_left -= 1
         if self._lines_left <= 0:
             self.stop()
             return None
+        if event == "exception":
+            _note_exception(frame, *argument[1:])
         last = self._last
         caller = frame.f_back if event == "return" else frame
         self._last = (caller, caller.f_lineno) if caller else None
@@ -258,4 +295,4 @@ def _called_by_us(frame: FrameType) -> bool:
     return caller is not None and caller.f_code.co_filename.startswith(stacks.OUR_FOLDER)
 
 
-_tracer = _Tracer()
+_tracer, _import_guard = _Tracer(), _ImportGuard()

@@ -15,6 +15,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from . import (
+    creations,
+    device,
     endings,
     fingerprints,
     flight_config,
@@ -28,30 +30,34 @@ from . import (
     stacks,
 )
 from .journal import Journal, Ticket
-from .session import contained, session, uncompiled
+from .session import GROUPS, SETTINGS, contained, session, uncompiled
 
 _Arguments = dict[str, Any]
 
 _intercepting = False
 _journal_is_used = False
 _initialising = False
+_is_in_world = False
 _worlds_at: Counter[str] = Counter()
 
 
 def install() -> None:
     _wrap("init_process_group", _before_init, _after_init)
-    _wrap("_new_group_with_tag", _before_new_group, _after_new_group)
-    _wrap("split_group", None, _after_new_group)
-    _wrap("destroy_process_group", _before_destroy, None)
+    _wrap("_new_group_with_tag", creations.before_new_group, creations.after_creation)
+    _wrap("split_group", creations.before_split, creations.after_creation)
+    _wrap("shrink_group", creations.before_shrink, creations.after_creation)
+    _wrap("_new_process_group_helper", None, creations.after_helper)
+    _wrap("destroy_process_group", _before_destroy, _after_destroy)
+    _wrap("_abort_process_group", _before_abort, None)
     _wrap("_set_pg_timeout", None, _after_set_timeout)
     _wrap("set_timeout", None, _after_set_timeout)
-    # These two catch a job that took its own reference to the functions above before we came.
+    # This catches a job that took its own reference to the functions above before we came.
     _wrap("_update_default_pg", None, _after_default_changed)
     os.register_at_fork(after_in_child=_after_fork)
     if dist.is_initialized():
         _after_default_changed({"pg": dist.group.WORLD}, None)
         for group in list(c10d._world.pg_group_ranks):
-            _after_new_group({}, group)
+            creations.after_creation({}, group)
 
 
 def open_early() -> None:
@@ -78,6 +84,8 @@ def _wrap(
             arguments = dict(signature.bind(*args, **kwargs).arguments)
         except TypeError:
             return original(*args, **kwargs)
+        if _has_ranks_as_threads():
+            return original(*args, **kwargs)
         ticket = before(arguments) if before else None
         if ticket and session.journal:
             result = kernels.wait_for(session.journal, (ticket,), False, original, *args, **kwargs)
@@ -92,6 +100,18 @@ def _wrap(
             setattr(module, name, wrapper)
 
 
+@contained(GROUPS)
+def _has_ranks_as_threads() -> bool:
+    """torch's test helpers swap its registry for one that is local to each thread."""
+    if type(c10d._world) is c10d._World:
+        return False
+    if session.journal:
+        session.unseen("ranks that are threads")
+    else:
+        session.note_unrecorded("it runs ranks as threads")
+    return True
+
+
 def _open() -> Journal:
     path = os.path.join(session.options.spool, f"{time.monotonic_ns():020d}-{os.getpid()}")
     journal = Journal(path + format.RING_SUFFIX)
@@ -102,18 +122,20 @@ def _open() -> Journal:
     if session.options.fingerprint:
         journal.on_finish = fingerprints.finished
     journal.stand("process", "process", **identity.of_process())
+    session.write_gaps()
     endings.watch(path)
     return journal
 
 
 def _begin_world(rank: int, size: int, address: str) -> Journal:
-    global _intercepting, _journal_is_used
+    global _intercepting, _journal_is_used, _is_in_world
     journal = session.journal if session.journal and not _journal_is_used else _open()
-    _journal_is_used = True
-    session.groups.clear()
+    _journal_is_used = _is_in_world = True
+    groups.forget()
+    device.leaving.clear()
     flights.forget()
     journal.stand("world", "world", rank=rank, size=size, address=address, nth=_worlds_at[address])
-    journal.stand("settings", "settings", **identity.settings())
+    _write_settings(journal)
     _worlds_at[address] += 1
     if not _intercepting:
         _intercepting = True
@@ -122,7 +144,12 @@ def _begin_world(rank: int, size: int, address: str) -> Journal:
     return journal
 
 
-@contained
+@contained(SETTINGS)
+def _write_settings(journal: Journal) -> None:
+    journal.stand("settings", "settings", **identity.settings())
+
+
+@contained(None)
 def _before_init(arguments: _Arguments) -> Ticket | None:
     global _initialising, _journal_is_used
     if dist.is_initialized():
@@ -143,18 +170,18 @@ def _before_init(arguments: _Arguments) -> Ticket | None:
     return journal.issue(call, stacks.here())
 
 
-@contained
+@contained(None)
 def _after_default_changed(arguments: _Arguments, _: object) -> None:
     global _initialising
     group = arguments["pg"]
     if group is None:
-        _leave_world()
+        _leave_world(is_waiting=False)
     elif not _initialising:
         _begin_world(group.rank(), group.size(), identity.of_rank({})[2])
     _initialising = False
 
 
-@contained
+@contained(GROUPS)
 def _after_init(arguments: _Arguments, _: object) -> None:
     if session.journal:
         groups.announce(dist.group.WORLD, session.journal)
@@ -163,70 +190,63 @@ def _after_init(arguments: _Arguments, _: object) -> None:
             session.journal.stand("timeout", "world_timeout", seconds=seconds)
 
 
-@contained
-def _before_new_group(arguments: _Arguments) -> Ticket | None:
-    journal = session.journal
-    if journal is None or not dist.is_initialized():
-        return None
-    given = arguments.get("ranks")
-    try:
-        ranks = sorted(map(int, range(dist.get_world_size()) if given is None else given[:]))
-    except (TypeError, ValueError):
-        return None if arguments.get("use_local_synchronization") else _creation(journal, None)
-    if not arguments.get("use_local_synchronization"):
-        return _creation(journal, ranks)
-    # Only the members call, so each set of them is a sequence of its own.
-    runs = groups.runs_of(ranks)
-    return _creation(journal, ranks, f"/{runs}") if dist.get_rank() in ranks else None
-
-
-def _creation(journal: Journal, ranks: list[int] | None, scope: str = "") -> Ticket:
-    members = None if ranks is None else groups.runs_of(ranks)
-    call = journal.signature(group=format.CREATION_GROUP + scope, kind="new_group", members=members)
-    return journal.issue(call, stacks.here())
-
-
-@contained
-def _after_new_group(arguments: _Arguments, group: Any) -> None:
-    if session.journal and isinstance(group, dist.ProcessGroup):
-        groups.announce(group, session.journal)
-
-
-@contained
+@contained(GROUPS)
 def _before_destroy(arguments: _Arguments) -> None:
-    group = arguments.get("group")
-    if not dist.is_initialized():
-        return
-    protect.flush()
+    if dist.is_initialized():
+        protect.flush()
+        _close(arguments.get("group"), is_waiting=True)
+
+
+@contained(GROUPS)
+def _before_abort(arguments: _Arguments) -> None:
+    if dist.is_initialized():
+        _close(arguments.get("group"), is_waiting=False)
+
+
+def _close(group: Any, is_waiting: bool) -> None:
     if group is None or group is dist.group.WORLD:
-        _leave_world()
-    elif session.journal and (info := session.groups.pop(id(group), None)):
-        for key in {info.key, info.key_on("cpu")}:
-            session.journal.retire_group(key)
+        _leave_world(is_waiting)
+    elif session.journal:
+        groups.retire(group, session.journal)
 
 
-def _leave_world() -> None:
+@contained(GROUPS)
+def _after_destroy(arguments: _Arguments, _: object) -> None:
+    if session.journal and device.leaving:
+        device.leaving.clear()
+        session.journal.event("destroyed")
+
+
+def _leave_world(is_waiting: bool) -> None:
+    """`is_waiting`: the call that follows returns only once the device has finished its work."""
+    global _is_in_world
     journal = session.journal
-    if journal and session.groups:
+    if journal and _is_in_world:
+        _is_in_world = False
         fingerprints.flush(journal, final=True)
-        journal.stand("settings", "settings", **identity.settings())
+        _write_settings(journal)
+        device.leaving[:] = session.groups.values() if is_waiting else ()
         error = sys.exc_info()[1]
-        stack = journal.stack_id(stacks.here())
-        journal.event("left", stack=stack, error=error and journal.describe(error))
-        session.groups.clear()
+        journal.event(
+            "left",
+            stack=journal.stack_id(stacks.here()),
+            error=error and journal.describe(error),
+            is_waiting=bool(device.leaving),
+        )
+        groups.forget()
         flights.forget()
 
 
-@contained
+@contained(SETTINGS)
 def _after_set_timeout(arguments: _Arguments, _: object) -> None:
     journal, group = session.journal, arguments.get("group") or dist.group.WORLD
     if journal is None:
         return
     groups.announce(group, journal)
     info, seconds = groups.info_of(group, journal), arguments["timeout"].total_seconds()
-    for device, backend in groups.backends_of(group).items():
+    for device_type, backend in groups.backends_of(group).items() if info.key else ():
         actual = groups.timeout_of(backend)
-        name = info.backends[device]
+        name = info.backends[device_type]
         # Where torch hands the timeout on to TorchComms, there is no reading it back.
         handed_on = name.startswith("torchcomms") and c10d.__dict__.get("_TORCHCOMM_AVAILABLE")
         missed = not handed_on if actual is None else abs(actual - seconds) > 0.001
@@ -238,10 +258,10 @@ def _after_set_timeout(arguments: _Arguments, _: object) -> None:
 
 def _after_fork() -> None:
     """A child, such as a data loader's worker, is no rank until it makes a world of its own."""
-    global _journal_is_used, _initialising
-    _journal_is_used = _initialising = False
+    global _journal_is_used, _initialising, _is_in_world
+    _journal_is_used = _initialising = _is_in_world = False
     session.journal = None
-    session.groups.clear()
+    groups.forget()
     session.calls.clear()
     _worlds_at.clear()
     flights.forget()

@@ -22,15 +22,12 @@ from commsan.readers.logs import LogReader
 from commsan.readers.recording import Recorded, stored
 from commsan.readers.recording.fingerprints import fingerprint_fetcher
 from commsan.readers.source import HEAD_BYTES, Reader, Source, Unreadable
-from commsan.recorder.flight_config import VARIABLES
 from commsan.supervisor.silence import with_running, with_silence
 from commsan.supervisor.stalls import ENDED, place_of
 
 _OUTPUTS_READ = 16
 # Where the records name a root cause, they have seen all that a log could say of these.
 _RECORDED = re.compile(r"^(collective|p2p|group|deadlock|timeout|peer|error)\.|terminated$")
-# torch warns of these, and it was we who set them.
-_OLD_NAMES = tuple(name for names in VARIABLES.values() for name in names[1:])
 
 
 def judge_of(files: stored.Files, read_source: bool = False) -> Judge:
@@ -135,7 +132,6 @@ def _what_output_adds(logged: Report, recorded: Report, nodes: Sequence[NodeStat
         if (has_failed if finding.severity == "error" else finding.cause not in known)
         if not (is_known and finding.severity == "error" and _RECORDED.search(finding.cause))
         if not (root and crashed_late and finding.cause == "process.crash")
-        if not finding.summary.startswith(_OLD_NAMES)
     )
     return replace(logged, findings=findings, gaps=(), scope="")
 

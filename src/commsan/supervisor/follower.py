@@ -14,9 +14,9 @@ from commsan.readers.recording.history import History
 from commsan.readers.recording.ring import RingReader, read_fault
 from commsan.readers.recording.slots import telling
 from commsan.recorder import format
-from commsan.supervisor.stillness import Stillness
+from commsan.supervisor.stillness import Stillness, is_stopped
 
-_FRESH_NS = 3_000_000_000
+_SILENT_NS, _FRESH_NS = 1_000_000_000, 3_000_000_000
 _RECORDER_FOLDER = str(Path(format.__file__).parent)
 
 Pause = tuple[int, int]  # from when to when the supervisor itself did not run
@@ -36,6 +36,7 @@ class Follower:
         self._read_at = self._heartbeat = 0
         self._stillness = Stillness()
         self._frozen_s = 0.0
+        self._is_stopped = False
 
     @property
     def is_over(self) -> bool:
@@ -55,7 +56,7 @@ class Follower:
             pieces += _split(first, data, self.history.feed(first, data))
             if not is_over and len(data) < 1024 * format.SLOT.size:
                 break
-        self._watch_teardown(is_over)
+        self._watch_process(is_over)
         return pieces
 
     def settle(self, is_over: bool, in_teardown: bool) -> None:
@@ -74,8 +75,9 @@ class Follower:
             generation=self.generation,
             quiet_s=self._while_awake(summary.quiet_s),
             waited_s=self._while_awake(summary.waited_s),
-            is_fresh=self._is_fresh,
-            frozen_s=self._while_awake(self._frozen_s),
+            is_fresh=self._is_fresh and not self._is_stopped,
+            frozen_s=0.0 if self._is_fresh else self._while_awake(self._frozen_s),
+            is_stopped=self._is_stopped,
             host_bytes=self._host_bytes() if summary.quiet_s > 2 else None,
         )
 
@@ -83,9 +85,9 @@ class Follower:
         """Keep the rank as it is now, since what happens to it next is our own doing."""
         self.final = self.final or replace(self.summary(), stopped_for=reason)
 
-    def request_dump(self) -> None:
+    def request_dump(self, is_stopping: bool) -> None:
         if not self.is_closed:
-            self._ring.request_dump()
+            self._ring.request_dump(is_stopping)
 
     def abandon(self, reason: str) -> None:
         self.is_closed = True
@@ -99,15 +101,17 @@ class Follower:
     def _is_fresh(self) -> bool:
         return self._read_at - self._heartbeat < _FRESH_NS
 
-    def _watch_teardown(self, is_over: bool) -> None:
-        """Nobody waits for a rank that has left its groups, so nothing else shows that it hangs."""
+    def _watch_process(self, is_over: bool) -> None:
+        """A rank whose sampler has gone quiet can only be watched from outside."""
         history = self.history
         has_sampler = not (history.has_exited or history.is_superseded or "broken" in history.facts)
-        if self._is_fresh or not has_sampler or "has_left" not in history.facts:
+        is_silent = self._read_at - self._heartbeat > _SILENT_NS
+        if not is_silent or not has_sampler or "pid" not in history.facts:
             self._stillness.reset()
-            self._frozen_s = 0.0
+            self._frozen_s, self._is_stopped = 0.0, False
         elif not is_over:
             self._frozen_s = self._stillness.seconds(history.facts["pid"], self._read_at)
+            self._is_stopped = is_stopped(history.facts["pid"])
 
     def _while_awake(self, seconds: float) -> float:
         """A job that was suspended along with us, by Ctrl-Z or a scheduler, was not waiting."""

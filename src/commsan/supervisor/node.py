@@ -8,6 +8,8 @@ import time
 
 from msgspec.structs import replace
 
+from commsan.analysis.recordings.cohort import has_caught_its_error
+from commsan.model.backends import traits_of
 from commsan.model.recording import NodeState, RankSummary, StopReason, Verdict
 from commsan.model.report import Report
 from commsan.readers.recording import Recorded
@@ -202,8 +204,8 @@ class Node:
         self.announcer.say(f"stopping {what}: {_WHY[reason]}")
         # Other nodes must hear of it before their ranks lose ours, or they would blame the loss.
         delay = 0.0 if self._spool.holds_whole_world or not living else 1 + 2 * self._period
-        if any("nccl" in lane.backend for summary in living for lane in summary.lanes):
-            self._spool.request_dumps()
+        if any(traits_of(lane.backend).runs_ahead for each in living for lane in each.lanes):
+            self._spool.request_dumps(is_stopping=True)
             delay = max(delay, _DUMP_S)
         time.sleep(delay)
         if may_restart:
@@ -219,7 +221,10 @@ def _likely_status(ranks: tuple[RankSummary, ...]) -> int:
             rank.failure
             or rank.exit_code
             or (rank.ending and rank.ending.how == "crashed")
-            or any(op.state == "failed" for op in rank.recent[-1:])
+            or (
+                any(op.state == "failed" for op in rank.recent[-1:])
+                and not has_caught_its_error(rank)
+            )
             for rank in ranks
         )
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from commsan.analysis.recordings.cohort import has_failed, is_victim
 from commsan.model.finding import Gap
+from commsan.model.lanes import EVERY_GROUP
 from commsan.model.recording import RankSummary, StopReason, world_name
 from commsan.recorder import format
 from commsan.supervisor.attempts import Attempts
@@ -20,6 +21,7 @@ _PAUSE_NS = 5_000_000_000
 _BACKLOG_BYTES = 64 << 20
 _WORLDS_KEPT = 512
 _TEARDOWN_AFTER_S = 0.5
+_TWINS = "two worlds meet at one address and cannot be told apart, so they are not checked"
 
 
 class Spool:
@@ -32,6 +34,7 @@ class Spool:
         self._backlog_bytes = 0
         self._skipping: set[str] = set()
         self._named: dict[str, str] = {}
+        self._checked: set[str] = set()  # for a twin
         self._attempts = Attempts(self._is_recording)
         self._first_failure: dict[tuple[str, int], float] = {}
         self._problems: dict[str, None] = {}
@@ -95,10 +98,10 @@ class Spool:
         with self._lock:
             return bool(self._open())
 
-    def request_dumps(self) -> None:
+    def request_dumps(self, is_stopping: bool = False) -> None:
         with self._lock:
             for follower in self._open():
-                follower.request_dump()
+                follower.request_dump(is_stopping)
 
     def freeze(self, reason: StopReason) -> None:
         with self._lock:
@@ -139,12 +142,29 @@ class Spool:
         if self._named.get(follower.name) != _world_of(follower)[0]:
             self._named[follower.name] = _world_of(follower)[0]
             follower.generation = self._attempts.generation_of(follower.summary())
+        if follower.name not in self._checked and "variables" in follower.history.facts:
+            self._checked.add(follower.name)
+            self._look_for_twin(follower)
         since_failure = now - self._first_failure.get(_world_of(follower), now)
         follower.settle(is_over, self._is_signalled() or since_failure > _TEARDOWN_AFTER_S)
         final = follower.final
         if follower.is_closed and final and (has_failed(final) or is_victim(final)):
             self._first_failure.setdefault(_world_of(follower), now)
         return drained
+
+    def _look_for_twin(self, follower: Follower) -> None:
+        """Two worlds can meet at one store, under prefixes that cannot be read."""
+
+        def role(each: Follower) -> object:
+            facts = each.history.facts
+            return _world_of(each)[0], facts["rank"], facts["restart"]
+
+        for other in self._open() if follower.history.facts["size"] > 1 else ():
+            is_at_work = other.name in self._checked and "has_left" not in other.history.facts
+            if other is not follower and is_at_work and role(other) == role(follower):
+                for each in (follower, other) if not other.is_over else ():
+                    each.history.facts["uncounted"] = {EVERY_GROUP: -1}
+                    self._problems[_TWINS] = None
 
     def _queue(self, follower: Follower, pieces: list[Piece]) -> int:
         """Past the limit, leave the rest of a segment out of the archive. Digests stay whole."""
@@ -172,6 +192,7 @@ class Spool:
                 for follower in followers:
                     del self._followers[follower.name]
                     self._named.pop(follower.name, None)
+                    self._checked.discard(follower.name)
 
 
 def _world_of(follower: Follower) -> tuple[str, int]:

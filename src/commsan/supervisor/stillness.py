@@ -6,6 +6,13 @@ _WINDOW_NS = 1_000_000_000
 _IDLE_SHARE = 0.1  # threads that want the GIL wake every 5 ms to ask for it
 
 
+def is_stopped(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except psutil.Error:
+        return False
+
+
 class Stillness:
     """Measures how long a process has used next to no processor time."""
 

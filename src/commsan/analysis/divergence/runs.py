@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from commsan.analysis.divergence.values import is_small
 from commsan.analysis.recordings.cohort import Cohort, cohorts
 from commsan.analysis.recordings.fingerprints import FetchFingerprints
+from commsan.analysis.recordings.states import world_of
 from commsan.model.config import JobConfig, Setting
 from commsan.model.curves import TrainingRun
 from commsan.model.fingerprints import Printed
@@ -50,7 +51,7 @@ class Half:
 
     @cached_property
     def world(self) -> World:
-        return self.cohort.world()
+        return world_of(self.cohort)
 
     def lane(self, key: LaneKey) -> LaneKey:
         return (self.keys.get(key[0], key[0]), *key[1:]) if self.keys else key

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Iterable
 
 from commsan.analysis.describe import distinct
-from commsan.analysis.hangs.absences import absence
+from commsan.analysis.hangs.absences import absence, extra_call
 from commsan.analysis.hangs.cycles import deadlock, knots
 from commsan.analysis.hangs.fallout import fallout
 from commsan.analysis.hangs.graph import Meeting, WaitGraph
 from commsan.analysis.hangs.stalls import laggards, stalled_device, unexplained
-from commsan.model.finding import Fallout, Finding
+from commsan.model.finding import Certainty, Fallout, Finding
+from commsan.model.lanes import CONNECT
 from commsan.model.ops import OVERWRITTEN, World
 
 
@@ -67,13 +68,41 @@ class _Search:
         meetings = [m for m in self._awaiting(gone) if not self.doomed.isdisjoint(m.waiters)]
         # A receive from any rank is the fault of those that left only if no other is to blame.
         meetings = [m for m in meetings if not m.takes_any or all(map(graph.is_gone, m.blockers))]
-        if meetings:
+        extra = [meeting for meeting in meetings if self._is_extra_call(meeting)]
+        if meetings and len(extra) == len(meetings):
+            self._add(extra_call(graph, extra, self._certainty(extra)))
+        elif meetings := [meeting for meeting in meetings if meeting not in extra]:
             culprits = set(gone).intersection(rank for m in meetings for rank in m.absent)
-            proven = all(
-                not self.certain.isdisjoint(m.waiters) and (not m.takes_any or len(m.absent) == 1)
-                for m in meetings
-            )
-            self._add(absence(graph, culprits, meetings, "proven" if proven else "likely"))
+            self._add(absence(graph, culprits, meetings, self._certainty(meetings)))
+
+    def _votes(self, meeting: Meeting) -> tuple[int, int, int]:
+        """Return how many members made a call, finished without it, and may yet do either."""
+        op, ranks = meeting.op, self.world.ranks
+        gone = [rank for rank in meeting.absent if self.graph.is_gone(rank)]
+        is_vote = not op.is_p2p and op.kind not in (CONNECT, "init_process_group")
+        if not is_vote or not all(ranks[rank].has_finished for rank in gone):
+            return 1, 0, 0
+        callers = len(self.graph.partners(op)) - len(meeting.blockers)
+        return max(callers, len(meeting.ops)), len(gone), len(meeting.blockers) - len(gone)
+
+    def _is_extra_call(self, meeting: Meeting) -> bool:
+        callers, finished, undecided = self._votes(meeting)
+        if finished > callers or callers >= finished + undecided:
+            return finished > callers
+        # The launcher may end the others before they show their side. A rank that has made this
+        # call before is more likely to be in a loop that somebody has left early.
+        op = meeting.op
+        earlier = (each for each in self.world.ranks[op.rank].ops if each.index < op.index)
+        return all(each.frames != op.frames for each in earlier)
+
+    def _certainty(self, meetings: list[Meeting]) -> Certainty:
+        def is_proven(meeting: Meeting) -> bool:
+            callers, finished, undecided = self._votes(meeting)
+            is_decided = callers >= finished + undecided or finished > callers + undecided
+            is_one_sender = not meeting.takes_any or len(meeting.absent) == 1
+            return is_decided and is_one_sender and not self.certain.isdisjoint(meeting.waiters)
+
+        return "proven" if all(map(is_proven, meetings)) else "likely"
 
     def stalls(self) -> None:
         stalls = {}

@@ -5,11 +5,12 @@ from collections.abc import Collection, Hashable, Sequence
 
 from msgspec.structs import replace
 
-from commsan.analysis.describe import distinct, operation
+from commsan.analysis.describe import distinct, group_name, operation
 from commsan.analysis.hangs.graph import Meeting, WaitGraph
 from commsan.analysis.hangs.wording import SHOWN, hang
 from commsan.model.finding import Certainty, Finding, Side, Site
 from commsan.model.frames import sites_of
+from commsan.model.lanes import CONNECT
 from commsan.model.ops import RankState
 from commsan.model.ranks import name_ranks
 
@@ -18,6 +19,32 @@ _LEFT_FIX = (
     "(drop_last, or DDP's join()), and agree on an early exit with an all_reduce."
 )
 _MESSAGE_FIX = "Give every send one receive, under the same condition on both ranks."
+_CONNECT_FIX = (
+    "On NCCL a group's first call needs every member, even a batch among a few of them. Call "
+    "barrier() on the group first, or pass device_id to init_process_group."
+)
+_SPLIT_FIX = "With a device_id, every rank must call new_group, even one that is not in the group."
+_EXTRA_FIX = (
+    "Make this call on every rank of the group, or on none: look for a condition on the rank "
+    "around it, or for a shard of the data that is longer than the others."
+)
+
+
+def extra_call(graph: WaitGraph, meetings: Sequence[Meeting], certainty: Certainty) -> Finding:
+    """Blame the few ranks that make a collective call after most have finished."""
+    first = meetings[0]
+    callers = {rank for meeting in meetings for rank in meeting.waiters}
+    finished = [rank for rank in first.absent if graph.is_gone(rank)]
+    who, others = name_ranks(first.waiters, "calls", "call"), name_ranks(finished, "has", "have")
+    return hang(
+        graph,
+        meetings,
+        callers,
+        cause="collective.missing-rank",
+        certainty=certainty,
+        summary=f"only {who} {operation(first.op)}, after {others} finished",
+        fix=[_EXTRA_FIX],
+    )
 
 
 def absence(
@@ -32,11 +59,18 @@ def absence(
     call = operation(first.op)
     if first.op.is_p2p:
         call = "the send" if first.op.kind == "recv" else "the receive"
+    elif first.op.kind == CONNECT:
+        call = f"the first call of group {group_name(world, first.op.group)}"
+    cause = "p2p.unmatched" if first.op.is_p2p else "collective.missing-rank"
     waiters = name_ranks(first.waiters, "waits", "wait")
     awaited = f"{call}{' that' if first.op.is_p2p else ', which'} {waiters} for"
     if not states:
         lost = "no readable" if world.unreadable.issuperset(silent) else "no"
         summary = f"{name_ranks(ranks)} left {lost} {world.source}, and {waiters} for "
+        summary += f"{'it' if len(ranks) == 1 else 'them'} in {operation(first.op)}"
+    elif all(state.is_frozen for state in states):
+        cause = "process.frozen"
+        summary = f"{name_ranks(ranks, 'has', 'have')} stopped running, and {waiters} for "
         summary += f"{'it' if len(ranks) == 1 else 'them'} in {operation(first.op)}"
     elif statuses <= {"exited", "died"}:
         left = "died before finishing" if statuses == {"died"} else "left without calling"
@@ -60,7 +94,7 @@ def absence(
         graph,
         meetings[:1] if len(ranks) == 1 else meetings,
         ranks,
-        cause="p2p.unmatched" if first.op.is_p2p else "collective.missing-rank",
+        cause=cause,
         certainty=certainty,
         summary=summary,
         fix=_fix(ranks, states, first),
@@ -78,6 +112,7 @@ def _whereabouts(states: Sequence[RankState]) -> tuple[list[Side], list[Site]]:
     shown: dict[Hashable, tuple[str, tuple[Site, ...]]] = {}
     for state in states:
         gone: str = state.status if state.status in ("exited", "died") else ""
+        gone = "stopped" if state.is_frozen else gone
         if state.stack:
             action, sites = (
                 gone or "elsewhere",
@@ -106,6 +141,15 @@ def _fix(ranks: Sequence[int], states: Sequence[RankState], first: Meeting) -> l
             f"Read the end of the log of {who}, and dmesg on that host: a rank that crashes or is "
             "killed writes nothing more. Pass the logs to commsan diagnose with these files."
         ]
+    if all(state.is_frozen for state in states):
+        return [
+            f"Find what suspended {who}: a signal, a debugger or a cgroup freezer. If none did, "
+            "take its native stack with py-spy dump --native."
+        ]
+    if first.op.kind == CONNECT:
+        return [_CONNECT_FIX]
+    if first.op.awaits_all and first.op.members and set(first.op.members).isdisjoint(ranks):
+        return [_SPLIT_FIX]
     if all(state.status == "exited" for state in states):
         return [_MESSAGE_FIX if first.op.is_p2p else _LEFT_FIX]
     if any(state.stack for state in states):

@@ -8,6 +8,7 @@ from commsan.analysis.describe import distinct, group_name, operation
 from commsan.analysis.hangs.graph import Meeting, WaitGraph
 from commsan.analysis.hangs.wording import hang
 from commsan.model.finding import Certainty, Finding
+from commsan.model.lanes import BATCH_TAG
 from commsan.model.ops import CREATIONS, Channel, Op
 from commsan.model.ranks import name_ranks
 
@@ -149,7 +150,8 @@ def _are_at_cross_purposes(meetings: list[Meeting]) -> bool:
     """Return whether one rank sends and the other receives, but by another tag or group."""
     channels = [m.op.channel for m in meetings if m.op.channel]
     ends = {(channel.sender, channel.receiver) for channel in channels}
-    return len(meetings) == len(set(channels)) == 2 and len(ends) == 1
+    ways = {(m.op.group, m.op.tag) for m in meetings}
+    return len(meetings) == len(channels) == len(ways) == 2 and len(ends) == 1
 
 
 def _debtors(graph: WaitGraph, meeting: Meeting) -> list[int]:
@@ -175,6 +177,8 @@ def _finding(
     if _are_at_cross_purposes(meetings):
         send, recv = sorted((m.op for m in meetings), key=lambda op: op.kind != "send")
         ways = [f"with tag {op.tag}" for op in (send, recv)]
+        if BATCH_TAG in (send.tag, recv.tag):
+            ways = ["in a batch" if op.tag else "outside a batch" for op in (send, recv)]
         if send.group != recv.group:
             ways = [f"in group {group_name(graph.world, op.group)}" for op in (send, recv)]
         summary = f"rank {send.rank} sends {ways[0]}, rank {recv.rank} receives {ways[1]}"

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from commsan.analysis.describe import backend_of, members_of
+from commsan.model.backends import traits_of
+from commsan.model.lanes import CONNECT
 from commsan.model.ops import ANY_SOURCE, CREATIONS, ROOTED, SYNCHRONISING, Op, RankState, World
 
 Progress = Literal["absent", "queued", "present", "passed"]
@@ -45,7 +47,7 @@ class Meeting:
 
 def _slot(op: Op) -> Hashable:
     """Return what a rank's part has in common with its partners' parts."""
-    return (op.channel, op.seq) if op.is_p2p else (op.group, op.seq)
+    return (op.channel, op.seq, op.tag) if op.is_p2p else (op.group, op.seq)
 
 
 class WaitGraph:
@@ -91,7 +93,7 @@ class WaitGraph:
                 for op in reversed(state.ops)
                 if first is not None and op.index > first and op.state == "issued"
                 if op.index not in heads and op.batch not in batches
-                if _runs_ahead(backend_of(self.world, op))
+                if all(traits_of(name).runs_ahead for name in backend_of(self.world, op).split("/"))
             }
         return self._backlogs[rank]
 
@@ -100,7 +102,7 @@ class WaitGraph:
 
     def _call_roll(self, meeting: Meeting) -> None:
         op, here = meeting.op, set(meeting.waiters)
-        for rank in self._partners(op):
+        for rank in self.partners(op):
             state = self.world.ranks.get(rank)
             if rank in here:
                 continue
@@ -118,10 +120,10 @@ class WaitGraph:
         if someone_sent or (meeting.passed and op.kind in SYNCHRONISING):
             meeting.absent, meeting.queued, meeting.unknown = [], [], []
 
-    def _partners(self, op: Op) -> Sequence[int]:
+    def partners(self, op: Op) -> Sequence[int]:
         if op.is_p2p and op.peer != ANY_SOURCE:
             return () if op.peer is None else (op.peer,)
-        if op.kind in CREATIONS and op.members is not None:
+        if op.members is not None and not op.awaits_all and op.kind in (*CREATIONS, CONNECT):
             return op.members
         return members_of(self.world, op.group) if op.is_p2p or op.seq is not None else ()
 
@@ -131,15 +133,15 @@ class WaitGraph:
             return "passed"
         if state.issued.get(op.group, 0) < seq:
             return "absent"
-        if state.status == "died":
+        if state.status == "died" or state.is_frozen:
             return "absent"
         return "queued" if _slot(op) in self.backlog(state.rank) else "present"
 
     def _at_message(self, state: RankState, op: Op) -> Progress:
         channel = op.channel
-        if channel is None or state.status == "died":
+        if channel is None or state.status == "died" or state.is_frozen:
             return "absent"
-        if any(each.channel == channel and each.seq == op.seq for each in state.blocked_in):
+        if any(_slot(each) == _slot(op) for each in state.blocked_in):
             return "present"
         if _slot(op) in self.backlog(state.rank):
             return "queued"
@@ -149,6 +151,8 @@ class WaitGraph:
         if counts is not None and op.seq is not None and counts.get(channel, 0) < op.seq:
             return "absent"
         theirs = [each for each in state.ops if each.channel == channel]
+        if op.shares_lane and theirs and all(each.tag != op.tag for each in theirs):
+            return "absent" if any(each.seq == op.seq for each in theirs) else "present"
         if op.seq and any(each.seq == op.seq and each.state == "completed" for each in theirs):
             return "passed"
         if counts is not None and op.seq is not None:
@@ -208,12 +212,27 @@ class WaitGraph:
 
     def _needed(self, meeting: Meeting, is_root: bool) -> list[int]:
         """Return the blockers without which a waiter cannot finish, whatever the algorithm."""
-        op, blockers = meeting.op, meeting.blockers
+        op = meeting.op
+        blockers = [rank for rank in meeting.blockers if not self._may_overtake(rank, meeting)]
+        if meeting.takes_any and len(blockers) < len(meeting.blockers):
+            return []
         if op.kind not in ROOTED or len(blockers) + 1 == len(members_of(self.world, op.group)) == 2:
             return blockers
         if is_root:
             return [] if op.kind == "broadcast" else blockers
         return [op.peer] if op.peer is not None and op.peer in blockers else []
+
+    def _may_overtake(self, rank: int, meeting: Meeting) -> bool:
+        """Tell whether a host could still make a call that its blocked device need not hold up."""
+        state, op = self.world.ranks.get(rank), meeting.op
+        if state is None or not state.host_is_free or rank in meeting.queued:
+            return False
+        # One communicator runs its operations in order, whichever streams they are on.
+        peer = op.rank if op.is_p2p else None
+        return not any(
+            (each.group, each.peer if each.is_p2p else None, each.tag) == (op.group, peer, op.tag)
+            for each in state.blocked_in
+        )
 
     def behind(self, culprits: Iterable[int]) -> dict[int, tuple[int, Meeting | None]]:
         """Return the ranks that culprits hold up: how many waits away, and in which meeting.
@@ -247,7 +266,3 @@ class WaitGraph:
 def _outline(members: Sequence[int]) -> Hashable:
     """Tell lists of ranks apart, without hashing thousands of them once for each."""
     return len(members), *members[:32], *members[-1:]
-
-
-def _runs_ahead(backend: str) -> bool:
-    return "ccl" in backend and "gloo" not in backend

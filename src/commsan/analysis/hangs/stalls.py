@@ -7,15 +7,11 @@ from msgspec.structs import replace
 from commsan.analysis.describe import distinct, operation
 from commsan.analysis.hangs.fallout import fallout
 from commsan.analysis.hangs.graph import Meeting, WaitGraph
-from commsan.analysis.hangs.wording import hang
+from commsan.analysis.hangs.wording import HALF_BATCHED, hang
 from commsan.model.finding import Finding, Side
 from commsan.model.ops import OVERWRITTEN, SYNCHRONISING
 from commsan.model.ranks import name_ranks
 
-_HALF_BATCHED = (
-    "Only one end uses batch_isend_irecv. Batch both or neither: without device_id in "
-    "init_process_group, batched and plain messages travel in different communicators."
-)
 _UNRECORDED = {
     "all_to_all": "splits",
     "broadcast": "root",
@@ -101,7 +97,7 @@ def unexplained(graph: WaitGraph, meetings: Sequence[Meeting]) -> Finding:
             )
         ends = [first.op, *(other.op for other in graph.opposite(first))]
         if len({op.batch is None for op in ends}) > 1:
-            fix.insert(0, _HALF_BATCHED)
+            fix.insert(0, HALF_BATCHED)
         if argument := _UNRECORDED.get(first.op.kind):
             fix.append(f"A {source} does not show the {argument}: compare it with commsan run.")
     finding = hang(

@@ -7,9 +7,14 @@ from commsan.analysis import describe
 from commsan.analysis.hangs.fallout import chain, fallout
 from commsan.analysis.hangs.graph import Meeting, WaitGraph
 from commsan.model.finding import Certainty, Finding, Side, Site
+from commsan.model.lanes import BATCH_TAG
 from commsan.model.ops import Op
 
 SHOWN = 4
+HALF_BATCHED = (
+    "Only one end uses batch_isend_irecv. Batch both or neither: without device_id in "
+    "init_process_group, batched and plain messages travel in different communicators."
+)
 
 
 def alike(ops: Iterable[Op]) -> list[list[Op]]:
@@ -34,6 +39,17 @@ def waiting_side(graph: WaitGraph, party: Sequence[Op]) -> Side:
         payload=describe.payload(op),
         site=describe.site_of(op),
     )
+
+
+def _is_half_batched(graph: WaitGraph, op: Op) -> bool:
+    """Tell whether both ends have issued a message, but only one of them in a batch."""
+    channel, ranks = op.channel, graph.world.ranks
+    if channel is None or op.tag not in (0, BATCH_TAG) or op.peer not in ranks:
+        return False
+    other = channel._replace(tag=0 if op.tag else BATCH_TAG)
+    sent = (ranks[channel.sender].sent or {}).get(other, 0)
+    received = (ranks[channel.receiver].received or {}).get(other, 0)
+    return received > sent if op.kind == "send" else sent > received
 
 
 def hang(
@@ -63,7 +79,7 @@ def hang(
         hosts=describe.hosts_of(world, culprits),
         sites=describe.distinct_sites([*sites[:2], *waited[:2], *sites[2:], *waited[2:]]),
         evidence=tuple(op.origin for op in examples if op.origin),
-        fix=tuple(fix),
+        fix=(HALF_BATCHED,) if any(_is_half_batched(graph, m.op) for m in meetings) else tuple(fix),
         fallout=fallout(graph, culprits),
         attempt=world.attempt,
         context=tuple(

@@ -67,7 +67,8 @@ def _clashes(world: World) -> Iterator[Clash]:
                 if clash.aspect in ("kind", "members"):
                     break
     for pair in ends.values():
-        if len(pair) == 2 and (clash := compare_message(pair["send"], pair["recv"])):
+        is_pair = len(pair) == 2 and pair["send"].tag == pair["recv"].tag
+        if is_pair and (clash := compare_message(pair["send"], pair["recv"])):
             yield clash
 
 

@@ -15,14 +15,17 @@ from commsan.analysis.recordings.backends import review_backends
 from commsan.analysis.recordings.cohort import (
     Cohort,
     cohorts,
+    has_caught_its_error,
     has_failed,
     left_behind,
     lost_its_peers,
 )
 from commsan.analysis.recordings.comparison import Comparison, Fetch
+from commsan.analysis.recordings.cross_world import CrossWorldGroup, cross_world_groups
 from commsan.analysis.recordings.fingerprints import FetchFingerprints, FingerprintReview
 from commsan.analysis.recordings.gaps import recording_gaps
 from commsan.analysis.recordings.hazards import HazardReview, lost_messages
+from commsan.analysis.recordings.states import world_of
 from commsan.analysis.recordings.stragglers import Stragglers
 from commsan.analysis.recordings.waiting import is_wedged, review_waiting
 from commsan.analysis.settings import review_settings
@@ -54,6 +57,7 @@ class _Look(NamedTuple):
     final: bool
     succeeded: bool
     stale: set[str]
+    waiting_across: set[str]  # the recordings of ranks that wait in a group that spans worlds
 
 
 class _Case:
@@ -83,9 +87,19 @@ class Judge:
         gone = left_behind(worlds) if final else set()
         statuses = {node.status for node in nodes if node.is_finished and node.node not in gone}
         succeeded = final and statuses == {0}
-        look = _Look(nodes[0].limits, now, final, succeeded, stale)
-        ruling = Ruling(Report(), uses_nccl=any(cohort.uses_nccl for cohort in worlds))
-        self._cases = {c.name: self._cases.get(c.name) or _Case(*self._fetchers) for c in worlds}
+        look = _Look(nodes[0].limits, now, final, succeeded, stale, set())
+        ruling = Ruling(Report(), uses_nccl=any(cohort.runs_ahead for cohort in worlds))
+        across = cross_world_groups(nodes)
+        every = [*worlds, *(group.cohort for group in across)]
+        self._cases = {c.name: self._cases.get(c.name) or _Case(*self._fetchers) for c in every}
+        for cohort in every:
+            cohort.stale, cohort.may_succeed = stale, succeeded or not final
+        spanning = [
+            group.translated(finding)
+            for group in across
+            if not group.is_ambiguous
+            for finding in _judge_across(self._cases[group.cohort.name], group, look, ruling)
+        ]
         judged: list[tuple[Cohort, World, list[Finding]]] = []
         for cohort in worlds:
             case = self._cases[cohort.name]
@@ -94,7 +108,7 @@ class Judge:
             else:
                 mismatches = find_mismatches(case.comparison.update(cohort, now, final))
                 cohort.jammed = case.comparison.jammed(cohort) if _errors(mismatches) else {}
-                world = cohort.world(stale)
+                world = world_of(cohort)
                 findings = _judge(case, cohort, world, mismatches, look, ruling)
                 is_over = all(summary.ending for summary in cohort.ranks.values())
                 case.closed = (
@@ -108,8 +122,10 @@ class Judge:
         for cohort in worlds:
             case = self._cases[cohort.name]
             gaps += [*case.comparison.gaps(cohort), *case.fingerprints.gaps(cohort)]
-        report = _report(judged) if judged else Report(scope="no ranks")
-        ruling.report = replace(report, gaps=distinct([*report.gaps, *gaps]))
+        gaps += [gap for group in across for gap in group.gaps()]
+        report = _report(judged, spanning) if judged else Report(scope="no ranks")
+        groups = (*report.groups, *(group.listed() for group in across))
+        ruling.report = replace(report, groups=groups, gaps=distinct([*report.gaps, *gaps]))
         return ruling
 
     def _stale(self, nodes: Sequence[NodeState], now: float, final: bool) -> set[str]:
@@ -133,17 +149,22 @@ def _judge(
     look: _Look,
     ruling: Ruling,
 ) -> list[Finding]:
-    limits, now, final, succeeded, stale = look
+    limits, now, final, succeeded, stale, waiting_across = look
     is_confirmed = _confirm(case, cohort, world) or final
     hazards = case.hazards.findings(cohort, world)
     data = case.fingerprints.findings(cohort, world, now, final)
-    waiting = review_waiting(cohort, world, limits, is_confirmed, set() if final else stale)
+    away = [rank for rank, summary in cohort.ranks.items() if summary.recording in waiting_across]
+    waiting = review_waiting(cohort, world, limits, is_confirmed, set() if final else stale, away)
+    waiting.findings = [_or_doubtful_mismatch(case, cohort, each) for each in waiting.findings]
     misuse, hangs = _errors([*hazards, *mismatches]), _errors(waiting.findings)
     suspects = {rank for finding in (*_errors(mismatches), *hangs) for rank in finding.ranks}
     handled = failures.handled_out_of_step(cohort, world, suspects)
     own = failures.own_failures(cohort, world, handled)
     own = own or failures.signalled_alone(cohort, world, hangs)
-    has_victims = any(map(lost_its_peers, cohort.ranks.values()))
+    has_victims = any(
+        lost_its_peers(summary) and not (succeeded and has_caught_its_error(summary))
+        for summary in cohort.ranks.values()
+    )
     if (succeeded or not final) and not has_victims and not hangs:
         # Servers and Ray end their workers with SIGKILL, and nothing is wrong.
         crashes = (f for f in own if f.cause == "process.crash")
@@ -163,7 +184,7 @@ def _judge(
         )
     if not errors and final and not succeeded:
         last = failures.crashed_at_shutdown(cohort, world) or failures.bare_symptom(cohort, world)
-        errors = [last] if last else []
+        errors = [_or_doubtful_mismatch(case, cohort, last)] if last else []
     lesser = [f for f in (*hazards, *mismatches, *data, *waiting.findings) if f.severity != "error"]
     if errors:
         lesser = [f for f in lesser if f.cause != "process.slow" and f.cause != errors[0].cause]
@@ -176,10 +197,43 @@ def _judge(
         and is_wedged(cohort, world)
     )
     if (is_hung or waiting.is_past_limit) and not _is_launchers_turn(case, cohort, now):
-        for rank, summary in cohort.ranks.items():
-            addressee = summary.addressee(cohort.nodes[rank].node)
-            ruling.stop[addressee] = "stall" if waiting.is_past_limit else "hang"
+        _order_stop(cohort, "stall" if waiting.is_past_limit else "hang", ruling)
     return findings
+
+
+def _judge_across(
+    case: _Case, group: CrossWorldGroup, look: _Look, ruling: Ruling
+) -> list[Finding]:
+    """Judge only the calls. Each member's own world tells of its exceptions and its end."""
+    cohort = group.cohort
+    mismatches = find_mismatches(case.comparison.update(cohort, look.now, look.final))
+    world = world_of(cohort)
+    misuse = [*case.hazards.findings(cohort, world), *mismatches]
+    states = world.ranks.values()
+    if not any(state.blocked_in for state in states) or any(s.status == "died" for s in states):
+        return misuse
+    look.waiting_across.update(cohort.ranks[s.rank].recording for s in states if s.blocked_in)
+    waiting = review_waiting(cohort, world, look.limits, False, set() if look.final else look.stale)
+    ruling.is_stalled |= waiting.is_stalled
+    if waiting.is_past_limit:
+        _order_stop(cohort, "stall", ruling)
+    return misuse if _errors(misuse) else [*waiting.findings, *misuse]
+
+
+def _order_stop(cohort: Cohort, reason: StopReason, ruling: Ruling) -> None:
+    for rank, summary in cohort.ranks.items():
+        ruling.stop[summary.addressee(cohort.nodes[rank].node)] = reason
+
+
+def _or_doubtful_mismatch(case: _Case, cohort: Cohort, finding: Finding) -> Finding:
+    """Where nothing else explains a wait, offer a difference that uncounted calls could explain."""
+    if finding.cause != "timeout.unexplained":
+        return finding
+    for mismatch in _errors(find_mismatches(case.comparison.doubtful(cohort)))[-1:]:
+        doubt = "Graph replays or other calls that are not counted may explain this difference."
+        context = (*mismatch.context, doubt)
+        return replace(mismatch, severity=finding.severity, certainty="possible", context=context)
+    return finding
 
 
 def _errors(findings: Sequence[Finding]) -> list[Finding]:
@@ -246,7 +300,7 @@ def _outlived(finding: Finding) -> Finding:
     return replace(finding, severity="warning", context=(*finding.context, OUTLIVED))
 
 
-def _report(judged: list[tuple[Cohort, World, list[Finding]]]) -> Report:
+def _report(judged: list[tuple[Cohort, World, list[Finding]]], spanning: list[Finding]) -> Report:
     ranked = sorted(judged, key=lambda each: -each[0].attempt)
     widest = max(ranked, key=lambda each: (each[0].attempt, each[0].size))
     cohort, world, _ = next((each for each in ranked if _errors(each[2])), widest)
@@ -268,7 +322,9 @@ def _report(judged: list[tuple[Cohort, World, list[Finding]]]) -> Report:
         replace(finding, severity="warning") if finding.severity == "error" else finding
         for finding in (review_settings(config) if first.variables else ())
     ]
-    ordered = sorted([*once.values(), *settings], key=lambda f: SEVERITIES.index(f.severity))
+    ordered = sorted(
+        [*spanning, *once.values(), *settings], key=lambda f: SEVERITIES.index(f.severity)
+    )
     return replace(picture(world, ordered), versions=first.versions, settings=first.variables)
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from commsan.analysis.describe import distinct, sites_for
 from commsan.analysis.recordings.cohort import Cohort
 from commsan.analysis.recordings.comparison import first_common_difference
-from commsan.analysis.recordings.device import is_nccl
+from commsan.model.backends import traits_of
 from commsan.model.finding import Finding, Severity
 from commsan.model.frames import sites_of
 from commsan.model.ops import Op
@@ -33,7 +33,7 @@ def _binding(cohort: Cohort, limits: Limits) -> list[Finding]:
         asked["torchcomms"] = "TORCH_DISTRIBUTED_USE_TORCHCOMMS", fix
     findings = []
     for wanted, (source, fix) in asked.items():
-        busy = {key: names for key, names in serving.items() if names - {"fake"}}
+        busy = {key: names for key, names in serving.items() if any(map(_communicates, names))}
         others = {k: n for k, n in busy.items() if not any(wanted in b.split(":") for b in n)}
         if not others:
             continue
@@ -51,12 +51,12 @@ def _timeouts(cohort: Cohort) -> list[Finding]:
     findings = []
     ignored = [(s.rank, each) for s in cohort.ranks.values() for each in s.ignored_timeouts]
     if ignored:
-        rank, first = min(ignored, key=lambda pair: pair[1].backend == "fake")
+        rank, first = min(ignored, key=lambda pair: not _communicates(pair[1].backend))
         groups = [cohort.groups[e.group] for _, e in ignored if e.backend == first.backend]
         findings.append(
             Finding(
                 cause="backend.timeout-ignored",
-                severity="note" if first.backend == "fake" else "warning",  # it never waits
+                severity="warning" if _communicates(first.backend) else "note",  # that never waits
                 certainty="proven",
                 summary=f"the timeout of {first.seconds:g} s does not reach {first.backend}, "
                 f"which serves {_named(groups)}",
@@ -84,7 +84,7 @@ def _timeouts(cohort: Cohort) -> list[Finding]:
 def _portability(cohort: Cohort) -> list[Finding]:
     findings = []
     anyone = [s.first_any_source for s in cohort.ranks.values() if s.first_any_source]
-    if anyone and not is_nccl(anyone[0].backend):
+    if anyone and not traits_of(anyone[0].backend).ignores_tags:
         ranks = [op.rank for op in anyone]
         summary = (
             f"{name_ranks(ranks, 'receives', 'receive')} from any source, which NCCL cannot do"
@@ -105,6 +105,10 @@ def _portability(cohort: Cohort) -> list[Finding]:
                 cause = "backend.unsupported"
                 return [*findings, _finding(cohort, cause, "warning", summary, fix, ops)]
     return findings
+
+
+def _communicates(backend: str) -> bool:
+    return traits_of(backend).communicates
 
 
 def _named(groups: list[Group]) -> str:

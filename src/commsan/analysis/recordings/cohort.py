@@ -1,21 +1,21 @@
-"""Sorts ranks' summaries into worlds, and states each world as the wait-for graph needs it."""
+"""Sorts ranks' summaries into worlds, and says how far each has come and how it has ended."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 from msgspec.structs import replace
 
-from commsan.analysis.recordings.device import is_nccl, stuck_on_device
 from commsan.analysis.recordings.numbering import attempt_numbers
+from commsan.model.backends import traits_of
 from commsan.model.frames import Frame
-from commsan.model.ops import Channel, Op, RankState, Status, World
+from commsan.model.lanes import EVERY_GROUP, GRAPH_REPLAYS, owning_group
+from commsan.model.ops import Op
 from commsan.model.recording import ANY_TAG, Lane, LaneKey, NodeState, RankSummary
 from commsan.model.report import Group
 
-# Where torch waits for collectives in C++, out of our sight.
-_NATIVE_WAITS = ("/torch/autograd/", "/torch/futures/", "/torch/distributed/", "/torch/nn/parallel")
+_WATCHDOG_SLACK_S = 2.0
 
 
 @dataclass(eq=False)
@@ -27,6 +27,9 @@ class Cohort:
     ranks: dict[int, RankSummary] = field(default_factory=dict)
     nodes: dict[int, NodeState] = field(default_factory=dict)
     jammed: dict[LaneKey, int] = field(default_factory=dict)  # where ranks disagree, and wait
+    stale: set[str] = field(default_factory=set)  # the nodes whose news is old
+    may_succeed: bool = False  # the job still runs, or has ended well
+    _heard: dict[str, bool] = field(default_factory=dict)
 
     @cached_property
     def size(self) -> int:
@@ -61,8 +64,33 @@ class Cohort:
         }
 
     @cached_property
-    def uses_nccl(self) -> bool:
-        return any(is_nccl(lane.backend) for each in self.lanes.values() for lane in each.values())
+    def runs_ahead(self) -> bool:
+        backends = {lane.backend for each in self.lanes.values() for lane in each.values()}
+        return any(traits_of(backend).runs_ahead for backend in backends)
+
+    @cached_property
+    def _uncounted_groups(self) -> set[str]:
+        return {group for summary in self.ranks.values() for group in _uncounted(summary)}
+
+    def is_counted(self, group: str) -> bool:
+        """Tell whether every rank's count of its calls in a group is exact."""
+        return self._uncounted_groups.isdisjoint((owning_group(group), EVERY_GROUP))
+
+    def has_exact_place(self, op: Op) -> bool:
+        limits = _uncounted(self.ranks[op.rank])
+        return all(op.index <= limits.get(key, op.index) for key in (op.group, EVERY_GROUP))
+
+    def is_heard(self, rank: int | None) -> bool:
+        """Tell whether a rank's counts are up to date, so that a call missing from them is."""
+        if rank is None or rank not in self.ranks:
+            return False
+        return not self.ranks[rank].broken and self.nodes[rank].node not in self.stale
+
+    def is_group_heard(self, group: str) -> bool:
+        if group not in self._heard:
+            members = self.groups[group].ranks if group in self.groups else (None,)
+            self._heard[group] = all(map(self.is_heard, members))
+        return self._heard[group]
 
     def partner_lane(self, rank: int, key: LaneKey) -> Lane | None:
         group, direction, peer, tag = key
@@ -90,22 +118,6 @@ class Cohort:
             if key[0] not in self.groups or len(lanes) == len(self.groups[key[0]].ranks)
         }
 
-    def world(self, stale_nodes: Iterable[str] = ()) -> World:
-        stale = set(stale_nodes)
-        states = {
-            rank: _state(self, summary, self.nodes[rank].node in stale)
-            for rank, summary in sorted(self.ranks.items())
-            if not summary.broken
-        }
-        return World(
-            source="recording",
-            size=self.size,
-            groups=self.groups,
-            ranks=states,
-            attempt=self.attempt,
-            unreadable=frozenset(self.ranks) - set(states),
-        )
-
 
 def cohorts(nodes: Sequence[NodeState]) -> list[Cohort]:
     """Return the worlds, oldest first. A rank that is already taken belongs to a later attempt."""
@@ -122,8 +134,30 @@ def cohorts(nodes: Sequence[NodeState]) -> list[Cohort]:
         if (name, attempt) not in found:
             found[name, attempt] = Cohort(f"{name}/{attempt}", attempt)
         cohort = found[name, attempt]
+        if foreign := {group.key for group in summary.groups if group.member is not None}:
+            summary = without_groups(summary, foreign)
         cohort.ranks[summary.rank], cohort.nodes[summary.rank] = summary, node
     return list(found.values())
+
+
+def without_groups(summary: RankSummary, keys: Collection[str]) -> RankSummary:
+    """Leave out some groups, and all that was done in them."""
+
+    def keeps(key: str) -> bool:
+        return owning_group(key) not in keys
+
+    return replace(
+        summary,
+        groups=tuple(group for group in summary.groups if keeps(group.key)),
+        lanes=tuple(lane for lane in summary.lanes if keeps(lane.key[0])),
+        recent=tuple(op for op in summary.recent if keeps(op.group)),
+        hazards=tuple(hazard for hazard in summary.hazards if keeps(hazard.op.group)),
+        ignored_timeouts=tuple(each for each in summary.ignored_timeouts if keeps(each.group)),
+        threads=tuple(
+            replace(thread, waiting=tuple(op for op in thread.waiting if keeps(op.group)))
+            for thread in summary.threads
+        ),
+    )
 
 
 def left_behind(worlds: Sequence[Cohort]) -> set[str]:
@@ -161,7 +195,22 @@ def lost_its_peers(summary: RankSummary) -> bool:
     # Gloo aborts on a message that is too long, and NCCL's watchdog on a timeout.
     ending = summary.ending
     is_aborted = ending is not None and ending.detail == "Aborted" and not ending.at_shutdown
-    return is_aborted and bool(summary.device_busy or _unfinished_last(summary))
+    return is_aborted and bool(
+        summary.device_busy or unfinished_last(summary) or _outwaited_watchdog(summary)
+    )
+
+
+def _outwaited_watchdog(summary: RankSummary) -> bool:
+    """The counters do not show every wait, but the watchdog strikes just as a timeout runs out."""
+    watched = {lane.key[0] for lane in summary.lanes if traits_of(lane.backend).connects_lazily}
+    timeouts = (group.timeout_s for group in summary.groups if group.key in watched)
+    return any(timeout and summary.quiet_s >= timeout - _WATCHDOG_SLACK_S for timeout in timeouts)
+
+
+def has_caught_its_error(summary: RankSummary) -> bool:
+    """Tell whether a rank's last call failed, and it has shown no sign of failing because of it."""
+    is_clean = summary.ending is None or summary.ending.how in ("exited", "moved-on")
+    return is_clean and not summary.failure and not summary.exit_code and lost_its_peers(summary)
 
 
 def _first_failure_is_own(summary: RankSummary) -> bool:
@@ -189,90 +238,12 @@ def _members(runs: tuple[tuple[int, int, int], ...]) -> tuple[int, ...]:
     return tuple(first + step * n for first, count, step in runs for n in range(count))
 
 
-def _state(cohort: Cohort, summary: RankSummary, is_stale: bool) -> RankState:
-    rank, status, stack = summary.rank, _status(summary), main_stack(summary)
-    blocked_in, settled = _blocked(cohort, summary) if status == "running" else ((), True)
-    if status == "exited":
-        stack = summary.exit_frames if summary.exit_code is not None else ()
-    elif summary.failure:
-        stack = summary.failure.frames
-    front = min((op.index for op in blocked_in), default=None)
-    collectives = [lane for lane in summary.lanes if not lane.key[1]]
-    messages = [lane for lane in summary.lanes if lane.key[1] and lane.key[3] != ANY_TAG]
-    return RankState(
-        rank=rank,
-        host=summary.host,
-        ops=tuple(
-            # On NCCL a wait only orders a stream, so what follows a stuck operation is queued.
-            replace(op, state="issued")
-            if is_nccl(op.backend) and front is not None and op.index >= front
-            else op
-            for op in summary.recent
-        ),
-        issued={lane.key[0]: lane.count for lane in collectives},
-        completed={c.key[0]: c.finished for c in collectives if not is_nccl(c.backend)},
-        sent={Channel(m.key[0], rank, *m.key[2:]): m.count for m in messages if m.key[1] == "send"},
-        received={
-            Channel(m.key[0], m.key[2], rank, m.key[3]): m.count
-            for m in messages
-            if m.key[1] == "recv"
-        },
-        blocked_in=blocked_in,
-        status=status,
-        settled=settled and not is_stale and not summary.unseen,
-        stack=stack,
-        detail="is on a node that has gone silent" if is_stale else _detail(summary),
-    )
+def _uncounted(summary: RankSummary) -> dict[str, int]:
+    """The first release did not record which groups a graph had captured."""
+    is_unknown = GRAPH_REPLAYS in summary.unseen and not summary.uncounted
+    return {EVERY_GROUP: -1} if is_unknown else summary.uncounted
 
 
-def _status(summary: RankSummary) -> Status:
-    if has_failed(summary):
-        return "died"
-    is_over = summary.has_left or summary.ending is not None
-    return "exited" if is_over and not is_victim(summary) else "running"
-
-
-def _detail(summary: RankSummary) -> str:
-    if summary.ending is None and not summary.is_fresh and summary.quiet_s > 5:
-        return "does not answer: it is stopped, or native code holds the GIL"
-    sizes = (("host", summary.host_bytes), ("device", summary.device_bytes))
-    uses = [f"{size / 2**30:.1f} GiB of {kind} memory" for kind, size in sizes if size]
-    return f"uses {' and '.join(uses)}" if uses and summary.quiet_s > 5 else ""
-
-
-def _blocked(cohort: Cohort, summary: RankSummary) -> tuple[tuple[Op, ...], bool]:
-    """Return what holds a rank, and whether nothing but those operations can release it."""
-    failed = tuple(op for op in summary.recent if op.state == "failed")
-    if failed and lost_its_peers(summary):
-        return failed[:1], True
-    is_still = summary.is_sampled and (summary.is_fresh or summary.ending is not None)
-    others = [thread for thread in summary.threads if not thread.is_main]
-    frames = main_stack(summary)
-    in_torch = bool(frames) and any(part in frames[0].file for part in _NATIVE_WAITS)
-    unmet = [lane for lane in summary.lanes if lane.last and cohort.is_unmet(summary.rank, lane)]
-    on_device, is_sure = stuck_on_device(summary, cohort.ranks, cohort.met_up_to)
-    if on_device:
-        return on_device, is_still and is_sure and not others
-    if waiting := [thread for thread in summary.threads if thread.waiting]:
-        alone = len(summary.threads) == 1 or (others == waiting[:1] and in_torch)
-        ops = tuple(op for thread in waiting for op in thread.waiting)
-        return ops, is_still and alone and not waiting[0].may_time_out
-    unwatched = tuple(
-        lane.last
-        for lane in unmet
-        if lane.last and lane.last_is_unwatched and not is_nccl(lane.backend)
-    )
-    if lost_its_peers(summary):
-        return unwatched or _unfinished_last(summary), True
-    if (
-        summary.is_idle
-        and unwatched
-        and (in_torch or "wait" in "".join(f.code for f in frames[:1]))
-    ):
-        return unwatched, is_still and in_torch and not others
-    return (), False
-
-
-def _unfinished_last(summary: RankSummary) -> tuple[Op, ...]:
+def unfinished_last(summary: RankSummary) -> tuple[Op, ...]:
     last = summary.recent[-1:]
     return tuple(op for op in last if op.state == "issued" and op.index == summary.position)

@@ -4,9 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from commsan.analysis.recordings.cohort import Cohort
+from commsan.model.backends import traits_of
 from commsan.model.digest import MODULUS, balance, contract
 from commsan.model.finding import Gap
+from commsan.model.lanes import SHARED_TAG, owning_group
 from commsan.model.ops import Op, RankState, World
 from commsan.model.recording import ANY_TAG, Lane, LaneKey, NodeState, RankSummary, lane_of
 
@@ -38,6 +42,7 @@ class Comparison:
         self._progress: dict[tuple[LaneKey, int], _Progress] = defaultdict(_Progress)
         self._kinds: dict[tuple[LaneKey, int], dict[object, int]] = defaultdict(dict)
         self._kept: dict[int, dict[int, Op]] = defaultdict(dict)
+        self._doubtful: dict[int, dict[int, Op]] = defaultdict(dict)
 
     def update(self, cohort: Cohort, now: float, final: bool) -> World:
         """Return a world that holds each operation on which ranks differ, and what led up to it."""
@@ -58,19 +63,13 @@ class Comparison:
                 suspects.append((name, _sample(parties, odd), bool(whole)))
         if suspects:
             self._examine(cohort, suspects)
-        states = {
-            rank: RankState(
-                rank=rank, host=cohort.ranks[rank].host, ops=tuple(ops[i] for i in sorted(ops))
-            )
-            for rank, ops in self._kept.items()
-        }
-        return World(
-            source="recording",
-            size=cohort.size,
-            groups=cohort.groups,
-            ranks=states,
-            attempt=cohort.attempt,
-        )
+        for name in [name for name in self._progress if name[0] not in cohort.lanes]:
+            del self._progress[name]  # its group is long gone
+        return _world(cohort, self._kept)
+
+    def doubtful(self, cohort: Cohort) -> World:
+        """Return the differences that calls missing from the counts may explain."""
+        return _world(cohort, self._doubtful)
 
     def jammed(self, cohort: Cohort) -> dict[LaneKey, int]:
         """Return, by lane, the place of an operation that differs and that a rank is still in."""
@@ -89,7 +88,14 @@ class Comparison:
 
     def gaps(self, cohort: Cohort) -> list[Gap]:
         groups = {key[0] for (key, _), progress in self._progress.items() if progress.is_unread}
-        return [
+        unordered = {
+            rank
+            for key, lanes in cohort.lanes.items()
+            for rank in (lanes if key[3] == SHARED_TAG else ())
+            if not keeps_tag_order(cohort, rank, key, but_for_last=True)
+        }
+        text = "used too many tags out of order, so only messages with the first few were compared"
+        return [Gap(summary=text, ranks=tuple(sorted(unordered)))] * bool(unordered) + [
             Gap(
                 summary=f"may differ in group {group.description or group.name}, in operations "
                 "whose records are gone",
@@ -110,7 +116,9 @@ class Comparison:
         fetched: dict[tuple[int, LaneKey], dict[int, Op]] = defaultdict(dict)
         for rank, after in wanted.items():
             for op in self._fetch(cohort.nodes[rank], cohort.ranks[rank], after)[0]:
-                fetched[rank, lane_of(op)][op.seq or 0] = op
+                # In a group that spans worlds, a rank goes by its place in the group.
+                placed = op if op.rank == rank else replace(op, rank=rank)
+                fetched[rank, lane_of(op)][op.seq or 0] = placed
         for name, parties, whole in suspects:
             histories = [fetched[rank, lane.key] for rank, lane in parties.items()]
             progress = self._progress[name]
@@ -143,22 +151,58 @@ class Comparison:
             if kinds.get(kind, place) != place or len(kinds) >= _DIFFERENCES_KEPT:
                 continue
             kinds[kind] = place
+            kept = self._kept if all(map(cohort.has_exact_place, ops)) else self._doubtful
             for each in histories:
                 for op in filter(None, map(each.get, range(place - _LEAD_UP, place + 1))):
-                    self._kept[op.rank][op.index] = op
+                    kept[op.rank][op.index] = op
+
+
+def _world(cohort: Cohort, kept: dict[int, dict[int, Op]]) -> World:
+    states = {
+        rank: RankState(
+            rank=rank, host=cohort.ranks[rank].host, ops=tuple(ops[i] for i in sorted(ops))
+        )
+        for rank, ops in kept.items()
+    }
+    return World(
+        source="recording",
+        size=cohort.size,
+        groups=cohort.groups,
+        ranks=states,
+        attempt=cohort.attempt,
+    )
 
 
 def sequences(cohort: Cohort) -> Iterator[tuple[tuple[LaneKey, int], Parties]]:
     """Yield each group's collectives and each channel, with the lanes of those who take part."""
     for key, lanes in cohort.lanes.items():
-        if key[3] == ANY_TAG or any(lane.backend == "fake" for lane in lanes.values()):
+        if key[3] == ANY_TAG or owning_group(key[0]) != key[0]:
+            continue
+        if not all(traits_of(lane.backend).communicates for lane in lanes.values()):
             continue
         if not key[1] and len(lanes) > 1:
             yield (key, 0), lanes
         for rank, lane in lanes.items() if key[1] == "send" else ():
             partner = cohort.partner_lane(rank, key)
-            if partner and not partner.is_unordered and rank != key[2]:
+            is_paired = key[3] != SHARED_TAG or keeps_tag_order(cohort, rank, key)
+            if partner and is_paired and not partner.is_unordered and rank != key[2]:
                 yield (key, rank), {rank: lane, key[2]: partner}
+
+
+def keeps_tag_order(cohort: Cohort, rank: int, key: LaneKey, but_for_last: bool = False) -> bool:
+    """Tell whether two ends number their messages alike, although many tags share one lane."""
+    shared, order = ((*key[:3], tag) for tag in (SHARED_TAG, ANY_TAG))
+    if rank not in cohort.lanes.get(shared, ()) and not cohort.partner_lane(rank, shared):
+        return True
+    mine, theirs = cohort.lanes.get(order, {}).get(rank), cohort.partner_lane(rank, order)
+    if mine is None or theirs is None:
+        return True
+    if mine.is_unordered or theirs.is_unordered:
+        return False
+    if but_for_last:
+        last = min(mine.count, theirs.count)
+        mine = replace(mine, digests={at: each for at, each in mine.digests.items() if at < last})
+    return not first_common_difference(mine, theirs)[0]
 
 
 def first_common_difference(one: Lane, other: Lane, after: int = 0) -> tuple[bool, int]:

@@ -1,48 +1,102 @@
 """What holds a rank's device, on NCCL, where the host has long since moved on."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from commsan.model.ops import Op
-from commsan.model.recording import LaneKey, RankSummary, lane_of
+from commsan.analysis.recordings.cohort import Cohort, main_stack
+from commsan.model.backends import traits_of
+from commsan.model.lanes import BATCH_TAG
+from commsan.model.ops import SYNCHRONISING, Op
+from commsan.model.recording import Lane, RankSummary, lane_of
 
-_PATIENCE_S = 2.0
+_QUIET_S, _PATIENCE_S = 1.0, 2.0
+_SYNCHRONISES = re.compile(r"\.(item|tolist|cpu|numpy|synchronize)\(")
 
 
-def is_nccl(backend: str) -> bool:
-    return "nccl" in backend
+class OnDevice(NamedTuple):
+    ops: tuple[Op, ...] = ()
+    is_sure: bool = False  # the device confirms it, and all later work must wait for it
+    host_is_blocked: bool = False
 
 
-def stuck_on_device(
-    summary: RankSummary,
-    peers: Mapping[int, RankSummary],
-    met_up_to: Callable[[int, LaneKey], int],
-) -> tuple[tuple[Op, ...], bool]:
-    """Return the earliest operation that cannot finish, and whether the rest must wait for it.
+def stuck_on_device(cohort: Cohort, summary: RankSummary) -> OnDevice:
+    """Return the earliest operation that cannot finish.
 
     NCCL's counters say only which groups have unfinished work. Where every party has issued all
-    of it, the last operation stands for it, and Flight Recorder's dumps must tell more.
+    of it, the last operation stands for it, and Flight Recorder's dumps must tell more. Where the
+    counters show nothing, an operation is still stuck if a rank that it needs has not issued it.
     """
-    lasts = [
-        lane.last
-        for lane in summary.lanes
-        if lane.last and is_nccl(lane.backend) and lane.key[0] in summary.device_busy
+    lanes = [lane for lane in summary.lanes if lane.last and traits_of(lane.backend).runs_ahead]
+    if not lanes or (summary.quiet_s < _QUIET_S and not summary.device_busy):
+        return OnDevice()
+    awaited = [op for thread in summary.threads for op in thread.waiting]
+    host_is_in_call = any(traits_of(op.backend).runs_ahead for op in awaited)
+    host_is_blocked = host_is_in_call or summary.is_leaving or _is_synchronising(summary)
+    busy = {g for g in summary.device_busy if host_is_blocked or _counters_are_exact(summary, g)}
+    ops = [
+        op for op in summary.recent if op.group in busy and _is_crossed(op, summary, cohort.ranks)
     ]
-    ops = [op for op in summary.recent if lasts and _is_crossed(op, summary, peers)]
-    for last in lasts:
-        met = met_up_to(summary.rank, lane_of(last))
-        if met < (last.seq or 0):
-            in_lane = (op for op in summary.recent if lane_of(op) == lane_of(last))
-            ops.append(next((op for op in in_lane if (op.seq or 0) > met), last))
+    for lane in lanes:
+        ops += _first_unmet(cohort, summary, lane, lane.key[0] in busy)
     if not ops:
-        return tuple(sorted(lasts, key=lambda op: op.index)[-1:]), False
+        lasts = [lane.last for lane in lanes if lane.last and lane.key[0] in busy]
+        return OnDevice(tuple(sorted(lasts, key=lambda op: op.index)[-1:]))
     front = min(ops, key=lambda op: op.index)
-    awaited = {op.index for thread in summary.threads for op in thread.waiting}
     # A wait makes the stream, and so all later work, wait too.
-    holds_the_rest = front.state == "completed" or front.index in awaited
+    holds_the_rest = front.state == "completed" or any(op.index == front.index for op in awaited)
+    is_confirmed = front.group in busy or host_is_in_call
     # A small send can finish unreceived, so only a last one is surely what holds the device.
-    is_sure = front.kind != "send" or front.index == summary.recent[-1].index
+    is_last = front.index == summary.recent[-1].index if summary.recent else False
+    is_sure = holds_the_rest and is_confirmed and (front.kind != "send" or is_last)
     together = [op for op in ops if op is front or (op.batch or -1) == front.batch]
-    return tuple(together), holds_the_rest and is_sure and summary.quiet_s >= _PATIENCE_S
+    return OnDevice(tuple(together), is_sure and summary.quiet_s >= _PATIENCE_S, host_is_blocked)
+
+
+def _is_synchronising(summary: RankSummary) -> bool:
+    return any(
+        frame.function == "synchronize"
+        or frame.file.endswith("/torch/_tensor_str.py")
+        or _SYNCHRONISES.search(frame.code)
+        for frame in main_stack(summary)[:1]
+    )
+
+
+def _counters_are_exact(summary: RankSummary, group: str) -> bool:
+    """The watchdog keeps the number of whichever work it saw end last.
+
+    Messages between two ranks have a stream of their own, so if they overlap with other work it
+    may end out of order, and the counters then differ for good although nothing is left to do.
+    """
+    return group not in summary.overlapping or not any(
+        lane.key[0] == group and lane.key[1] and lane.key[3] != BATCH_TAG
+        for lane in summary.lanes
+        if traits_of(lane.backend).flight_recorder == "watchdog"
+    )
+
+
+def _first_unmet(cohort: Cohort, summary: RankSummary, lane: Lane, is_busy: bool) -> list[Op]:
+    met = cohort.met_up_to(summary.rank, lane.key)
+    if lane.last is None or met >= lane.count:
+        return []
+    in_lane = [op for op in summary.recent if lane_of(op) == lane.key and (op.seq or 0) > met]
+    unmet = in_lane or [lane.last]
+    if is_busy:
+        return unmet[:1]
+    waited = (op for op in unmet if (op.seq or 0) <= lane.finished)
+    return [op for op in waited if _lacks_a_partner(cohort, op)][:1]
+
+
+def _lacks_a_partner(cohort: Cohort, op: Op) -> bool:
+    """Tell whether the records alone show that an unmet operation cannot finish."""
+    if not traits_of(op.backend).is_known or not cohort.is_counted(op.group):
+        return False
+    if op.kind == "recv" or (op.kind in ("broadcast", "scatter") and op.peer != op.rank):
+        root = cohort.lanes[lane_of(op)].get(-1 if op.peer is None else op.peer)
+        has_sent = op.kind != "recv" and root is not None and root.count >= (op.seq or 0)
+        return not has_sent and cohort.is_heard(op.peer)
+    is_root = op.kind in ("gather", "reduce") and op.peer == op.rank
+    return (op.kind in SYNCHRONISING or is_root) and cohort.is_group_heard(op.group)
 
 
 def _is_crossed(receive: Op, summary: RankSummary, peers: Mapping[int, RankSummary]) -> bool:

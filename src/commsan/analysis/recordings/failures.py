@@ -4,12 +4,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from commsan.analysis.describe import distinct, hosts_of, operation
+from msgspec.structs import replace
+
+from commsan.analysis.describe import distinct, distinct_sites, hosts_of, operation, site_of
 from commsan.analysis.hangs import hang_fallout
 from commsan.analysis.recordings.cohort import Cohort, has_failed, is_victim, lost_its_peers
 from commsan.model.finding import Certainty, Evidence, Fallout, Finding
 from commsan.model.frames import Frame, sites_of, telling_frames
-from commsan.model.ops import World
+from commsan.model.ops import Op, World
 from commsan.model.ranks import name_ranks
 from commsan.model.recording import Failure, RankSummary
 
@@ -76,6 +78,18 @@ def handled_out_of_step(
             if own := next((f for f in failures if not f.from_peers), None):
                 handled[rank] = own
     return handled
+
+
+def skipped_wait(world: World, ranks: Sequence[RankSummary], failure: Failure, op: Op) -> Finding:
+    """Return an exception that the job caught, but only after it had skipped a wait()."""
+    finding = _raised(world, [(summary, failure) for summary in ranks], failure)
+    return replace(
+        finding,
+        certainty="likely",
+        summary=f"{finding.summary}, and so never waited for its {operation(op)}",
+        sites=distinct_sites([*finding.sites, site_of(op, "issued here")]),
+        fix=("Fix that exception, or wait for the handle in a `finally` block.",),
+    )
 
 
 def suffering(cohort: Cohort, told: Iterable[int]) -> tuple[Fallout, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 from commsan.analysis.recordings.cohort import Cohort
 from commsan.knowledge.versions import in_range
+from commsan.model.backends import traits_of
 from commsan.model.finding import Gap
 from commsan.model.recording import NodeState
 
@@ -19,6 +20,14 @@ def recording_gaps(
         for rank, summary in cohort.ranks.items():
             for traffic in summary.unseen:
                 ranks[f"may also communicate through {traffic}, which is not checked", ""].add(rank)
+            for gap in summary.gaps:
+                ranks[gap.summary, gap.remedy].add(rank)
+            for backend in {lane.backend for lane in summary.lanes}:
+                if not traits_of(backend).is_known:
+                    text = (
+                        f"used {backend}, a backend whose rules are unknown, so no hang is proven"
+                    )
+                    ranks[text, ""].add(rank)
             if summary.lost_records:
                 text = "wrote faster than the supervisor could read, so some calls went unchecked"
                 ranks[text, "Leave the supervisor a core, and --out a fast disk."].add(rank)

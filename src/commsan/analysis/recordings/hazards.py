@@ -2,12 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
-from commsan.analysis.describe import distinct_sites, hosts_of, operation, payload, place, site_of
+from msgspec.structs import replace
+
+from commsan.analysis.describe import (
+    distinct_sites,
+    hosts_of,
+    operation,
+    payload,
+    place,
+    share,
+    site_of,
+)
 from commsan.analysis.hangs import hang_fallout
 from commsan.analysis.recordings.cohort import Cohort
 from commsan.analysis.recordings.comparison import Fetch
-from commsan.analysis.recordings.device import is_nccl
+from commsan.analysis.recordings.failures import skipped_wait
+from commsan.model.backends import traits_of
 from commsan.model.finding import Certainty, Finding, Severity, Side, Site
 from commsan.model.frames import TORCH, Frame, owner, telling_frames
 from commsan.model.grades import CERTAINTIES, SEVERITIES
@@ -23,6 +35,7 @@ _VERBS = {
     "resized": ("resizes", "resize"),
     "read": ("reads", "read"),
 }
+_PLAIN_CALLS = ("/distributed_c10d.py", "/c10d_logger.py")
 _KEEP_HANDLE = "Keep every handle, in a list if need be, and call wait() on each."
 
 
@@ -63,16 +76,19 @@ class HazardReview:
             fault.append(ruling)
             for key in keys:
                 faults.setdefault(key, fault)
-        return [_finding(world, fault) for fault in {id(f): f for f in faults.values()}.values()]
+        distinct = {id(fault): fault for fault in faults.values()}.values()
+        return [_behind_exception(cohort, world, f) or _finding(world, f) for f in distinct]
 
     def _rule(
         self, cohort: Cohort, summary: RankSummary, hazard: Hazard, lost: set[tuple[int, LaneKey]]
     ) -> _Ruling | None:
         op = hazard.op
         group = cohort.groups.get(op.group)
-        if op.backend == "fake" or (group and len(group.ranks) == 1):
+        if not traits_of(op.backend).communicates or (group and len(group.ranks) == 1):
             return None
         if hazard.kind == "dropped":
+            if _followed_a_failure(summary, hazard):
+                return None
             return _dropped(hazard, (op.rank, lane_of(op)) in lost)
         if hazard.dropped:
             used = hazard.kind == "read" or op.kind != "send"
@@ -81,6 +97,8 @@ class HazardReview:
         if hazard.kind == "read":
             text = "The values read depend on timing."
             return _Ruling(hazard, "async.read-before-wait", "error", _sure(hazard), text)
+        if _is_second_receive(hazard):
+            return _received_twice(hazard)
         if hazard.answer and self._was_delivered(cohort, hazard.op, hazard.answer):
             return None
         return _Ruling(hazard, "async.buffer-modified", *_modified(summary, hazard))
@@ -89,8 +107,8 @@ class HazardReview:
         """Tell whether the receiver had the message before it took its part in `answer`."""
         key, peer = (send.rank, send.index), send.peer
         if key not in self._delivered and peer is not None and peer in cohort.ranks:
-            receiving = (send.group, "recv", send.rank, send.tag)
-            answering = (answer.group, "send", send.rank, answer.tag)
+            receiving = (send.group, "recv", send.rank, send.lane_tag)
+            answering = (answer.group, "send", send.rank, answer.lane_tag)
             places = {
                 receiving: send.seq,
                 answering if answer.is_p2p else lane_of(answer): answer.seq,
@@ -115,19 +133,41 @@ def lost_messages(cohort: Cohort, world: World) -> Iterator[Op]:
         has_waited = summary.is_sampled and summary.waited_s >= _LOST_AFTER_S
         for op in state.blocked_in:
             partner = cohort.partner_lane(rank, lane_of(op)) if op.is_p2p else None
-            in_vain = (has_waited or op.state == "failed") and not is_nccl(op.backend)
+            in_vain = (has_waited or op.state == "failed") and not _runs_ahead(op)
             if in_vain and partner and partner.dropped and partner.count >= (op.seq or 0):
                 other = cohort.ranks[op.peer or 0]  # it may only just have done its part
                 if other.ending or other.has_left or other.quiet_s >= _LOST_AFTER_S:
                     yield partner.dropped
         # A message with nowhere to go also blocks all that follows it on its connection.
-        stuck = {op.group for op in state.blocked_in if has_waited and not is_nccl(op.backend)}
+        stuck = {op.group for op in state.blocked_in if has_waited and not _runs_ahead(op)}
         for hazard in summary.hazards:
             op = hazard.op
             if (hazard.kind, op.kind) == ("dropped", "recv") and op.group in stuck:
                 sender = cohort.partner_lane(rank, lane_of(op))
                 if sender and sender.count >= (op.seq or 0) and not hazard.others_completed:
                     yield op
+
+
+def _runs_ahead(op: Op) -> bool:
+    return traits_of(op.backend).runs_ahead
+
+
+def _followed_a_failure(summary: RankSummary, hazard: Hazard) -> bool:
+    """Tell whether a handle went with an error that has a finding of its own, or is a symptom."""
+    if hazard.error and hazard.error.from_peers:
+        return True
+    if (failure := summary.failure) is None:
+        return False
+    if hazard.error:
+        return hazard.error.frames[:1] == failure.frames[:1]
+    return not hazard.frames or hazard.frames[0] in failure.frames  # as Python ended, or unwound
+
+
+def _was_issued_by_torch(op: Op) -> bool:
+    """Tell whether the job called a part of torch, such as Join, that made the call for it."""
+    way_in = takewhile(lambda frame: owner(frame.file) >= TORCH, op.frames)
+    files = [frame.file for frame in way_in if owner(frame.file) == TORCH][-1:]
+    return any("/torch/distributed/" in file and not file.endswith(_PLAIN_CALLS) for file in files)
 
 
 def _dropped(hazard: Hazard, is_lost: bool) -> _Ruling | None:
@@ -140,7 +180,9 @@ def _dropped(hazard: Hazard, is_lost: bool) -> _Ruling | None:
         )
     if not hazard.frames or owner(hazard.frames[0].file) >= TORCH:
         return None  # torch hands some handles to C++, which then owns them
-    if is_nccl(op.backend):
+    if not op.is_p2p and _was_issued_by_torch(op):
+        return None  # it still runs, and its tensor is torch's own
+    if _runs_ahead(op):
         text = "NCCL still runs it, but nothing orders its result before later work."
         return None if op.kind == "send" else _Ruling(hazard, cause, "note", "possible", text)
     if op.kind == "recv" and not hazard.others_completed:
@@ -153,14 +195,32 @@ def _dropped(hazard: Hazard, is_lost: bool) -> _Ruling | None:
     return _Ruling(hazard, cause, "warning", "possible", text)
 
 
+def _is_second_receive(hazard: Hazard) -> bool:
+    return hazard.op.kind == "recv" and any(
+        frame.function in ("recv", "irecv") and owner(frame.file) == TORCH
+        for frame in hazard.frames[:1]
+    )
+
+
+def _received_twice(hazard: Hazard) -> _Ruling | None:
+    """Only the buffer's own contents suffer, and nobody reads those of a handshake."""
+    if _was_issued_by_torch(hazard.op):
+        return None  # pipelining connects its stages so
+    text = "Which message it ends up holding depends on timing."
+    if sum(tensor.numel for tensor in share(hazard.op)) <= 1:
+        return _Ruling(hazard, "async.buffer-modified", "warning", "possible", text)
+    return _Ruling(hazard, "async.buffer-modified", "error", "likely", text)
+
+
 def _modified(summary: RankSummary, hazard: Hazard) -> tuple[Severity, Certainty, str]:
     op = hazard.op
     if hazard.covered:
         return "warning", "proven", "--protect covered it: a private copy was sent."
     if hazard.kind == "swapped" and op.kind == "send":
         return "warning", "possible", "Only another reference kept the old memory alive."
-    if not is_nccl(op.backend):
-        return "error", _sure(hazard), "What the other ranks get depends on timing."
+    if not _runs_ahead(op):
+        what = "the buffer ends up holding" if op.kind == "recv" else "the other ranks get"
+        return "error", _sure(hazard), f"What {what} depends on timing."
     if hazard.kind == "written":
         if hazard.frames:
             return "error", "likely", "The write races with NCCL's stream."
@@ -195,6 +255,18 @@ def _deed(frames: tuple[Frame, ...], rank: int, label: str) -> tuple[Site, ...]:
     """Put first the line that does the deed, even inside a framework: it is the one to change."""
     lines = telling_frames(frames)[::-1]
     return tuple(frame.site(rank, "" if n else label) for n, frame in enumerate(lines))
+
+
+def _behind_exception(cohort: Cohort, world: World, rulings: list[_Ruling]) -> Finding | None:
+    """Where an exception unwound past the wait, the lost handle is only its consequence."""
+    first = rulings[0]
+    error = first.hazard.error
+    if error is None or first.hazard.kind != "dropped":
+        return None
+    ranks = {ruling.hazard.op.rank for ruling in rulings if ruling.hazard.error}
+    summaries = [cohort.ranks[rank] for rank in sorted(ranks, key=first.hazard.op.rank.__ne__)]
+    finding = skipped_wait(world, summaries, error, first.hazard.op)
+    return replace(finding, severity=first.severity, context=(first.consequence,))
 
 
 def _finding(world: World, rulings: list[_Ruling]) -> Finding:

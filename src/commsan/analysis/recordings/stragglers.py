@@ -5,7 +5,7 @@ from statistics import median_low
 
 from commsan.analysis.describe import distinct
 from commsan.analysis.recordings.cohort import Cohort
-from commsan.analysis.recordings.device import is_nccl
+from commsan.model.backends import traits_of
 from commsan.model.finding import Fallout, Finding
 from commsan.model.ranks import name_ranks
 from commsan.model.recording import Lane, LaneKey, RankSummary
@@ -33,7 +33,9 @@ class Stragglers:
         stages = self._stages[1]
         for key, lanes in cohort.lanes.items():
             group = None if key[1] else cohort.groups.get(key[0])
-            if group is None or len(lanes) != len(group.ranks) or len(lanes) < 2:
+            if group is None or not cohort.is_counted(key[0]):
+                continue
+            if len(lanes) != len(group.ranks) or len(lanes) < 2:
                 continue
             has_news = next(iter(lanes.values())).count > self._counted.get(key, (0, 0))[0]
             # Stages of one pipeline do different work at different times, and so wait by design.
@@ -81,7 +83,7 @@ class Stragglers:
             return []
         share, cost, delays, rank, key = max(slow)
         ranks = tuple(sorted({each[3] for each in slow}))
-        runs_ahead = is_nccl(cohort.lanes[key][rank].backend)
+        runs_ahead = traits_of(cohort.lanes[key][rank].backend).runs_ahead
         verb, whom = "wait" if len(waiting) > 1 else "waits", name_ranks(ranks)
         return [
             Finding(
@@ -127,7 +129,7 @@ def _clock_offsets(cohort: Cohort, lanes: dict[int, Lane]) -> dict[int, int] | N
     """Align hosts' clocks on a moment that all of them shared, or give up."""
     if len({cohort.ranks[rank].host for rank in lanes}) == 1:
         return dict.fromkeys(lanes, 0)
-    if any(is_nccl(lane.backend) for lane in lanes.values()):
+    if any(traits_of(lane.backend).runs_ahead for lane in lanes.values()):
         return None  # its hosts share no moment, as none of them waits
     for candidates in (lanes, cohort.lanes.get(("@init", "", 0, 0), {})):
         moments = {r: candidates[r].departure if r in candidates else None for r in lanes}

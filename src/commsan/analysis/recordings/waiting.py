@@ -1,17 +1,19 @@
 """Decides when waiting is a hang, when it is a stall worth a warning, and when it is neither."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from commsan.analysis.describe import hosts_of, operation, sites_for
 from commsan.analysis.hangs import find_hangs, stuck_for_good
-from commsan.analysis.recordings.cohort import Cohort, lost_its_peers
+from commsan.analysis.recordings.blocking import has_short_timeout
+from commsan.analysis.recordings.cohort import Cohort, has_caught_its_error, lost_its_peers
 from commsan.model.finding import Finding
 from commsan.model.frames import sites_of
 from commsan.model.ops import World
 from commsan.model.ranks import name_ranks
-from commsan.model.recording import Limits
+from commsan.model.recording import Limits, RankSummary
 
 _WEDGED_AFTER_S = 2.0
 
@@ -25,11 +27,22 @@ class Waiting:
 
 
 def review_waiting(
-    cohort: Cohort, world: World, limits: Limits, is_confirmed: bool, stale: set[str]
+    cohort: Cohort,
+    world: World,
+    limits: Limits,
+    is_confirmed: bool,
+    stale: set[str],
+    explained: Collection[int] = (),
 ) -> Waiting:
-    """`is_confirmed`: every node has said again, since, that none of its ranks has moved."""
-    blocked = [rank for rank, state in world.ranks.items() if state.blocked_in]
-    summaries = [cohort.ranks[rank] for rank in blocked]
+    """`is_confirmed`: every node has said again, since, that none of its ranks has moved.
+
+    What waits behind the `explained` ranks, which wait outside this world, is left out.
+    """
+    waiting = [cohort.ranks[rank] for rank, state in world.ranks.items() if state.blocked_in]
+    summaries = [s for s in waiting if not (cohort.may_succeed and has_caught_its_error(s))]
+    blocked = [summary.rank for summary in summaries]
+    if waiting and not blocked:
+        return Waiting([_caught(cohort, world, hang, waiting) for hang in find_hangs(world)])
     longest = max(
         (s.waited_s for s in summaries if cohort.nodes[s.rank].node not in stale), default=0.0
     )
@@ -39,9 +52,9 @@ def review_waiting(
     result = Waiting(is_stalled=is_stalled, is_past_limit=is_past_limit)
     if not blocked:
         return _review_teardown(cohort, world, limits, stale)
-    hangs = find_hangs(world)
-    if not hangs and is_stalled and not has_failed:
-        hangs = [_all_arrived(world, blocked)]
+    hangs = find_hangs(world, explained)
+    if not hangs and is_stalled and not has_failed and not explained:
+        hangs = [_all_arrived(cohort, world, blocked)]
     # A server's workers wait for their next request for ever, and are stopped while they do.
     awaits_work = all(
         op.kind == "recv" or (op.kind == "broadcast" and op.peer != rank)
@@ -71,12 +84,28 @@ def review_waiting(
     return result
 
 
+def _caught(cohort: Cohort, world: World, hang: Finding, waiting: list[RankSummary]) -> Finding:
+    """Tell of a wait that failed without failing the job. One with a short timeout was meant to."""
+    is_meant = all(
+        op.index == summary.timed_out or has_short_timeout(cohort, op)
+        for summary in waiting
+        for op in world.ranks[summary.rank].blocked_in
+    )
+    who = name_ranks(summary.rank for summary in waiting)
+    return replace(
+        hang,
+        severity="note" if is_meant else "warning",
+        certainty="possible",
+        context=(*hang.context, f"The call failed, and {who} caught the error."),
+    )
+
+
 def _review_teardown(cohort: Cohort, world: World, limits: Limits, stale: set[str]) -> Waiting:
     """Report the ranks that froze after they had destroyed their groups."""
     frozen = [
         summary
         for rank, summary in sorted(cohort.ranks.items())
-        if summary.frozen_s and limits.is_stall(summary.frozen_s)
+        if summary.has_left and summary.frozen_s and limits.is_stall(summary.frozen_s)
         if cohort.nodes[rank].node not in stale
     ]
     if not frozen:
@@ -124,8 +153,9 @@ def _at_most_likely(hang: Finding, waited_s: float) -> Finding:
 
 
 def _stall_warning(hang: Finding, waited_s: float, awaits_work: bool) -> Finding:
+    may_be_idle = awaits_work and hang.cause != "process.frozen"
     is_slow = hang.cause in ("collective.missing-rank", "p2p.unmatched")
-    idle = ("If these ranks are a server's idle workers, nothing is wrong.",) if awaits_work else ()
+    idle = ("If these ranks are a server's idle workers, nothing is wrong.",) if may_be_idle else ()
     return replace(
         hang,
         cause="process.slow" if is_slow else hang.cause,
@@ -136,8 +166,11 @@ def _stall_warning(hang: Finding, waited_s: float, awaits_work: bool) -> Finding
     )
 
 
-def _all_arrived(world: World, blocked: list[int]) -> Finding:
+def _all_arrived(cohort: Cohort, world: World, blocked: list[int]) -> Finding:
     op = world.ranks[blocked[0]].blocked_in[0]
+    fix = "No rank is missing, so suspect the network or a device: run `commsan probe`."
+    if silent := [r for r, s in cohort.ranks.items() if not s.is_fresh and not s.ending]:
+        fix = f"No Python runs on {name_ranks(silent)}: look there with py-spy dump --native."
     return Finding(
         cause="timeout.unexplained",
         severity="error",
@@ -145,6 +178,6 @@ def _all_arrived(world: World, blocked: list[int]) -> Finding:
         summary=f"{name_ranks(blocked, 'waits', 'wait')} in {operation(op)}, "
         "which every party has entered and none has finished",
         sites=sites_for([op]),
-        fix=("No rank is missing, so suspect the network or a device: run `commsan probe`.",),
+        fix=(fix,),
         attempt=world.attempt,
     )

@@ -1,12 +1,15 @@
 """Follows one rank's recording as it grows, and sums it up in bounded space."""
 
-from collections import deque
+from collections import Counter, deque
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from commsan.model import digest
+from commsan.model.backends import traits_of
+from commsan.model.finding import Gap
+from commsan.model.lanes import BATCH_TAG, CONNECT, owning_group
 from commsan.model.ops import ANY_SOURCE, SYNCHRONISING, Op, OpState
 from commsan.model.recording import (
     ANY_TAG,
@@ -21,11 +24,13 @@ from commsan.model.recording import (
     lane_of,
 )
 from commsan.readers.recording.fingerprints import FingerprintLog
+from commsan.readers.recording.handlers import handler_of
 from commsan.readers.recording.lanes import Issue, Tally
 from commsan.readers.recording.slots import Decoder, Event, expand
 from commsan.recorder import format
 
 _RECENT, _OPEN_LIMIT, _KEPT_EVENTS = 12, 4096, 64
+_CLOSED_GROUPS_KEPT = 128
 _STATES: dict[int, OpState] = {format.DONE: "completed", format.FAILED: "failed"}
 
 # What is the same for every call of one signature: template, tally, contract, balance, tag order.
@@ -42,6 +47,9 @@ class History:
         self._tallies: dict[LaneKey, Tally] = {}
         self._groups: dict[str, RecordedGroup] = {}
         self._open: dict[int, tuple[Issue, Tally | None]] = {}
+        self._open_in: Counter[str] = Counter()  # by group
+        self._overlaps: dict[str, bool] = {}
+        self._closed: deque[str] = deque()
         self._any_source: dict[int, Issue] = {}
         self._recent: deque[Issue] = deque(maxlen=_RECENT)
         self._failed: deque[int] = deque(maxlen=_RECENT)
@@ -92,11 +100,13 @@ class History:
         if op.peer != ANY_SOURCE:
             key = lane_of(op)
             tally = self._tallies.setdefault(key, Tally())
+            tally.backend = op.backend
             if op.is_p2p:
                 order = self._tallies.setdefault((*key[:3], ANY_TAG), Tally())
         balance = 0
         if op.kind == "all_to_all" and (group := self._groups.get(op.group)):
-            balance = digest.balance(op, expand(group.ranks).index(self.decoder.rank))
+            own_rank = self.decoder.rank if group.member is None else group.member
+            balance = digest.balance(op, expand(group.ranks).index(own_rank))
         plan = self._plans[signature] = op, tally, digest.contract(op), balance, order
         return plan
 
@@ -104,6 +114,8 @@ class History:
         op, tally, contract, balance, order = plan
         self._recent.append(issue)
         self._open[issue[2]] = issue, tally
+        self._overlaps[op.group] = self._open_in[op.group] > 0
+        self._open_in[op.group] += 1
         if len(self._open) > _OPEN_LIMIT:
             self._open = dict(list(self._open.items())[-_OPEN_LIMIT // 2 :])
         if tally is None:
@@ -114,7 +126,7 @@ class History:
         tally.add(issue[3], contract, balance, issue[4])
         tally.last, tally.last_is_unwatched, tally.last_state = issue, is_native, "issued"
         if order:
-            order.add(order.count + 1, op.tag, 0, 0)
+            order.add(order.count + 1, 0 if op.tag == BATCH_TAG else op.tag, 0, 0)
             if self._any_source and op.kind == "recv":
                 tally.is_unordered = True
 
@@ -125,8 +137,11 @@ class History:
         if kind == format.HANDED_OVER:
             if tally and tally.last is issue:
                 tally.last_is_unwatched = True
+            if tally and not tally.with_future:
+                tally.with_future = issue[3]
             return
         del self._open[slot]
+        self._open_in[issue[0].group] -= 1
         if kind == format.FAILED:
             self._failed.append(slot)
         if tally is None or kind == format.REFUSED:
@@ -140,6 +155,10 @@ class History:
             tally.last_state = _STATES[kind]
         if kind == format.DONE:
             tally.finished = max(tally.finished, issue[3])
+            if tally.with_future < issue[3]:
+                tally.with_future = 0
+            if issue[0].kind == CONNECT and issue in self._recent:
+                self._recent.remove(issue)  # it is no call of the job's
             if issue[0].kind in SYNCHRONISING or issue[0].group == format.INIT_GROUP:
                 tally.departure = issue[3], time
 
@@ -183,10 +202,34 @@ class History:
             facts["world_timeout_s"] = event["seconds"]
         elif name == "unseen":
             facts["unseen"] = tuple(dict.fromkeys([*facts.get("unseen", ()), event["traffic"]]))
+        elif name == "uncounted":
+            facts["uncounted"] = {event["group"]: self._position, **facts.get("uncounted", {})}
+        elif name == "gap":
+            gap = Gap(summary=event["summary"], remedy=event["remedy"])
+            facts["gaps"] = tuple(dict.fromkeys([*facts.get("gaps", ()), gap]))
+        elif name == "timed_out":
+            facts["timed_out"] = event["op"]
+        elif name == "closed":
+            self._close(event["group"])
+        elif name == "destroyed":
+            facts["is_leaving"] = False
         elif name == "broken":
             facts["broken"] = event["reason"]
         self.has_exited |= name == "exited"
         self.is_superseded |= name == "superseded"
+
+    def _close(self, group: str) -> None:
+        """Nothing waits in a group once it is gone, and a job may make a new one in each step."""
+        self._closed.append(group)
+        oldest = self._closed.popleft() if len(self._closed) > _CLOSED_GROUPS_KEPT else None
+        for key, tally in list(self._tallies.items()):
+            if owning_group(key[0]) == group:
+                tally.last, tally.with_future = None, 0
+            elif owning_group(key[0]) == oldest:
+                del self._tallies[key]
+                self._open_in.pop(key[0], None)
+                self._overlaps.pop(key[0], None)
+        self._groups.pop(oldest or "", None)
 
     def _take_sample(self, event: Event) -> None:
         self._sample = event
@@ -196,6 +239,8 @@ class History:
                 frames=self.decoder.frames(thread["stack"]),
                 waiting=tuple(filter(None, map(self.decoder.referred, thread["waiting"]))),
                 may_time_out=thread["may_time_out"],
+                is_native=thread.get("native", False),
+                handler=handler_of(self.decoder.whole_stack(thread["stack"])),
             )
             for thread in event["threads"]
         )
@@ -206,7 +251,8 @@ class History:
             return
         flags = {key: event[key] for key in ("kind", "dropped", "covered", "others_completed")}
         frames, answer = self.decoder.frames(event["stack"]), self.decoder.referred(event["answer"])
-        hazard = Hazard(op=op, frames=frames, answer=answer, **flags)
+        error = self._failure(event["error"]) if event.get("error") else None
+        hazard = Hazard(op=op, frames=frames, answer=answer, error=error, **flags)
         if len(self._hazards) < _KEPT_EVENTS * (1 if hazard.kind == "dropped" else 2):
             self._hazards.append(hazard)
         tally = self._tallies.get(lane_of(op))
@@ -216,7 +262,7 @@ class History:
     def _take_parting(self, event: Event) -> None:
         facts = self.facts
         if event["event"] == "left":
-            facts["has_left"] = True
+            facts["has_left"], facts["is_leaving"] = True, event.get("is_waiting", False)
         elif event["event"] == "exiting":
             facts["exit_code"] = event["code"]
         if "stack" in event and (event["event"] == "left" or not facts.get("has_left")):
@@ -242,7 +288,10 @@ class History:
         waited = [op.index for thread in threads for op in thread.waiting]
         # A thread that listens while the main one works is no stall.
         held = [op.index for thread in threads if thread.is_main for op in thread.waiting]
-        since = self._active_at if is_sampled else self._open[held[0]][0][4] if held else now_ns
+        since = self._open[held[0]][0][4] if held else now_ns
+        if is_sampled or self.has_exited:
+            since = self._active_at
+        busy = tuple(self._sample["device_busy"]) if is_sampled else ()
         issues = {issue[2]: issue for issue in (*self._any_source.values(), *self._recent)}
         return RankSummary(
             **self.facts,
@@ -255,7 +304,8 @@ class History:
             lanes=tuple(self._lane(key, tally) for key, tally in self._tallies.items()),
             recent=tuple(self._op(issues[slot]) for slot in sorted(issues)),
             threads=threads if is_sampled or waited else (),
-            device_busy=tuple(self._sample["device_busy"]) if is_sampled else (),
+            device_busy=busy,
+            overlapping=tuple(group for group in busy if self._overlaps.get(group)),
             device_bytes=self._sample.get("device_bytes"),
             hazards=tuple(self._hazards),
             handling=dict(self._handling),
@@ -277,8 +327,7 @@ class History:
 
     def _lane(self, key: LaneKey, tally: Tally) -> Lane:
         marks, offset, last = tally.marks(), self.decoder.clock_offset_ns, tally.last
-        backend = last[0].backend if last else ""
-        has_finished = tally.last_state == "completed" and "nccl" not in backend
+        has_finished = tally.last_state == "completed" and not traits_of(tally.backend).runs_ahead
         departure = tally.departure
         return Lane(
             key=key,
@@ -290,9 +339,10 @@ class History:
             if key[1]
             else {m[0]: m[3] + offset for m in (*tally.around_pauses, *tally.dense)},
             departure=departure and (departure[0], departure[1] + offset),
-            backend=backend,
+            backend=tally.backend,
             last=self._op(last) if last and not has_finished else None,
             last_is_unwatched=tally.last_is_unwatched,
+            with_future=tally.with_future,
             dropped=tally.dropped,
             is_unordered=tally.is_unordered,
         )

@@ -22,6 +22,8 @@ class Tally:
         self.last: Issue | None = None
         self.last_is_unwatched = False
         self.last_state = "issued"
+        self.backend = ""
+        self.with_future = 0
         self.dropped: Op | None = None
         self.is_unordered = False
         self.restart(count)

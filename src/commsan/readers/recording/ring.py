@@ -37,9 +37,9 @@ class RingReader:
     def heartbeat_ns(self) -> int:
         return int(format.WORD.unpack_from(self._memory, format.HEARTBEAT_AT)[0])
 
-    def request_dump(self) -> None:
-        asked = format.WORD.unpack_from(self._memory, format.REQUEST_AT)[0]
-        format.WORD.pack_into(self._memory, format.REQUEST_AT, asked + 1)
+    def request_dump(self, is_stopping: bool) -> None:
+        at = format.LAST_REQUEST_AT if is_stopping else format.REQUEST_AT
+        format.WORD.pack_into(self._memory, at, format.WORD.unpack_from(self._memory, at)[0] + 1)
 
     def read(self, is_over: bool) -> tuple[int, int, bytes]:
         """Return how many slots were overwritten unread, and the next run of slots with its place.

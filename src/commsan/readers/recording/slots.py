@@ -56,6 +56,9 @@ class Decoder:
         found = self._lookup(stack or 0)
         return found if isinstance(found, tuple) else ()
 
+    def whole_stack(self, stack: int) -> tuple[Frame, ...]:
+        return self.frames(-stack)
+
     def op(self, template: Op, frames: tuple[Frame, ...], slot: int, place: int, time: int) -> Op:
         time_ns = time + self.clock_offset_ns if time else None
         return replace(
@@ -84,8 +87,9 @@ class Decoder:
         if name == "frame":
             self._defined[event["id"]] = self.frame(event["file"], event["line"], event["function"])
         elif name == "stack":
-            frames = (self._lookup(number) for number in event["frames"])
-            self._defined[event["id"]] = telling([f for f in frames if isinstance(f, Frame)])
+            found = (self._lookup(number) for number in event["frames"])
+            frames = self._defined[-event["id"]] = tuple(f for f in found if isinstance(f, Frame))
+            self._defined[event["id"]] = telling(frames)
         elif name == "signature":
             self._defined[event["id"]] = _template(event)
         else:
@@ -128,7 +132,7 @@ def _template(event: Event) -> Op:
 
     members = expand(event["members"]) if event.get("members") else None
     plain = ("group", "kind", "peer", "tag", "reduce_op", "sends", "receives", "backend")
-    fields = {name: event[name] for name in plain if name in event}
+    fields = {name: event[name] for name in (*plain, "shares_lane", "awaits_all") if name in event}
     template = msgspec.convert({"rank": -1, "index": 0, "seq": None, **fields}, Op)
     return replace(
         template,

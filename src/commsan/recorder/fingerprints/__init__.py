@@ -11,13 +11,11 @@ from _thread import get_ident
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
-
 from .. import format
 from ..buffers import Span, has_memory
 from ..journal import Journal, Ticket
 from ..operators import Operator
-from ..session import contained, session, uncompiled
+from ..session import FINGERPRINTS, contained, session, uncompiled
 from . import native
 from .measure import Measurement, unobserved
 from .outbox import Outbox
@@ -75,7 +73,7 @@ def around(operator: Operator, redispatch: Callable[..., Any]) -> Callable[..., 
     return uncompiled(fingerprinted)
 
 
-@contained
+@contained(FINGERPRINTS)
 def finished(journal: Journal, ticket: Ticket, kind: int) -> None:
     operation = _state.open.pop(id(ticket), None)
     if operation is not None:
@@ -85,7 +83,7 @@ def finished(journal: Journal, ticket: Ticket, kind: int) -> None:
     _look_for_scaler(journal)
 
 
-@contained
+@contained(FINGERPRINTS)
 def flush(journal: Journal, final: bool) -> None:
     if not session.options.fingerprint:
         return
@@ -98,16 +96,15 @@ def flush(journal: Journal, final: bool) -> None:
     _look_for_scaler(journal)
 
 
-@contained
+@contained(FINGERPRINTS)
 def _before(operator: Operator, args: tuple[Any, ...]) -> _Open | None:
     journal, ticket = session.journal, session.calls[get_ident()].waiting[0]
-    fields = ticket[1].fields
     _state.unnamed.pop(get_ident(), None)
     _state.barriers += operator.kind == "barrier"
-    if journal is None or operator.kind == "barrier" or fields["backend"] == "fake":
+    if journal is None or operator.kind == "barrier" or not ticket[1].traits.communicates:
         return None
     operation = _Open(journal, ticket)
-    is_root = operator.kind not in ("send", "recv") and fields.get("peer") == dist.get_rank()
+    is_root = operator.kind not in ("send", "recv") and ticket[1].is_root
     with unobserved():
         inputs, outputs = operator.buffers(args, is_root)
         is_racing = _collide(inputs, outputs)
@@ -140,7 +137,7 @@ def _collide(inputs: list[Any], outputs: list[Any]) -> bool:
     return is_racing
 
 
-@contained
+@contained(FINGERPRINTS)
 def _after(operation: _Open, result: Any) -> None:
     journal, ticket = operation.journal, operation.ticket
     call, lane = session.calls[get_ident()], ticket[1].lane
@@ -167,7 +164,7 @@ def _after(operation: _Open, result: Any) -> None:
 def _read_natively(key: int, boxed: Any, may_block: bool) -> None:
     operation = _state.open.pop(key, None)
     if operation is not None:
-        is_done = native.settle(boxed, may_block or "nccl" in operation.fields["backend"])
+        is_done = native.settle(boxed, may_block or operation.ticket[1].traits.runs_ahead)
         _close(operation, is_done, may_be_written=not may_block)
 
 
@@ -185,7 +182,9 @@ def _close(operation: _Open, is_done: bool, may_be_written: bool = False) -> Non
     elif is_done and results is not None:
         # After a barrier or a device's synchronisation, a result is the job's even before its wait.
         may_be_written |= fields["device"] != "cpu" or operation.barriers != _state.barriers
-        has_versions = "nccl" in fields["backend"] or fields["kind"] in _KEEP_VERSIONS
+        has_versions = (
+            operation.ticket[1].traits.connects_lazily or fields["kind"] in _KEEP_VERSIONS
+        )
         with unobserved():
             views = [result.view() for result in results]
             is_stirred = not has_versions or any(result.is_stirred() for result in results)

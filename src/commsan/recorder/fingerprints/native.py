@@ -9,7 +9,7 @@ import torch
 from torch.distributed import Work
 
 from ..journal import Ticket
-from ..session import contained
+from ..session import FINGERPRINTS, contained
 
 _DDP_FILES = ("/torch/nn/parallel/distributed.py", "/torch/distributed/utils.py")
 # Taken before the shims replace them.
@@ -37,7 +37,8 @@ def is_bucket(ticket: Ticket) -> bool:
 def after_backward(read: Callable[[], None]) -> None:
     """The reducer waits in a final callback. One that a callback queues runs after them all."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
-    queue(contained(lambda: queue(contained(read))))
+    guard = contained(FINGERPRINTS)
+    queue(guard(lambda: queue(guard(read))))
 
 
 def settle(boxed: Any, may_wait: bool) -> bool:

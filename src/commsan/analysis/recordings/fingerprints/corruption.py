@@ -11,6 +11,7 @@ from commsan.analysis.describe import hosts_of, place, sites_for
 from commsan.analysis.recordings.cohort import Cohort
 from commsan.analysis.recordings.comparison import sequences
 from commsan.analysis.recordings.fingerprints.wording import message, side
+from commsan.model.backends import traits_of
 from commsan.model.digest import MODULUS
 from commsan.model.finding import Finding, Gap
 from commsan.model.fingerprints import AGREED, LanePrints, Printed
@@ -157,7 +158,7 @@ def _disagreeing(calls: list[Printed]) -> list[Printed]:
         if len({claim.non_finite for claim in claims}) == 1 and claims[0].has_nan:
             return []
         is_close = all(math.isclose(c.norm, claims[0].norm, rel_tol=_ROUNDING) for c in claims)
-        if is_close and op.backend not in ("gloo", "nccl"):
+        if is_close and not traits_of(op.backend).has_known_arithmetic:
             return []
     return sorted(claimants, key=lambda each: (each.op.kind != "send", each.op.rank))
 

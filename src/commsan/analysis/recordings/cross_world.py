@@ -1,0 +1,134 @@
+"""Groups whose members belong to different worlds, as when trainers push weights to engines.
+
+Such a group is judged as a small world of its own, whose ranks are the members' places in it. Its
+findings are then put in terms of who those members really are.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from commsan.analysis.recordings.cohort import Cohort, without_groups
+from commsan.model.finding import Finding, Gap, Site
+from commsan.model.lanes import owning_group
+from commsan.model.ops import Op
+from commsan.model.recording import NodeState, RankSummary, RecordedGroup
+from commsan.model.report import Group
+
+_RANK = re.compile(r"\brank(s?) (?=\d)")
+_MEMBERS_NAMED = 4
+
+
+class CrossWorldGroup:
+    def __init__(self, group: RecordedGroup, attempt: int) -> None:
+        self.key, self.name = group.key, group.name
+        self.size = sum(count for _, count, _ in group.ranks)
+        self.cohort = Cohort(f"across/{group.key}/{attempt}", attempt)
+        self.members: dict[int, RankSummary] = {}  # as their own worlds know them
+        self.is_ambiguous = False  # two processes claim one place
+
+    def add(self, member: int, summary: RankSummary, node: NodeState) -> None:
+        def renumbered(op: Op) -> Op:
+            return replace(op, rank=member)
+
+        self.is_ambiguous |= member in self.members
+        keys = {owning_group(lane.key[0]) for lane in summary.lanes}
+        own = without_groups(summary, {*keys, *(each.key for each in summary.groups)} - {self.key})
+        self.members[member], self.cohort.nodes[member] = summary, node
+        self.cohort.ranks[member] = replace(
+            own,
+            rank=member,
+            size=self.size,
+            recent=tuple(map(renumbered, own.recent)),
+            lanes=tuple(
+                replace(
+                    lane,
+                    last=lane.last and renumbered(lane.last),
+                    dropped=lane.dropped and renumbered(lane.dropped),
+                )
+                for lane in own.lanes
+            ),
+            threads=tuple(
+                replace(t, waiting=tuple(map(renumbered, t.waiting))) for t in own.threads
+            ),
+            hazards=tuple(replace(hazard, op=renumbered(hazard.op)) for hazard in own.hazards),
+            # Its own world holds calls that could release it, or lead to its failure.
+            unseen=(*own.unseen, "its own world"),
+        )
+
+    def listed(self) -> Group:
+        is_whole = len(self.members) == self.size and not self.is_ambiguous
+        ranks = self._ranks(range(self.size)) if is_whole else ()
+        description = f"{self.name}, across worlds"
+        return replace(self.cohort.groups[self.key], description=description, ranks=ranks)
+
+    def gaps(self) -> list[Gap]:
+        if self.is_ambiguous:
+            why = "two processes claim one place in it, so it is not checked"
+        elif missing := self.size - len(self.members):
+            why = f"{missing} of its {self.size} members left no recording"
+        else:
+            return []
+        remedy = "Record each side under commsan run, with the same --out and --run-id."
+        return [Gap(summary=f"group {self.name} spans worlds, and {why}", remedy=remedy)]
+
+    def translated(self, finding: Finding) -> Finding:
+        """Two members can both be rank 0, so the text speaks of members and says who they are."""
+
+        def site(each: Site) -> Site:
+            return replace(each, rank=next(iter(self._ranks([each.rank or 0])), None))
+
+        shown = [*finding.ranks, *(member for side in finding.sides for member in side.ranks)]
+        who = [self._who(member) for member in dict.fromkeys(shown) if member in self.members]
+        return replace(
+            finding,
+            certainty="possible" if finding.certainty == "possible" else "likely",
+            summary=f"in group {self.name}, which spans worlds, {_as_members(finding.summary)}",
+            ranks=tuple(sorted(set(self._ranks(finding.ranks)))),
+            context=(*who[:_MEMBERS_NAMED], *map(_as_members, finding.context)),
+            sites=tuple(map(site, finding.sites)),
+            sides=tuple(
+                replace(
+                    side,
+                    ranks=self._ranks(side.ranks),
+                    action=f"{_as_members(side.action)} (member {side.ranks[0]})",
+                    site=side.site and site(side.site),
+                )
+                for side in finding.sides
+                if self._ranks(side.ranks)
+            ),
+            fix=tuple(map(_as_members, finding.fix)),
+            fallout=(),
+        )
+
+    def _ranks(self, members: Iterable[int]) -> tuple[int, ...]:
+        return tuple(self.members[member].rank for member in members if member in self.members)
+
+    def _who(self, member: int) -> str:
+        each = self.members[member]
+        return (
+            f"member {member} is rank {each.rank} in a world of {each.size} "
+            f"(pid {each.pid} on {each.host})"
+        )
+
+
+def cross_world_groups(nodes: Sequence[NodeState]) -> list[CrossWorldGroup]:
+    claims: dict[tuple[str, int], list[tuple[RecordedGroup, RankSummary, NodeState]]]
+    claims = defaultdict(list)
+    for node in nodes:
+        for summary in node.ranks:
+            for group in summary.groups:
+                if group.member is not None:
+                    claims[group.key, summary.restart].append((group, summary, node))
+    found = []
+    for (_, attempt), members in claims.items():
+        found.append(CrossWorldGroup(members[0][0], attempt))
+        for group, summary, node in members:
+            found[-1].add(group.member or 0, summary, node)
+    return found
+
+
+def _as_members(text: str) -> str:
+    return _RANK.sub(r"member\1 ", text)

@@ -1,0 +1,71 @@
+"""Records exits, and the exceptions that end a rank without reaching the top of its script."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import traceback
+from typing import Any
+
+from . import flights, stacks
+from .session import ENDINGS, contained, session, uncompiled
+
+
+def install() -> None:
+    sys.exit = _Exit(sys.exit, "sys", is_final=False)
+    os._exit = _Exit(os._exit, "os", is_final=True)
+    # logging, multiprocessing and traceback's own functions all format an exception through this.
+    original = traceback.TracebackException.__init__
+
+    @functools.wraps(original)
+    @uncompiled
+    def formatting(*args: Any, **kwargs: Any) -> None:
+        _note_formatted()
+        original(*args, **kwargs)
+
+    traceback.TracebackException.__init__ = formatting  # type: ignore[method-assign]
+
+
+class _Exit:
+    """Like the built-in function that it wraps, it pickles by name and binds to no instance."""
+
+    def __init__(self, leave: Any, module: str, is_final: bool) -> None:
+        functools.update_wrapper(self, leave)
+        self.__module__ = module
+        self._leave, self._is_final = leave, is_final
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_final or threading.get_ident() == session.main_thread:
+            _note_exit(args[0] if args else kwargs.get("status"), self._is_final)
+        return self._leave(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return str(self._leave.__name__)
+
+    def __repr__(self) -> str:
+        return repr(self._leave)
+
+
+@contained(ENDINGS)
+def _note_exit(status: object, is_final: bool) -> None:
+    journal, error = session.journal, sys.exc_info()[1]
+    if journal:
+        code = status if isinstance(status, int) else int(status is not None)
+        described = journal.describe(error) if code and isinstance(error, Exception) else None
+        journal.event("exiting", code=code, stack=journal.stack_id(stacks.here()), error=described)
+        if is_final:
+            journal.event("exited")
+
+
+@contained(ENDINGS)
+def _note_formatted() -> None:
+    journal, (_, error, caught_at) = session.journal, sys.exc_info()
+    if journal is None or error is None or caught_at is None:
+        return
+    catcher = caught_at.tb_frame.f_code
+    if catcher.co_filename.endswith("multiprocessing/process.py"):
+        journal.event("raised", error=journal.describe(error))  # it prints it, and exits with 1
+    elif not catcher.co_filename.startswith(stacks.OUR_FOLDER):
+        flights.note_logged(error, catcher)

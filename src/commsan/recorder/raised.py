@@ -1,0 +1,48 @@
+"""What is kept of an exception: its text and its stack, and none of its frames."""
+
+from __future__ import annotations
+
+import re
+from types import TracebackType
+from typing import NamedTuple
+
+from ..model.secrets import mask
+from . import stacks
+
+_MESSAGE_LIMIT = 2000
+_FROM_PEERS = re.compile(
+    r"^Dist(Network|Store)Error|gloo/transport|Application timeout caused pair closure"
+    r"|monitoredBarrier|NCCL communicator was aborted|ncclRemoteError|Watchdog caught"
+    r"|retrieving ncclUniqueId|connectFullMesh|NCCL operation (timed out|failed)"
+)
+
+
+class Raised(NamedTuple):
+    type: str
+    message: str
+    stack: stacks.Stack
+    is_from_peers: bool
+
+
+def summarise(error: BaseException, traceback: TracebackType | None = None) -> Raised:
+    stack = stacks.of_traceback(traceback or error.__traceback__)
+    return Raised(type(error).__name__, _message(error), stack, _is_from_peers(error))
+
+
+def _message(error: BaseException) -> str:
+    try:
+        text = mask(str(error)[: 2 * _MESSAGE_LIMIT])  # before the cut, which could split a token
+        return text[:_MESSAGE_LIMIT].encode(errors="replace").decode()
+    except Exception:
+        return ""
+
+
+def _is_from_peers(error: BaseException | None) -> bool:
+    """Tell whether an error, or one that led to it, only says that other ranks did not answer."""
+    for _ in range(8):
+        if error is None:
+            break
+        if _FROM_PEERS.search(f"{type(error).__name__}: {_message(error)}"):
+            return True
+        error = error.__cause__
+    return False

@@ -1,0 +1,68 @@
+"""The threads of a quiet rank that could still communicate, and what each is blocked in."""
+
+from __future__ import annotations
+
+import _thread
+import linecache
+import sys
+import threading
+
+from . import protect, stacks
+from .journal import Journal
+from .session import THREADS, Call, contained, session
+
+# Threads that never communicate: (the end of a file name, a function on the stack).
+_HELPERS = (
+    ("multiprocessing/queues.py", "_feed"),
+    ("multiprocessing/resource_sharer.py", "_serve"),
+    ("torch/utils/data/_utils/pin_memory.py", "_pin_memory_loop"),
+    ("torch/_inductor/compile_worker/subproc_pool.py", "_read_thread"),
+    ("tqdm/_monitor.py", "run"),
+    ("summary/writer/event_file_writer.py", "run"),
+)
+
+
+@contained(THREADS)
+def describe(journal: Journal) -> list[dict[str, object]] | None:
+    """Leave out only the threads that are known to be idle: any other may release a wait."""
+    frames = sys._current_frames()
+    del frames[_thread.get_ident()]
+    for thread in threading.enumerate():
+        if thread.name == protect.THREAD_NAME:
+            frames.pop(thread.ident or 0, None)
+    described: list[dict[str, object]] = []
+    for ident, frame in frames.items():
+        stack, call = stacks.capture(frame), session.calls.get(ident) or Call()
+        waiting, connection = call.waiting, call.connection
+        # Blocked in a batch that is half issued, it has calls to come that may release its peers.
+        may_end = call.may_time_out or call.batch is not None
+        if waiting and connection and connection.may_block:
+            waiting, may_end = (connection.ticket, *waiting), False
+        is_main = ident == session.main_thread
+        if waiting or is_main or not _is_idle(stack):
+            described.append(
+                {
+                    "main": is_main,
+                    "native": not is_main and not _was_started_by_python(stack),
+                    "stack": journal.stack_id(stack),
+                    "waiting": [journal.refer(ticket) for ticket in waiting],
+                    "may_time_out": bool(waiting and may_end),
+                }
+            )
+    return described
+
+
+def _is_idle(stack: stacks.Stack) -> bool:
+    for file, line, function in stack.lines[:1]:
+        # A task or an initializer that is written in C leaves the pool's own frame innermost too.
+        if file.endswith("concurrent/futures/thread.py"):
+            return function == "_worker" and "work_queue.get(" in linecache.getline(file, line)
+    return any(
+        function == name and file.endswith(ending)
+        for file, _, function in stack.lines
+        for ending, name in _HELPERS
+    )
+
+
+def _was_started_by_python(stack: stacks.Stack) -> bool:
+    return any(file.endswith("/threading.py") for file, _, _ in stack.lines[-1:])
