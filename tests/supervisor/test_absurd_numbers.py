@@ -1,5 +1,7 @@
 """A stored recording with absurd numbers is refused, by its file and the limit."""
 
+import json
+import shutil
 import tarfile
 
 import msgspec
@@ -8,6 +10,7 @@ from jobs import ROOT
 
 import commsan
 from commsan.readers.recording import stored
+from commsan.recorder import format
 
 HUGE = 10**9
 HEADER = stored.HEADER.size
@@ -25,6 +28,16 @@ def rewrite(path, change):
     content = msgspec.msgpack.decode(data[HEADER:])
     change(content)
     path.write_bytes(data[:HEADER] + msgspec.msgpack.encode(content))
+
+
+def append_event(segment, event):
+    data, text, size = segment.read_bytes(), json.dumps(event).encode(), format.TEXT_BYTES
+    slot = stored.HEADER.unpack_from(data)[2] + (len(data) - HEADER) // format.SLOT.size
+    parts = [text[start : start + size] for start in range(0, len(text), size)]
+    kinds = [format.TEXT_START, *[format.TEXT_MORE] * (len(parts) - 2), format.TEXT_END]
+    for stamp, (kind, part) in enumerate(zip(kinds, parts, strict=True), slot + 1):
+        data += format.TEXT.pack(kind, len(part), part, stamp)
+    segment.write_bytes(data)
 
 
 def groups(*memberships):
@@ -61,3 +74,19 @@ def test_in_a_verdict_it_costs_only_that_file(out):
     report = commsan.diagnose(out)
     assert report.root_cause.ranks == (1,)
     assert any(gap.file == str(verdict) and "the limit" in gap.summary for gap in report.gaps)
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize(
+    "event",
+    [
+        {"event": "signature", "id": 99, "group": "g", "kind": "x", "members": [[0, HUGE, 1]]},
+        {"event": "world", "rank": HUGE, "size": 2},
+    ],
+)
+def test_in_a_segment(out, event, is_packed):
+    for segment in out.rglob("*.segment"):
+        append_event(segment, event)
+    path = shutil.make_archive(out.parent / "job", "gztar", out) if is_packed else out
+    with pytest.raises(commsan.InputError, match=r"\.segment claims .* limit is 0 to 1,048,576"):
+        commsan.diagnose(path)

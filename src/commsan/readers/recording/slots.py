@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from commsan.model.frames import FRAMEWORK, INTERPRETER, TORCH, Frame, owner
 from commsan.model.ops import Op, TensorMeta
 from commsan.model.secrets import mask
+from commsan.readers.recording import limits
 from commsan.recorder import format
 
 Event = dict[str, Any]
@@ -29,6 +30,7 @@ class Decoder:
         self._text: list[bytes] | None = None
         self._defined: dict[int, Any] = {}
         self._defined_before: dict[int, Any] = {}
+        self._members = 0  # of the groups that this segment defines
         self.rank = -1
         self.clock_offset_ns = 0
 
@@ -46,6 +48,7 @@ class Decoder:
             else:
                 if kind == format.CHECKPOINT:
                     self._defined_before, self._defined = self._defined, {}
+                    self._members = 0
                 yield slot, kind, signature, stack, value, time
 
     def template(self, signature: int) -> Op | None:
@@ -91,9 +94,12 @@ class Decoder:
             frames = self._defined[-event["id"]] = tuple(f for f in found if isinstance(f, Frame))
             self._defined[event["id"]] = telling(frames)
         elif name == "signature":
+            self._members += limits.count_members(event.get("members") or ())
+            limits.check(self._members, limits.MAX_MEMBERS, "a total membership")
             self._defined[event["id"]] = _template(event)
         else:
             if name == "world":
+                limits.check_world(event["rank"], event["size"])
                 self.rank = event["rank"]
             elif name == "process":
                 self.clock_offset_ns = event["clock_offset_ns"]
