@@ -94,8 +94,6 @@ def test_a_run_stores_and_pages_none_and_leaves_the_jobs_output_alone(tmp_path):
         if path.suffix == ".segment":  # its text is cut into slots
             data = b"".join(data[at + 2 : at + 28] for at in range(20, len(data), 32))
             assert b"refused" in data and b'"--password","_"' in data
-        if path.suffix == ".segment" or path.name == "state":
-            data = data.replace(f"refused: {URL}".encode(), b"")
         assert b"FAKE" not in data, path
 
 
