@@ -110,3 +110,39 @@ class Recorder:
             "timeout_ms": 600_000,
             "is_p2p": op.is_p2p,
         }
+
+
+@dataclass
+class Hook(Recorder):
+    """torch's generic hook, which records nccl2: `op_id` counts from 0, and no batch is marked."""
+
+    backend: str = "nccl2"
+    uncounted: int = 0  # splits and captured calls, which use up an op_id and leave no entry
+    can_tell: bool = True  # the backend's handles report their results
+
+    def dump(self, rank: int) -> dict[str, Any]:
+        dump = Recorder(self.job, self.lookahead, 10**6, start_ns=self.start_ns).dump(rank)
+        for entry in dump["entries"]:
+            entry["profiling_name"] = entry["profiling_name"].replace("nccl", self.backend)
+            entry["op_id"] += self.uncounted - 1
+            took_ns = 5 * 10**8
+            if not self.can_tell:
+                entry |= {"state": "scheduled", "retired": True}
+            elif entry["is_p2p"] and self.batched:
+                entry |= {"state": "completed", "retired": True}
+                took_ns = 20_000
+                entry["frames"][:0] = [
+                    _torch_frame(name) for name in ("isend", "batch_isend_irecv")
+                ]
+            row = dump["pg_status"][str(entry["pg_id"])]
+            row["last_enqueued_collective"] = entry["op_id"]
+            if entry["state"] == "completed":
+                row["last_completed_collective"] = entry["op_id"]
+                entry["time_discovered_completed_ns"] = entry["time_created_ns"] + took_ns
+        kept = dump["entries"][-self.ring :]
+        dump["entries"] = [e for e in kept if not self.active_only or e["state"] != "completed"]
+        return dump
+
+
+def _torch_frame(name: str) -> dict[str, Any]:
+    return {"name": name, "filename": "/site-packages/torch/distributed/c10d.py", "line": 1}

@@ -20,11 +20,20 @@ def healthy(rank):
     dist.all_to_all_single(torch.empty(6), torch.ones(3 * rank + 3), [1, 2, 3], [rank + 1] * 3)
     if rank:
         dist.broadcast(data, 1, group=pair)
+    if rank == 0:  # tags, and a receive from any rank, pair these otherwise than their order does
+        for work in [dist.isend(torch.ones(size), 1, tag=size) for size in (1, 2, 3)]:
+            work.wait()
+    elif rank == 1:
+        for size, source in ((3, 0), (2, None), (1, 0)):
+            dist.recv(torch.empty(size), source, tag=size)
     dist.barrier()
 
 
 def missing(rank):
     group = dist.new_group()
+    dist.all_reduce(torch.ones(4), group=group)
+    if rank < 2:  # the group's counter now runs ahead on these two
+        (dist.send, dist.recv)[rank](torch.ones(1), 1 - rank, group)
     dist.all_reduce(torch.ones(4), group=group)
     group.set_timeout(timedelta(seconds=0.5))
     if rank != 1:

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from commsan.model.backends import traits_of
 from commsan.model.finding import Gap
 from commsan.model.ops import OVERWRITTEN, World
 from commsan.readers.dumps.attempts import Attempt, split_attempts
 from commsan.readers.dumps.names import has_dump_name, ranks_in_name, series_of
-from commsan.readers.dumps.ranks import RankDump, borrow_names, identify
+from commsan.readers.dumps.ranks import RankDump, align_counters, borrow_names, identify
 from commsan.readers.dumps.workers import Outcome
 from commsan.readers.dumps.worlds import build_world
 
@@ -28,6 +29,7 @@ def assemble(outcomes: Mapping[str, Outcome], damaged: list[str], gaps: list[Gap
             remedy = "End its name with its global rank, as torch does."
             gaps.append(Gap(file=name, summary="is the dump of an unknown rank", remedy=remedy))
     borrow_names(owners)
+    align_counters(owners)
     series = {series_of(owner.name) for owner in owners}
     unreadable = {
         rank
@@ -89,5 +91,10 @@ def _blind_spots(owners: Sequence[RankDump], world: World) -> Iterator[Gap]:
     if blocked and not overrun and all(dump.active_only and not dump.whole for dump in dumps):
         summary = "the dumps hold only unfinished calls, so earlier ones were not compared"
         yield Gap(summary=summary, remedy="Set TORCH_INCLUDE_ONLY_ACTIVE=0.")
-    if any(dump.backend == "gloo" for dump in dumps):
+    hooked = [d for d in dumps if d.recorder == "hook" and traits_of(d.backend).runs_ahead]
+    if any(d.messaging and not d.whole and (d.unconfirmed or d.active_only) for d in hooked):
+        summary = f"{hooked[0].backend} records a batch's messages as finished at once, and these "
+        summary += "dumps do not go back to the first, so one that hangs may be missed"
+        yield Gap(summary=summary, remedy="Use commsan run.")
+    if any(dump.recorder == "gloo" for dump in dumps):
         yield Gap(summary="Gloo's dumps hold no sends or receives", remedy="Use commsan run.")

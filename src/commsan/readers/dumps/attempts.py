@@ -85,7 +85,7 @@ def _bounds(owner: RankDump, messaging: set[str]) -> Iterator[tuple[str, _Bounds
         issued = owner.issued(pg_id)
         enqueued, completed = (0, 0) if key in messaging else dump.status.get(pg_id, (0, 0))
         joint = dump.lanes[pg_id].joint if pg_id in dump.lanes else 0
-        entered = max(joint - SLACK * (dump.backend == "gloo"), completed - SLACK)
+        entered = max(joint - SLACK * (dump.recorder == "gloo"), completed - SLACK)
         hidden = dump.active_only and key in messaging and pg_id not in dump.messaging
         if issued is not None and not hidden:
             yield key, _Bounds(entered, max(issued, enqueued), sure=True)

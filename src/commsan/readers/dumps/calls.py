@@ -7,7 +7,8 @@ from zlib import crc32
 
 import msgspec
 
-from commsan.model.ops import OpState, TensorMeta
+from commsan.model.backends import traits_of
+from commsan.model.ops import ANY_SOURCE, OpState, TensorMeta
 
 Tensors = tuple[TensorMeta, ...] | None
 
@@ -18,7 +19,7 @@ FIELDS = (
 )
 MARK_BITS = 24
 
-_NAME = re.compile(r"(?:(\w+):)?(\S*)(?: (\d+)(?:->|<-)(\d+))?")
+_NAME = re.compile(r"(?:([\w-]+):)?(\S*)(?: (\d+)(?:->|<-)(\d+|\?))?")
 _KINDS = (
     "barrier", "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "gather",
     "scatter", "reduce", "send", "recv",
@@ -58,7 +59,7 @@ class Call(NamedTuple):
     name: str
     backend: str
     kind: str
-    ends: tuple[int, int] | None  # a message's own rank and peer, within the group
+    ends: tuple[int, int] | None  # a message's own rank and peer within the group, or ANY_SOURCE
     state: OpState
     inputs: Tensors
     outputs: Tensors
@@ -86,7 +87,8 @@ def parse_call(packed: bytes) -> Call:
         compared = sorted({each.dtype or "" for each in inputs or () if each.numel})
     mark = crc32(repr((kind, kind == "barrier" or compared)).encode()) % (1 << MARK_BITS)
     # Gloo has no events: its entries stay "scheduled", and are retired when they end.
-    done = fields.state == "completed" or (backend == "gloo" and fields.retired)
+    on_gloo = traits_of(backend).flight_recorder == "gloo"
+    done = fields.state == "completed" or (on_gloo and fields.retired)
     state: OpState = "completed" if done else "started" if fields.state == "started" else "issued"
     return Call(
         fields.pg_id, fields.process_group, fields.profiling_name, backend, kind, ends, state,
@@ -101,7 +103,8 @@ def parse_name(name: str) -> tuple[str, str, tuple[int, int] | None]:
     backend, variant, own, peer = match.groups() if match else ("", name, None, None)
     letters = variant.lower().replace("_", "")
     kind = next((each for each in _KINDS if each.replace("_", "") in letters), variant)
-    return backend or "nccl", kind, (int(own), int(peer)) if own and peer else None
+    ends = (int(own), ANY_SOURCE if peer == "?" else int(peer)) if own and peer else None
+    return backend or "nccl", kind, ends
 
 
 def _tensors(sizes: list[tuple[int, ...]] | None, dtypes: list[str] | None) -> Tensors:

@@ -19,11 +19,14 @@ from commsan.model.ops import SYNCHRONISING
 from commsan.readers.dumps.batches import Entry, may_hold_batches, resolve_batches
 from commsan.readers.dumps.calls import FIELDS, MARK_BITS, Call, parse_call
 from commsan.readers.dumps.decode import load
+from commsan.readers.dumps.hooked import likely_batches, recorder_of, unconfirmed_tail
 from commsan.readers.source import Unreadable
 
 Key = TypeVar("Key", bound=Hashable)
 Stack = list[tuple[str, int, str]]
 
+# These recorders' `status` also counts messages, and the hook's counts splits and captured calls.
+COUNT_OP_IDS = ("hook", "gloo")
 _RECENT_STACKS = 32
 
 _pack = msgspec.msgpack.Encoder().encode
@@ -48,6 +51,9 @@ class Dump:
     status: dict[int, tuple[int, int]]  # pg_id to the last enqueued and completed numbers
     names: dict[int, tuple[str, str]]  # pg_id to name and description, where an entry tells
     backend: str
+    recorder: str  # who wrote the entries, as in `Traits.flight_recorder`
+    # pg_id to how far each number of `status` is ahead of the collectives', where it is an op_id
+    leads: dict[int, tuple[int, int]]
     calls: list[bytes]
     stacks: list[bytes]
     call_column: "array[int]"
@@ -58,6 +64,7 @@ class Dump:
     lanes: dict[int, Lane]
     messages: "array[int]"  # positions
     pending: list[int]  # positions
+    unconfirmed: list[int]  # positions that ended at issue, and may yet be unfinished
     overtaken: int  # how many of `pending` a later entry completed before
     batches: dict[int, int]  # a message's position to its batch
     messaging: dict[int, int]  # groups that have carried messages, to their last collective
@@ -95,7 +102,10 @@ def _digest(content: dict[str, Any]) -> Dump:
     calls, parsed, call_column = _calls(entries)
     active_only = all(call.state != "completed" for call in parsed)
     records = all_records
-    if may_hold_batches({call.name for call in parsed}):
+    backend = next((call.backend for call in parsed if call.kind != "coalesced"), "")
+    recorder = recorder_of(backend, entries)
+    hooked = recorder == "hook"
+    if not hooked and may_hold_batches({call.name for call in parsed}):
         entries = resolve_batches(entries, status, active_only)
         records = array("q", map(itemgetter("record_id"), entries))
         calls, parsed, call_column = _calls(entries)
@@ -103,23 +113,35 @@ def _digest(content: dict[str, Any]) -> Dump:
     counter = "seq_id" if entries and "seq_id" in entries[0] else "collective_seq_id"
     seqs = array("q", map(itemgetter(counter), entries))
     messages = array("I", _where(call_column, [call.is_p2p for call in parsed]))
-    pending = _pending(entries, _where(call_column, [c.state != "completed" for c in parsed]))
-    lanes = _lanes(parsed, call_column, seqs, set(pending))
+    unfinished = _where(call_column, [call.state != "completed" for call in parsed])
+    unconfirmed = unconfirmed_tail(backend, entries) if hooked else []
+    if hooked:
+        unfinished = [at for at in unfinished if not entries[at]["retired"]]
+        active_only = len(unfinished) == len(entries)
+    pending = _pending(entries, unfinished)
+    unsure = sorted({*pending, *unconfirmed})
+    lanes = _lanes(parsed, call_column, seqs, set(unsure))
     latest = dict(zip(map([c.pg_id for c in parsed].__getitem__, call_column), count()))
     messaging = {pg: seqs[at] for pg, at in latest.items() if entries[at].get("p2p_seq_id")}
-    for pg_id in {call.pg_id for call in parsed if call.is_p2p}:
+    for pg_id in {call.pg_id for call in parsed if call.is_p2p and not hooked}:
         if pg_id not in messaging or (not active_only and _has_holes(lanes.get(pg_id))):
             # Older releases count messages, or their batches, among the collectives. Ranks
             # differ in those, so that the numbers pair nothing.
             messaging[pg_id] = 0
             lanes.pop(pg_id, None)
     stacks, stack_column = _stacks(entries, call_column)
+    if hooked:
+        batches = likely_batches(entries, unconfirmed)
+    else:
+        batches = {at: int(entries[at]["batch"]) for at in messages if "batch" in entries[at]}
     return Dump(
         library=str(content.get("comm_lib_version") or content.get("nccl_version") or ""),
         groups=_groups(content.get("pg_config") or {}),
         status=status,
         names={call.pg_id: call.group for call in parsed if call.group},
-        backend=next((call.backend for call in parsed if call.kind != "coalesced"), ""),
+        backend=backend,
+        recorder=recorder,
+        leads=_leads(entries, lanes, status) if recorder in COUNT_OP_IDS else {},
         calls=calls,
         stacks=stacks,
         call_column=call_column,
@@ -130,8 +152,9 @@ def _digest(content: dict[str, Any]) -> Dump:
         lanes=lanes,
         messages=messages,
         pending=pending,
-        overtaken=_overtaken(pending, records, all_records),
-        batches={at: int(entries[at]["batch"]) for at in messages if "batch" in entries[at]},
+        unconfirmed=unconfirmed,
+        overtaken=_overtaken(unsure, records, all_records),
+        batches=batches,
         messaging=messaging,
         whole=bool(all_records) and all_records[-1] + 1 == len(all_records),
         active_only=active_only,
@@ -198,6 +221,20 @@ def _lanes(
         )
         lanes[pg_id] = Lane(array("q", own[start:]), array("I", positions[start:]), next(joint, 0))
     return lanes
+
+
+def _leads(
+    entries: list[Entry], lanes: dict[int, Lane], status: dict[int, tuple[int, int]]
+) -> dict[int, tuple[int, int]]:
+    leads = {}
+    for pg_id in lanes.keys() & status.keys():
+        own = map(entries.__getitem__, reversed(lanes[pg_id].positions))
+        entry = next(own)
+        lead, completed = entry["op_id"] - entry["collective_seq_id"], status[pg_id][1]
+        while entry["op_id"] > completed and (earlier := next(own, None)):
+            entry = earlier
+        leads[pg_id] = lead, max(entry["op_id"], completed) - entry["collective_seq_id"]
+    return leads
 
 
 def _has_holes(lane: Lane | None) -> bool:

@@ -3,26 +3,34 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-from commsan.model.ops import Channel
+from commsan.model.backends import traits_of
+from commsan.model.ops import ANY_SOURCE, Channel
 from commsan.readers.dumps.ranks import RankDump
 
 _DISPUTES = 4  # in each channel
 
 
 class Messages:
-    """Counts from the first message if both rings go back to it, else from the first pending."""
+    """Counts from the first message if both rings go back to it, else from the first pending.
 
-    def __init__(self, owners: Mapping[int, RankDump]) -> None:
+    Dumps hold no tags, so where tags pair messages, order says nothing of those that finished.
+    """
+
+    def __init__(
+        self, owners: Mapping[int, RankDump], pending: Mapping[int, Collection[int]]
+    ) -> None:
         self._owners = owners
         self.places: dict[int, dict[int, tuple[Channel, int]]] = defaultdict(dict)
         self._queues: dict[tuple[Channel, str], list[int]] = defaultdict(list)
         self._counts: dict[tuple[int, str], dict[Channel, int]] = defaultdict(dict)
         for owner in owners.values():
-            self._number(owner)
+            self._number(owner, set(pending[owner.rank]))
 
     def is_relative(self, channel: Channel) -> bool:
         ends = (self._owners.get(rank) for rank in (channel.sender, channel.receiver))
-        return not all(end and end.dump.whole for end in ends)
+        return not all(
+            end and end.dump.whole and not traits_of(end.dump.backend).matches_tags for end in ends
+        )
 
     def counts(self, rank: int, kind: str) -> dict[Channel, int]:
         return self._counts[rank, kind]
@@ -38,9 +46,8 @@ class Messages:
                 positions[rank].update(self._queues.get((channel, kind), ())[seq - 1 : seq])
         return positions
 
-    def _number(self, owner: RankDump) -> None:
+    def _number(self, owner: RankDump, pending: set[int]) -> None:
         dump = owner.dump
-        pending = set(dump.pending)
         for position in dump.messages if dump.whole else sorted(pending & {*dump.messages}):
             channel = channel_of(owner, position)
             if channel and (position in pending or not self.is_relative(channel)):
@@ -68,6 +75,8 @@ def channel_of(owner: RankDump, position: int) -> Channel | None:
     key = owner.keys.get(call.pg_id)
     members = owner.members[key] if key else ()
     if not key or not call.ends or (members and call.ends[1] >= len(members)):
+        return None
+    if call.ends[1] == ANY_SOURCE:
         return None
     if not members and owner.labels[key][0] != "0":
         return None

@@ -9,6 +9,7 @@ from commsan.model.report import Group
 from commsan.readers.dumps.attempts import SLACK, messaging_groups
 from commsan.readers.dumps.calls import MARK_BITS
 from commsan.readers.dumps.ranks import RankDump
+from commsan.readers.dumps.unconfirmed import still_open
 from commsan.readers.dumps.windows import heads
 
 _SMALLEST_RING = 8  # a shorter dump is active-only, and its watchdog has merely fallen behind
@@ -30,8 +31,12 @@ def measure(owners: Mapping[int, RankDump], groups: Mapping[str, Group]) -> dict
         for pg_id, key in owner.keys.items():
             if (issued := owner.issued(pg_id)) is not None:
                 furthest[key] = max(furthest.get(key, 0), issued)
-    progress = {rank: _counters(owner, messaging, furthest) for rank, owner in owners.items()}
-    if on_gloo := any(owner.dump.backend == "gloo" for owner in owners.values()):
+    reopened = still_open(owners)
+    progress = {
+        rank: _counters(owner, reopened[rank], messaging, furthest)
+        for rank, owner in owners.items()
+    }
+    if on_gloo := any(owner.dump.recorder == "gloo" for owner in owners.values()):
         _find_unfinished_on_gloo(owners, groups, progress)
     for rank, owner in owners.items():
         own, dump = progress[rank], owner.dump
@@ -76,15 +81,20 @@ def _find_outrun(owners: Mapping[int, RankDump], progress: dict[int, Progress]) 
                 break
 
 
-def _counters(owner: RankDump, messaging: set[str], furthest: dict[str, int]) -> Progress:
+def _counters(
+    owner: RankDump, reopened: set[int], messaging: set[str], furthest: dict[str, int]
+) -> Progress:
     dump = owner.dump
     # What belongs to a group that was destroyed holds up nothing.
-    pending = [at for at in dump.pending if dump.call(at).pg_id in owner.keys]
+    pending = sorted(at for at in {*dump.pending, *reopened} if dump.call(at).pg_id in owner.keys)
     overtaken = len(set(dump.pending[: dump.overtaken]).intersection(pending))
     progress = Progress(pending, heads(dump, pending, overtaken))
     # A host that runs far enough ahead of its device fills the ring with unfinished entries.
     overrun = (
-        len(pending) == len(dump.records) >= _SMALLEST_RING and not overtaken and not dump.whole
+        len({*pending, *dump.unconfirmed}) == len(dump.records) >= _SMALLEST_RING
+        and dump.pending
+        and not overtaken
+        and not dump.whole
     )
     for pg_id, key in owner.keys.items():
         issued = owner.issued(pg_id)

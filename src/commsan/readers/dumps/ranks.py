@@ -9,8 +9,8 @@ from functools import lru_cache
 
 from commsan.model.ranks import MAX_RANK
 from commsan.readers.dumps.calls import MARK_BITS, parse_call
-from commsan.readers.dumps.digest import Dump
-from commsan.readers.dumps.names import NUMBER, ranks_in_name
+from commsan.readers.dumps.digest import COUNT_OP_IDS, Dump
+from commsan.readers.dumps.names import NUMBER, ranks_in_name, series_of
 
 
 @dataclass(slots=True)
@@ -116,3 +116,17 @@ def borrow_names(owners: Sequence[RankDump]) -> None:
         for key in owner.members.keys() - owner.keys.values():
             if (pg_id := known.get((key, ids))) is not None:
                 owner.keys.setdefault(pg_id, key)
+
+
+def align_counters(owners: Sequence[RankDump]) -> None:
+    """Make `status` count collectives, by a group's entries in this dump or another member's."""
+    recorders = {series_of(o.name): o.dump.recorder for o in owners if o.dump.recorder}
+    seen = {o.keys[i]: lead for o in owners for i, (lead, _) in o.dump.leads.items() if i in o.keys}
+    for owner in owners:
+        dump = owner.dump
+        recorder = dump.recorder or recorders.get(series_of(owner.name))
+        for pg_id, (enqueued, completed) in dump.status.items() if recorder in COUNT_OP_IDS else ():
+            # The hook counts from 0.
+            usual = seen.get(owner.keys.get(pg_id, ""), -1 if recorder == "hook" else 0)
+            leads = dump.leads.get(pg_id, (usual, usual))
+            dump.status[pg_id] = enqueued - leads[0], completed - leads[1]

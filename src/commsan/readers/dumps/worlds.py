@@ -6,9 +6,10 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
+from commsan.model.backends import traits_of
 from commsan.model.finding import Evidence
 from commsan.model.frames import Frame
-from commsan.model.ops import OVERWRITTEN, Op, OpState, RankState, World
+from commsan.model.ops import ANY_SOURCE, OVERWRITTEN, Op, OpState, RankState, World
 from commsan.model.report import Group
 from commsan.readers.dumps.digest import unpack_stack
 from commsan.readers.dumps.messages import Messages, channel_of
@@ -27,7 +28,7 @@ def build_world(owners: Mapping[int, RankDump], unreadable: Collection[int], att
         size = max([size, *(rank + 1 for rank in unreadable if rank < 2 * size)])
     groups = _groups(owners, members, size, backend)
     progress = measure(owners, groups)
-    messages = Messages(owners)
+    messages = Messages(owners, {rank: each.pending for rank, each in progress.items()})
 
     wanted = disputed(owners.values())
     for rank, owner in owners.items():
@@ -72,7 +73,7 @@ def _groups(
             name=name,
             description=description,
             ranks=members[key] or tuple(range(size) if name == "0" else users[key]),
-            backends={"cpu" if backend == "gloo" else "cuda": backend},
+            backends={"cuda" if traits_of(backend).runs_ahead else "cpu": backend},
         )
         for key, (name, description) in labels.items()
     }
@@ -159,6 +160,8 @@ def _op(owner: RankDump, position: int, messages: Messages, pending: bool) -> Op
         if channel := channel_of(owner, position):
             peer = channel.receiver if call.kind == "send" else channel.sender
             relative = messages.is_relative(channel)
+        elif call.ends and call.ends[1] == ANY_SOURCE:
+            peer = ANY_SOURCE
     state: OpState = (
         "completed" if not pending else "started" if call.state == "started" else "issued"
     )
