@@ -246,3 +246,49 @@ def test_shuffled_lines_never_stop_the_report(opening, lines):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "rank0").write_text(opening + "".join(lines))
         assert diagnose(folder).scope
+
+
+def ras_errors(*lines):
+    heading = "#0-0 (00000000000000a0) ERROR\n  Asynchronous errors on 8 ranks\n"
+    return SUMMARY + heading + "".join(f"  {line}\n" for line in lines)
+
+
+def listed(rank, said="", gpu="0"):
+    return f"Rank {rank}{said} -- GPU {gpu} managed by process {900 + rank} on node 10.0.0.{rank}"
+
+
+CULPRIT = listed(5, " reported Unhandled CUDA error", "0 (NVML 5)")
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        [],
+        ["7 ranks reported Remote process error"],
+        ["7 ranks reported System error"],
+        ["2 ranks reported Remote process error", listed(0), listed(2)],
+        ["2 ranks reported System error", listed(0), listed(2)],
+    ],
+)
+def test_the_rank_with_an_error_of_its_own_is_named_with_the_hosts_gpu(tmp_path, others):
+    (tmp_path / "ras").write_text(ras_errors(*others, CULPRIT))
+    (finding,) = diagnose(tmp_path).findings
+    assert (finding.ranks, finding.gpus) == ((5,), ("10.0.0.5:5",))
+    assert finding.summary.endswith("unhandled CUDA error")
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        (["8 ranks reported Invalid usage"], "error.unexplained"),
+        (["8 ranks reported Remote process error"], "peer.lost"),
+        ([listed(1, " reported Remote process error")], "peer.lost"),
+    ],
+)
+def test_errors_that_single_out_no_rank_blame_none(tmp_path, lines, cause):
+    assert verdict(tmp_path, ras=ras_errors(*lines)) == [(cause, "error", (), ())]
+
+
+def test_a_dead_process_is_placed_on_the_hosts_gpu(tmp_path):
+    (tmp_path / "ras").write_text(SUMMARY + DEAD.replace("GPU 1", "GPUs 0,1 (NVML 6,7)"))
+    assert diagnose(tmp_path).root_cause.gpus == ("10.0.0.2:6",)

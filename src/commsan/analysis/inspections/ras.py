@@ -12,6 +12,7 @@ from commsan.model.inspections import Communicator, RasMember, RasProcess, RasRe
 from commsan.model.ranks import name_ranks
 
 _LOST = ("dead", "unresponsive")
+_SUFFERED = ("remote process error", "timeout")
 
 
 class _Seat(NamedTuple):
@@ -113,7 +114,12 @@ def _lost(lost: list[RasMember], ranks: Mapping[RasProcess, int], report: RasRep
 
 
 def _failed(failed: list[RasMember], ranks: Mapping[RasProcess, int]) -> Finding:
-    own = [each for each in failed if "remote" not in each.error]
+    own = [each for each in failed if each.error not in _SUFFERED]
+    # One rank's failure gives many others the same error, so the rarest says the most.
+    listed = Counter(each.error for each in own if each.rank >= 0)
+    if listed:
+        rarest = min(listed, key=listed.__getitem__)
+        own = [each for each in own if each.error == rarest]
     finding = _about(own or failed, ranks, ("reports", "report"))
     finding = replace(
         finding,

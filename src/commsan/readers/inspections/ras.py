@@ -23,17 +23,19 @@ _GROUP = re.compile(rf"{_N} +\d+ +[\d-]+ +[\d-]+ +{_N} +\d+ +[A-Z]+ +[A-Z]+$")
 _SECTION = re.compile(rf"(?:#{_N}-\d+ \(([0-9a-f]+)\) )?(MISMATCH|INCOMPLETE|ERROR|DEAD|TIMEOUT)$")
 _KIND = re.compile(r"Communicator ranks have different (?:(\w+) operation counts|status)")
 _COUNT = re.compile(rf"ha(?:s|ve) (?:launched up to operation {_N}|not launched any)")
-_RANK = re.compile(rf"Rank {_N}\b(?:.*GPU {_N}.* process {_N} on node (\S+))?")
-_PROCESS = re.compile(rf"Process {_N} on node (\S+) managing GPUs? {_N}")
+# CUDA's number for a GPU counts only the visible ones. The host's follows it, where they differ.
+_GPU = rf"GPUs? (?:[\d,]+ \(NVML )?{_N}"
+_RANK = re.compile(rf"Rank {_N}\b(?:.*{_GPU}.* process {_N} on node (\S+))?")
+_PROCESS = re.compile(rf"Process {_N} on node (\S+) managing {_GPU}")
 _MISSING = re.compile(r"The missing ranks?: ([\d, ]+)")
-_ERROR = re.compile(r"(?:reported|has) error ([^-]+)")
+_ERROR = re.compile(r"(?:Rank \d+|(\d+) ranks) reported ([^-]+)")
 _RESULTS = {
     1: "unhandled CUDA error",
     2: "system error",
     3: "internal error",
     4: "invalid argument",
     5: "invalid usage",
-    6: "remote error",
+    6: "remote process error",
     8: "timeout",
 }
 
@@ -131,6 +133,7 @@ class _TextReport:
         self._ranks: int | None = None
         self._communicators: dict[str, tuple[int | None, dict[int, RasMember], dict[str, int]]] = {}
         self._lost: list[RasMember] = []
+        self._unlisted: dict[tuple[str, str], Evidence] = {}  # by communicator and error
         self._name = self._tag = self._kind = self._error = ""
         self._count: int | None = None
 
@@ -164,8 +167,10 @@ class _TextReport:
         if self._kind and (match := _COUNT.search(line)):
             self._count = int(match[1] or 0)
             furthest[self._kind] = max(furthest.get(self._kind, 0), self._count)
-        if match := _ERROR.search(line):
-            self._error = match[1].strip().lower()
+        if match := _ERROR.match(line):
+            self._error = (match[2][0].lower() + match[2][1:]).strip()
+            if match[1]:  # unless they are few, or the report is verbose, they are not listed
+                self._unlisted[self._name, self._error] = origin
         if match := _MISSING.match(line):
             for rank in map(int, re.findall(_N, match[1])):
                 members[rank] = RasMember(rank=rank, state="unresponsive", origin=origin)
@@ -177,11 +182,15 @@ class _TextReport:
                 member = replace(member, state="unresponsive")
             elif self._tag == "ERROR":
                 member = replace(member, state="failed", error=self._error or "an error")
+                self._unlisted.pop((self._name, self._error), None)
             elif self._kind and self._count is not None:
                 member = replace(member, counts={**(member.counts or {}), self._kind: self._count})
             members[rank] = member
 
     def finish(self) -> RasReport:
+        for number, ((name, error), origin) in enumerate(self._unlisted.items(), 1):
+            member = RasMember(rank=-1, state="failed", error=error, origin=origin)
+            self._communicators[name][1][-number] = member
         communicators = tuple(
             Communicator(name=name, size=size, members=tuple(members.values()), furthest=furthest)
             for name, (size, members, furthest) in self._communicators.items()
