@@ -7,6 +7,7 @@ import pytest
 from commsan.analysis.settings import review_settings
 from commsan.knowledge.known_bugs import ENTRIES, advice_for
 from commsan.knowledge.variables import known_variables
+from commsan.knowledge.versions import versions_of
 from commsan.model.config import JobConfig, Setting
 
 
@@ -64,6 +65,8 @@ TITAN = "-m torchtitan.train --parallelism.pipeline_parallel_degree"
         ("export NCCL_TIMEOUT=60 NCCL_MY_OWN=1 MASTER_PORT2=1 CUDA_HOME=/c TORCH_HOME=/t", {}),
         ("export TORCH_XCCL_BLOCKING_WAIT=1 PYTORCH_MUSA_ALLOC_CONF=x CNCL_DEBUG=1", {}),
         ("export NCCL_P2P_DISABLE=false NCCL_NET_GDR_LEVEL=2 NCCL_IB_SL=-1", {}),
+        ("export NCCL_DEBUG=ATTN", {"nccl": "2.32.3"}),
+        ("export NCCL_DEBUG=NOTICE NCCL_ALGO=Butterfly", {"nccl": "2.40.1"}),
     ],
 )
 def test_near_misses_raise_no_alarm(lint, script, assume):
@@ -100,6 +103,10 @@ def test_near_misses_raise_no_alarm(lint, script, assume):
         ("NCCL_BLOCKING_WAIT=1", {}, "renamed", "TORCH_NCCL_BLOCKING_WAIT"),
         ("NCCL_LL_THRESHOLD=0", {}, "since version 2.4.8", "NCCL_PROTO"),
         ("TORCH_FR_BUFFER_SIZE=9", {"torch": "2.6.0"}, "came in 2.8", "TRACE_BUFFER_SIZE"),
+        ("NCCL_DEBUG=ATTN", {"nccl": "2.30.7"}, "NCCL 2.30.7 knows", "WARN"),
+        ("NCCL_DEBUG_LEVELS=WARN,ATN", {}, "'ATN'", "with ATTN"),
+        ("NCCL_PROGRESS_COUNTERS=1", {"nccl": "2.28.9"}, "does not read", "Upgrade"),
+        ("TORCH_FR_DUMP_ON_TIMEOUT=1", {"torch": "2.13.0"}, "does not read", "NCCL_DUMP_ON"),
         ("NCCL_RAS_ENABLE=1", {"nccl": "2.21.5"}, "came in 2.24.3", "Upgrade"),
     ],
 )
@@ -107,6 +114,30 @@ def test_a_bad_setting_gets_its_replacement(lint, setting, assume, says, fix):
     (finding,) = lint(f"export {setting}", assume=assume).findings
     assert finding.severity != "note"
     assert says in finding.summary and fix in finding.fix[0]
+
+
+@pytest.mark.parametrize("assume", [{}, {"torch": "2.16.0"}])
+def test_the_newest_variables_give_no_finding(lint, assume):
+    script = """
+        export NCCL_DEBUG=attn NCCL_DEBUG_LEVELS=WARN,ATTN NCCL_RUN_DIAGNOSTICS=1
+        export NCCL_IB_RAIL_POLICY=NONE NCCL_NVLS_UB_SIZE=1024 TORCH_DIST_USE_NCCL2=1
+        export TORCH_FR_DUMP_ON_TIMEOUT=1 TORCH_FR_WAIT_TIMEOUT_DUMP_MILSEC=60000
+        export TORCH_NCCL_TEARDOWN_ON_TIMEOUT=1 TORCH_NCCL_DUMP_ON_TIMEOUT=1
+    """
+    assert lint(script, assume=assume).findings == ()
+
+
+@pytest.mark.parametrize(
+    ("torch", "nccl"), [("2.11.0", "2.28.9"), ("2.12.0", "2.29.7"), ("2.16.0", "2.32.3")]
+)
+def test_torch_implies_its_nccl(torch, nccl):
+    assert versions_of(config(versions={"torch": torch}))["nccl"].value == nccl
+
+
+@pytest.mark.parametrize(("value", "severities"), [("0", []), ("1", []), ("2", ["warning"])])
+def test_only_nvls_that_may_fall_back_can_hang(lint, value, severities):
+    script = f"NCCL_NVLS_ENABLE={value} srun --gpus-per-node 8 python train.py"
+    assert [f.severity for f in lint(script, assume={"nccl": "2.27.7"}).findings] == severities
 
 
 def test_every_variable_takes_a_sound_value():

@@ -42,7 +42,7 @@ def serve_ras(listener):
 
 def rank_main(role):
     rank = os.environ["RANK"]
-    if prefix := os.environ.get("TORCH_NCCL_DEBUG_INFO_PIPE_FILE"):
+    if role != "pipeless" and (prefix := os.environ.get("TORCH_NCCL_DEBUG_INFO_PIPE_FILE")):
         os.mkfifo(f"{prefix}{rank}.pipe")
         if role != "deaf":
             pipe = os.open(f"{prefix}{rank}.pipe", os.O_RDWR)

@@ -141,6 +141,24 @@ def test_a_pipe_that_nothing_reads_is_a_gap(tmp_path, start):
     assert gap.summary.endswith("nothing reads the pipe") and gap.ranks == (0, 1)
 
 
+@pytest.mark.parametrize(
+    ("torch", "use_nccl2", "says"),
+    [
+        ("2.16.0+cu130", "0", "nccl2 backend has no pipe"),
+        ("2.15.0", "", "nccl2 backend has no pipe"),
+        ("2.14.1", "1", "nccl2 backend has no pipe"),
+        ("2.15.0", "0", "torch made no pipe"),
+        ("2.14.1", "", "torch made no pipe"),
+    ],
+)
+def test_nccl2_cannot_be_asked_for_a_dump(tmp_path, start, monkeypatch, torch, use_nccl2, says):
+    monkeypatch.setattr("commsan.probes.snapshot.node._versions", lambda _: {"torch": torch})
+    pid = start("pipeless", "pipeless", TORCH_DIST_USE_NCCL2=use_nccl2, **PIPE)
+    (gap,) = snapshot(tmp_path / "out", pid=pid).gaps
+    assert says in gap.summary and "PIPE_FILE" not in gap.remedy
+    assert ("comm_lib_trace_rank_" in gap.remedy) == ("nccl2" in says)
+
+
 def test_ras_is_asked_twice_and_singles_out_a_rank(tmp_path, start):
     (tmp_path / "ras").write_text(RAS)
     pid = start("wait", "wait", "wait", NCCL_RAS_ADDR=f"localhost:{free_port()}")

@@ -43,6 +43,9 @@ FOREIGN = re.compile(
     r"|NCCL_WORK_FIFO_DEPTH$"  # NGC images go on setting it
 )
 
+# The last releases that the table covers. A later one may take words that it does not list.
+COVERED = {"nccl": (2, 32), "torch": (2, 16)}
+
 # Wrong names that are too far from the right one for a search by spelling.
 MISNOMERS = {
     "NCCL_BUFFER_SIZE": "NCCL_BUFFSIZE",

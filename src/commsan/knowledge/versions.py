@@ -1,6 +1,7 @@
 """Versions, and the ones that an image's tag or another package implies."""
 
 import re
+from collections.abc import Mapping
 
 from commsan.model.config import JobConfig, Setting
 from commsan.model.job import Written, shape_of
@@ -44,6 +45,10 @@ _NCCL_IN_TORCH: dict[tuple[int, ...], str] = {
     (2, 9): "2.27.5",
     (2, 10): "2.27.5",
     (2, 11): "2.28.9",
+    (2, 12): "2.29.7",
+    (2, 13): "2.29.7",
+    (2, 14): "2.30.7",
+    (2, 16): "2.32.3",
 }
 
 
@@ -88,3 +93,10 @@ def versions_of(config: JobConfig) -> dict[str, Setting]:
     elif torch and (nccl := _NCCL_IN_TORCH.get(release(torch.value)[:2])):
         imply("nccl", nccl, torch, tentative=True)
     return versions
+
+
+def nccl_backend(torch: str, environ: Mapping[str, str]) -> str:
+    """Return the name of the backend that "nccl" makes. torch 2.16's wheels have only the new."""
+    choice = environ.get("TORCH_DIST_USE_NCCL2")
+    first = "2.14" if choice == "1" else "2.16" if choice == "0" else "2.15"
+    return "nccl2" if in_range(torch, first) else "nccl"

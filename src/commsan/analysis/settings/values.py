@@ -9,12 +9,14 @@ from commsan.analysis.settings.view import JobView, finding
 from commsan.knowledge.variables import (
     ALLOCATOR_OPTIONS,
     ALLOCATOR_SWITCHES,
+    COVERED,
     OUT_OF_RANGE,
     Variable,
     known_variables,
 )
-from commsan.knowledge.versions import in_range
+from commsan.knowledge.versions import in_range, release
 from commsan.model.finding import Finding, Severity
+from commsan.model.job import is_tentative
 
 _YES, _NO = ("y", "yes", "t", "true", "1"), ("n", "no", "f", "false", "0")
 _MEANT_ON, _MEANT_OFF = (*_YES, "on", "enable", "enabled"), (*_NO, "off", "disable", "disabled")
@@ -39,17 +41,23 @@ def review_values(view: JobView) -> Iterator[Finding]:
         if not value and (variable.reader != "torch" or name == "MASTER_PORT"):
             continue  # the others take an empty value for none
         if fault := _READERS[variable.kind](variable, value[:1000], view):
+            is_guess = bool(variable.allowed) and _is_newer_than_table(variable, view)
             shown = value if re.fullmatch(r"\S{1,60}", value) else repr(value[:60])
             yield finding(
                 "config.invalid-value",
-                fault.severity,
-                "likely" if fault.severity == "error" else "proven",
+                "note" if is_guess else fault.severity,
+                "possible" if is_guess else "likely" if fault.severity == "error" else "proven",
                 f"{name}={shown} {fault.what}",
                 at=[setting],
                 consequence=fault.consequence,
                 fix=[fault.fix],
                 sources=[variable.source],
             )
+
+
+def _is_newer_than_table(variable: Variable, view: JobView) -> bool:
+    version, covered = view.versions.get(variable.package), COVERED.get(variable.package)
+    return bool(version and covered and release(version.value)[:2] > covered)
 
 
 def _leading_integer(value: str, any_base: bool) -> tuple[int | None, str]:
@@ -110,6 +118,11 @@ def _strangers(variable: Variable, words: list[str]) -> tuple[str, str] | None:
 def _word(variable: Variable, value: str, view: JobView) -> _Fault | None:
     if not value or (variable.name == "NCCL_DEBUG" and value.lower() in _MEANT_OFF):
         return None
+    nccl = view.versions.get("nccl")
+    is_old = nccl and not is_tentative(nccl) and not in_range(nccl.value or "", "2.32")
+    if nccl and is_old and (variable.name, value.upper()) == ("NCCL_DEBUG", "ATTN"):
+        what = f"is not a value that NCCL {nccl.value} knows"
+        return _Fault(what, "NCCL logs nothing.", "Set NCCL_DEBUG=WARN.")
     if not (stranger := _strangers(variable, [value])):
         return None
     what = f"is not a value that {variable.reader} knows"

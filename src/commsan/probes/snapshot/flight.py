@@ -5,11 +5,14 @@ import os
 import time
 from pathlib import Path
 
+from commsan.knowledge.versions import nccl_backend
+from commsan.model.backends import traits_of
 from commsan.probes.snapshot.deadline import STEP_S, Missed
 from commsan.probes.snapshot.discovery import Candidate
 
 PIPE_VARIABLE = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
 NO_PIPE = "the job has no pipe to ask through"
+NOT_ON_REQUEST = "torch's nccl2 backend has no pipe, and dumps only on a timeout or an error"
 
 _PREFIX_VARIABLES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 _POLL_S = 0.3
@@ -18,12 +21,12 @@ _LARGEST_DUMP = 256 << 20
 _Stamp = tuple[int, int]  # a file's time and size
 
 
-def fetch_dump(rank: Candidate) -> bytes:
+def fetch_dump(rank: Candidate, torch: str) -> bytes:
     """Return a fresh dump, or else one that this very process has written on a timeout."""
     paths = _dump_paths(rank)
     try:
         before = _stamps(paths)
-        _ask(rank)
+        _ask(rank, torch)
         path = _await_change(paths, before)
     except Missed:
         since_ns = rank.process.create_time() * 1e9
@@ -46,11 +49,14 @@ def _dump_paths(rank: Candidate) -> list[Path]:
     return [rank.path(f"{prefix}{rank.rank}") for prefix in prefixes]
 
 
-def _ask(rank: Candidate) -> None:
-    if not rank.environ.get(PIPE_VARIABLE):
-        raise Missed(NO_PIPE)
-    pipe = rank.path(f"{rank.environ[PIPE_VARIABLE]}{rank.rank}.pipe")
-    if not pipe.is_fifo():
+def _ask(rank: Candidate, torch: str) -> None:
+    prefix = rank.environ.get(PIPE_VARIABLE)
+    pipe = rank.path(f"{prefix}{rank.rank}.pipe")
+    if not prefix or not pipe.is_fifo():
+        if traits_of(nccl_backend(torch, rank.environ)).flight_recorder == "hook":
+            raise Missed(NOT_ON_REQUEST)
+        if not prefix:
+            raise Missed(NO_PIPE)
         raise Missed("torch made no pipe, as happens on Gloo or with Flight Recorder off")
     try:
         descriptor = os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)

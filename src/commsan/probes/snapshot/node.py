@@ -6,6 +6,7 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal, TypeVar
 
 from commsan.knowledge.variables import communication_settings
@@ -32,6 +33,9 @@ _REMEDIES = {
     "as kubectl debug --profile=general gives; a host, kernel.yama.ptrace_scope=0.",
     flight.NO_PIPE: f"Next time set {flight.PIPE_VARIABLE}=/tmp/nccl_pipe_ and "
     "TORCH_NCCL_TRACE_BUFFER_SIZE=2000, or start the job under commsan run.",
+    flight.NOT_ON_REQUEST: "Stacks and RAS stand in for it. Once the job times out, pass its dumps "
+    "to commsan diagnose: ~/.cache/torch/comm_lib_trace_rank_*, or TORCH_FR_DUMP_TEMP_FILE. Next "
+    "time start the job under commsan run.",
 }
 
 
@@ -45,14 +49,14 @@ class Collection:
         self._gaps = list(gaps)
         self.stages: list[Stage] = []
         self._finish_stacks()
+        (versions,) = each_within(STEP_S, _versions, job.ranks[:1])
+        self._versions = {} if isinstance(versions, Missed) else versions
         self.dumps = self._dumps()
         self.snapshot = self._snapshot()
 
     def _snapshot(self) -> Snapshot:
         job, first = self._job, self._job.ranks[0]
-        (versions,) = each_within(STEP_S, _versions, [first])
-        versions = {} if isinstance(versions, Missed) else versions
-        reports = self._ras(versions.get("nccl", ""))
+        reports = self._ras(self._versions.get("nccl", ""))
         smi, kernel = self._gpus()
         host, pod = _whereabouts(first)
         return Snapshot(
@@ -64,7 +68,7 @@ class Collection:
             processes=tuple(watch.record() for watch in self._watches),
             gone=job.gone,
             variables=communication_settings(first.environ),
-            versions=versions,
+            versions=self._versions,
             ras=reports,
             nvidia_smi=smi,
             kernel=kernel,
@@ -89,7 +93,8 @@ class Collection:
         if not self._uses_nccl and not any(flight.PIPE_VARIABLE in r.environ for r in ranks):
             self._stage("Flight Recorder", "skipped", "only NCCL dumps on request")
             return {}
-        outcomes = list(zip(ranks, each_within(2 * STEP_S, flight.fetch_dump, ranks), strict=True))
+        fetch = partial(flight.fetch_dump, torch=self._versions.get("torch", ""))
+        outcomes = list(zip(ranks, each_within(2 * STEP_S, fetch, ranks), strict=True))
         missed = [(rank, str(each)) for rank, each in outcomes if isinstance(each, Missed)]
         self._miss("Flight Recorder dump", missed, "Pass the dumps of a later timeout, if any.")
         dumps = {rank.rank or 0: each for rank, each in outcomes if isinstance(each, bytes)}
