@@ -322,3 +322,10 @@ def test_localhost_is_no_host_to_blame():
     host = re.search(r"host +: (\S+)", failure)[1]
     assert report(failure).root_cause.hosts == (host,)
     assert report(failure.replace(host, "localhost")).root_cause.hosts == ()
+
+
+@pytest.mark.parametrize(("count", "expected"), [(8, None), (4, "collective.shape-mismatch")])
+def test_one_sided_calls_need_no_like_call_and_shift_no_count(count, expected):
+    text = init(0, 2) + init(1, 2) + call(0, "PutSignal", 2, root=1) + call(0, "Signal", 2, 0)
+    text += call(1, "WaitSignal", 2, 0) + call(0, "AllReduce", 2) + call(1, "AllReduce", 2, count)
+    assert [finding.cause for finding in report(text).findings] == [expected] * bool(expected)

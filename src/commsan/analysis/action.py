@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from commsan.knowledge.signatures.xids import NEEDS_RESTART_ONLY
 from commsan.model.finding import Finding
 from commsan.model.report import Action, Report
 
@@ -75,8 +76,9 @@ def with_action(report: Report) -> Report:
     root = report.root_cause
     if root is None or root.certainty == "possible":
         return replace(report, action="unknown", exclude=())
-    action = _usual_action(root)
-    hosts = _broken_hosts(report, root) if action == "exclude" else _repeat_hosts(report, root)
+    broken = _broken_machines(report, root)
+    action = "exclude" if broken else _usual_action(root)
+    hosts = _nodes(broken) if broken else _repeat_hosts(report, root)
     if hosts and not _is_most_of_the_job(hosts, report):
         return replace(report, action="exclude", exclude=tuple(sorted(hosts)))
     if action == "exclude":
@@ -99,6 +101,8 @@ def node_name(host: str, finding: Finding) -> str:
 
 
 def _usual_action(root: Finding) -> Action:
+    if root.cause == "device.hardware" and _spares_the_gpu(root):
+        return "retry"
     text = "\n".join([root.summary, *(evidence.text for evidence in root.evidence)])
     for pattern, action in _EXCEPTIONS.get(root.cause, ()):
         if re.search(pattern, text):
@@ -106,12 +110,20 @@ def _usual_action(root: Finding) -> Action:
     return _ACTIONS.get(root.cause) or _ACTIONS.get(root.cause.partition(".")[0], "unknown")
 
 
-def _broken_hosts(report: Report, root: Finding) -> set[str]:
-    return _nodes(
+def _spares_the_gpu(finding: Finding) -> bool:
+    """CUDA calls every such memory error uncorrectable, and only the Xid tells how far it went."""
+    lines = [each.text for each in finding.evidence]
+    telling = [line for line in lines if "Xid" in line or "ECC" not in line]
+    return bool(telling) and all(re.search(NEEDS_RESTART_ONLY, line) for line in telling)
+
+
+def _broken_machines(report: Report, root: Finding) -> list[Finding]:
+    return [
         finding
         for finding in report.findings
         if (finding.cause, finding.attempt, finding.severity) == (root.cause, root.attempt, "error")
-    )
+        if _usual_action(finding) == "exclude"
+    ]
 
 
 def _repeat_hosts(report: Report, root: Finding) -> set[str]:

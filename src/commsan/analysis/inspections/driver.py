@@ -4,9 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from commsan.knowledge.signatures.device_hardware import SIGNATURES
+from commsan.knowledge.signatures import device_hardware, xids
 from commsan.model.finding import Evidence, Finding
 from commsan.model.inspections import StoredSnapshot
+
+_SIGNATURES = (*xids.SIGNATURES, *device_hardware.SIGNATURES)
 
 
 def review_driver(stored: StoredSnapshot, is_hung: bool) -> Iterator[Finding]:
@@ -15,7 +17,7 @@ def review_driver(stored: StoredSnapshot, is_hung: bool) -> Iterator[Finding]:
     for line in (*stored.content.kernel, *stored.content.nvidia_smi):
         matches = (
             (signature, match)
-            for signature in sorted(SIGNATURES, key=lambda each: not each.pattern)
+            for signature in _SIGNATURES
             if any(literal in line for literal in signature.literals)
             if (match := re.search(signature.pattern, line[:1000]))
         )

@@ -5,6 +5,7 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from commsan.analysis.logs.calls import match_calls
+from commsan.analysis.logs.dump_signal import stray_signal
 from commsan.analysis.logs.root import ENDINGS, TIMEOUT, find_root
 from commsan.analysis.logs.setups import MUST_AGREE, differences, values
 from commsan.analysis.logs.standing import Standing, is_generic, sort_out
@@ -20,6 +21,17 @@ _MAX_WARNINGS = 5
 
 
 def explain_attempt(attempt: Attempt) -> list[Finding]:
+    if not (stray := stray_signal(attempt)):
+        return _explain(attempt)
+    rest, signal = stray
+    findings = _explain(rest)
+    root = next((finding for finding in findings if finding.severity == "error"), None)
+    if root and (signal.severity != "error" or root.cause not in (*SYMPTOMS, *ENDINGS)):
+        return findings  # a rank that fails for any reason sends the signal as it exits
+    return [signal, *(finding for finding in findings if finding is not root)]
+
+
+def _explain(attempt: Attempt) -> list[Finding]:
     standing = sort_out(attempt)
     versions = values(attempt, "version")
     root = find_root(standing)

@@ -17,12 +17,14 @@ _DTYPES = (
     *("bfloat16", "float8_e4m3fn", "float8_e5m2"),
 )
 _REDUCTIONS = ("sum", "product", "max", "min", "avg")
+# Other calls, such as the one-sided PutSignal and WaitSignal, need no like call on another rank.
 _KINDS = {
     "AllReduce": "all_reduce",
     "AllGather": "all_gather",
     "ReduceScatter": "reduce_scatter",
     "AlltoAll": "all_to_all",
     "AllToAll": "all_to_all",
+    **{name: name.lower() for name in ("Broadcast", "Reduce", "Gather", "Scatter", "Send", "Recv")},
 }
 
 Members = dict[int, Communicator]
@@ -121,11 +123,13 @@ def _ops(calls: Sequence[NcclCall], rank_at: dict[int, int]) -> Iterator[Op]:
     """Number one rank's calls by counting them, or else by NCCL's counter where that advances."""
     counted = all(call.counted for call in calls)
     advancing = all(one.op_count < other.op_count for one, other in pairwise(calls))
-    if not counted and (not advancing or any(c.name in ("Send", "Recv") for c in calls)):
+    kinds = [_KINDS.get(call.name) for call in calls]
+    if not counted and (not advancing or not {"send", "recv", None}.isdisjoint(kinds)):
         return
     counters: Counter[Hashable] = Counter()
-    for call in calls:
-        kind = _KINDS.get(call.name, call.name.lower())
+    for call, kind in zip(calls, kinds, strict=True):
+        if kind is None:
+            continue
         is_message = kind in ("send", "recv")
         queue = (kind, call.root) if is_message else None
         counters[queue] += 1

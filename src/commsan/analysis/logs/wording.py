@@ -34,6 +34,9 @@ def alike(root: Event, events: Sequence[Event]) -> list[Event]:
         same = [e for e in same if e.signature.aftermath == signature.aftermath]
         if signature.aftermath:
             same = [e for e in same if "first" in e.fields and e.signature is signature]
+    elif signature.cause == "device.hardware" and root.origin.host and not signature.broad:
+        # An error that costs another host one process is no reason to exclude that host too.
+        same = [e for e in same if not e.signature.broad or e.origin.host == root.origin.host]
     elif signature.role == "link" and not signature.broad:
         same = [e for e in same if e.signature is signature]
     return [root, *same]

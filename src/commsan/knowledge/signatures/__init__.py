@@ -8,11 +8,13 @@ from commsan.knowledge.signatures import (
     device_peers,
     device_setup,
     device_software,
+    dump_signal,
     exceptions,
     host_limits,
     host_memory,
     mismatches,
     mismatches_frameworks,
+    nccl2,
     network_plugins,
     network_rdma,
     network_sockets,
@@ -24,12 +26,14 @@ from commsan.knowledge.signatures import (
     settings,
     symptoms,
     symptoms_generic,
+    xids,
 )
 
 SIGNATURES = (
     *device_memory.SIGNATURES,
     *device_faults.SIGNATURES,
     *device_hardware.SIGNATURES,
+    *xids.SIGNATURES,
     *device_setup.SIGNATURES,
     *device_software.SIGNATURES,
     *device_peers.SIGNATURES,
@@ -49,5 +53,7 @@ SIGNATURES = (
     *processes.SIGNATURES,
     *exceptions.SIGNATURES,
     *symptoms.SIGNATURES,
+    *nccl2.SIGNATURES,
+    *dump_signal.SIGNATURES,
     *symptoms_generic.SIGNATURES,
 )

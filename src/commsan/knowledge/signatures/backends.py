@@ -39,7 +39,11 @@ SIGNATURES = (
     Signature(
         cause="backend.unsupported",
         role="cause",
-        literals=("Tensors must be CUDA and dense",),
+        literals=(
+            "Tensors must be CUDA and dense",
+            "ProcessGroupNCCL requires CUDA tensors",
+            "NCCL does not support all_reduce with sparse",
+        ),
         summary="{who} passed NCCL a tensor that is sparse or on the CPU",
         fix=("Move the tensor to this rank's GPU, or use a Gloo group for it.",),
         source="PyTorch",
@@ -52,7 +56,9 @@ SIGNATURES = (
             "not supported for NCCL process group",
             "Unconvertible NCCL type",
             "Unsupported Float8 type for NCCL",
+            "Unsupported Float4 type for NCCL",
             "Unsupported data type for NCCL",
+            "Unsupported tensor data type for NCCL",
             "dtypes are not currenlty supported for NCCL",
         ),
         summary="{who} passed NCCL a dtype that it cannot carry",

@@ -1,16 +1,7 @@
-"""Hardware that fails, and the Xid messages of the driver."""
+"""Hardware that fails, as runtimes, the driver and Slurm report it. Xids are in `xids.py`."""
 
-from commsan.knowledge.signatures.remedies import BLOCKING
+from commsan.knowledge.signatures.remedies import DRAIN, NVLINK
 from commsan.model.log_signature import Signature
-
-DRAIN = (
-    "Resubmit without this host. Have its GPUs checked: dmesg | grep Xid, nvidia-smi -q "
-    "-d ECC,ROW_REMAPPER and dcgmi diag -r 3."
-)
-NVLINK = (
-    "Resubmit without this host, and check its links with nvidia-smi nvlink -e and dmesg "
-    "| grep -i xid."
-)
 
 SIGNATURES = (
     Signature(
@@ -90,89 +81,6 @@ SIGNATURES = (
         ),
         source="NVIDIA's kernel driver and NVML",
         example="NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.",
-    ),
-    Signature(
-        cause="device.hardware",
-        role="cause",
-        literals=("Xid (",),
-        pattern=r"Xid \((?:PCI:)?(?P<gpu>[\w:.]+)\): (?P<xid>48|64|95|140|171|172)\b",
-        summary="GPU {gpu} had an uncorrectable memory error (Xid {xid})",
-        fix=(DRAIN,),
-        source="NVIDIA's kernel driver and NVML",
-        example=(
-            "NVRM: Xid (PCI:0000:3b:00): 48, pid=411, An uncorrectable double bit error "
-            "(DBE) has been detected"
-        ),
-    ),
-    Signature(
-        cause="device.hardware",
-        role="cause",
-        literals=("Xid (",),
-        pattern=r"Xid \((?:PCI:)?(?P<gpu>[\w:.]+)\): 94\b",
-        summary=(
-            "GPU {gpu} had a contained memory error (Xid 94), which ends the process that met it"
-        ),
-        fix=(
-            "Restart the job. If it recurs on this GPU, have it reset and check nvidia-smi "
-            "-q -d ROW_REMAPPER.",
-        ),
-        source="NVIDIA's kernel driver and NVML",
-        example="NVRM: Xid (PCI:0000:3b:00): 94, pid=411, Contained: SM (0x1). RST: No, D-RST: No",
-    ),
-    Signature(
-        cause="device.hardware",
-        role="cause",
-        literals=("Xid (",),
-        pattern=r"Xid \((?:PCI:)?(?P<gpu>[\w:.]+)\): (?P<xid>74|14[4-9]|150|155)\b",
-        summary="GPU {gpu} had an NVLink error (Xid {xid})",
-        fix=(NVLINK,),
-        source="NVIDIA's kernel driver and NVML",
-        example="NVRM: Xid (PCI:0000:3b:00): 74, pid=411, NVLink: fatal error detected on link 3",
-    ),
-    Signature(
-        cause="device.hardware",
-        role="cause",
-        literals=("Xid (",),
-        pattern=r"Xid \((?:PCI:)?(?P<gpu>[\w:.]+)\): 79\b",
-        summary="GPU {gpu} fell off the bus (Xid 79)",
-        fix=(
-            "Resubmit without this host. It needs a reboot, and its power and PCIe seating "
-            "checked.",
-        ),
-        source="NVIDIA's kernel driver and NVML",
-        example="NVRM: Xid (PCI:0000:3b:00): 79, pid=411, GPU has fallen off the bus.",
-    ),
-    Signature(
-        cause="device.hardware",
-        role="cause",
-        literals=("Xid (",),
-        pattern=r"Xid \((?:PCI:)?(?P<gpu>[\w:.]+)\): (?P<xid>32|61|62|109|119|120|143|154)\b",
-        summary="GPU {gpu} or its firmware stopped responding (Xid {xid})",
-        fix=(DRAIN,),
-        source="NVIDIA's kernel driver and NVML",
-        example="NVRM: Xid (PCI:0000:3b:00): 119, pid=411, Timeout waiting for RPC from GSP!",
-    ),
-    Signature(
-        cause="device.kernel-fault",
-        role="cause",
-        literals=("Xid (",),
-        pattern=r"Xid \((?:PCI:)?(?P<gpu>[\w:.]+)\): (?P<xid>13|31|43)\b",
-        summary="a kernel faulted on GPU {gpu} (Xid {xid}), which is usually the program's doing",
-        fix=(BLOCKING,),
-        source="NVIDIA's kernel driver and NVML",
-        example="NVRM: Xid (PCI:0000:3b:00): 31, pid=411, Ch 00000008, MMU Fault: ENGINE GRAPHICS",
-    ),
-    Signature(
-        cause="device.hardware",
-        role="warning",
-        literals=("Xid (",),
-        pattern=r"Xid \((?:PCI:)?(?P<gpu>[\w:.]+)\): (?P<xid>63|92)\b",
-        summary="GPU {gpu} is correcting memory errors (Xid {xid})",
-        fix=("The job is unharmed. Have the GPU reset when it is next idle.",),
-        source="NVIDIA's kernel driver and NVML",
-        example=(
-            "NVRM: Xid (PCI:0000:3b:00): 63, pid=411, Row Remapper: New row marked for remapping"
-        ),
     ),
     Signature(
         cause="device.hardware",

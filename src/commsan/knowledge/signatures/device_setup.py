@@ -183,7 +183,11 @@ SIGNATURES = (
     Signature(
         cause="device.duplicate",
         role="cause",
-        literals=("but backend constrained to", "mismatchs with NCCL device"),
+        literals=(
+            "but backend constrained to",
+            "mismatchs with NCCL device",
+            " but an operation was issued on cuda",
+        ),
         summary="{who} passed a collective a tensor on another rank's GPU",
         fix=(ONE_EACH,),
         source="PyTorch and the CUDA runtime",

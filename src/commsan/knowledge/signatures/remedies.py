@@ -36,3 +36,12 @@ VERBOSE = (
     "Rerun with NCCL_DEBUG=INFO NCCL_DEBUG_FILE=nccl.%h.%p.log and pass those files: the "
     "first NCCL WARN gives the reason."
 )
+DRAIN = (
+    "Resubmit without this host. Have its GPUs checked: dmesg | grep Xid, nvidia-smi -q "
+    "-d ECC,ROW_REMAPPER and dcgmi diag -r 3."
+)
+NVLINK = (
+    "Resubmit without this host, and check its links with nvidia-smi nvlink -e and dmesg "
+    "| grep -i xid."
+)
+NO_EXTRA_DUMP = "Set TORCH_NCCL_EXTRA_DUMP_ON_EXEC=0. Timeouts still write their dumps."

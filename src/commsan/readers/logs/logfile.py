@@ -23,9 +23,10 @@ MAX_LINE_BYTES, MAX_QUOTE, FOLLOW_LINES = 16 << 10, 1000, 5
 MAX_EVENTS, MAX_ATTEMPTS, OPENING_LINES = 100_000, 50, 10
 
 _LAST_ERROR, _DEEPSPEED_LAUNCHER = "Last error:", "[launch.py:"
-CUES = (_LAST_ERROR, *exits.CUES, *facts.CUES, *tracebacks.CUES, *restarts.CUES)
+_NCCL2_LAST_ERROR = "NCCL Last Error: "
+CUES = (_LAST_ERROR, _NCCL2_LAST_ERROR, *exits.CUES, *facts.CUES, *tracebacks.CUES, *restarts.CUES)
 _MILD = re.compile(r"^.{0,100}?(?<!NCCL )(?<!=)\b(?:WARNING|INFO|DEBUG)\b|^\W*(?i:warning)\b")
-_DEFAULT_GROUP = re.compile(r"\(default_pg\) Rank (\d{1,7})\]")
+_DEFAULT_GROUP = re.compile(r"\(default_pg\) Rank (\d{1,7})\]|\[TC\]\[rank=(\d{1,7})\]\[name=0\]")
 _UNRELATED = re.compile(r'Traceback|File "|Error:|Exception raised|NCCL (?:INFO|WARN)|\.py:\d')
 # A command under `set -x`, a list in a dump of arguments, and the name of a test that passed.
 _ONLY_QUOTES = re.compile(
@@ -129,6 +130,8 @@ class LogFile:
         if self._quoting and line.body.strip() and not _UNRELATED.search(line.text):
             # torch repeats NCCL's last warning in its exception, without the prefix.
             text, self._quoting = f"NCCL WARN {line.body.strip()}", False
+        elif line.body.lstrip().startswith(_NCCL2_LAST_ERROR):
+            text = f"NCCL WARN {line.body.partition(_NCCL2_LAST_ERROR)[2].strip()}"
         cues = self._catalogue.literals(text)
         self._quoting = _LAST_ERROR in cues and line.body.rstrip().endswith(_LAST_ERROR)
         if start := self.parts[-1].restarts.see(line, cues):
@@ -186,7 +189,7 @@ class LogFile:
         if "rank" in fields and origin.rank is None:
             origin = replace(origin, rank=int(fields["rank"][:7]))
         elif origin.rank is None and (found := _DEFAULT_GROUP.search(line.body)):
-            origin = replace(origin, rank=int(found[1]))
+            origin = replace(origin, rank=int(found[1] or found[2]))
         if "pid" in fields:
             origin = replace(origin, pid=int(fields["pid"][:9]))
         origin = replace(origin, **{key: fields[key] for key in ("host", "gpu") if key in fields})
