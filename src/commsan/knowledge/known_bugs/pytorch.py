@@ -1,6 +1,7 @@
 """torch's watchdog, Flight Recorder, allocator and debug modes."""
 
-from commsan.knowledge.known_bugs.schema import ON, Differ, Entry, Var, Version, any_of
+from commsan.knowledge.known_bugs.schema import OFF, ON, Differ, Entry, Var, Version, any_of
+from commsan.knowledge.signatures.remedies import NO_EXTRA_DUMP
 from commsan.knowledge.variables import CUDA_VARIABLES, TORCH_VARIABLES
 
 _BLOCKING_WAIT = Var("(TORCH_)?NCCL_BLOCKING_WAIT", ON)
@@ -51,6 +52,20 @@ ENTRIES = (
         fix=("Set the buffer's size to 2000.",),
         sources=(TORCH_VARIABLES,),
         example="export TORCH_NCCL_DUMP_ON_TIMEOUT=1 TORCH_FR_BUFFER_SIZE=0",
+    ),
+    Entry(
+        topic="extra dump",
+        cause="config.known-bug",
+        when=(Var("TORCH_NCCL_EXTRA_DUMP_ON_EXEC", ON),),
+        unless=(Var("TORCH_NCCL_(DUMP_ON_TIMEOUT|ENABLE_MONITORING)", OFF),),
+        presumes=(Version("torch", "2.10", "2.15"),),
+        if_unsure="warning",
+        summary="TORCH_NCCL_EXTRA_DUMP_ON_EXEC can abort a healthy job, on torch 2.10 to 2.14",
+        consequence="Eight minutes after one rank aborts a group, or exits without destroying it, "
+        "torch aborts every rank that still runs, such as one that is saving a checkpoint.",
+        fix=(NO_EXTRA_DUMP,),
+        sources=(TORCH_VARIABLES,),
+        example="pip install torch==2.12.0\nexport TORCH_NCCL_EXTRA_DUMP_ON_EXEC=1",
     ),
     Entry(
         topic="dump pipe",

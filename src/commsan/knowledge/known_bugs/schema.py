@@ -11,6 +11,7 @@ from commsan.model.job import Fact
 ANYTHING = "(?s).*"
 ABOVE_ONE = r"[2-9]|[1-9]\d+"
 ON = r"(?i)1|y|yes|t|true"
+OFF = r"(?i)0|n|no|f|false"
 
 
 class Var(Struct, frozen=True):
