@@ -29,7 +29,7 @@ class Messages:
     def is_relative(self, channel: Channel) -> bool:
         ends = (self._owners.get(rank) for rank in (channel.sender, channel.receiver))
         return not all(
-            end and end.dump.whole and not traits_of(end.dump.backend).matches_tags for end in ends
+            end and end.dump.whole and traits_of(end.dump.backend).ignores_tags for end in ends
         )
 
     def counts(self, rank: int, kind: str) -> dict[Channel, int]:

@@ -55,7 +55,7 @@ def _message_pairs(owners: Mapping[int, RankDump]) -> Iterator[tuple[_Place, _Pl
     """Yield each message that can be counted, with its other end."""
     queues: dict[Channel, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for owner in owners.values():
-        if not traits_of(owner.dump.backend).matches_tags:
+        if traits_of(owner.dump.backend).ignores_tags:
             for position in owner.dump.messages:
                 if channel := channel_of(owner, position):
                     queues[channel][owner.dump.call(position).kind == "recv"].append(position)
