@@ -86,9 +86,9 @@ def _start_device_if_absent(address: str) -> None:
             return
         listener.listen(socket.SOMAXCONN)
         command = [sys.executable, "-I", "-c", _SERVE, str(_PACKAGE.parent), str(listener.fileno())]
-        # Through a shell that exits, and in a session of its own, so that it outlives this rank.
+        # It must outlive this rank, and a polite request to the whole job to stop, as a GPU does.
         subprocess.run(
-            ["/bin/sh", "-c", '"$@" &', "sh", *command],
+            ["/bin/sh", "-c", 'trap "" TERM HUP; "$@" &', "sh", *command],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[listener.fileno()],
