@@ -77,3 +77,21 @@ def test_correct_programs_stay_quiet_and_bit_identical(flags, plain_results, tmp
     assert all("outside torch.distributed" in gap["summary"] for gap in job.report["gaps"])
     assert len(plain_results) > 40
     assert sorted(job.stdout.splitlines()) == plain_results
+
+
+# A monitored barrier, sparse tensors, two threads on one stream, and a group that only its members
+# make, which hangs where groups are split off the default one.
+GLOO_ONLY = ("rooted_and_objects", "inference_and_sparse", "released_by_a_thread", "own_groups")
+
+
+@pytest.mark.parametrize("generation", GENERATIONS)
+def test_correct_programs_stay_quiet_on_the_stand_in(generation, plain_results, tmp_path):
+    expected = [line for line in plain_results if not line.startswith(GLOO_ONLY)]
+    uses = {line.split()[0] for line in expected}
+    env = {"NCCL_STAND_IN": generation, "NCCL_STAND_IN_LAG_S": "0.2"}
+    job = sanitize(launch(3, "correct.py", *uses), tmp_path, "--on-hang", "stop", env=env)
+
+    assert job.status == 0, job.stderr
+    alarms = {f["cause"] for f in job.report["findings"] if f["severity"] != "note"}
+    assert alarms <= {"process.slow"}, job.stderr
+    assert sorted(job.stdout.splitlines()) == expected

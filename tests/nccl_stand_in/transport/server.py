@@ -105,7 +105,8 @@ class Server:
             answer = getattr(process.rank, request)(*arguments)
             if isinstance(answer, Blocked):
                 connection.blocked = answer
-                process.rank.catch_up()
+                if not answer.is_over():
+                    process.rank.catch_up()
             else:
                 self._answer(connection, answer)
 
