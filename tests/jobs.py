@@ -96,3 +96,17 @@ def sanitize(command, folder, *flags, env=None, timeout=240):
 def marked_lines(script, mark="fault"):
     lines = Path(script).read_text().splitlines()
     return {number for number, line in enumerate(lines, 1) if re.search(rf"# {mark}$", line)}
+
+
+def assert_unharmed(job, *warnings):
+    """The job ran to its end, and no error was claimed at any moment."""
+    assert (job.status, job.errors) == (0, []), job.stderr
+    assert "error[" not in job.stderr and "stopping" not in job.stderr, job.stderr
+    warned = {f["cause"] for f in job.report["findings"] if f["severity"] == "warning"}
+    assert warned - {"process.slow"} == set(warnings), job.stderr
+
+
+def only_error(job, cause, ranks):
+    assert [(f["cause"], f["ranks"]) for f in job.errors] == [(cause, ranks)], job.stderr
+    assert job.status != 0
+    return job.errors[0]

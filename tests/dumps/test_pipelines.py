@@ -11,6 +11,7 @@ from simulated_dumps import START_NS, Recorder, pipeline
 from simulated_jobs import Job, call
 
 from commsan import diagnose
+from commsan.readers.dumps.batches import resolve_batches
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 FAULTS = ("freeze", "dtype", "shape", "skip", "none")
@@ -198,3 +199,18 @@ def test_an_all_to_all_that_did_not_need_a_rank_says_nothing_of_it(tmp_path, pas
     for rank in passed:
         job.done[rank] = 1
     assert [f.ranks for f in errors(Recorder(job, lookahead=1).write(tmp_path))] == [(4,)]
+
+
+@pytest.mark.parametrize("trailer_is_p2p", [True, False])
+def test_the_first_batch_is_not_part_of_the_first_collective(trailer_is_p2p):
+    """Both of their counters then stand at 1."""
+    rows = [("barrier", False, 0), ("send 0->1", True, 1), ("coalesced", trailer_is_p2p, 1)]
+    entries = [
+        {"record_id": at, "pg_id": 0, "collective_seq_id": 1, "p2p_seq_id": p2p_seq}
+        | {"profiling_name": f"nccl:{name}", "is_p2p": is_p2p, "state": "scheduled"}
+        for at, (name, is_p2p, p2p_seq) in enumerate(rows)
+    ]
+
+    resolved = resolve_batches(entries, {}, active_only=False)
+
+    assert [entry["profiling_name"] for entry in resolved] == ["nccl:barrier", "nccl:send 0->1"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import threading
 
-from . import exits, faults, fingerprints, protect
+from . import exits, faults, fingerprints, flights, protect
 from .sampler import Sampler
 from .session import ENDINGS, contained, session
 
@@ -31,8 +31,13 @@ def after_fork() -> None:
     faults.release()
 
 
-@contained(None)
 def _at_exit() -> None:
+    flights.at_exit()
+    _write_last_records()
+
+
+@contained(None)
+def _write_last_records() -> None:
     if session.journal and _sampler:
         protect.flush()
         _sampler.stop()

@@ -238,8 +238,25 @@ def note_logged(error: BaseException, catcher: CodeType) -> None:
             flight.skipped_by = raised
 
 
+def at_exit() -> None:
+    """Stop following handles now, since Python may empty our modules before it frees them."""
+    _drop_all()
+    forget()
+    watch.end()
+
+
+@contained(BUFFERS)
+def _drop_all() -> None:
+    for batch in list(handles.values()):
+        for flight in batch:
+            if flight.is_message and not flight.shield:
+                flight.is_dropped = True
+                flight.report("dropped", None)
+
+
 def forget() -> None:
-    for flight in list(airborne):
+    for flight in [*airborne, *(flight for batch in handles.values() for flight in batch)]:
+        flight.handle = None  # and with it goes the callback
         _ground(flight)
     handles.clear()
 

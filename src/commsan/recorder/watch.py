@@ -88,6 +88,12 @@ def drop(flight: Flight) -> None:
             _stop()
 
 
+def end() -> None:
+    global _watches_left
+    _watches_left = -sys.maxsize
+    _stop()
+
+
 def _stop() -> None:
     _watched.clear()
     _tracer.stop()

@@ -55,7 +55,8 @@ def conclude(
     report = _with_what_was_seen_live(ruling.report, recorded)
     parts = [report]
     root = report.root_cause
-    if ruling.uses_nccl and root and (root.cause in HANGS or is_symptom(root)):
+    is_unexplained = root is not None and (root.cause in HANGS or is_symptom(root))
+    if ruling.uses_nccl and is_unexplained and _dumps_can_be_paired(nodes):
         dumps = DumpReader()
         _feed(dumps, recorded, nodes)
         if dumped := dumps.finish([]):
@@ -66,6 +67,16 @@ def conclude(
     if logged := logs.finish(gaps):
         parts.append(_what_output_adds(explain_logs(logged), report, nodes))
     return with_running(with_silence(join(parts), nodes, running), running)
+
+
+def _dumps_can_be_paired(nodes: Sequence[NodeState]) -> bool:
+    """Two worlds of one node write to the same files, and dumps miss uncounted calls as we do."""
+    for node in nodes:
+        writers = {(summary.rank, summary.generation, summary.pid) for summary in node.ranks}
+        is_shared = len(writers) > len({writer[:2] for writer in writers})
+        if is_shared or any(summary.uncounted for summary in node.ranks):
+            return False
+    return True
 
 
 def _with_what_was_seen_live(report: Report, recorded: Recorded) -> Report:

@@ -8,7 +8,6 @@ from commsan.analysis.describe import distinct, group_name, operation
 from commsan.analysis.hangs.graph import Meeting, WaitGraph
 from commsan.analysis.hangs.wording import hang
 from commsan.model.finding import Certainty, Finding
-from commsan.model.lanes import BATCH_TAG
 from commsan.model.ops import CREATIONS, Channel, Op
 from commsan.model.ranks import name_ranks
 
@@ -177,8 +176,6 @@ def _finding(
     if _are_at_cross_purposes(meetings):
         send, recv = sorted((m.op for m in meetings), key=lambda op: op.kind != "send")
         ways = [f"with tag {op.tag}" for op in (send, recv)]
-        if BATCH_TAG in (send.tag, recv.tag):
-            ways = ["in a batch" if op.tag else "outside a batch" for op in (send, recv)]
         if send.group != recv.group:
             ways = [f"in group {group_name(graph.world, op.group)}" for op in (send, recv)]
         summary = f"rank {send.rank} sends {ways[0]}, rank {recv.rank} receives {ways[1]}"

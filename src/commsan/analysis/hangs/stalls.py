@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from commsan.analysis.describe import distinct, operation
+from commsan.analysis.describe import backend_of, distinct, operation
 from commsan.analysis.hangs.fallout import fallout
 from commsan.analysis.hangs.graph import Meeting, WaitGraph
 from commsan.analysis.hangs.wording import HALF_BATCHED, hang
+from commsan.model.backends import traits_of
 from commsan.model.finding import Finding, Side
 from commsan.model.ops import OVERWRITTEN, SYNCHRONISING
 from commsan.model.ranks import name_ranks
@@ -90,13 +91,14 @@ def unexplained(graph: WaitGraph, meetings: Sequence[Meeting]) -> Finding:
             "Look for NCCL WARN lines in the logs and for link errors on these hosts, and test "
             "them with commsan probe."
         ]
-        if not any(op.state == "started" for op in first.ops):
+        traits = traits_of(backend_of(graph.world, first.op))
+        if traits.flight_recorder != "hook" and not any(op.state == "started" for op in first.ops):
             fix.append(
                 "A GPU stuck in an earlier kernel looks the same. With TORCH_NCCL_ENABLE_TIMING=1 "
                 "the next dumps show which device never began."
             )
         ends = [first.op, *(other.op for other in graph.opposite(first))]
-        if len({op.batch is None for op in ends}) > 1:
+        if traits.pair_communicators != "never" and len({op.batch is None for op in ends}) > 1:
             fix.insert(0, HALF_BATCHED)
         if argument := _UNRECORDED.get(first.op.kind):
             fix.append(f"A {source} does not show the {argument}: compare it with commsan run.")

@@ -67,6 +67,11 @@ def hang(
 ) -> Finding:
     """Build a finding about `meetings`. `sides` and `sites` are the culprits', and come first."""
     world = graph.world
+    if odd := next((m.op for m in meetings if _is_half_batched(graph, m.op)), None):
+        culprits = (odd.rank, odd.peer or 0)
+        batching, plain = culprits if odd.tag else culprits[::-1]
+        summary = f"rank {batching} puts a message in a batch, and rank {plain} does not"
+        cause, fix = "p2p.unmatched", [HALF_BATCHED]
     parties = alike(op for meeting in meetings for op in meeting.ops)
     examples = [party[0] for party in parties]
     waited = describe.sites_for(examples)
@@ -79,7 +84,7 @@ def hang(
         hosts=describe.hosts_of(world, culprits),
         sites=describe.distinct_sites([*sites[:2], *waited[:2], *sites[2:], *waited[2:]]),
         evidence=tuple(op.origin for op in examples if op.origin),
-        fix=(HALF_BATCHED,) if any(_is_half_batched(graph, m.op) for m in meetings) else tuple(fix),
+        fix=tuple(fix),
         fallout=fallout(graph, culprits),
         attempt=world.attempt,
         context=tuple(

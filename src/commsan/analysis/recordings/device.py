@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from commsan.analysis.recordings.cohort import Cohort, main_stack
 from commsan.model.backends import traits_of
+from commsan.model.frames import telling_frames
 from commsan.model.lanes import BATCH_TAG
 from commsan.model.ops import SYNCHRONISING, Op
 from commsan.model.recording import Lane, RankSummary, lane_of
 
 _QUIET_S, _PATIENCE_S = 1.0, 2.0
-_SYNCHRONISES = re.compile(r"\.(item|tolist|cpu|numpy|synchronize)\(")
+_READS = re.compile(r"\.(item|tolist|cpu|numpy)\(")
+_SYNCHRONISES = re.compile(r"\bsynchronize\(")
 
 
 class OnDevice(NamedTuple):
@@ -39,6 +41,9 @@ def stuck_on_device(cohort: Cohort, summary: RankSummary) -> OnDevice:
     ]
     for lane in lanes:
         ops += _first_unmet(cohort, summary, lane, lane.key[0] in busy)
+    if not ops and host_is_blocked and not host_is_in_call:
+        # Nothing else holds the device, so a send that might have finished unreceived has not.
+        ops = [op for lane in lanes for op in _unreceived(cohort, lane)]
     if not ops:
         lasts = [lane.last for lane in lanes if lane.last and lane.key[0] in busy]
         return OnDevice(tuple(sorted(lasts, key=lambda op: op.index)[-1:]))
@@ -54,12 +59,13 @@ def stuck_on_device(cohort: Cohort, summary: RankSummary) -> OnDevice:
 
 
 def _is_synchronising(summary: RankSummary) -> bool:
-    return any(
-        frame.function == "synchronize"
-        or frame.file.endswith("/torch/_tensor_str.py")
-        or _SYNCHRONISES.search(frame.code)
-        for frame in main_stack(summary)[:1]
-    )
+    """A line that only reads a tensor may go on to do anything, so it must be innermost."""
+    stack = main_stack(summary)
+    if not stack:
+        return False
+    is_reading = stack[0].file.endswith("/torch/_tensor_str.py") or _READS.search(stack[0].code)
+    lines = [stack[0].function + "(", *(frame.code for frame in telling_frames(stack))]
+    return bool(is_reading) or any(map(_SYNCHRONISES.search, lines))
 
 
 def _counters_are_exact(summary: RankSummary, group: str) -> bool:
@@ -85,6 +91,14 @@ def _first_unmet(cohort: Cohort, summary: RankSummary, lane: Lane, is_busy: bool
         return unmet[:1]
     waited = (op for op in unmet if (op.seq or 0) <= lane.finished)
     return [op for op in waited if _lacks_a_partner(cohort, op)][:1]
+
+
+def _unreceived(cohort: Cohort, lane: Lane) -> list[Op]:
+    send = lane.last
+    if send is None or send.kind != "send" or lane.finished < lane.count:
+        return []
+    is_seen = cohort.is_counted(send.group) and cohort.is_heard(send.peer)
+    return [send] if is_seen and cohort.is_unmet(send.rank, lane) else []
 
 
 def _lacks_a_partner(cohort: Cohort, op: Op) -> bool:

@@ -68,7 +68,8 @@ def _runs(entries: list[Entry]) -> Iterator[list[Entry]]:
     run: list[Entry] = []
     shared: object = None
     for entry in entries:
-        numbers = entry["pg_id"], entry.get("collective_seq_id"), _number(entry)
+        counter = bool(entry.get("is_p2p")), _number(entry)  # the two can show the same number
+        numbers = entry["pg_id"], entry.get("collective_seq_id"), counter
         # A trailer need not be marked as a message, and then shows the other counter.
         closes = run and _is_trailer(entry) and _is_open_member(run[-1], entry)
         if run and not closes and (numbers != shared or _is_trailer(run[-1])):
