@@ -1,0 +1,172 @@
+"""Runs programs plainly and under `commsan run`, and says what is wrong with each."""
+
+import contextlib
+import json
+import re
+import shutil
+import sys
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from jobs import execute, sanitize
+
+from generated.source import source_of
+
+LAUNCHER = Path(__file__).with_name("launch.py")
+# A loaded machine can make any rank slow.
+ALWAYS_ALLOWED = {"process.slow"}
+_POLL_S = 0.05  # the supervisor rewrites its report at most three times a second
+_TIMEOUT_S = 900
+
+
+class Problem(NamedTuple):
+    name: str  # the program's, or "" where nothing says which
+    text: str
+    is_proven: bool = False
+
+
+@dataclass
+class Tally:
+    problems: list[Problem] = field(default_factory=list)
+    warnings: Counter = field(default_factory=Counter)  # of the final reports, by cause
+
+    def add(self, other):
+        self.problems += other.problems
+        self.warnings += other.warnings
+
+
+def check(programs, folder, at_once, flags=()):
+    """Keep in `folder` the files of the backends on which something went wrong."""
+
+    def check_backend(backend):
+        chosen = [program for program in programs if program.backend == backend]
+        tally = _check_together(chosen, folder / backend, at_once, flags)
+        if not tally.problems:
+            shutil.rmtree(folder / backend)
+        return tally
+
+    total = Tally()
+    with ThreadPoolExecutor() as pool:
+        for tally in pool.map(check_backend, sorted({program.backend for program in programs})):
+            total.add(tally)
+    return total
+
+
+def _check_together(programs, folder, at_once, flags):
+    """The programs share one import of torch and one supervisor, and so one backend."""
+    command, env = _prepare(programs, folder / "plain", at_once)
+    plain = execute(command, folder / "plain", env, _TIMEOUT_S)
+    _keep_output(plain, folder / "plain")
+    expected = {p: _output_of(p, plain) for p in programs if _ending_of(p, plain) == "ok"}
+
+    def watch(some, place):
+        command, env = _prepare(some, place, at_once)
+        with _live_reports(place / "out" / "report.json") as live:
+            job = sanitize(command, place, "--on-hang", "stop", *flags, env=env, timeout=_TIMEOUT_S)
+        _keep_output(job, place)
+        problems, cut_short = judge(some, expected, job, live)
+        warned = (f["cause"] for f in job.report["findings"] if f["severity"] == "warning")
+        tally = Tally([problem for problem in problems if problem.name], Counter(warned))
+        blamed = {problem.name for problem in problems}
+        # What names no program is looked for in each half of them.
+        again = [p for p in (some if "" in blamed else cut_short) if p.name not in blamed]
+        parts = [again[::2], again[1::2]] if "" in blamed else [again]
+        for index, part in enumerate(filter(None, parts)):
+            tally.add(watch(part, place / f"again{index}"))
+        if {problem.name for problem in tally.problems} <= blamed:
+            anyone = " or ".join(program.name for program in some)
+            tally.problems += [each._replace(name=anyone) for each in problems if not each.name]
+        return tally
+
+    tally = watch(list(expected), folder / "watched") if expected else Tally()
+    for program in programs:
+        if program not in expected:
+            text = f"fails without commsan: {_ending_of(program, plain)}"
+            tally.problems.append(Problem(program.name, text))
+    return tally
+
+
+def judge(programs, expected, job, live):
+    """Return the problems, and the programs that have yet to be judged as the run was stopped."""
+    was_stopped = "commsan: stopping" in job.stderr
+    cut_short = [each for each in programs if was_stopped and not _ending_of(each, job)]
+    found = dict(pair for report in live for pair in _problems_in(report, programs, "live only: "))
+    found.update(_problems_in(job.report, programs, "stopped: " if was_stopped else ""))
+    problems = list(found.values())
+    if was_stopped and len(programs) > 1:
+        # A stop leaves every program in some wait, and the report tells of those too.
+        unsure = {"", *(program.name for program in cut_short)}
+        problems = [each for each in problems if each.name not in unsure or each.is_proven]
+    for program in programs:
+        before, after = Counter(expected[program]), Counter(_output_of(program, job))
+        if before != after and program not in cut_short:
+            text = f"its output lost {list(before - after)[:3]}, gained {list(after - before)[:3]}"
+            problems.append(Problem(program.name, text))
+    if not problems and (job.status or was_stopped or re.search(r"\berror\[", job.stderr)):
+        problems.append(Problem("", f"status {job.status}: {job.stderr[-500:]}"))
+    if len(programs) == 1:
+        problems = [problem._replace(name=programs[0].name) for problem in problems]
+    return problems, cut_short
+
+
+def _problems_in(report, programs, when):
+    """Yield each with a key that it keeps from one version of the report to the next."""
+    for gap in report["gaps"]:
+        if "bug" in gap["remedy"]:
+            yield gap["summary"], Problem("", f"gap: {gap['summary']}")
+    for finding in report["findings"]:
+        cause, severity, certainty = finding["cause"], finding["severity"], finding["certainty"]
+        named = [each for each in programs if f"{each.name}.py" in json.dumps(finding)]
+        allowed = ALWAYS_ALLOWED | set.intersection(*(each.warns for each in named or programs))
+        if severity == "error" or (severity == "warning" and cause not in allowed):
+            where = "".join(f" in {s['function']}:{s['line']}" for s in finding["sites"][:1])
+            text = f"{when}{severity}[{cause}] ({certainty}){where}: {finding['summary']}"
+            for name in [each.name for each in named] or [""]:
+                yield (name, cause, severity), Problem(name, text, certainty == "proven")
+
+
+@contextlib.contextmanager
+def _live_reports(path):
+    """Collect each version of the report, since an error may be withdrawn before the end."""
+    texts, reports, done = {}, [], threading.Event()
+
+    def poll():
+        while not done.wait(_POLL_S):
+            with contextlib.suppress(FileNotFoundError):
+                texts[path.read_text()] = None
+
+    poller = threading.Thread(target=poll)
+    poller.start()
+    try:
+        yield reports
+    finally:
+        done.set()
+        poller.join()
+    reports += map(json.loads, texts)
+
+
+def _prepare(programs, folder, at_once):
+    folder.mkdir(parents=True)
+    for program in programs:
+        (folder / f"{program.name}.py").write_text(source_of(program))
+    jobs = (f"{program.name}.py:{program.size}" for program in programs)
+    env = {"NCCL_STAND_IN": "" if programs[0].backend == "gloo" else programs[0].backend}
+    return [sys.executable, str(LAUNCHER), str(at_once), *jobs], env
+
+
+def _output_of(program, job):
+    return sorted(line for line in job.stdout.splitlines() if line.startswith(f"{program.name} "))
+
+
+def _ending_of(program, job):
+    found = re.search(rf"^{program.name} ended: (.*)", job.stdout, re.MULTILINE)
+    return found and found[1]
+
+
+def _keep_output(job, folder):
+    (folder / "stdout").write_text(job.stdout)
+    (folder / "stderr").write_text(job.stderr)
