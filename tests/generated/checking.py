@@ -61,13 +61,10 @@ def _check_together(programs, folder, at_once, flags):
     command, env = _prepare(programs, folder / "plain", at_once)
     plain = execute(command, folder / "plain", env, _TIMEOUT_S)
     _keep_output(plain, folder / "plain")
-    expected = {p: _output_of(p, plain) for p in programs if _ending_of(p, plain) == "ok"}
+    expected = {p: output_of(p, plain) for p in programs if _ending_of(p, plain) == "ok"}
 
     def watch(some, place):
-        command, env = _prepare(some, place, at_once)
-        with _live_reports(place / "out" / "report.json") as live:
-            job = sanitize(command, place, "--on-hang", "stop", *flags, env=env, timeout=_TIMEOUT_S)
-        _keep_output(job, place)
+        job, live = run_watched(some, place, at_once, flags)
         problems, cut_short = judge(some, expected, job, live)
         warned = (f["cause"] for f in job.report["findings"] if f["severity"] == "warning")
         tally = Tally([problem for problem in problems if problem.name], Counter(warned))
@@ -90,6 +87,15 @@ def _check_together(programs, folder, at_once, flags):
     return tally
 
 
+def run_watched(programs, folder, at_once, flags=()):
+    """Return the job's outcome, and the reports that stood while it ran."""
+    command, env = _prepare(programs, folder, at_once)
+    with _live_reports(folder / "out" / "report.json") as live:
+        job = sanitize(command, folder, "--on-hang", "stop", *flags, env=env, timeout=_TIMEOUT_S)
+    _keep_output(job, folder)
+    return job, live
+
+
 def judge(programs, expected, job, live):
     """Return the problems, and the programs that have yet to be judged as the run was stopped."""
     was_stopped = "commsan: stopping" in job.stderr
@@ -102,7 +108,7 @@ def judge(programs, expected, job, live):
         unsure = {"", *(program.name for program in cut_short)}
         problems = [each for each in problems if each.name not in unsure or each.is_proven]
     for program in programs:
-        before, after = Counter(expected[program]), Counter(_output_of(program, job))
+        before, after = Counter(expected[program]), Counter(output_of(program, job))
         if before != after and program not in cut_short:
             text = f"its output lost {list(before - after)[:3]}, gained {list(after - before)[:3]}"
             problems.append(Problem(program.name, text))
@@ -158,7 +164,7 @@ def _prepare(programs, folder, at_once):
     return [sys.executable, str(LAUNCHER), str(at_once), *jobs], env
 
 
-def _output_of(program, job):
+def output_of(program, job):
     return sorted(line for line in job.stdout.splitlines() if line.startswith(f"{program.name} "))
 
 
