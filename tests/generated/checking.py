@@ -127,12 +127,12 @@ def _problems_in(report, programs, when):
     for finding in report["findings"]:
         cause, severity, certainty = finding["cause"], finding["severity"], finding["certainty"]
         named = [each for each in programs if f"{each.name}.py" in json.dumps(finding)]
-        allowed = ALWAYS_ALLOWED | set.intersection(*(each.warns for each in named or programs))
+        allowed = ALWAYS_ALLOWED.union(*(each.warns for each in named or programs))
         if severity == "error" or (severity == "warning" and cause not in allowed):
             where = "".join(f" in {s['function']}:{s['line']}" for s in finding["sites"][:1])
             text = f"{when}{severity}[{cause}] ({certainty}){where}: {finding['summary']}"
-            for name in [each.name for each in named] or [""]:
-                yield (name, cause, severity), Problem(name, text, certainty == "proven")
+            name = named[0].name if len(named) == 1 else ""
+            yield (name, cause, severity), Problem(name, text, certainty == "proven")
 
 
 @contextlib.contextmanager

@@ -103,7 +103,7 @@ def wait_tried_again_and_again(rank, size, catch, call, late, seconds):
     return result
 
 
-@pattern(warns=UNANSWERED, catch=CATCHING, waits_for_all=EITHER)
+@pattern(warns=("collective.missing-rank",), catch=CATCHING, waits_for_all=EITHER)
 def monitored_barrier_as_a_health_check(rank, size, catch, waits_for_all, seconds):
     group, limit = side_group(), timedelta(seconds=seconds)
     meet()
