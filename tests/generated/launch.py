@@ -7,6 +7,7 @@ generation that the programs use, if any, so that they can share its slow instal
 """
 
 import atexit
+import faulthandler
 import gc
 import os
 import signal
@@ -19,7 +20,7 @@ from pathlib import Path
 
 import torch.distributed  # noqa: F401
 
-DEADLINE_S = 150
+DEADLINE_S = 100
 
 
 @dataclass
@@ -64,6 +65,7 @@ def become_rank(job, rank):
     os.environ.update(WORLD_SIZE=str(job.size), LOCAL_WORLD_SIZE=str(job.size))
     os.environ["MASTER_PORT"] = str(job.port)
     os.environ["NCCL_STAND_IN_JOB"] = f"{os.getppid()}-{job.port}"
+    faulthandler.register(signal.SIGUSR1)
     sys.argv = [str(job.script)]
     exec(compile(job.script.read_text(), job.script, "exec"), {"__name__": "__main__"})
     if job.exits_in_full:
@@ -75,7 +77,10 @@ def become_rank(job, rank):
 
 
 def is_over(job):
-    if time.monotonic() > job.deadline:
+    if time.monotonic() > job.deadline and job.ending == "ok":
+        for pid in job.pids:
+            os.kill(pid, signal.SIGUSR1)
+            time.sleep(0.5)  # for it to print its stacks
         job.fail(f"still running after {DEADLINE_S} s")
     for pid in list(job.pids):
         has_ended, status = os.waitpid(pid, os.WNOHANG)

@@ -38,9 +38,7 @@ def overlapping_groups(rank, size, memberships, calls, seed):
 
 @pattern(members=some_ranks, calls=several(CALLS, 1, 3))
 def group_made_by_its_members_alone(rank, size, members, calls):
-    # torch names such a group by how many the rank has, which must be the same on all members.
-    # That holds only in a new world.
-    restart_world("local", rank, size)
+    even_out_group_names("local", rank, size)
     results = []
     if rank in members:
         group = lazy_group(members, use_local_synchronization=True)
@@ -81,6 +79,7 @@ def device_mesh(rank, size, calls):
 
 @pattern(on=("nccl2",), members=some_ranks, late=a_rank, call=CALLS)
 def group_split_off(rank, size, members, late, call, seconds):
+    even_out_group_names("split", rank, size)
     time.sleep(seconds if rank == late else 0)
     group = dist.split_group(split_ranks=[sorted(members)])
     return call(group)[1] if rank in members else None
@@ -90,6 +89,14 @@ def restart_world(name, rank, size):
     meet()
     dist.destroy_process_group()
     join_world(name, rank, size)
+
+
+def even_out_group_names(name, rank, size):
+    """torch names some groups by how many the rank is in, so the members must be in as many."""
+    counts = [None] * size
+    dist.all_gather_object(counts, len(c10d._world.pg_names))
+    if len(set(counts)) > 1:
+        restart_world(name, rank, size)
 
 
 @pattern(call=CALLS, seed=a_seed)
