@@ -16,9 +16,6 @@ from generated.patterns.calls import NEED_EVERYONE
 from generated.patterns.catching import CATCHING, with_except
 from generated.patterns.common import host_group, meet, side_group, zeros
 
-# The call that timed out never did get its partner.
-UNANSWERED = ()
-
 
 def made_with_a_timeout(seconds):
     """The timeout bounds the connecting too, so on a loaded machine that may take another try."""
@@ -36,27 +33,24 @@ def made_with_a_timeout(seconds):
 
 
 def given_a_timeout_later(seconds):
+    """Gloo applies it to collectives only."""
     group = side_group()
     c10d._set_pg_timeout(timedelta(seconds=seconds), group)
     return group
 
 
-IMPATIENT = (made_with_a_timeout, given_a_timeout_later)
-
-
-@pattern(warns=UNANSWERED, is_always_long=True, catch=CATCHING, make=IMPATIENT, pair=ranks(2))
-def optional_message(rank, size, catch, make, pair, seconds):
-    group = make(seconds)
+@pattern(is_always_long=True, catch=CATCHING, pair=ranks(2))
+def optional_message(rank, size, catch, pair, seconds):
+    group = made_with_a_timeout(seconds)
     has_come = rank == pair[0] and catch(lambda: dist.recv(zeros(), pair[1], group))
     meet()
     return has_come
 
 
 @pattern(
-    warns=UNANSWERED,
     is_always_long=True,
     catch=CATCHING,
-    make=IMPATIENT,
+    make=(made_with_a_timeout, given_a_timeout_later),
     call=NEED_EVERYONE,
     absent=a_rank,
 )
@@ -67,7 +61,7 @@ def roll_call_that_one_rank_skips(rank, size, catch, make, call, absent, seconds
     return is_complete
 
 
-@pattern(warns=UNANSWERED, catch=CATCHING, pair=ranks(2), is_mutual=EITHER, is_send=EITHER)
+@pattern(catch=CATCHING, pair=ranks(2), is_mutual=EITHER, is_send=EITHER)
 def message_given_up_on(rank, size, catch, pair, is_mutual, is_send, seconds):
     group, value, has_gone = side_group(), zeros(), None
     issue = dist.isend if is_send else dist.irecv
@@ -121,17 +115,15 @@ def optional_key_in_the_store(rank, size, catch, asker, seconds):
 
 
 @pattern(
-    warns=UNANSWERED,
     is_always_long=True,
     is_last=True,
     catch=CATCHING,
-    make=IMPATIENT,
     pair=ranks(2),
     peer_stays=EITHER,
 )
-def optional_message_as_last_call(rank, size, catch, make, pair, peer_stays, seconds):
+def optional_message_as_last_call(rank, size, catch, pair, peer_stays, seconds):
     """No later call shows that the rank went on. A peer that exits ends the wait early."""
-    group = make(seconds)
+    group = made_with_a_timeout(seconds)
     meet()
     if rank == pair[1] and peer_stays:
         time.sleep(seconds + 0.5)
