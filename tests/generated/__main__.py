@@ -40,7 +40,7 @@ def main():
         some = programs[index : index + _SEEDS_A_ROUND]
         tally = check(some, folder / str(some[0].seed), options.at_once, options.flags)
         total.add(tally)
-        for name, text, _ in tally.problems:
+        for name, text in tally.problems:
             print(f"{name}: {text}")
         print(f"done up to seed {some[-1].seed}, in {time.monotonic() - began:.0f} s", flush=True)
     print(f"warnings: {dict(total.warnings.most_common()) or 'none'}")

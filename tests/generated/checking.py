@@ -26,7 +26,6 @@ _TIMEOUT_S = 900
 class Problem(NamedTuple):
     name: str  # the program's, or "" where nothing says which
     text: str
-    is_proven: bool = False
 
 
 @dataclass
@@ -99,40 +98,53 @@ def run_watched(programs, folder, at_once, flags=()):
 def judge(programs, expected, job, live):
     """Return the problems, and the programs that have yet to be judged as the run was stopped."""
     was_stopped = "commsan: stopping" in job.stderr
-    cut_short = [each for each in programs if was_stopped and not _ending_of(each, job)]
-    found = dict(pair for report in live for pair in _problems_in(report, programs, "live only: "))
-    found.update(_problems_in(job.report, programs, "stopped: " if was_stopped else ""))
-    problems = list(found.values())
+    reports, suspects = [*live, job.report], set()
     if was_stopped and len(programs) > 1:
-        # A stop leaves every program in some wait, and the report tells of those too.
-        unsure = {"", *(program.name for program in cut_short)}
-        problems = [each for each in problems if each.name not in unsure or each.is_proven]
+        # After a stop, the report tells of every program's waits, guilty or not.
+        suspects = {problem.name for problem in _problems_in(reports, programs)}
+        reports = reports[: next((n for n, r in enumerate(reports, 1) if _has_error(r)), 0)]
+    problems = _problems_in(reports, programs)
+    if was_stopped:
+        problems = [each._replace(text=f"stopped: {each.text}") for each in problems]
+    cut_short = [
+        each
+        for each in programs
+        if was_stopped and (each.name in suspects or not _ending_of(each, job))
+    ]
     for program in programs:
         before, after = Counter(expected[program]), Counter(output_of(program, job))
         if before != after and program not in cut_short:
             text = f"its output lost {list(before - after)[:3]}, gained {list(after - before)[:3]}"
             problems.append(Problem(program.name, text))
-    if not problems and (job.status or was_stopped or re.search(r"\berror\[", job.stderr)):
+    has_failed = job.status or was_stopped or re.search(r"\berror\[", job.stderr)
+    if has_failed and not problems:
         problems.append(Problem("", f"status {job.status}: {job.stderr[-500:]}"))
     if len(programs) == 1:
         problems = [problem._replace(name=programs[0].name) for problem in problems]
     return problems, cut_short
 
 
-def _problems_in(report, programs, when):
-    """Yield each with a key that it keeps from one version of the report to the next."""
-    for gap in report["gaps"]:
-        if "bug" in gap["remedy"]:
-            yield gap["summary"], Problem("", f"gap: {gap['summary']}")
-    for finding in report["findings"]:
-        cause, severity, certainty = finding["cause"], finding["severity"], finding["certainty"]
-        named = [each for each in programs if f"{each.name}.py" in json.dumps(finding)]
-        allowed = ALWAYS_ALLOWED.union(*(each.warns for each in named or programs))
-        if severity == "error" or (severity == "warning" and cause not in allowed):
-            where = "".join(f" in {s['function']}:{s['line']}" for s in finding["sites"][:1])
-            text = f"{when}{severity}[{cause}] ({certainty}){where}: {finding['summary']}"
-            name = named[0].name if len(named) == 1 else ""
-            yield (name, cause, severity), Problem(name, text, certainty == "proven")
+def _has_error(report):
+    return any(finding["severity"] == "error" for finding in report["findings"])
+
+
+def _problems_in(reports, programs):
+    """Return each problem once, in its latest words."""
+    found = {}
+    for report in reports:
+        for gap in report["gaps"]:
+            if "bug" in gap["remedy"]:
+                found[gap["summary"]] = Problem("", f"gap: {gap['summary']}")
+        for finding in report["findings"]:
+            cause, severity = finding["cause"], finding["severity"]
+            named = [each for each in programs if f"{each.name}.py" in json.dumps(finding)]
+            allowed = ALWAYS_ALLOWED.union(*(each.warns for each in named or programs))
+            if severity == "error" or (severity == "warning" and cause not in allowed):
+                where = "".join(f" in {s['function']}:{s['line']}" for s in finding["sites"][:1])
+                text = f"{severity}[{cause}] ({finding['certainty']}){where}: {finding['summary']}"
+                name = named[0].name if len(named) == 1 else ""
+                found[name, cause, severity] = Problem(name, text)
+    return list(found.values())
 
 
 @contextlib.contextmanager

@@ -47,8 +47,8 @@ def test_a_real_deadlock_is_stopped_and_traced_to_its_seed(tmp_path, monkeypatch
     expected = {healthy: checking.output_of(healthy, job), broken: []}
     [problem], cut_short = checking.judge([healthy, broken], expected, job, live)
 
-    assert (problem.name, problem.is_proven) == (broken.name, True)
-    assert "stopped: error[deadlock.cycle]" in problem.text
+    assert problem.name == broken.name
+    assert "stopped: error[deadlock.cycle] (proven)" in problem.text
     assert broken in cut_short
 
 
