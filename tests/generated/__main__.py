@@ -13,7 +13,7 @@ from generated.checking import Tally, check
 from generated.programs import generate
 from generated.source import source_of
 
-_SEEDS_A_ROUND = 60
+_SEEDS_A_ROUND = 102
 
 
 def parse():
@@ -23,7 +23,7 @@ def parse():
     add("end", type=int, nargs="?", help="the seed after the last (the next one, or else 500)")
     add("--backend", choices=BACKENDS, help="for all seeds, which otherwise take turns")
     add("--show", action="store_true", help="print the programs, and run nothing")
-    add("--at-once", type=int, default=4, help="programs running at a time, for each backend (4)")
+    add("--at-once", type=int, default=5, help="programs running at a time, for each backend (5)")
     add("--flags", type=shlex.split, default=[], help="for commsan run, as in --flags=--strict")
     return parser.parse_args()
 
