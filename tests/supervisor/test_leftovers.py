@@ -4,10 +4,12 @@ A daemon's output goes through `cat`, which has no environment and so is not amo
 The end of that output shows that it has gone.
 """
 
+import contextlib
 import os
 import pty
 import sys
 
+import psutil
 import pytest
 from supervised import eventually, python
 
@@ -27,12 +29,17 @@ print(psutil.Process().children())
     assert [each.name() for each in running.survivors()] == ["sleep"] * script.count("sleep")
 
 
+def is_ours(process):
+    with contextlib.suppress(psutil.NoSuchProcess):  # the daemon's `sleep` comes and goes
+        return process.name() not in ("sh", "sleep")
+
+
 def test_a_daemon_goes_on_writing_and_nothing_outlives_it(stage):
     read, write = os.pipe()
     running = stage.start(["sh", "-c", DAEMON], stdout=write)
     os.close(write)
     assert running.finish().status == 0
-    assert {each.name() for each in running.survivors()} <= {"sh", "sleep"}
+    assert not [each for each in running.survivors() if is_ours(each)]
     stage.open("go")
     with open(read) as output:  # it ends when the last process has let go of it
         assert output.read().split() == [str(n) for n in range(1, 100000)]

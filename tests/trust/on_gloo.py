@@ -1,5 +1,6 @@
 """Jobs on Gloo that once were harmed, or blamed wrongly. The argument names the one to run."""
 
+import _thread
 import contextlib
 import faulthandler
 import os
@@ -12,6 +13,7 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -26,6 +28,14 @@ def pool_busy_in_c(rank):
         pool.submit(time.sleep, LONG_ENOUGH_S)
         pool.submit(dist.send, torch.ones(2), 1 - rank)
         dist.recv(torch.zeros(2), 1 - rank)
+
+
+def thread_has_no_frame(rank):
+    steps = partial(time.sleep, LONG_ENOUGH_S), partial(dist.send, torch.ones(2), 1 - rank)
+    _thread.start_new_thread(list, (map(partial.__call__, steps),))
+    dist.recv(torch.zeros(2), 1 - rank)
+    dist.barrier()
+    time.sleep(1)  # Python does not wait for such a thread
 
 
 def pool_is_idle(rank):

@@ -31,6 +31,11 @@ def test_a_pool_thread_that_is_busy_in_c_may_release_a_wait(job):
     assert_unharmed(job)
 
 
+@runs("thread_has_no_frame")
+def test_so_may_a_thread_that_has_run_no_python_yet(job):
+    assert_unharmed(job)
+
+
 @runs("pool_is_idle")
 def test_an_idle_pool_releases_nothing(job):
     assert only_error(job, "deadlock.cycle", [0, 1])["certainty"] == "proven"
@@ -44,7 +49,7 @@ def test_a_timeout_that_the_job_catches_ends_the_wait(job):
 @runs("last_call_fails_and_is_caught")
 def test_a_failure_that_the_job_gets_over_is_a_warning(job):
     assert_unharmed(job, "p2p.unmatched")
-    assert "rank 0 caught the error" in job.having("p2p.unmatched")[0]["context"][-1]
+    assert "rank 0 caught the error" in job.having("p2p.unmatched")[0]["summary"]
 
 
 @runs("timeout_is_raised_again")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import threading
 
-from . import exits, faults, fingerprints, flights, protect
+from . import exits, faults, fingerprints, flights, protect, threads
 from .sampler import Sampler
 from .session import ENDINGS, contained, session
 
@@ -29,6 +29,7 @@ def after_fork() -> None:
     global _sampler
     _sampler = None
     faults.release()
+    threads.after_fork()
 
 
 def _at_exit() -> None:

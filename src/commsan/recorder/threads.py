@@ -21,11 +21,15 @@ _HELPERS = (
     ("summary/writer/event_file_writer.py", "run"),
 )
 
+_lost_in_fork = 0  # the parent's threads, which Python goes on counting in the child
+
 
 @contained(THREADS)
 def describe(journal: Journal) -> list[dict[str, object]] | None:
     """Leave out only the threads that are known to be idle: any other may release a wait."""
     frames = sys._current_frames()
+    # A thread whose target is written in C has no frame until it calls back into Python.
+    frameless = _thread._count() - _lost_in_fork - len(frames.keys() - {session.main_thread})
     del frames[_thread.get_ident()]
     for thread in threading.enumerate():
         if thread.name == protect.THREAD_NAME:
@@ -49,7 +53,13 @@ def describe(journal: Journal) -> list[dict[str, object]] | None:
                     "may_time_out": bool(waiting and may_end),
                 }
             )
-    return described
+    unknown = {"main": False, "stack": 0, "waiting": [], "may_time_out": False}
+    return [*described, unknown] if frameless > 0 else described
+
+
+def after_fork() -> None:
+    global _lost_in_fork
+    _lost_in_fork = _thread._count()
 
 
 def _is_idle(stack: stacks.Stack) -> bool:

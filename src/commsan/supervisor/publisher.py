@@ -110,8 +110,8 @@ class Publisher:
             may_recover = self.folder and is_shared and not self.state.is_finished
             if not self._has_moved and not (may_recover and now - self._failing_since < _OUTAGE_S):
                 self._move(error)
-        if self._has_moved:
-            self._spool.discard_records()  # those that not even the new folder took
+            elif self._has_moved:
+                self._spool.discard_records()  # those that not even the new folder took
         return self._has_moved or self._failing_since is None
 
     def _move(self, error: OSError) -> None:

@@ -16,6 +16,7 @@ from commsan.analysis.recordings.cohort import (
     Cohort,
     cohorts,
     has_caught_its_error,
+    has_ended_well,
     has_failed,
     left_behind,
     lost_its_peers,
@@ -93,7 +94,8 @@ class Judge:
         every = [*worlds, *(group.cohort for group in across)]
         self._cases = {c.name: self._cases.get(c.name) or _Case(*self._fetchers) for c in every}
         for cohort in every:
-            cohort.stale, cohort.may_succeed = stale, succeeded or not final
+            cohort.stale = stale
+            cohort.may_succeed = succeeded or not final or has_ended_well(cohort)
         spanning = [
             group.translated(finding)
             for group in across
@@ -162,7 +164,8 @@ def _judge(
     own = failures.own_failures(cohort, world, handled)
     own = own or failures.signalled_alone(cohort, world, hangs)
     has_victims = any(
-        lost_its_peers(summary) and not (succeeded and has_caught_its_error(summary))
+        lost_its_peers(summary)
+        and not (final and cohort.may_succeed and has_caught_its_error(summary))
         for summary in cohort.ranks.values()
     )
     if (succeeded or not final) and not has_victims and not hangs:

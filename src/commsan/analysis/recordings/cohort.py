@@ -209,8 +209,17 @@ def _outwaited_watchdog(summary: RankSummary) -> bool:
 
 def has_caught_its_error(summary: RankSummary) -> bool:
     """Tell whether a rank's last call failed, and it has shown no sign of failing because of it."""
+    return _shows_no_failure(summary) and lost_its_peers(summary)
+
+
+def has_ended_well(cohort: Cohort) -> bool:
+    is_whole = len(cohort.ranks) == cohort.size
+    return is_whole and all(s.ending and _shows_no_failure(s) for s in cohort.ranks.values())
+
+
+def _shows_no_failure(summary: RankSummary) -> bool:
     is_clean = summary.ending is None or summary.ending.how in ("exited", "moved-on")
-    return is_clean and not summary.failure and not summary.exit_code and lost_its_peers(summary)
+    return is_clean and not summary.failure and not summary.exit_code
 
 
 def _first_failure_is_own(summary: RankSummary) -> bool:

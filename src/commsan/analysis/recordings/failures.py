@@ -123,7 +123,7 @@ def bare_symptom(cohort: Cohort, world: World) -> Finding | None:
     """Say what little is known where a job failed and no rank is to blame."""
     summaries = [summary for _, summary in sorted(cohort.ranks.items())]
     signal = next((node.signal for node in cohort.nodes.values() if node.signal), "")
-    cut_off = [s for s in summaries if lost_its_peers(s)]
+    cut_off = [s for s in summaries if lost_its_peers(s) and not cohort.may_succeed]
     quitters = [s for s in summaries if s.exit_code and not is_victim(s)]
     ranks: tuple[int, ...] = ()
     if signal:

@@ -46,5 +46,7 @@ def recording_gaps(
             "If the ranks start in a container, on another host or under python -I, "
             "put commsan run inside, or call commsan.attach()."
         )
-        gaps.append(Gap(summary="no process of the command used torch.distributed", remedy=remedy))
+        gaps.append(
+            Gap(summary="no process of the command called init_process_group", remedy=remedy)
+        )
     return gaps

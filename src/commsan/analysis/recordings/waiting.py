@@ -77,7 +77,7 @@ def review_waiting(
         if is_final and (is_confirmed or has_failed or was_stopped):
             result.is_hung = True
             result.findings.append(hang)
-        elif is_past_limit or was_stopped or has_failed or ended_stalled:
+        elif is_past_limit or (was_stopped and is_stalled) or has_failed or ended_stalled:
             result.findings.append(_at_most_likely(hang, longest))
         elif is_stalled:
             result.findings.append(_stall_warning(hang, longest, awaits_work))
@@ -96,7 +96,8 @@ def _caught(cohort: Cohort, world: World, hang: Finding, waiting: list[RankSumma
         hang,
         severity="note" if is_meant else "warning",
         certainty="possible",
-        context=(*hang.context, f"The call failed, and {who} caught the error."),
+        summary=f"a call failed, and {who} caught the error: {hang.summary}",
+        fallout=(),
     )
 
 
