@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections import Counter
 from typing import Any
 
 import torch
@@ -67,8 +68,11 @@ def _by_entries(backend: str, groups: list[tuple[GroupInfo, str]], position: int
     if not trace.get("pg_status"):
         _no_counters(backend, "Flight Recorder is off")
     entries = trace.get("entries") or ()
-    names = {entry["process_group"][0] for entry in entries if not entry["retired"]}
-    return [info.key_on(device) for info, device in groups if info.name in names]
+    unfinished = Counter(entry["process_group"][0] for entry in entries if not entry["retired"])
+    # The hook also leaves an entry open for each call that the backend refused.
+    refusals = session.journal.refusals if session.journal else Counter()
+    keys = {info.key_on(device): info.name for info, device in groups}
+    return [key for key, name in keys.items() if unfinished[name] > refusals[key]]
 
 
 def _read(name: str, function: str, position: int, /, **options: object) -> dict[str, Any] | None:

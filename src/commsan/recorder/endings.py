@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import os
+import sys
 import threading
 
-from . import exits, faults, fingerprints, flights, protect, threads
+from . import exits, faults, fingerprints, flights, fork_warning, protect, threads
 from .sampler import Sampler
 from .session import ENDINGS, contained, session
 
@@ -22,6 +24,8 @@ def watch(path: str) -> None:
         _hooked = True
         atexit.register(_at_exit)
         exits.install()
+        if sys.version_info >= (3, 12):
+            os.register_at_fork(before=lambda: fork_warning.before_fork(_sampler is not None))
     contained(ENDINGS)(faults.direct)(path)
 
 

@@ -50,6 +50,7 @@ class Journal:
         self.ring = Ring(path)
         self.last_activity = -1  # the slot of the latest issue or completion
         self.on_finish: Callable[[Journal, Ticket, int], None] | None = None
+        self.refusals: Counter[str] = Counter()  # by group
         self._ids = itertools.count(1)
         self._standing: dict[object, dict[str, object]] = {}
         self._lanes: dict[tuple[str, str, int, int], Lane] = {}
@@ -97,6 +98,7 @@ class Journal:
             self.finish(ticket, format.FAILED)
         else:
             self.finish(ticket, format.REFUSED)
+            self.refusals[ticket[1].fields["group"]] += 1
             if lane is not None:
                 lane.count -= 1
 
@@ -118,6 +120,7 @@ class Journal:
     def retire_group(self, group: str) -> None:
         """Forget a group that was destroyed or aborted, with the lanes of its connections."""
         self._standing.pop(("group", group), None)
+        self.refusals.pop(group, None)
         for key in list(self._lanes):
             if owning_group(key[0]) == group:
                 del self._lanes[key]

@@ -32,8 +32,7 @@ def install() -> None:
         if name.startswith(_ISSUING) or name in _BARRIERS:
             _wrap(Backend, name, _noting(_note_direct_call))
     for name, traffic in _UNFOLLOWED.items():
-        if hasattr(ProcessGroup, name):
-            _wrap(ProcessGroup, name, _noting(partial(_note_unfollowed, traffic)))
+        _wrap(ProcessGroup, name, _noting(partial(_note_unfollowed, traffic)))
     _wrap(Backend, "eager_connect_single_device", _noting(_note_eager))
     _wrap(ProcessGroup, "abort", _noting(_note_abort))
     _wrap(ProcessGroup, "_start_coalescing", _starting_batch)
@@ -41,12 +40,13 @@ def install() -> None:
     _wrap(Work, "wait", _waiting)
     _wrap(Work, "is_completed", _polling)
     for name in ("get_future", "get_future_result", "boxed", "block_current_stream", "synchronize"):
-        if hasattr(Work, name):
-            _wrap(Work, name, _handing_over)
+        _wrap(Work, name, _handing_over)
 
 
 def _wrap(owner: type, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
-    original = getattr(owner, name)
+    original = getattr(owner, name, None)
+    if original is None:  # in this release of torch
+        return
     shim = make(original)
     # In a Python subclass, pybind11 takes the shim for an override, and calls it again for ever
     # unless the calling frame bears the method's name.
