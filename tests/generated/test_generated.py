@@ -7,6 +7,7 @@ from jobs import ROOT, Outcome, execute
 
 from generated import checking
 from generated.patterns import PATTERNS
+from generated.patterns.device import device_released_from_another_stream
 from generated.patterns.later import by_timer
 from generated.patterns.threads import all_receive_before_any_sends
 from generated.programs import Step, generate, sample
@@ -33,10 +34,18 @@ def test_the_sample_has_every_pattern_and_backend():
     assert {each.backend for each in programs} == {"gloo", "nccl", "nccl2"}
 
 
-def test_a_real_deadlock_is_stopped_and_traced_to_its_seed(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "pattern", "arguments"),
+    [
+        ("gloo", all_receive_before_any_sends, {}),
+        ("nccl2", device_released_from_another_stream, {"pair": [0, 1], "is_connected": False}),
+    ],
+    ids=["gloo", "nccl2"],
+)
+def test_a_real_deadlock_is_traced_to_its_seed(backend, pattern, arguments, tmp_path, monkeypatch):
     """Otherwise the sample might pass only because this launcher keeps anything from a proof."""
-    step = Step(all_receive_before_any_sends, {"later": by_timer, "seconds": 4}, True, True)
-    healthy, broken = (replace(generate(seed, "gloo"), size=2, steps=[step]) for seed in (1, 2))
+    step = Step(pattern, {"later": by_timer, "seconds": 4, **arguments}, True, True)
+    healthy, broken = (replace(generate(seed, backend), size=2, steps=[step]) for seed in (1, 2))
 
     def without_the_timer(program):
         source = source_of(program)

@@ -97,6 +97,7 @@ def device_released_from_another_stream(rank, size, later, pair, is_connected, s
             join()
         elif rank == answerer:
             dist.recv(question, asker, there)
+            synchronize()
             dist.send(question + 1, asker, back)
         synchronize()
     return answer
