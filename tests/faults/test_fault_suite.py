@@ -74,7 +74,7 @@ def test_correct_programs_stay_quiet_and_bit_identical(flags, plain_results, tmp
     assert job.status == 0, job.stderr
     alarms = {f["cause"] for f in job.report["findings"] if f["severity"] != "note"}
     assert alarms <= {"process.slow"}, job.stderr
-    assert all("outside torch.distributed" in gap["summary"] for gap in job.report["gaps"])
+    assert all("written in Python" in gap["summary"] for gap in job.report["gaps"])
     assert len(plain_results) > 40
     assert sorted(job.stdout.splitlines()) == plain_results
 

@@ -13,6 +13,7 @@ class Traits(NamedTuple):
     """The defaults are those of an unknown backend: whichever lets the least be proven."""
 
     is_known: bool = False
+    alias: str = ""  # the name by which a job may have asked for it
     # False where calls return at once and no data moves, so that no ranks need to agree.
     communicates: bool = True
     # Calls are queued on a device's streams: wait() orders a stream and does not mean completion,
@@ -34,6 +35,7 @@ class Traits(NamedTuple):
 _GLOO = Traits(is_known=True, runs_ahead=False, flight_recorder="gloo", has_known_arithmetic=True)
 _NCCL = Traits(
     is_known=True,
+    alias="nccl",
     ignores_tags=True,
     connects_lazily=True,
     flight_recorder="hook",

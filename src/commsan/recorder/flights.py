@@ -203,7 +203,11 @@ def completed(ticket: Ticket) -> None:
         if flight.ticket[0] > ticket[0] and not is_message:
             continue
         flight.others_completed = True
+        is_earlier, communicator = flight.ticket[0] < ticket[0], ticket[1].communicator
         if flight.is_dropped and not session.options.strict:
+            _ground(flight)
+        elif is_earlier and communicator and communicator == flight.ticket[1].communicator:
+            _check(flight)
             _ground(flight)
         elif flight.fields["kind"] == "send":
             if flight.is_answered_by(ticket):

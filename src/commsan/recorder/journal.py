@@ -31,13 +31,16 @@ class Lane:
 class Signature:
     """Everything about a call but its place and its stack. `fields` are written as they are."""
 
-    __slots__ = ("fields", "id", "is_root", "lane", "may_be_captured", "segment", "traits")
+    __slots__ = (
+        "communicator", "fields", "id", "is_root", "lane", "may_be_captured", "segment", "traits",
+    )  # fmt: skip
 
     def __init__(self, fields: dict[str, Any], lane: Lane | None) -> None:
         self.fields = fields
         self.lane = lane
         self.traits = traits_of(fields.get("backend", ""))
         self.is_root = self.may_be_captured = False
+        self.communicator = ""  # on NCCL, the calls that have the same one run in order
         self.id = 0
         self.segment: object = None
 

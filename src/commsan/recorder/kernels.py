@@ -137,7 +137,7 @@ def _record(
             info.signatures.clear()
         fields = operator.fields(args, info, reduce_op, is_batched)
         signature = info.signatures[key] = _new_signature(journal, group, info, fields)
-        call.connection = connections.begin(journal, info, fields, stack)
+        call.connection = connections.begin(journal, info, signature, stack)
     if signature.may_be_captured and torch._C._cuda_isCurrentStreamCapturing():
         session.unseen(GRAPH_REPLAYS)
         session.uncounted(signature.fields["group"])
@@ -161,7 +161,8 @@ def _new_signature(
         groups.announce(group, journal, fields["device"])  # a mesh may have described it since
     signature = journal.signature(**fields)
     signature.is_root = fields.get("peer") == info.own_rank
-    is_on_cuda = fields["device"] == "cuda" or signature.traits.connects_lazily
+    signature.communicator = connections.communicator_of(info, fields)
+    is_on_cuda = fields["device"] == "cuda" or bool(signature.communicator)
     signature.may_be_captured = is_on_cuda and hasattr(torch._C, "_cuda_isCurrentStreamCapturing")
     return signature
 

@@ -95,8 +95,10 @@ def _wrap(
             after(arguments, result)
         return result
 
-    for module in (c10d, dist):
-        if getattr(module, name, None) is original:
+    # Parts of torch, such as DeviceMesh, have already imported it by name.
+    for module_name, module in list(sys.modules.items()):
+        is_torchs = module_name.startswith("torch.distributed")
+        if is_torchs and getattr(module, "__dict__", {}).get(name) is original:
             setattr(module, name, wrapper)
 
 

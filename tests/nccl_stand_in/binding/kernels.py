@@ -106,13 +106,19 @@ def _ending_batch(original: Any) -> Callable[..., Any]:
 def _kernel(name: str, key: str) -> Callable[..., Any]:
     overload = getattr(torch.ops.c10d, name).default
     original = torch.library.get_kernel(overload, key)
+    cuda = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(key.replace("CPU", "CUDA")))
     names = [argument.name for argument in overload._schema.arguments]
     group_at, returns = names.index("process_group"), len(overload._schema.returns)
 
     def kernel(keyset: torch._C.DispatchKeySet, *args: Any) -> Any:
-        backend = backend_of(ProcessGroup.unbox(args[group_at]))
+        group = ProcessGroup.unbox(args[group_at])
+        backend = backend_of(group)
         if backend is None:
             reads.settle(args)
+            # call_boxed keeps the GIL, which Gloo's threads may want while they hold the lock of
+            # its queue. torch's CUDA kernel reaches the same backend, and this call lets it go.
+            if _has_one_backend(group):
+                return overload._handle.redispatch_boxed(cuda, *args)
             return original.call_boxed(keyset, *args)
         if name in _REFUSED:
             who = "Backend nccl2" if backend.name() == "nccl2" else "ProcessGroupNCCL"
@@ -137,6 +143,12 @@ def _kernel(name: str, key: str) -> Callable[..., Any]:
         return Work.boxed(work) if returns == 1 else (args[0], Work.boxed(work))
 
     return kernel
+
+
+def _has_one_backend(group: ProcessGroup) -> bool:
+    cpu, cuda = torch.device("cpu"), torch.device("cuda")
+    has_both = cpu in group._device_types and cuda in group._device_types
+    return has_both and group._get_backend(cpu) is group._get_backend(cuda)
 
 
 def _arguments(

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct, group_name, operation
 from commsan.analysis.hangs.graph import Meeting, WaitGraph
-from commsan.analysis.hangs.wording import SHOWN, hang
+from commsan.analysis.hangs.wording import MESSAGE_FIX, SHOWN, hang
 from commsan.model.finding import Certainty, Finding, Side, Site
 from commsan.model.frames import sites_of
 from commsan.model.lanes import CONNECT
@@ -18,7 +18,6 @@ _LEFT_FIX = (
     "Make every rank run the same number of steps and reach the same calls: even out the data "
     "(drop_last, or DDP's join()), and agree on an early exit with an all_reduce."
 )
-_MESSAGE_FIX = "Give every send one receive, under the same condition on both ranks."
 _CONNECT_FIX = (
     "On NCCL a group's first call needs every member, even a batch among a few of them. Call "
     "barrier() on the group first, or pass device_id to init_process_group."
@@ -151,7 +150,7 @@ def _fix(ranks: Sequence[int], states: Sequence[RankState], first: Meeting) -> l
     if first.op.awaits_all and first.op.members and set(first.op.members).isdisjoint(ranks):
         return [_SPLIT_FIX]
     if all(state.status == "exited" for state in states):
-        return [_MESSAGE_FIX if first.op.is_p2p else _LEFT_FIX]
+        return [MESSAGE_FIX if first.op.is_p2p else _LEFT_FIX]
     if any(state.stack for state in states):
         return [
             f"Find what holds {who} at the line shown. If that work is meant to take so long, "

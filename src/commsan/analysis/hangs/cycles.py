@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from commsan.analysis.describe import distinct, group_name, operation
 from commsan.analysis.hangs.graph import Meeting, WaitGraph
-from commsan.analysis.hangs.wording import hang
+from commsan.analysis.hangs.wording import MESSAGE_FIX, hang
 from commsan.model.finding import Certainty, Finding
 from commsan.model.ops import CREATIONS, Channel, Op
 from commsan.model.ranks import name_ranks
@@ -185,7 +185,7 @@ def _finding(
         owed = "sending to" if theirs.op.kind == "recv" else "receiving from"
         summary = f"{name_ranks(here)} went on to {operation(mine.op)} without {owed} "
         summary += f"{name_ranks(theirs.waiters)}"
-        fix = "Give every send one receive, under the same condition on both ranks."
+        fix = MESSAGE_FIX
         meetings = [theirs, *(m for m in meetings if m is not theirs)]
     else:
         summary = f"{_waits(graph, here, mine)} while {_waits(graph, set(theirs.waiters), theirs)}"
@@ -193,7 +193,7 @@ def _finding(
             summary += f", in a cycle of {len(meetings):,} waits"
         fix = _EXCHANGE_FIX if all(m.op.is_p2p for m in meetings) else _ORDER_FIX
         if cause == "group.creation-mismatch":
-            fix = "Call new_group on every rank, members or not, and in the same order."
+            fix = "Make the same groups or meshes on every rank, members or not, in the same order."
     return hang(
         graph, meetings, culprits, cause=cause, certainty=certainty, summary=summary, fix=[fix]
     )

@@ -11,6 +11,7 @@ from commsan.model.lanes import BATCH_TAG
 from commsan.model.ops import Op
 
 SHOWN = 4
+MESSAGE_FIX = "Give every send one receive, under the same condition on both ranks."
 HALF_BATCHED = (
     "Only one end uses batch_isend_irecv. Batch both or neither: without device_id in "
     "init_process_group, batched and plain messages travel in different communicators."

@@ -34,7 +34,7 @@ def _binding(cohort: Cohort, limits: Limits) -> list[Finding]:
     findings = []
     for wanted, (source, fix) in asked.items():
         busy = {key: names for key, names in serving.items() if any(map(_communicates, names))}
-        others = {k: n for k, n in busy.items() if not any(wanted in b.split(":") for b in n)}
+        others = {k: n for k, n in busy.items() if not any(_is(b, wanted) for b in n)}
         if not others:
             continue
         bound = " and ".join(sorted(set().union(*others.values())))
@@ -105,6 +105,10 @@ def _portability(cohort: Cohort) -> list[Finding]:
                 cause = "backend.unsupported"
                 return [*findings, _finding(cohort, cause, "warning", summary, fix, ops)]
     return findings
+
+
+def _is(backend: str, wanted: str) -> bool:
+    return wanted in (*backend.split(":"), traits_of(backend).alias)
 
 
 def _communicates(backend: str) -> bool:

@@ -1,7 +1,7 @@
 """What holds a rank's device, on NCCL, where the host has long since moved on."""
 
 import re
-from collections.abc import Mapping
+from itertools import dropwhile
 from typing import NamedTuple
 
 from commsan.analysis.recordings.cohort import Cohort, main_stack
@@ -36,11 +36,12 @@ def stuck_on_device(cohort: Cohort, summary: RankSummary) -> OnDevice:
     host_is_in_call = any(traits_of(op.backend).runs_ahead for op in awaited)
     host_is_blocked = host_is_in_call or summary.is_leaving or _is_synchronising(summary)
     busy = {g for g in summary.device_busy if host_is_blocked or _counters_are_exact(summary, g)}
-    ops = [
-        op for op in summary.recent if op.group in busy and _is_crossed(op, summary, cohort.ranks)
-    ]
+    crossed = [op for op in summary.recent if op.group in busy and _is_crossed(op, summary, cohort)]
+    ops = [op for op in crossed if op.kind == "recv"]
     for lane in lanes:
         ops += _first_unmet(cohort, summary, lane, lane.key[0] in busy)
+    # Sends that cross finish if they are small, so they are suspects only if nothing else is.
+    ops = ops or crossed[-1:]
     if not ops and host_is_blocked and not host_is_in_call:
         # Nothing else holds the device, so a send that might have finished unreceived has not.
         ops = [op for lane in lanes for op in _unreceived(cohort, lane)]
@@ -60,7 +61,7 @@ def stuck_on_device(cohort: Cohort, summary: RankSummary) -> OnDevice:
 
 def _is_synchronising(summary: RankSummary) -> bool:
     """A line that only reads a tensor may go on to do anything, so it must be innermost."""
-    stack = main_stack(summary)
+    stack = tuple(dropwhile(lambda frame: frame.file.startswith("<"), main_stack(summary)))
     if not stack:
         return False
     is_reading = stack[0].file.endswith("/torch/_tensor_str.py") or _READS.search(stack[0].code)
@@ -113,20 +114,21 @@ def _lacks_a_partner(cohort: Cohort, op: Op) -> bool:
     return (op.kind in SYNCHRONISING or is_root) and cohort.is_group_heard(op.group)
 
 
-def _is_crossed(receive: Op, summary: RankSummary, peers: Mapping[int, RankSummary]) -> bool:
-    """Tell whether both ends receive first. Unbatched, two ranks' messages share one stream."""
-    peer = peers.get(-1 if receive.peer is None else receive.peer)
-    if peer is None or receive.kind != "recv" or receive.group not in peer.device_busy:
+def _is_crossed(first: Op, summary: RankSummary, cohort: Cohort) -> bool:
+    """Tell whether both ends receive first, or send first. Unbatched, they share one stream."""
+    peer = cohort.ranks.get(-1 if first.peer is None else first.peer)
+    if peer is None or not first.is_p2p or first.group not in peer.device_busy:
         return False
+    opposite = "send" if first.kind == "recv" else "recv"
 
     def unbatched(ops: tuple[Op, ...], kind: str, other: int) -> list[Op]:
-        wanted = (receive.group, kind, other, None)
+        wanted = (first.group, kind, other, None)
         return [op for op in ops if (op.group, op.kind, op.peer, op.batch) == wanted]
 
-    sends = unbatched(summary.recent, "send", peer.rank)
-    later = {op.seq for op in sends if op.index > receive.index and receive.batch is None}
+    own = unbatched(summary.recent, opposite, peer.rank)
+    later = {op.seq for op in own if op.index > first.index and first.batch is None}
     return any(
-        answer.seq == receive.seq and blocker.seq in later and blocker.index < answer.index
-        for answer in unbatched(peer.recent, "send", summary.rank)
-        for blocker in unbatched(peer.recent, "recv", summary.rank)
+        answer.seq == first.seq and blocker.seq in later and blocker.index < answer.index
+        for answer in unbatched(peer.recent, opposite, summary.rank)
+        for blocker in unbatched(peer.recent, first.kind, summary.rank)
     )

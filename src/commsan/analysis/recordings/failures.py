@@ -49,14 +49,22 @@ def signalled_alone(cohort: Cohort, world: World, hangs: Sequence[Finding]) -> l
     ended = [(s, s.ending) for s in absent if s and s.ending and s.ending.how == "terminated"]
     if not ended or len(ended) < len(absent) or len(summaries) < cohort.size:
         return []
+    # On NCCL nobody notices the loss, so the others go on waiting long after it.
+    just_before_ns = min(ending.time_ns for _, ending in ended) - _SUDDEN_S * 1e9
+
+    def waited_before(summary: RankSummary) -> bool:
+        began = next((op.time_ns or 0 for op in summary.recent[-1:]), 0)
+        has_waited = summary.stopped_for or summary.waited_s > _SUDDEN_S
+        return bool(has_waited) and (not cohort.runs_ahead or began < just_before_ns)
+
     has_other_reason = any(node.signal for node in cohort.nodes.values()) or any(
-        s.stopped_for
-        or s.waited_s > _SUDDEN_S
+        waited_before(s)
         or (s.exit_code and not is_victim(s))
         or (s.failure and _TIMED_OUT.search(s.failure.message))
         for s in summaries
     )
-    if has_other_reason or not any(map(lost_its_peers, summaries)):
+    has_cost_the_job = any(s.stopped_for or lost_its_peers(s) for s in summaries)
+    if has_other_reason or not has_cost_the_job:
         return []
     failed = [(summary, None) for summary, _ in ended]
     what = "got SIGTERM before any rank had failed"

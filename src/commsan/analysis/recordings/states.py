@@ -89,6 +89,8 @@ def _status(cohort: Cohort, summary: RankSummary) -> Status:
 
 
 def _detail(summary: RankSummary) -> str:
+    if summary.ending and summary.ending.how == "terminated" and not summary.ending.in_teardown:
+        return "was ended by SIGTERM"
     if summary.is_stopped:
         return f"(pid {summary.pid}) is stopped, by a signal or a debugger"
     if summary.ending is None and not summary.is_fresh and summary.quiet_s > 5:

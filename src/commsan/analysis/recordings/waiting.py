@@ -5,10 +5,17 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from commsan.analysis.describe import hosts_of, operation, sites_for
+from commsan.analysis.describe import hosts_of, operation, place, sites_for
 from commsan.analysis.hangs import find_hangs, stuck_for_good
+from commsan.analysis.hangs.wording import MESSAGE_FIX
 from commsan.analysis.recordings.blocking import has_short_timeout
-from commsan.analysis.recordings.cohort import Cohort, has_caught_its_error, lost_its_peers
+from commsan.analysis.recordings.cohort import (
+    Cohort,
+    has_caught_its_error,
+    has_ended_well,
+    lost_its_peers,
+)
+from commsan.model.backends import traits_of
 from commsan.model.finding import Finding
 from commsan.model.frames import sites_of
 from commsan.model.ops import World
@@ -51,6 +58,8 @@ def review_waiting(
     is_stalled, is_past_limit = limits.is_stall(longest), limits.is_past_limit(longest)
     result = Waiting(is_stalled=is_stalled, is_past_limit=is_past_limit)
     if not blocked:
+        if has_ended_well(cohort):
+            return Waiting(_never_received(cohort, world))
         return _review_teardown(cohort, world, limits, stale)
     hangs = find_hangs(world, explained)
     if not hangs and is_stalled and not has_failed and not explained:
@@ -99,6 +108,34 @@ def _caught(cohort: Cohort, world: World, hang: Finding, waiting: list[RankSumma
         summary=f"a call failed, and {who} caught the error: {hang.summary}",
         fallout=(),
     )
+
+
+def _never_received(cohort: Cohort, world: World) -> list[Finding]:
+    """On NCCL a small send finishes without its receive, and the job can end as if all were well."""
+    sends = [
+        lane.last
+        for summary in cohort.ranks.values()
+        for lane in summary.lanes
+        if lane.last and lane.last.kind == "send" and traits_of(lane.backend).connects_lazily
+        if cohort.is_counted(lane.key[0]) and cohort.is_heard(lane.last.peer)
+        if cohort.is_unmet(summary.rank, lane)
+    ]
+    if not sends:
+        return []
+    first, ranks = sends[0], sorted({rank for op in sends for rank in (op.rank, op.peer or 0)})
+    finding = Finding(
+        cause="p2p.unmatched",
+        severity="warning",
+        certainty="likely",
+        summary=f"rank {first.peer} finished without receiving all that rank {first.rank} sent",
+        ranks=tuple(ranks),
+        hosts=hosts_of(world, ranks),
+        context=(place(world, first), "A larger message would have made the job hang."),
+        sites=sites_for([first]),
+        fix=(MESSAGE_FIX,),
+        attempt=world.attempt,
+    )
+    return [finding]
 
 
 def _review_teardown(cohort: Cohort, world: World, limits: Limits, stale: set[str]) -> Waiting:
