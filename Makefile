@@ -19,7 +19,7 @@ demo: .venv/installed
 		test $$? -eq 1
 
 test: .venv/installed .frameworks/megatron-0.12/installed
-	$(BIN)/pytest -n 2 --dist loadgroup -m 'not frameworks' $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadgroup -m 'not frameworks' $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

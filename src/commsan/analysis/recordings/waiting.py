@@ -111,7 +111,7 @@ def _caught(cohort: Cohort, world: World, hang: Finding, waiting: list[RankSumma
 
 
 def _never_received(cohort: Cohort, world: World) -> list[Finding]:
-    """On NCCL a small send finishes without its receive, and the job can end as if all were well."""
+    """On NCCL a small send finishes without its receive, so the job can still end well."""
     sends = [
         lane.last
         for summary in cohort.ranks.values()
