@@ -29,6 +29,10 @@ def raises_in_a_process(process):
     dist.all_reduce({0: torch.ones(2), 1: torch.ones(2)}[process])
 
 
+def raises_in_a_pool(process):
+    raises_in_a_process(process)
+
+
 def push_weights(process, generate=lambda: None, engine_dtype=torch.float32):
     """Processes 0 and 1 train. Process 2 is an engine, and shares a group with trainer 1."""
     is_trainer = process < 2
@@ -81,6 +85,8 @@ def main(scenario, process):
 
 if __name__ == "__main__":
     scenario, context = globals()[sys.argv[1]], multiprocessing.get_context("fork")
+    if scenario is raises_in_a_pool:
+        context.Pool(3).starmap(main, [(scenario, n) for n in range(3)], chunksize=1)
     ranks = [context.Process(target=main, args=(scenario, n)) for n in range(int(sys.argv[2]))]
     for process in ranks:
         process.start()

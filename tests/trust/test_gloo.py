@@ -151,6 +151,11 @@ def test_an_exception_in_a_multiprocessing_rank_is_the_cause(job):
     assert only_error(job, "process.exception", [2])["summary"] == "rank 2 raised KeyError: 2"
 
 
+@runs_processes("raises_in_a_pool", 3, "--stall-limit", "3")
+def test_so_is_one_that_a_pool_hands_to_its_parent(job):
+    assert only_error(job, "process.exception", [2])["summary"] == "rank 2 raised KeyError: 2"
+
+
 @runs_processes("engine_is_slow", 3)
 def test_a_group_across_worlds_is_no_cycle(job):
     assert_unharmed(job)

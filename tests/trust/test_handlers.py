@@ -19,6 +19,8 @@ AROUND = {
     "try:\n    pass\nexcept Exception:\n    pass\nelse:\n{}": "none",
     "with torch.no_grad(), model.no_sync():\n{}": "none",
     "match step:\n  case 1:\n{}": "none",
+    "try:\n{}\nexcept RuntimeError as error:\n    raise error": "none",
+    "try:\n{}\nexcept RuntimeError as error:\n    raise TimeoutError from error": "possible",
     "with self.context():\n{}": "possible",
     "try:\n{}\nexcept ERRORS:\n    pass": "possible",
     "try:\n{}\nexcept RuntimeError:\n    pass": "present",

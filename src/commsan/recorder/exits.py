@@ -12,6 +12,9 @@ from typing import Any
 from . import flights, stacks
 from .session import ENDINGS, contained, session, uncompiled
 
+# Their workers hand a task's exception to the parent, and live on while their peers wait.
+_POOLS = ("multiprocessing/pool.py", "concurrent/futures/process.py")
+
 
 def install() -> None:
     sys.exit = _Exit(sys.exit, "sys", is_final=False)
@@ -67,5 +70,7 @@ def _note_formatted() -> None:
     catcher = caught_at.tb_frame.f_code
     if catcher.co_filename.endswith("multiprocessing/process.py"):
         journal.event("raised", error=journal.describe(error))  # it prints it, and exits with 1
+    elif catcher.co_filename.endswith(_POOLS):
+        journal.event("task_failed", error=journal.describe(error))
     elif not catcher.co_filename.startswith(stacks.OUR_FOLDER):
         flights.note_logged(error, catcher)

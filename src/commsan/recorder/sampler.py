@@ -10,7 +10,7 @@ import torch
 
 from . import device, fingerprints, threads
 from .journal import Journal
-from .session import ENDINGS, contained, session
+from .session import ENDINGS, THREADS, contained, session
 
 _PERIOD_S = 0.25
 _IDLE_SHARE = 0.01
@@ -65,14 +65,21 @@ class Sampler:
                 if session.journal and not self._stopped:
                     self._look(session.journal)
 
-    @contained(ENDINGS)
     def note_surroundings(self, journal: Journal) -> None:
+        self._note_unseen()
+        self._note_uncaught(journal)
+
+    @contained(THREADS)  # so that no wait is sampled, or proven, without it
+    def _note_unseen(self) -> None:
         for module, traffic in _UNSEEN.items():
             if sys.modules.get(module):
                 session.unseen(traffic)
         rpc = getattr(torch._C, "_distributed_rpc", None)
         if rpc and rpc._is_current_rpc_agent_set():  # its native threads run the job's code
             session.unseen("torch.distributed.rpc")
+
+    @contained(ENDINGS)
+    def _note_uncaught(self, journal: Journal) -> None:
         error = getattr(sys, "last_value", None)  # set once an exception has reached the top
         if error is not None and error is not self._last_error and not hasattr(sys, "ps1"):
             self._last_error = error

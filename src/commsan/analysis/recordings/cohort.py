@@ -11,7 +11,7 @@ from commsan.analysis.recordings.numbering import attempt_numbers
 from commsan.model.backends import traits_of
 from commsan.model.frames import Frame
 from commsan.model.lanes import EVERY_GROUP, GRAPH_REPLAYS, owning_group
-from commsan.model.ops import Op
+from commsan.model.ops import Op, RankState, World
 from commsan.model.recording import ANY_TAG, Lane, LaneKey, NodeState, RankSummary
 from commsan.model.report import Group
 
@@ -91,6 +91,16 @@ class Cohort:
             members = self.groups[group].ranks if group in self.groups else (None,)
             self._heard[group] = all(map(self.is_heard, members))
         return self._heard[group]
+
+    def world(self, states: dict[int, RankState]) -> World:
+        return World(
+            source="recording",
+            size=self.size,
+            groups=self.groups,
+            ranks=states,
+            attempt=self.attempt,
+            unreadable=frozenset(rank for rank, summary in self.ranks.items() if summary.broken),
+        )
 
     def partner_lane(self, rank: int, key: LaneKey) -> Lane | None:
         group, direction, peer, tag = key

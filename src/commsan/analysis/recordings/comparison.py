@@ -164,13 +164,7 @@ def _world(cohort: Cohort, kept: dict[int, dict[int, Op]]) -> World:
         )
         for rank, ops in kept.items()
     }
-    return World(
-        source="recording",
-        size=cohort.size,
-        groups=cohort.groups,
-        ranks=states,
-        attempt=cohort.attempt,
-    )
+    return cohort.world(states)
 
 
 def sequences(cohort: Cohort) -> Iterator[tuple[tuple[LaneKey, int], Parties]]:

@@ -81,7 +81,7 @@ def handled_out_of_step(
         summary, state = cohort.ranks.get(rank), world.ranks.get(rank)
         if summary and state and summary.handling:
             places = [op.index for op in (*state.blocked_in, *summary.recent[-1:])]
-            places += [summary.position + 1] if summary.has_left else []
+            places.append(summary.position + 1)  # it has made no call since
             failures = filter(None, map(summary.handling.get, places))
             if own := next((f for f in failures if not f.from_peers), None):
                 handled[rank] = own

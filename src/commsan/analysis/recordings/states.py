@@ -22,14 +22,7 @@ def world_of(cohort: Cohort) -> World:
         for rank, summary in sorted(cohort.ranks.items())
         if not summary.broken
     }
-    return World(
-        source="recording",
-        size=cohort.size,
-        groups=cohort.groups,
-        ranks=states,
-        attempt=cohort.attempt,
-        unreadable=frozenset(cohort.ranks) - set(states),
-    )
+    return cohort.world(states)
 
 
 def _state(cohort: Cohort, summary: RankSummary) -> RankState:

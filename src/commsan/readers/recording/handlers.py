@@ -89,9 +89,10 @@ def _of_try(node: ast.Try, line: int) -> Iterator[Handler]:
     if _jumps_out(node.finalbody) and not _holds(node.finalbody, line):
         yield "present"
     for handler in node.handlers if _holds(node.body, line) else ():
-        if _jumps_out(handler.body) or not _fails(handler.body[-1]):
-            kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
-            yield from (_of_class(_name(kind)) if kind else "present" for kind in kinds)
+        kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
+        for kind in kinds:
+            takes_it = _of_class(_name(kind)) if kind else "present"
+            yield min(takes_it, _of_outcome(handler), key=_ORDER.index)
 
 
 def _of_class(name: str) -> Handler:
@@ -102,12 +103,21 @@ def _of_class(name: str) -> Handler:
     return "present" if name.startswith("Dist") else "possible"
 
 
-def _fails(statement: ast.stmt) -> bool:
-    """Tell whether a statement raises an error, or exits with a status other than 0."""
-    call = statement.exc if isinstance(statement, ast.Raise) else getattr(statement, "value", None)
-    if isinstance(call, ast.Call) and _name(call.func) in ("exit", "_exit", "SystemExit"):
-        return any(isinstance(status, ast.Constant) and status.value for status in call.args)
-    return isinstance(statement, ast.Raise) and (call is None or _name(call) != "SystemExit")
+def _of_outcome(handler: ast.ExceptHandler) -> Handler:
+    """Return whether the job goes on from a handler that has taken the error."""
+    last = handler.body[-1]
+    value = last.exc if isinstance(last, ast.Raise) else getattr(last, "value", None)
+    name = _name(value.func if isinstance(value, ast.Call) else value) if value else ""
+    if _jumps_out(handler.body):
+        return "present"
+    if name in ("exit", "_exit", "SystemExit"):
+        statuses = getattr(value, "args", ())
+        has_failed = any(isinstance(each, ast.Constant) and each.value for each in statuses)
+        return "none" if has_failed else "present"
+    if not isinstance(last, ast.Raise):
+        return "present"
+    # An error of another class may be one that a caller is waiting for.
+    return "none" if value is None or name == handler.name else "possible"
 
 
 def _jumps_out(block: Sequence[ast.stmt]) -> bool:

@@ -192,7 +192,7 @@ class History:
             self._handling[event["op"]] = self._failure(event["error"])
             if len(self._handling) > _KEPT_EVENTS:
                 del self._handling[next(iter(self._handling))]
-        elif name in ("left", "exiting", "raised"):
+        elif name in ("left", "exiting", "raised", "task_failed"):
             self._take_parting(event)
         elif name == "timeout_ignored":
             fields = {key: event[key] for key in ("group", "backend", "seconds")}
@@ -269,7 +269,7 @@ class History:
             facts["exit_frames"] = self.decoder.frames(event["stack"])
         if event["error"] and event["error"]["type"] != "SystemExit":
             failure = self._failure(event["error"])
-            if event["event"] == "left":  # the job may yet catch it
+            if event["event"] in ("left", "task_failed"):  # the job may yet catch it
                 self._handling[self._position + 1] = failure
             elif "failure" not in facts:
                 facts["failure"] = failure

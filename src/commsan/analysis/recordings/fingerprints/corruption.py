@@ -187,7 +187,12 @@ def _finding(cohort: Cohort, world: World, calls: list[Printed], count: int) -> 
         summary = f"{name_ranks(e.op.rank for e in odd)} disagree on the result of {message(op)}"
     ranks = tuple(sorted({each.op.rank for each in odd}))
     # Traffic that we do not see could shift the order, and a device's streams are the job's own.
-    is_sure = op.backend == "gloo" and not any(cohort.ranks[e.op.rank].unseen for e in calls)
+    traits = traits_of(op.backend)
+    is_sure = (
+        traits.has_known_arithmetic
+        and not traits.runs_ahead
+        and not any(cohort.ranks[e.op.rank].unseen for e in calls)
+    )
     others = [f"it is the first of {counted(count, 'such operation')}"] if count > 1 else []
     return Finding(
         cause="data.corrupted",
