@@ -5,6 +5,7 @@ Files in the working folder are its gates: a test opens one by creating it.
 """
 
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -160,6 +161,7 @@ def spawned(rank, scenario, size):
 
 def launch(scenario, size, ranks):
     """Fork the ranks, and as launchers do, end the rest once one has failed."""
+    gc.freeze()  # or each rank would copy and scan all of torch's objects as it ends
     pids = set()
     for rank in ranks:
         if not (pid := os.fork()):

@@ -5,6 +5,7 @@ python launch.py RANKS PORT SCRIPT [ARGUMENT...]
 With NCCL_STAND_IN=nccl or nccl2, the script runs on the stand-in for NCCL.
 """
 
+import gc
 import os
 import re
 import runpy
@@ -22,6 +23,7 @@ if os.environ.get("NCCL_STAND_IN"):
     import nccl_stand_in
 
     nccl_stand_in.install()
+gc.freeze()  # or each rank would copy and scan all of torch's objects as it ends
 running = set()
 for rank in range(int(size)):
     if not (pid := os.fork()):

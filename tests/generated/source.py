@@ -3,12 +3,20 @@
 import ast
 import functools
 import inspect
+import threading
 from pathlib import Path
 
 from generated import patterns
 
+_parsing = threading.Lock()  # ast.parse is not thread-safe in early releases of Python 3.11
+
 
 def source_of(program):
+    with _parsing:
+        return _source_of(program)
+
+
+def _source_of(program):
     constants = {"NAME": program.name, **program.constants}
     main = _main(program)
     imports, definitions = _library()

@@ -63,7 +63,8 @@ def _parse(file: str) -> ast.Module | None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return ast.parse(source) if source else None
-    except (SyntaxError, ValueError, RecursionError):  # the job's Python may be newer than ours
+    # The job's Python may be newer than ours, and 3.11's parser can fail beside another thread's.
+    except (SyntaxError, ValueError, RecursionError, SystemError):
         return None
 
 
