@@ -11,7 +11,7 @@ from typing import IO
 
 import zstandard
 
-from commsan.readers.inputs import open_sources
+from commsan.readers.inputs.sources import open_sources
 
 MEGABYTES = 200
 

@@ -15,15 +15,22 @@ from msgspec.structs import replace
 from commsan.model.digest import hash_of
 from commsan.model.frames import Frame
 from commsan.model.ops import Op, TensorMeta
-from commsan.model.recording import ANY_TAG, Lane, NodeState, RankSummary, RecordedGroup, Thread
+from commsan.model.recording import (
+    ANY_TAG,
+    Lane,
+    NodeState,
+    RankSummary,
+    RecordedGroup,
+    RecordedThread,
+)
 from commsan.readers.recording.lanes import Tally
-from commsan.supervisor.announcer import Announcer
-from commsan.supervisor.bench import Bench
-from commsan.supervisor.folder import RunFolder
-from commsan.supervisor.node import beat_period
+from commsan.supervisor.nodes.leader import Leader
+from commsan.supervisor.nodes.node import beat_period
+from commsan.supervisor.nodes.publisher import Publisher, abridged
+from commsan.supervisor.nodes.run_folder import RunFolder
+from commsan.supervisor.notifier import Notifier
 from commsan.supervisor.options import RunOptions
-from commsan.supervisor.publisher import Publisher, abridged
-from commsan.supervisor.spool import Spool
+from commsan.supervisor.ranks.spool import Spool
 
 TENSOR, STAGES, CALLS = 8, 8, 30_000
 BUFFER = (TensorMeta("bfloat16", (4096, 1, 8192)),)
@@ -106,7 +113,7 @@ def summary(rank: int, size: int, stalled: int | None) -> RankSummary:
         ),
         lanes=tuple(lanes.values()),
         recent=tuple(recent),
-        threads=(Thread(is_main=True, frames=LOADER if rank == stalled else STACK),),
+        threads=(RecordedThread(is_main=True, frames=LOADER if rank == stalled else STACK),),
         device_busy=busy,
         versions={"torch": "2.13.0"},
     )
@@ -132,7 +139,7 @@ def main() -> None:
         run, options = Path(out, "run"), RunOptions(out=Path(out))
         publisher = Publisher("node0", options, Spool(Path(out, "spool")), None, print)
         publisher.folder = RunFolder(run, "node0")
-        bench = Bench(options, publisher, Announcer(options))
+        bench = Leader(options, publisher, Notifier(options))
         rounds = []
         for beat, stalled in enumerate((None, None, culprit)):
             publisher.state = publish(run, size, stalled, beat)

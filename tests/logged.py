@@ -2,8 +2,8 @@
 
 import io
 
-from commsan.analysis.logs import explain_logs
-from commsan.readers.logs import LogReader
+from commsan.analysis.logs.report import explain_logs
+from commsan.readers.logs.reader import LogReader
 from commsan.readers.source import HEAD_BYTES, Source
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 1 has a total"

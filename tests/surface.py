@@ -5,8 +5,8 @@ import inspect
 import click
 
 import commsan
-from commsan.cli import COMMANDS, main
-from commsan.knowledge.causes import CAUSES
+from commsan.cli.group import COMMANDS, main
+from commsan.knowledge.causes.catalogue import CAUSES
 
 
 def public_surface():

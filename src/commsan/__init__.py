@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from commsan.model.report import Report
     from commsan.readers.report import load_report
     from commsan.recorder.attach import attach
-    from commsan.recorder.flight_config import FlightRecorderConfig
-    from commsan.render import render_report
+    from commsan.recorder.flight_recorder import FlightRecorderConfig
+    from commsan.render.formats import render_report
 
 __version__ = "0.1.0"
 
@@ -39,7 +39,7 @@ __all__ = [
 # Loaded on first use: a job that only calls attach() must not import our dependencies.
 _MODULES = {
     "Finding": "model.finding",
-    "FlightRecorderConfig": "recorder.flight_config",
+    "FlightRecorderConfig": "recorder.flight_recorder",
     "InputError": "model.errors",
     "Report": "model.report",
     "attach": "recorder.attach",
@@ -48,7 +48,7 @@ _MODULES = {
     "diagnose": "api.diagnose",
     "load_report": "readers.report",
     "probe": "api.probe",
-    "render_report": "render",
+    "render_report": "render.formats",
     "run": "api.run",
     "snapshot": "api.snapshot",
 }

@@ -8,7 +8,7 @@ from importlib import metadata
 import pytest
 from msgspec.structs import replace
 
-from commsan.analysis.settings import review_jobs
+from commsan.analysis.settings.review import review_jobs
 from commsan.model.config import Setting
 from commsan.readers.host import read_host
 

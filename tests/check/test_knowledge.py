@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from commsan.analysis.settings import review_settings
-from commsan.knowledge.known_bugs import ENTRIES, advice_for
+from commsan.analysis.settings.review import review_settings
+from commsan.knowledge.known_bugs.catalogue import ENTRIES, advice_for
 from commsan.knowledge.variables import known_variables
 from commsan.knowledge.versions import versions_of
 from commsan.model.config import JobConfig, Setting

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from commsan.readers.scripts import read_script
+from commsan.readers.scripts.reader import read_script
 
 SCRIPTS = {
     "override": "export NCCL_IB_TIMEOUT=99\nexport NCCL_IB_TIMEOUT=22\ntorchrun x.py",

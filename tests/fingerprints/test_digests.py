@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from commsan.model.ops import Op
-from commsan.readers.recording.fingerprints import FingerprintLog
+from commsan.readers.recording.fingerprints.log import FingerprintLog
 
 
 class OneSignature:

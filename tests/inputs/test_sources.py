@@ -17,7 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from commsan import InputError, Report, render_report
-from commsan.readers.inputs import limits, open_sources
+from commsan.readers.inputs import limits
+from commsan.readers.inputs.sources import open_sources
 from commsan.readers.inputs.streams import ChunkStream
 from commsan.readers.source import HEAD_BYTES, Unreadable
 
@@ -281,7 +282,7 @@ def test_progress_counts_stored_bytes_up_to_the_total():
 def test_stdin_and_process_substitution():
     write({"t": gzip.compress(tar({"a": LOG})), "z": zipped({"b": b"zip"})})
     script = (
-        "import sys; from commsan.readers.inputs import open_sources\n"
+        "import sys; from commsan.readers.inputs.sources import open_sources\n"
         "for s in open_sources(sys.argv[1:], []): print(s.name[-2:], len(s.stream.read()))"
     )
     command = ["bash", "-c", 'cat t | "$0" -c "$1" - <(cat z) -', sys.executable, script]

@@ -6,8 +6,8 @@ from string import Formatter
 import pytest
 from logged import read, report
 
-from commsan.knowledge.causes import CAUSES
-from commsan.knowledge.signatures import SIGNATURES
+from commsan.knowledge.causes.catalogue import CAUSES
+from commsan.knowledge.signatures.catalogue import SIGNATURES
 from commsan.knowledge.signatures.exits import ENDINGS
 from commsan.knowledge.signatures.fallbacks import EXCEPTION, UNFINISHED_TRACEBACK
 from commsan.readers.logs.reader import catalogue

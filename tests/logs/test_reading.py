@@ -22,9 +22,9 @@ from logged import (
     verdict,
 )
 
-from commsan.knowledge.signatures import SIGNATURES
-from commsan.readers.logs import LogReader
+from commsan.knowledge.signatures.catalogue import SIGNATURES
 from commsan.readers.logs import text as text_module
+from commsan.readers.logs.reader import LogReader
 from commsan.readers.source import Source, Unreadable
 
 QUICK = settings(derandomize=True, deadline=None, database=None, max_examples=150)

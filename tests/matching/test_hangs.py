@@ -1,6 +1,6 @@
 from simulated_jobs import Job, call, recv, send
 
-from commsan.analysis.hangs import find_hangs, hang_fallout
+from commsan.analysis.hangs.search import find_hangs, hang_fallout
 from commsan.model.frames import Frame
 from commsan.model.ops import ANY_SOURCE
 

@@ -1,8 +1,8 @@
 import pytest
 from simulated_jobs import Job, call, recv, send, tensors
 
-from commsan.analysis.matching import find_mismatches
-from commsan.analysis.picture import picture
+from commsan.analysis.matching.faults import find_mismatches
+from commsan.analysis.overview import overview
 from commsan.model.frames import Frame
 
 
@@ -155,6 +155,6 @@ def test_the_first_place_where_paths_part_is_shown():
 def test_the_timeline_marks_the_first_mismatch():
     usual = [call("all_reduce")] * 30
     world = Job([usual, [*usual[:20], call("barrier"), *usual[21:]], usual]).recording()
-    report = picture(world, find_mismatches(world))
+    report = overview(world, find_mismatches(world))
     assert {(c.rank, c.seq) for c in report.timeline if c.mismatched} == {(0, 21), (1, 21), (2, 21)}
     assert [each.ranks for each in report.ranks if each.role == "culprit"] == [(1,)]

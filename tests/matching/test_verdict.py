@@ -1,6 +1,6 @@
 import pytest
 
-from commsan.analysis.verdict import join
+from commsan.analysis.verdict.merge import merge_reports
 from commsan.model.finding import Evidence, Fallout, Finding
 from commsan.model.report import RankSet, Report
 
@@ -11,7 +11,7 @@ def error(cause, *ranks, **fields):
 
 
 def joined(*parts):
-    return join([Report(findings=tuple(part)) for part in parts]).findings
+    return merge_reports([Report(findings=tuple(part)) for part in parts]).findings
 
 
 WAITERS = Fallout(summary="wait for rank 43 in all_reduce #8", ranks=(0, 1))
@@ -78,7 +78,7 @@ def test_one_parts_errors_keep_their_order_before_its_warnings():
 def test_roles_follow_the_final_root_cause_and_hosts_come_from_any_part():
     dumps = Report(findings=(HANG,), ranks=(RankSet(ranks=(0, 43), role="waiting"),))
     logs = Report(ranks=(RankSet(ranks=(0, 43), host="node5", role="unknown"),))
-    report = join([dumps, logs])
+    report = merge_reports([dumps, logs])
     assert [(each.ranks, each.role) for each in report.ranks] == [
         ((0,), "waiting"),
         ((43,), "culprit"),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from netns import Cluster
 from supervised import PROGRAM, eventually, forked, verdict
 
-from commsan.analysis.recordings.cohort import cohorts
+from commsan.analysis.recordings.worlds import recorded_worlds
 from commsan.model.recording import NodeState, RankSummary
 from commsan.readers.recording import stored
 
@@ -34,7 +34,9 @@ def test_attempts_are_whole_whichever_nodes_took_part(guests, random):
         for node, own in ranks.items()
     ]
 
-    found = [(c.attempt, {r: node.node for r, node in c.nodes.items()}) for c in cohorts(states)]
+    found = [
+        (c.attempt, {r: node.node for r, node in c.nodes.items()}) for c in recorded_worlds(states)
+    ]
 
     assert found == expected
 

@@ -5,7 +5,7 @@ import runpy
 import pytest
 from jobs import ROOT
 
-from commsan.supervisor.node import beat_period, rest_after
+from commsan.supervisor.nodes.node import beat_period, rest_after
 
 
 def test_one_stalled_rank_in_a_thousand_is_named(monkeypatch, capsys):

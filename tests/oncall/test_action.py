@@ -1,7 +1,7 @@
 import pytest
 
 from commsan import Finding, Report
-from commsan.analysis.action import with_action
+from commsan.analysis.verdict.action import with_action
 from commsan.model.finding import Evidence
 from commsan.model.report import RankSet
 

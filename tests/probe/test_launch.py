@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from commsan.model.probe import Launch, Stranded
-from commsan.probes.launch import expand_hosts, read_launch
-from commsan.probes.member import vllm_handle_bytes
+from commsan.collect.fabric.launch import expand_hosts, read_launch
+from commsan.collect.fabric.member import vllm_handle_bytes
+from commsan.model.probe import Launch, RendezvousError
 
 SRUN = {"SLURM_PROCID": "9", "SLURM_NTASKS": "16", "SLURM_LOCALID": "1"}
 MPIRUN = {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4"}
@@ -44,7 +44,7 @@ def test_no_launcher_is_a_job_of_one(env):
     ],
 )
 def test_a_bad_environment_is_named(env, complaint):
-    with pytest.raises(Stranded, match=complaint):
+    with pytest.raises(RendezvousError, match=complaint):
         read_launch(env)
 
 

@@ -9,28 +9,28 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from probe_jobs import statuses, verdicts
 
-from commsan.analysis.probe import explain_survey, with_probe_action
 from commsan.analysis.probe.plan import plan, tournament
 from commsan.analysis.probe.rendezvous import explain_stranding
+from commsan.analysis.probe.report import explain_survey, with_probe_action
 from commsan.model.probe import (
     Check,
     Device,
-    Failure,
     Launch,
     Listener,
     Member,
     Outcome,
+    ProbeFailure,
+    ProbeResults,
+    RendezvousError,
     Sharing,
-    Stranded,
-    Survey,
+    StepResult,
     Timing,
     Transfer,
-    Trial,
 )
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 SOUND = Transfer(20, 40)
-HANG = Failure("timeout", "connecting")
+HANG = ProbeFailure("timeout", "connecting")
 
 
 def simulate(nodes, gpus, link=None, member=None, outcome=None, listens=None, rounds=15):
@@ -53,7 +53,7 @@ def simulate(nodes, gpus, link=None, member=None, outcome=None, listens=None, ro
         for rank in range(nodes * gpus)
         for node in [rank // gpus]
     ]
-    survey = Survey(
+    survey = ProbeResults(
         launch=Launch(world_size=nodes * gpus),
         backend="nccl",
         timeout_s=60,
@@ -66,7 +66,9 @@ def simulate(nodes, gpus, link=None, member=None, outcome=None, listens=None, ro
         if step.test == "pair":
             result = (link and link(rank, sum(team) - rank)) or SOUND
             return (
-                Outcome(rank, (), result) if type(result) is Failure else Outcome(rank, (result,))
+                Outcome(rank, (), result)
+                if type(result) is ProbeFailure
+                else Outcome(rank, (result,))
             )
         address = (listens and listens(rank)) or f"10.1.{rank // gpus}.1"
         readings = {
@@ -84,7 +86,8 @@ def simulate(nodes, gpus, link=None, member=None, outcome=None, listens=None, ro
         busy = [rank for team in step.teams for rank in team]
         assert len(busy) == len(set(busy))
         survey.trials += [
-            Trial(step.test, tuple(run(step, team, rank) for rank in team)) for team in step.teams
+            StepResult(step.test, tuple(run(step, team, rank) for rank in team))
+            for team in step.teams
         ]
     return with_probe_action(explain_survey(survey))
 
@@ -135,7 +138,7 @@ def test_passing_noise_is_not_a_slow_link(nodes, gpus, seed):
 
 
 def test_one_bad_adapter_is_laid_to_its_rank():
-    error = Failure("error", "sending", "NET/IB: Got completion from peer with status=12")
+    error = ProbeFailure("error", "sending", "NET/IB: Got completion from peer with status=12")
     report = simulate(4, 8, across(8, [13], error))
     assert verdicts(report) == [("error", "network.rdma", (13,))]
 
@@ -162,7 +165,9 @@ def test_a_routed_fabric_that_is_down_may_or_may_not_be_the_wrong_one():
 
 
 def test_a_link_that_drops_only_large_messages():
-    found = simulate(3, 1, across(1, [2], Failure("timeout", "sending 65,536 bytes"))).root_cause
+    found = simulate(
+        3, 1, across(1, [2], ProbeFailure("timeout", "sending 65,536 bytes"))
+    ).root_cause
     assert found.hosts == ("n2",)
     assert "MTU" in found.fix[0]
 
@@ -199,7 +204,7 @@ def test_untested_pairs_are_a_gap():
 
 def test_a_lost_rank_is_blamed_and_not_its_partner():
     def outcome(test, rank):
-        return Outcome(rank, (), Failure("lost")) if (test, rank) == ("pair", 2) else None
+        return Outcome(rank, (), ProbeFailure("lost")) if (test, rank) == ("pair", 2) else None
 
     report = simulate(4, 1, across(1, [2], HANG), outcome=outcome)
     assert verdicts(report) == [("error", "peer.lost", (2,))]
@@ -208,9 +213,9 @@ def test_a_lost_rank_is_blamed_and_not_its_partner():
 def test_the_rank_that_got_least_far_is_the_suspect_of_a_hang():
     def outcome(test, rank):
         if (test, rank) == ("collectives", 1):
-            return Outcome(rank, (), Failure("cancelled", "barrier"))
+            return Outcome(rank, (), ProbeFailure("cancelled", "barrier"))
         if test == "collectives":
-            return Outcome(rank, (Check("barrier"),), Failure("timeout", "all_reduce"))
+            return Outcome(rank, (Check("barrier"),), ProbeFailure("timeout", "all_reduce"))
         return None
 
     found = simulate(4, 1, outcome=outcome).root_cause
@@ -270,7 +275,7 @@ def test_unshareable_memory_is_an_error_only_for_those_who_share_it(versions, se
 
 
 def test_a_cpu_build_among_cuda_builds():
-    broken = Outcome(1, (), Failure("error", "opening the device", "AttributeError"))
+    broken = Outcome(1, (), ProbeFailure("error", "opening the device", "AttributeError"))
     report = simulate(
         3,
         1,
@@ -291,6 +296,6 @@ def test_working_ipc_with_a_handle_that_vllm_misreads():
 )
 def test_a_stranded_rank_reports_for_itself(reason, cause):
     launch = Launch(rank=3, world_size=4, master="head", port=29500)
-    found = explain_stranding(Stranded(reason), launch, "n3", 60).root_cause
+    found = explain_stranding(RendezvousError(reason), launch, "n3", 60).root_cause
     assert found.cause == cause
     assert "rank 3" in found.summary

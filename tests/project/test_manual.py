@@ -11,7 +11,7 @@ import click
 import pytest
 from jobs import ROOT, execute
 
-from commsan.cli import COMMANDS, main
+from commsan.cli.group import COMMANDS, main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)

@@ -15,7 +15,7 @@ from commsan.recorder import format
 from commsan.recorder.groups import runs_of
 from commsan.recorder.journal import Journal
 from commsan.recorder.stacks import Stack
-from commsan.supervisor.conclusion import judge_of
+from commsan.supervisor.final_report import judge_of
 
 QUICK = settings(derandomize=True, deadline=None, database=None, max_examples=25)
 SIZE = 3

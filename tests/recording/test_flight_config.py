@@ -7,7 +7,7 @@ import pytest
 from jobs import sanitize
 
 from commsan import FlightRecorderConfig
-from commsan.recorder.flight_config import VARIABLES
+from commsan.recorder.flight_recorder import VARIABLES
 
 NAMES = [name for names in VARIABLES.values() for name in names]
 

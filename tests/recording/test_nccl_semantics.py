@@ -10,7 +10,7 @@ from commsan.readers.recording.history import History
 from commsan.readers.recording.ring import RingReader
 from commsan.recorder.journal import Journal
 from commsan.recorder.stacks import Stack
-from commsan.supervisor.conclusion import judge_of
+from commsan.supervisor.final_report import judge_of
 
 TENSORS = [["float32", [4]]]
 

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 import commsan
 from commsan.cli import main
-from commsan.knowledge.causes import CAUSES
+from commsan.knowledge.causes.catalogue import CAUSES
 
 
 def explain(*arguments):

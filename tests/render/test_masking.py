@@ -12,12 +12,12 @@ from jobs import COMMSAN, ROOT, execute, sanitize
 from msgspec.structs import replace
 
 import commsan
-from commsan.knowledge import known_bugs
+from commsan.knowledge.known_bugs import catalogue
 from commsan.knowledge.variables import communication_settings
 from commsan.model.recording import NodeState
 from commsan.readers.recording import stored
-from commsan.render import FORMATS
-from commsan.supervisor.masker import OutputMasker
+from commsan.render.formats import FORMATS
+from commsan.supervisor.job.masker import OutputMasker
 
 URL = "https://store.example.com/x.tar?X-Amz-Signature=FAKE0"
 LOG = f"""\
@@ -110,9 +110,9 @@ def test_output_that_grows_or_loses_its_middle_is_masked_alike(step):
 
 
 def test_each_value_that_a_known_bug_depends_on_is_recorded():
-    examples = "\n".join(entry.example for entry in known_bugs.ENTRIES)
+    examples = "\n".join(entry.example for entry in catalogue.ENTRIES)
     assigned = dict.fromkeys(re.findall(r"\b([A-Z]+_\w+)=", examples), "1")
     hidden = [name for name, value in communication_settings(assigned).items() if value != "1"]
-    rules = re.findall(r"Var\(name='([^']+)', value='(?!\(\?s\))", repr(known_bugs.ENTRIES))
+    rules = re.findall(r"Var\(name='([^']+)', value='(?!\(\?s\))", repr(catalogue.ENTRIES))
     assert assigned and rules
     assert [name for name in hidden if any(re.fullmatch(rule, name) for rule in rules)] == []

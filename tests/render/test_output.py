@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sample_reports import MISMATCH, pipeline
 
 from commsan import render_report
-from commsan.render import FORMATS
+from commsan.render.formats import FORMATS
 
 PROGRAM = """
 import click, commsan

@@ -9,7 +9,7 @@ from commsan import render_report
 from commsan.model.finding import Gap
 from commsan.model.report import Report
 from commsan.model.strings import map_strings
-from commsan.render import FORMATS
+from commsan.render.formats import FORMATS
 from commsan.render.redaction import Redactor
 
 

@@ -3,7 +3,7 @@ from msgspec.structs import replace
 from sample_reports import MISMATCH, SEND, pipeline
 
 from commsan import InputError, render_report
-from commsan.analysis.suppressions import suppress
+from commsan.analysis.verdict.suppressions import suppress
 from commsan.model.suppression import Suppression
 from commsan.readers.config import load_suppressions
 

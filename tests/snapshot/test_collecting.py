@@ -17,7 +17,7 @@ from simulated_dumps import Recorder
 from simulated_jobs import Job, call
 
 from commsan import InputError, diagnose, snapshot
-from commsan.probes.snapshot import deadline, discovery, gpus, spy, watch
+from commsan.collect.snapshot import deadline, discovery, gpus, spy, watch
 
 pytestmark = pytest.mark.skipif(not spy.find_spy(), reason="needs py-spy")
 
@@ -44,8 +44,8 @@ Group     Comms     Nodes     Ranks     Ranks     Ranks    Status  Errors
 def short_watch(monkeypatch):
     monkeypatch.setattr(watch, "WATCH_S", 1.0)
     monkeypatch.setattr(watch, "_PAUSE_S", (0.15, 0.2))
-    monkeypatch.setattr("commsan.probes.snapshot.node._RAS_PAUSE_S", 0)
-    for module in ("watched", "standstill"):
+    monkeypatch.setattr("commsan.collect.snapshot.node._RAS_PAUSE_S", 0)
+    for module in ("activity", "hang_or_slow"):
         monkeypatch.setattr(f"commsan.analysis.inspections.{module}.STUCK_S", 0.1)
 
 
@@ -152,7 +152,7 @@ def test_a_pipe_that_nothing_reads_is_a_gap(tmp_path, start):
     ],
 )
 def test_nccl2_cannot_be_asked_for_a_dump(tmp_path, start, monkeypatch, torch, use_nccl2, says):
-    monkeypatch.setattr("commsan.probes.snapshot.node._versions", lambda _: {"torch": torch})
+    monkeypatch.setattr("commsan.collect.snapshot.node._versions", lambda _: {"torch": torch})
     pid = start("pipeless", "pipeless", TORCH_DIST_USE_NCCL2=use_nccl2, **PIPE)
     (gap,) = snapshot(tmp_path / "out", pid=pid).gaps
     assert says in gap.summary and "PIPE_FILE" not in gap.remedy
@@ -170,7 +170,7 @@ def test_ras_is_asked_twice_and_singles_out_a_rank(tmp_path, start):
 
 @pytest.mark.parametrize(("role", "version"), [("count", "2.28.9"), ("wait", "2.27.3")])
 def test_ras_is_spared_where_a_query_could_do_harm(tmp_path, start, monkeypatch, role, version):
-    monkeypatch.setattr("commsan.probes.snapshot.node._versions", lambda _: {"nccl": version})
+    monkeypatch.setattr("commsan.collect.snapshot.node._versions", lambda _: {"nccl": version})
     monkeypatch.setattr(watch, "WATCH_S", 30 if role == "count" else 0)
     (tmp_path / "ras").write_text(RAS)
     snapshot(tmp_path / "out", pid=start(role, role, NCCL_RAS_ADDR=f"localhost:{free_port()}"))

@@ -12,7 +12,7 @@ import pytest
 from jobs import COMMSAN, ENVIRONMENT, execute, marked_lines, torchrun
 
 from commsan import diagnose, snapshot
-from commsan.probes.snapshot.spy import find_spy
+from commsan.collect.snapshot.spy import find_spy
 
 pytestmark = pytest.mark.skipif(not find_spy(), reason="needs py-spy")
 
@@ -107,7 +107,7 @@ def test_a_stuck_loader_is_blamed_and_a_slow_job_is_left_alone(tmp_path):
 
 
 def test_ranks_and_settings_that_were_set_after_the_start_are_seen(tmp_path, monkeypatch):
-    monkeypatch.setattr("commsan.probes.snapshot.watch.WATCH_S", 0)
+    monkeypatch.setattr("commsan.collect.snapshot.watch.WATCH_S", 0)
     with running([sys.executable, "train.py"], tmp_path / "job", SPAWNING, 2) as job:
         report = snapshot(tmp_path / "out", pid=job.pid)
     assert report.scope.startswith("ranks 0-1 of 2 on ")

@@ -13,7 +13,7 @@ from simulated_jobs import Job, call
 
 from commsan import InputError, diagnose
 from commsan.model.frames import Frame
-from commsan.model.snapshot import Glance, RankProcess, Snapshot, Thread
+from commsan.model.snapshot import ProcessSample, RankProcess, SampledThread, Snapshot
 
 C10D = "/venv/site-packages/torch/distributed/distributed_c10d.py"
 AUTOGRAD = "/venv/site-packages/torch/autograd/graph.py"
@@ -40,7 +40,7 @@ KINDS = {
 def process(rank, kind, at, started, nccl):
     frames, place, wakeups, cpu, io = KINDS[kind]
     glances = tuple(
-        Glance(
+        ProcessSample(
             time_s=t,
             state="running" if cpu and kind != "compiles" else "sleeping",
             place=f"{frames[0].line}/{place * t}",
@@ -50,7 +50,7 @@ def process(rank, kind, at, started, nccl):
         )
         for t in range(at - 20, at + 1, 2)
     )
-    stacks = ((Thread(frames=frames, main=True),),) * 2
+    stacks = ((SampledThread(frames=frames, main=True),),) * 2
     return RankProcess(
         pid=started + rank,
         started_s=started,

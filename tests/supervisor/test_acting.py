@@ -59,7 +59,7 @@ def test_halt_stops_at_the_first_error_even_if_the_pager_is_broken(stage):
 
 
 def test_a_pager_that_hangs_is_ended_with_its_children(stage):
-    hasty = commsan_with("import commsan.supervisor.announcer as a; a.HOOK_DEADLINE_S = 1")
+    hasty = commsan_with("import commsan.supervisor.notifier as a; a.HOOK_DEADLINE_S = 1")
     stage.open("go")
     pager = "sh -c 'sleep 600 & sleep 600'"
     running = stage.start(forked("wrong_dtype"), "--on-finding", pager, commsan=hasty)

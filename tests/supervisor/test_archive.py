@@ -2,7 +2,7 @@
 
 from commsan.readers.recording import stored
 from commsan.recorder import format
-from commsan.supervisor.archive import FIRST_KEPT, LAST_KEPT, Archive
+from commsan.supervisor.ranks.archive import FIRST_KEPT, LAST_KEPT, Archive
 
 SLOT = bytes(range(format.SLOT.size))
 

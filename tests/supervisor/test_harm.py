@@ -109,9 +109,11 @@ sys.addaudithook(lambda name, a: name == "open" and "/stuck/" in str(a[0]) and t
     assert "--out did not answer" in outcome.stderr and "no error found" in outcome.stderr
 
 
-@pytest.mark.parametrize("broken", ["spool.Spool.drain", "node.Node._beat", "bench.Bench.close"])
+@pytest.mark.parametrize(
+    "broken", ["ranks.spool.Spool.drain", "nodes.node.Node._beat", "nodes.leader.Leader.close"]
+)
 def test_a_bug_of_ours_leaves_the_jobs_output_and_status(stage, broken):
-    module = f"commsan.supervisor.{broken.split('.')[0]}"
+    module = f"commsan.supervisor.{broken.rsplit('.', 2)[0]}"
     bug = f"import {module}\ncommsan.supervisor.{broken} = lambda *_: 1 / 0"
     running = stage.start(JOB, commsan=commsan_with(bug))
     if "close" not in broken:
@@ -175,7 +177,7 @@ def test_a_closed_pipe_still_ends_the_job_after_a_restart_of_the_relay(stage):
 def test_a_relay_that_cannot_be_restarted_is_named_and_does_not_hang_the_job(stage):
     lose_python = """
 import sys
-from commsan.supervisor.job import Job
+from commsan.supervisor.job.process import Job
 start = Job.__init__
 Job.__init__ = lambda *arguments: setattr(sys, "executable", "/bin/false") or start(*arguments)
 """

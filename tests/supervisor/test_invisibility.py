@@ -132,7 +132,7 @@ threading.Thread(target=take, daemon=True).start()
 def test_a_signal_to_the_group_just_before_the_job_starts_is_passed_on(stage):
     early = """
 import os, signal
-from commsan.supervisor.job import Job
+from commsan.supervisor.job.process import Job
 start = Job.__init__
 Job.__init__ = lambda *arguments: os.killpg(0, signal.SIGTERM) or start(*arguments)
 """

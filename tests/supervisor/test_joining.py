@@ -7,11 +7,11 @@ import pytest
 from msgspec.structs import replace
 
 from commsan.model.recording import NodeState, RankSummary
-from commsan.readers.inputs import open_sources
-from commsan.readers.recording import RecordingReader
-from commsan.supervisor.attempts import Attempts
-from commsan.supervisor.joining import Membership, join
-from commsan.supervisor.launcher import planned_address
+from commsan.readers.inputs.sources import open_sources
+from commsan.readers.recording.reader import RecordingReader
+from commsan.supervisor.job.rendezvous_watch import planned_address
+from commsan.supervisor.nodes.joining import Membership, join
+from commsan.supervisor.ranks.attempts import Attempts
 
 FIRST = Membership(address="10.0.0.1:29500", host="a")
 SECOND = replace(FIRST, host="b")

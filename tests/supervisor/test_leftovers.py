@@ -71,7 +71,7 @@ def test_the_supervisor_of_attach_ends_with_its_rank_after_a_bug_of_ours(stage):
     (stage.folder / "site" / "sitecustomize.py").write_text(
         "import sys\n"
         "if 'sidecar' in str(sys.orig_argv):\n"
-        "    from commsan.supervisor.spool import Spool\n"
+        "    from commsan.supervisor.ranks.spool import Spool\n"
         "    def fail(spool, done):\n"
         "        while not spool.has_writers: spool.drain()\n"
         "        open('failed', 'w').close(); 1 / 0\n"

@@ -58,7 +58,7 @@ def test_an_earlier_report_is_removed_and_this_one_goes_elsewhere(stage, earlier
             "the report.json there may be an earlier run's",
         ),
         (
-            "import commsan.supervisor.bench as b; b.Bench.close = lambda *_: 1 / 0",
+            "import commsan.supervisor.nodes.leader as b; b.Leader.close = lambda *_: 1 / 0",
             "one that is there may be an earlier run's",
         ),
     ],

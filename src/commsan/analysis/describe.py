@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from commsan.model.finding import Site
-from commsan.model.frames import telling_frames
+from commsan.model.frames import user_frames
 from commsan.model.lanes import BATCH_TAG, CONNECT, owning_group
 from commsan.model.ops import ANY_SOURCE, CREATIONS, Op, TensorMeta, World
 from commsan.model.ranks import name_ranks
@@ -108,7 +108,7 @@ def size(op: Op) -> str:
 
 
 def site_of(op: Op, label: str = "") -> Site | None:
-    frames = telling_frames(op.frames)
+    frames = user_frames(op.frames)
     return frames[0].site(op.rank, label) if frames else None
 
 
@@ -122,7 +122,7 @@ def distinct_sites(sites: Iterable[Site | None]) -> tuple[Site, ...]:
 
 def sites_for(ops: Sequence[Op]) -> tuple[Site, ...]:
     """Return the best line of each operation, and then the frameworks' lines below them."""
-    telling = [(op.rank, telling_frames(op.frames)) for op in ops]
+    telling = [(op.rank, user_frames(op.frames)) for op in ops]
     return distinct_sites(
         frame.site(rank)
         for depth in (slice(1), slice(1, None))

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from commsan.analysis.hangs import find_hangs, hang_fallout
 from commsan.analysis.hangs.graph import WaitGraph
-from commsan.analysis.inspections import with_inspections
-from commsan.analysis.matching import find_faults
-from commsan.analysis.matching.clashes import Clash
+from commsan.analysis.hangs.search import find_hangs, hang_fallout
+from commsan.analysis.inspections.report import with_inspections
+from commsan.analysis.matching.faults import find_faults
+from commsan.analysis.matching.mismatches import Clash
 from commsan.analysis.matching.wording import explain
-from commsan.analysis.picture import picture
+from commsan.analysis.overview import overview
 from commsan.model.finding import Finding
 from commsan.model.inspections import Inspections
 from commsan.model.ops import World
@@ -31,7 +31,7 @@ def explain_dumps(worlds: Sequence[World], inspected: Inspections | None) -> Rep
     current = [(world, found) for world, found in verdicts if world.attempt == -1]
     # A job that has both NCCL and Gloo dumps is drawn from those that show a fault.
     shown, _ = next(((world, found) for world, found in current if found), current[0])
-    report = picture(shown, [finding for _, found in verdicts for finding in found])
+    report = overview(shown, [finding for _, found in verdicts for finding in found])
     scope = f"{counted(sum(len(world.ranks) for world in worlds), 'dump')}, {report.scope}"
     return replace(report, scope=scope, versions=shown.versions)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from commsan.analysis.settings import in_order, review_jobs
 from commsan.analysis.settings.resources import host_stages
+from commsan.analysis.settings.review import in_order, review_jobs
 from commsan.analysis.settings.silencing import silenced
 from commsan.analysis.settings.spelling import nearest
 from commsan.api.paths import StrPath, names_of
@@ -17,11 +17,11 @@ from commsan.knowledge.versions import PACKAGES, package_name, release
 from commsan.model.config import Setting
 from commsan.model.errors import InputError
 from commsan.model.finding import Finding, Gap, Site
-from commsan.model.job import Job
+from commsan.model.launch import JobSpec
 from commsan.model.report import Report
 from commsan.model.words import counted
 from commsan.readers.host import read_host
-from commsan.readers.scripts import read_script
+from commsan.readers.scripts.reader import read_script
 
 
 def check(
@@ -55,7 +55,7 @@ def _assumed(assume: Mapping[str, str]) -> dict[str, Setting]:
     return {package_name(package): Setting(version) for package, version in assume.items()}
 
 
-def _with_versions(job: Job, versions: dict[str, Setting]) -> Job:
+def _with_versions(job: JobSpec, versions: dict[str, Setting]) -> JobSpec:
     return replace(job, config=replace(job.config, versions=job.config.versions | versions))
 
 

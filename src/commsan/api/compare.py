@@ -13,19 +13,20 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from commsan.analysis.curves import WHAT_TO_RECORD, compare_curves
-from commsan.analysis.curves.differences import setup_findings
-from commsan.analysis.curves.parting import Tolerance
+from commsan.analysis.compare.curves.differences import setup_findings
+from commsan.analysis.compare.curves.first_difference import Tolerance
+from commsan.analysis.compare.curves.report import WHAT_TO_RECORD, compare_curves
 from commsan.knowledge.masking import without_secrets
 from commsan.model.curves import TrainingRun
 from commsan.model.errors import InputError
 from commsan.model.finding import Gap
 from commsan.model.report import Report
-from commsan.readers.curves import CurveReader
 from commsan.readers.curves.lines import quote
-from commsan.readers.inputs import open_sources
+from commsan.readers.curves.reader import CurveReader
 from commsan.readers.inputs.files import STDIN, find_files, shown_name
-from commsan.readers.recording import Recorded, RecordingReader, stored
+from commsan.readers.inputs.sources import open_sources
+from commsan.readers.recording import stored
+from commsan.readers.recording.reader import Recorded, RecordingReader
 from commsan.readers.source import HEAD_BYTES, Source, Unreadable
 
 
@@ -131,9 +132,13 @@ def _compare_logged(a: _Run, b: _Run, tolerance: Tolerance) -> Report:
 
 def _compare_recorded(a: _Run, b: _Run, tolerance: Tolerance) -> Report:
     # Only recordings need so much loaded.
-    from commsan.analysis.divergence import Incomparable, compare_recordings, with_curves
-    from commsan.analysis.divergence.runs import RecordedRun, with_recorded_setup
-    from commsan.readers.recording.fingerprints import fingerprint_fetcher
+    from commsan.analysis.compare.recordings.report import (
+        Incomparable,
+        compare_recordings,
+        with_curves,
+    )
+    from commsan.analysis.compare.recordings.runs import RecordedRun, with_recorded_setup
+    from commsan.readers.recording.fingerprints.log import fingerprint_fetcher
 
     ours, theirs = (
         RecordedRun(run.name, recorded.nodes, fingerprint_fetcher(recorded.files))

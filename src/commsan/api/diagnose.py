@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from commsan.analysis.action import with_action
 from commsan.analysis.dumps import explain_dumps
-from commsan.analysis.inspections import explain_inspections, with_pods
-from commsan.analysis.logs import explain_logs
-from commsan.analysis.verdict import join
+from commsan.analysis.inspections.report import explain_inspections, with_pods
+from commsan.analysis.logs.report import explain_logs
+from commsan.analysis.verdict.action import with_action
+from commsan.analysis.verdict.merge import merge_reports
 from commsan.api.paths import StrPath, names_of
 from commsan.knowledge.masking import without_secrets
 from commsan.model.errors import InputError
 from commsan.model.finding import Gap
 from commsan.model.report import Report
-from commsan.readers.dumps import DumpReader
-from commsan.readers.inputs import open_sources
-from commsan.readers.inspections import InspectionReader
-from commsan.readers.logs import LogReader
-from commsan.readers.recording import Recorded, RecordingReader
+from commsan.readers.dumps.reader import DumpReader
+from commsan.readers.inputs.sources import open_sources
+from commsan.readers.inspections.reader import InspectionReader
+from commsan.readers.logs.reader import LogReader
+from commsan.readers.recording.reader import Recorded, RecordingReader
 from commsan.readers.source import Reader, Unreadable
 
 
@@ -51,14 +51,14 @@ def diagnose(
     ]
     if not parts:
         raise InputError(_nothing_readable(names, gaps))
-    report = join([*parts, Report(gaps=tuple(gaps))])
+    report = merge_reports([*parts, Report(gaps=tuple(gaps))])
     if inspected:
         report = with_pods(report, inspected)
     return without_secrets(with_action(replace(report, command="diagnose")))
 
 
 def _conclude(recorded: Recorded) -> Report:
-    from commsan.supervisor.conclusion import conclude  # only recordings need so much loaded
+    from commsan.supervisor.final_report import conclude  # only recordings need so much loaded
 
     return conclude(recorded)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from commsan.analysis.summary import summarise
+from commsan.analysis.verdict.summary import summarise
 from commsan.api.diagnose import diagnose
 from commsan.knowledge.masking import masked
 from commsan.model.errors import InputError

@@ -6,15 +6,15 @@ import socket
 
 from msgspec.structs import replace
 
-from commsan.analysis.probe import explain_survey, with_probe_action
 from commsan.analysis.probe.plan import plan
 from commsan.analysis.probe.rendezvous import explain_stranding
+from commsan.analysis.probe.report import explain_survey, with_probe_action
+from commsan.collect.fabric.launch import read_launch
+from commsan.collect.fabric.session import take_part
 from commsan.knowledge.masking import without_secrets
 from commsan.model.errors import InputError
-from commsan.model.probe import Backend, Launch, Stranded
+from commsan.model.probe import Backend, Launch, RendezvousError
 from commsan.model.report import Report
-from commsan.probes.launch import read_launch
-from commsan.probes.session import take_part
 
 TIMEOUT_S = 60
 ROUNDS = 15
@@ -41,7 +41,7 @@ def probe(
     try:
         launch = read_launch(os.environ)
         survey = take_part(launch, functools.partial(plan, rounds=rounds), backend, timeout)
-    except Stranded as stranded:
+    except RendezvousError as stranded:
         report = explain_stranding(stranded, launch, socket.gethostname(), timeout)
     else:
         if survey is None:

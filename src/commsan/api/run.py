@@ -9,7 +9,7 @@ from commsan.model.errors import InputError
 from commsan.model.recording import Limits
 from commsan.model.report import Report
 from commsan.readers.config import load_suppressions
-from commsan.recorder.flight_config import FlightRecorderConfig
+from commsan.recorder.flight_recorder import FlightRecorderConfig
 from commsan.recorder.options import PROTECT_BYTES, Options
 from commsan.supervisor.options import RunOptions
 from commsan.supervisor.session import supervise

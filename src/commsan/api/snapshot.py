@@ -10,16 +10,16 @@ from pathlib import Path
 
 import msgspec
 
+from commsan.collect.snapshot import watch
+from commsan.collect.snapshot.deadline import STEP_S, Missed, within
+from commsan.collect.snapshot.discovery import find_jobs
+from commsan.collect.snapshot.node import Collection
 from commsan.knowledge.masking import masked
 from commsan.model.errors import InputError
 from commsan.model.finding import Gap
 from commsan.model.ranks import name_ranks
 from commsan.model.report import Report
 from commsan.model.snapshot import FILE_NAME, Snapshot
-from commsan.probes.snapshot import watch
-from commsan.probes.snapshot.deadline import STEP_S, Missed, within
-from commsan.probes.snapshot.discovery import find_jobs
-from commsan.probes.snapshot.node import Collection
 
 
 def snapshot(out: str | os.PathLike[str], *, pid: int | None = None) -> Report:

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from commsan.knowledge.causes import CAUSES, unknown_cause
+from commsan.knowledge.causes.catalogue import CAUSES, unknown_cause
 from commsan.model.errors import InputError
 from commsan.render.manual import render_cause, render_index
 from commsan.render.plain import terminal_width, wants_colour, write_line

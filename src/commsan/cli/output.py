@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 
 import click
 
-from commsan.analysis.suppressions import suppress
+from commsan.analysis.verdict.suppressions import suppress
 from commsan.model.errors import InputError
 from commsan.model.report import Report
 from commsan.readers.config import load_suppressions
-from commsan.render import FORMATS, Format, render_report
+from commsan.render.formats import FORMATS, Format, render_report
 from commsan.render.plain import terminal_width, wants_colour, write_line
 from commsan.render.text import render_text
 

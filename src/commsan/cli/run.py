@@ -9,7 +9,7 @@ import click
 
 from commsan.api.run import run
 from commsan.cli.output import config_option
-from commsan.recorder.flight_config import VARIABLES, FlightRecorderConfig
+from commsan.recorder.flight_recorder import VARIABLES, FlightRecorderConfig
 from commsan.recorder.options import PROTECT_BYTES
 
 _SECONDS = click.FloatRange(min=0, min_open=True)

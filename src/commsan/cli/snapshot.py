@@ -6,8 +6,8 @@ import click
 
 from commsan.api.snapshot import snapshot
 from commsan.cli.output import prints_report
+from commsan.collect.snapshot.watch import WATCH_S
 from commsan.model.report import Report
-from commsan.probes.snapshot.watch import WATCH_S
 
 
 @click.command("snapshot")

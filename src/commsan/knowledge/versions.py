@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from commsan.model.config import JobConfig, Setting
-from commsan.model.job import Written, shape_of
+from commsan.model.launch import Written, shape_of
 
 PACKAGES = ("torch", "nccl", "megatron-core", "vllm", "ngc", "cuda-driver")  # that entries ask of
 _ALIASES = {

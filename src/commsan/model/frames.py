@@ -49,7 +49,7 @@ def owner(file: str) -> int:
     return TORCH if _TORCH.search(file) else USER
 
 
-def telling_frames(frames: Sequence[Frame]) -> list[Frame]:
+def user_frames(frames: Sequence[Frame]) -> list[Frame]:
     """Pick from a stack, innermost first, the user's line and the framework's line below it."""
     if not frames:
         return []
@@ -59,4 +59,4 @@ def telling_frames(frames: Sequence[Frame]) -> list[Frame]:
 
 
 def sites_of(frames: Sequence[Frame], rank: int | None, label: str = "") -> tuple[Site, ...]:
-    return tuple(frame.site(rank, label) for frame in telling_frames(frames))
+    return tuple(frame.site(rank, label) for frame in user_frames(frames))

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from commsan.model.finding import Evidence
-from commsan.model.snapshot import Snapshot, Thread
+from commsan.model.snapshot import SampledThread, Snapshot
 
 RasState = Literal["running", "unresponsive", "dead", "failed"]
 
@@ -16,7 +16,7 @@ class StackSample(Struct, frozen=True, kw_only=True):
     rank: int | None = None
     host: str = ""
     pid: int | None = None
-    threads: tuple[Thread, ...]
+    threads: tuple[SampledThread, ...]
     origin: Evidence
 
 
@@ -37,7 +37,7 @@ class RasMember(Struct, frozen=True, kw_only=True):
     origin: Evidence
 
 
-class Communicator(Struct, frozen=True, kw_only=True):
+class RasCommunicator(Struct, frozen=True, kw_only=True):
     """A text report lists only the members that stand out."""
 
     name: str  # begins with the hash that NCCL's logs show
@@ -51,7 +51,7 @@ class RasReport(Struct, frozen=True, kw_only=True):
 
     version: str = ""
     ranks: int | None = None  # in the whole job
-    communicators: tuple[Communicator, ...] = ()
+    communicators: tuple[RasCommunicator, ...] = ()
     lost: tuple[RasMember, ...] = ()  # processes that did not answer; their `rank` is -1
 
 

@@ -10,10 +10,10 @@ from commsan.model.log_signature import Signature
 
 # How an error reached the log: it ended the process, it passed through every frame, the program
 # caught and printed it, or the program said that it was coping. "said" is a bare line.
-Manner = Literal["fatal", "raised", "caught", "handled", "said"]
+ErrorDisposition = Literal["fatal", "raised", "caught", "handled", "said"]
 
 
-class Origin(Struct, frozen=True, kw_only=True, gc=False):
+class LineOrigin(Struct, frozen=True, kw_only=True, gc=False):
     """Who printed a line. Only `rank` is a global rank."""
 
     rank: int | None = None
@@ -26,18 +26,18 @@ class Origin(Struct, frozen=True, kw_only=True, gc=False):
     assumed: bool = False  # `rank` rests on a convention that nothing in the log confirms
 
 
-class Event(Struct, frozen=True, kw_only=True):
+class LogEvent(Struct, frozen=True, kw_only=True):
     """A line that matches a signature. Of repeats by one process, the first and last are kept."""
 
     signature: Signature
-    origin: Origin
+    origin: LineOrigin
     file: str
     line: int
     text: str
     fields: dict[str, str] = field(default_factory=dict)
     time: float | None = None  # seconds into the year, by the printer's clock
     frames: tuple[Frame, ...] = ()  # innermost first
-    manner: Manner = "said"
+    disposition: ErrorDisposition = "said"
     chain: int = 0  # shared by the exceptions of one chained traceback in a file, and otherwise 0
     steps_after: int = 0  # how many different steps the file shows later, up to a few
     lines_after: int = 0
@@ -50,7 +50,7 @@ class Event(Struct, frozen=True, kw_only=True):
         return Evidence(file=self.file, line=self.line, text=self.text, rank=self.origin.rank)
 
 
-class Fact(Struct, frozen=True, kw_only=True):
+class LoggedFact(Struct, frozen=True, kw_only=True):
     """A version or a setting, as one host shows it."""
 
     kind: Literal["version", "variable", "network"]
@@ -62,19 +62,19 @@ class Fact(Struct, frozen=True, kw_only=True):
     text: str
 
 
-class Communicator(Struct, frozen=True, kw_only=True):
+class LoggedCommunicator(Struct, frozen=True, kw_only=True):
     """One process's part in an NCCL communicator. `name` is empty where the log has none."""
 
     name: str
     size: int
     place: int  # the rank within the communicator
-    origin: Origin
+    origin: LineOrigin
 
 
 class NcclCall(Struct, frozen=True, kw_only=True, gc=False):
     """One of the lines that NCCL_DEBUG_SUBSYS=COLL prints. `root` is a place, not a rank."""
 
-    communicator: Communicator
+    communicator: LoggedCommunicator
     name: str
     op_count: int
     count: int
@@ -87,20 +87,20 @@ class NcclCall(Struct, frozen=True, kw_only=True, gc=False):
     text: str
 
 
-class Attempt(Struct, frozen=True, kw_only=True):
+class LoggedAttempt(Struct, frozen=True, kw_only=True):
     """One start of the job."""
 
     number: int
-    events: tuple[Event, ...] = ()
-    facts: tuple[Fact, ...] = ()
-    communicators: tuple[Communicator, ...] = ()
+    events: tuple[LogEvent, ...] = ()
+    facts: tuple[LoggedFact, ...] = ()
+    communicators: tuple[LoggedCommunicator, ...] = ()
     calls: tuple[NcclCall, ...] = ()
     hosts: dict[int, str] = field(default_factory=dict)  # every rank seen, to its host or ""
     size: int | None = None
     progressed: bool = False  # it logged steps, or said that it had finished
 
 
-class Logged(Struct, frozen=True, kw_only=True):
-    attempts: tuple[Attempt, ...]  # oldest first
+class JobLogs(Struct, frozen=True, kw_only=True):
+    attempts: tuple[LoggedAttempt, ...]  # oldest first
     files: int
     lines: int

@@ -93,7 +93,7 @@ Reading = Device | Listener | Transfer | Check | Timing | Sharing
 R = TypeVar("R", bound=Reading)
 
 
-class Failure(Struct, frozen=True):
+class ProbeFailure(Struct, frozen=True):
     """Why a test ended early. A rank is `cancelled` after a partner's failure."""
 
     kind: Literal["error", "timeout", "crash", "cancelled", "lost"]
@@ -104,7 +104,7 @@ class Failure(Struct, frozen=True):
 class Outcome(Struct, frozen=True):
     rank: int
     readings: tuple[Reading, ...] = ()
-    failure: Failure | None = None
+    failure: ProbeFailure | None = None
 
     def all(self, kind: type[R]) -> list[R]:
         return [reading for reading in self.readings if isinstance(reading, kind)]
@@ -118,7 +118,7 @@ class Step(Struct, frozen=True):
     size: int = 0  # bytes in the largest message
 
 
-class Trial(Struct, dict=True):
+class StepResult(Struct, dict=True):
     """One team's run of a test, with an outcome for each of its ranks."""
 
     test: Test
@@ -129,7 +129,7 @@ class Trial(Struct, dict=True):
         return tuple(outcome.rank for outcome in self.outcomes)
 
     @property
-    def failures(self) -> dict[int, Failure]:
+    def failures(self) -> dict[int, ProbeFailure]:
         return {o.rank: o.failure for o in self.outcomes if o.failure}
 
     @property
@@ -142,24 +142,24 @@ class Trial(Struct, dict=True):
         return not self.failures and not self.wrong
 
 
-class Survey(Struct, kw_only=True):
+class ProbeResults(Struct, kw_only=True):
     """All that rank 0 learns. It grows as the probe goes on."""
 
     launch: Launch
     backend: Backend
     timeout_s: float
     members: tuple[Member, ...]
-    trials: list[Trial] = field(default_factory=list)
+    trials: list[StepResult] = field(default_factory=list)
     interruption: str = ""  # why rank 0 could not finish
 
-    def of(self, test: Test) -> list[Trial]:
+    def of(self, test: Test) -> list[StepResult]:
         return [trial for trial in self.trials if trial.test == test]
 
     def by_rank(self) -> dict[int, Member]:
         return {member.rank: member for member in self.members}
 
 
-class Stranded(Exception):
+class RendezvousError(Exception):
     """This rank cannot meet the others, or has lost them."""
 
     def __init__(

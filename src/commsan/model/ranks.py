@@ -24,3 +24,10 @@ def name_ranks(ranks: Iterable[int], singular: str = "", plural: str = "") -> st
     distinct = set(ranks)
     noun, verb = ("rank", singular) if len(distinct) == 1 else ("ranks", plural)
     return f"{noun} {rank_ranges(distinct)} {verb}".rstrip()
+
+
+def name_process(*, where: str = "", local_rank: int | None = None, pid: int | None = None) -> str:
+    """Name a process whose global rank is unknown. `where` is its pod or its host."""
+    who = f"process {pid}" if pid else "a process"
+    who = who if local_rank is None else f"local rank {local_rank}"
+    return f"{who} on {where}" if where else who

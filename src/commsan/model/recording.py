@@ -57,7 +57,7 @@ class RecordedGroup(Struct, frozen=True, kw_only=True):
     member: int | None = None
 
 
-class Failure(Struct, frozen=True, kw_only=True):
+class RecordedException(Struct, frozen=True, kw_only=True):
     type: str
     message: str
     frames: tuple[Frame, ...]
@@ -74,7 +74,7 @@ class Hazard(Struct, frozen=True, kw_only=True):
     covered: bool  # --protect sent a copy
     others_completed: bool
     answer: Op | None  # an operation, finished by then, that needed a send's receiver
-    error: Failure | None = None  # the exception that made the job skip the wait
+    error: RecordedException | None = None  # the exception that made the job skip the wait
 
 
 class IgnoredTimeout(Struct, frozen=True, kw_only=True):
@@ -84,7 +84,7 @@ class IgnoredTimeout(Struct, frozen=True, kw_only=True):
     frames: tuple[Frame, ...]
 
 
-class Thread(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class RecordedThread(Struct, frozen=True, kw_only=True, omit_defaults=True):
     is_main: bool
     frames: tuple[Frame, ...]
     waiting: tuple[Op, ...] = ()
@@ -129,13 +129,15 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     groups: tuple[RecordedGroup, ...] = ()
     lanes: tuple[Lane, ...] = ()
     recent: tuple[Op, ...] = ()
-    threads: tuple[Thread, ...] = ()
+    threads: tuple[RecordedThread, ...] = ()
     device_busy: tuple[str, ...] = ()  # groups whose work NCCL has not seen finish
     overlapping: tuple[str, ...] = ()  # groups whose last call came before an earlier one's wait
     host_bytes: int | None = None
     device_bytes: int | None = None
     hazards: tuple[Hazard, ...] = ()
-    handling: dict[int, Failure] = field(default_factory=dict)  # by the index of the op issued
+    handling: dict[int, RecordedException] = field(
+        default_factory=dict
+    )  # by the index of the op issued
     ignored_timeouts: tuple[IgnoredTimeout, ...] = ()
     world_timeout_s: float | None = None
     first_any_source: Op | None = None
@@ -146,7 +148,7 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     )
     exit_code: int | None = None
     exit_frames: tuple[Frame, ...] = ()  # where it destroyed its groups or called exit
-    failure: Failure | None = None
+    failure: RecordedException | None = None
     ending: Ending | None = None
     stopped_for: StopReason | None = None  # all else is as it was just before we stopped it
     unseen: tuple[str, ...] = ()
@@ -196,7 +198,7 @@ class NodeState(Struct, frozen=True, kw_only=True):
     status: int | None = None  # the job's own, where it is known
 
 
-class Verdict(Struct, frozen=True, kw_only=True):
+class LeaderMessage(Struct, frozen=True, kw_only=True):
     """What the leading supervisor tells the others."""
 
     lowest_rank: int

@@ -14,14 +14,14 @@ VERSION = 1
 FILE_NAME = "snapshot.json"
 
 
-class Thread(Struct, frozen=True, kw_only=True):
+class SampledThread(Struct, frozen=True, kw_only=True):
     name: str = ""
     frames: tuple[Frame, ...]  # innermost first, Python only
     native: tuple[str, ...] = ()  # the C functions, where they were sampled
     main: bool = False
 
 
-class Glance(Struct, frozen=True, kw_only=True):
+class ProcessSample(Struct, frozen=True, kw_only=True):
     """A process at one moment. The counters only grow."""
 
     time_s: float  # by the node's clock
@@ -37,8 +37,10 @@ class RankProcess(Struct, frozen=True, kw_only=True):
     started_s: float
     rank: int | None = None
     uses_nccl: bool = False
-    glances: tuple[Glance, ...] = ()
-    stacks: tuple[tuple[Thread, ...], ...] = ()  # at the first glance that got them, and the last
+    glances: tuple[ProcessSample, ...] = ()
+    stacks: tuple[
+        tuple[SampledThread, ...], ...
+    ] = ()  # at the first glance that got them, and the last
     loader: tuple[Frame, ...] = ()  # the stack of a data loader's worker that it waits for
     kernel_wait: str = ""  # the kernel function that the main thread sleeps in
     has_ended: bool = False  # while it was watched
@@ -61,7 +63,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     gaps: tuple[Gap, ...] = ()
 
 
-def job_thread(threads: Sequence[Thread]) -> Thread | None:
+def job_thread(threads: Sequence[SampledThread]) -> SampledThread | None:
     """Return the thread that runs the job's code, which under Ray is not the main one."""
     main = next((thread for thread in threads if thread.main), None)
     if main and _own_lines(main):
@@ -70,5 +72,5 @@ def job_thread(threads: Sequence[Thread]) -> Thread | None:
     return busiest if busiest and _own_lines(busiest) else main
 
 
-def _own_lines(thread: Thread) -> int:
+def _own_lines(thread: SampledThread) -> int:
     return sum(owner(frame.file) == USER for frame in thread.frames)

@@ -54,7 +54,7 @@ def _parse(path: Path) -> dict[str, object]:
 
 
 def _suppression(table: object, where: str) -> Suppression:
-    from commsan.knowledge.causes import CAUSES, unknown_cause
+    from commsan.knowledge.causes.catalogue import CAUSES, unknown_cause
 
     if isinstance(table, dict) and not str(table.get("reason", "")).strip():
         raise InputError(f'{where} needs a reason, as in reason = "fixed upstream in 0.18"')

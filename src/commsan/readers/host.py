@@ -12,7 +12,7 @@ import psutil
 
 from commsan.knowledge.versions import package_name
 from commsan.model.config import JobConfig, Setting
-from commsan.model.job import Fact, Host, Job
+from commsan.model.launch import Fact, Host, JobSpec
 from commsan.readers.scripts.envfile import apply_env_file
 from commsan.readers.scripts.scope import Scope
 from commsan.readers.scripts.text import Text
@@ -20,7 +20,7 @@ from commsan.readers.scripts.text import Text
 _PACKAGES = ("torch", "megatron-core", "torchtitan", "vllm", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
 
 
-def read_host(root: Path = Path("/")) -> Job:
+def read_host(root: Path = Path("/")) -> JobSpec:
     """`root` holds the /sys, /dev and /etc that are read."""
     adapters = sorted((root / "sys/class/infiniband").glob("*"))
     host = Host(
@@ -48,7 +48,7 @@ def read_host(root: Path = Path("/")) -> Job:
     if (shm := root / "dev/shm").is_dir():
         facts["shm-bytes"] = str(shutil.disk_usage(shm).total)
     variables = _nccl_conf(root) | {name: Setting(value) for name, value in os.environ.items()}
-    return Job(
+    return JobSpec(
         config=JobConfig(variables=variables, versions=_versions(), complete=True),
         facts={fact: Setting(value) for fact, value in facts.items()},
         host=host,

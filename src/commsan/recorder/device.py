@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ..model.backends import traits_of
-from . import flight_config
+from . import flight_recorder
 from .groups import GroupInfo
 from .session import DEVICE, DUMPS, contained, session
 
@@ -121,7 +121,7 @@ def dump_flight_recorder(is_stopping: bool) -> None:
     native: Any = torch._C._distributed_c10d
     infos = (*session.groups.values(), *leaving)
     names = {traits_of(n).flight_recorder: n for info in infos for n in info.backends.values()}
-    prefix, journal = flight_config.dump_prefix(), session.journal
+    prefix, journal = flight_recorder.dump_prefix(), session.journal
     if not prefix or journal is None or not torch.distributed.is_initialized():
         return
     if not is_stopping and ("watchdog" in names or _is_making_communicator()):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .flight_config import release_of
+from .flight_recorder import release_of
 from .options import Options
 
 OLDEST_TORCH = (2, 7)

@@ -19,7 +19,7 @@ from . import (
     device,
     endings,
     fingerprints,
-    flight_config,
+    flight_recorder,
     flights,
     format,
     groups,
@@ -157,7 +157,7 @@ def _before_init(arguments: _Arguments) -> Ticket | None:
     if dist.is_initialized():
         return None
     if session.options.flight_prefix:
-        flight_config.fill_defaults(os.environ, session.options.flight_prefix)
+        flight_recorder.fill_defaults(os.environ, session.options.flight_prefix)
     rank, size, address = identity.of_rank(arguments)
     if rank < 0:
         return None  # MPI, for one, tells the rank only afterwards

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
-from commsan.knowledge.causes import CAUSES
+from commsan.knowledge.causes.catalogue import CAUSES
 from commsan.render.page import Page
 
 _PREAMBLE = """\

@@ -17,16 +17,16 @@ from commsan.knowledge.masking import masked
 from commsan.model.finding import Gap
 from commsan.model.report import Report
 from commsan.readers.recording import stored
-from commsan.recorder import flight_config, options
-from commsan.recorder.flight_config import FlightRecorderConfig
-from commsan.supervisor.announcer import HOOK_DEADLINE_S, Announcer
-from commsan.supervisor.job import Job
-from commsan.supervisor.node import Node, new_node_name
+from commsan.recorder import flight_recorder, options
+from commsan.recorder.flight_recorder import FlightRecorderConfig
+from commsan.supervisor.job.output import Output
+from commsan.supervisor.job.process import JobProcess
+from commsan.supervisor.job.signals import Signals
+from commsan.supervisor.nodes.node import Node, new_node_name
+from commsan.supervisor.notifier import HOOK_DEADLINE_S, Notifier
 from commsan.supervisor.options import RunOptions
-from commsan.supervisor.output import Output
-from commsan.supervisor.reports import not_written
-from commsan.supervisor.signals import Signals
-from commsan.supervisor.spool import Spool
+from commsan.supervisor.ranks.spool import Spool
+from commsan.supervisor.report_files import not_written
 
 BOOT_FOLDER = Path(options.__file__).parent / "boot"
 LAST_BEAT_S = 20.0
@@ -41,8 +41,8 @@ def supervise(
     flight: FlightRecorderConfig,
 ) -> Report:
     """The report's `job_status` is 0 where it was we who ended the job, for the error it names."""
-    say, name, environ = Announcer(run).say, new_node_name(), dict(os.environ)
-    for conflict in flight_config.export_choices(flight, environ):
+    say, name, environ = Notifier(run).say, new_node_name(), dict(os.environ)
+    for conflict in flight_recorder.export_choices(flight, environ):
         say(f"warning: {conflict}")
     with contextlib.suppress(AttributeError, OSError, ValueError):
         sys.stdout.flush()
@@ -54,7 +54,7 @@ def supervise(
             gap = Gap(summary=f"nothing was recorded: no temporary folder ({error.strerror})")
             say(gap.summary)
             say(not_written(run.out))
-            status = Job(command, environ, Output(None), signals).wait()
+            status = JobProcess(command, environ, Output(None), signals).wait()
             return Report(command="run", gaps=(gap,), job_status=status)
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         dumps = run.out.absolute() / stored.FLIGHT_FOLDER / f"{name}{stored.NODE_SUFFIX}"
@@ -62,11 +62,13 @@ def supervise(
         environ[options.VARIABLE] = recording.encode()
         paths = [str(BOOT_FOLDER), *filter(None, [environ.get("PYTHONPATH")])]
         environ["PYTHONPATH"] = os.pathsep.join(paths)
-        job = Job(
+        job = JobProcess(
             command, environ, cleanup.enter_context(contextlib.closing(Output(folder))), signals
         )
         spool = Spool(folder, lambda: bool(signals.ending))
-        report = Attendance(Node(name, run, spool, job), spool, signals).until(job.wait, dumps)
+        report = SupervisorThreads(Node(name, run, spool, job), spool, signals).until(
+            job.wait, dumps
+        )
         return replace(report, job_status=0) if job.was_stopped and report.root_cause else report
 
 
@@ -77,7 +79,7 @@ def _make_spool() -> Path:
         return Path(tempfile.mkdtemp(prefix="commsan-spool-", dir="/dev/shm"))
 
 
-class Attendance:
+class SupervisorThreads:
     """Does all of a supervisor's work in threads, which may fail or block without harm."""
 
     def __init__(self, node: Node, spool: Spool, signals: Signals) -> None:

@@ -11,12 +11,12 @@ import psutil
 from commsan.model.errors import InputError
 from commsan.model.recording import Limits
 from commsan.readers.config import load_suppressions
-from commsan.supervisor.job import is_alive
-from commsan.supervisor.node import Node
+from commsan.supervisor.job.process import is_alive
+from commsan.supervisor.job.signals import Signals
+from commsan.supervisor.nodes.node import Node
 from commsan.supervisor.options import RunOptions
-from commsan.supervisor.session import Attendance
-from commsan.supervisor.signals import Signals
-from commsan.supervisor.spool import Spool
+from commsan.supervisor.ranks.spool import Spool
+from commsan.supervisor.session import SupervisorThreads
 
 
 def main(settings: str) -> None:
@@ -40,7 +40,7 @@ def main(settings: str) -> None:
     # A scheduler signals every process of the job, and the rank's end is yet to be seen.
     try:
         with signals.caught():
-            Attendance(node, spool, signals).until(
+            SupervisorThreads(node, spool, signals).until(
                 lambda: _outlive(chosen["pid"], spool), Path(chosen["dumps"])
             )
     finally:

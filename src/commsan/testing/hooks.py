@@ -16,7 +16,7 @@ import pytest
 from commsan.model.errors import InputError
 from commsan.readers.config import load_suppressions
 from commsan.recorder import options
-from commsan.testing.link import INTERRUPT, Link, Settings
+from commsan.testing.client import INTERRUPT, Link, Settings
 
 _BOOT_FOLDER = Path(options.__file__).parent / "boot"
 _SECTION = "commsan"

@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Sequence
 from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct, group_name, operation
-from commsan.analysis.hangs.graph import Meeting, WaitGraph
+from commsan.analysis.hangs.graph import BlockedOp, WaitGraph
 from commsan.analysis.hangs.wording import MESSAGE_FIX, SHOWN, hang
 from commsan.model.finding import Certainty, Finding, Side, Site
 from commsan.model.frames import sites_of
@@ -29,7 +29,7 @@ _EXTRA_FIX = (
 )
 
 
-def extra_call(graph: WaitGraph, meetings: Sequence[Meeting], certainty: Certainty) -> Finding:
+def extra_call(graph: WaitGraph, meetings: Sequence[BlockedOp], certainty: Certainty) -> Finding:
     """Blame the few ranks that make a collective call after most have finished."""
     first = meetings[0]
     callers = {rank for meeting in meetings for rank in meeting.waiters}
@@ -47,7 +47,7 @@ def extra_call(graph: WaitGraph, meetings: Sequence[Meeting], certainty: Certain
 
 
 def absence(
-    graph: WaitGraph, culprits: Collection[int], meetings: Sequence[Meeting], certainty: Certainty
+    graph: WaitGraph, culprits: Collection[int], meetings: Sequence[BlockedOp], certainty: Certainty
 ) -> Finding:
     world, ranks = graph.world, sorted(culprits)
     meetings = sorted(meetings, key=lambda m: (m.op.is_p2p, len(m.blockers), m.op.time_ns or 0))
@@ -133,7 +133,7 @@ def _whereabouts(states: Sequence[RankState]) -> tuple[list[Side], list[Site]]:
     return sides, [site for _, (_, sites) in rows for site in sites]
 
 
-def _fix(ranks: Sequence[int], states: Sequence[RankState], first: Meeting) -> list[str]:
+def _fix(ranks: Sequence[int], states: Sequence[RankState], first: BlockedOp) -> list[str]:
     who = name_ranks(ranks)
     if not states or any(state.status == "died" for state in states):
         return [

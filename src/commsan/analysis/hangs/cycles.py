@@ -5,13 +5,13 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
 
 from commsan.analysis.describe import distinct, group_name, operation
-from commsan.analysis.hangs.graph import Meeting, WaitGraph
+from commsan.analysis.hangs.graph import BlockedOp, WaitGraph
 from commsan.analysis.hangs.wording import MESSAGE_FIX, hang
 from commsan.model.finding import Certainty, Finding
 from commsan.model.ops import CREATIONS, Channel, Op
 from commsan.model.ranks import name_ranks
 
-Node = int | Meeting
+Node = int | BlockedOp
 
 _HISTORY, _RECENT = 256, 4
 _ORDER_FIX = (
@@ -27,7 +27,7 @@ def knots(graph: WaitGraph, ranks: set[int]) -> list[set[int]]:
     """Return the cycles among `ranks` that do not themselves wait for another cycle."""
 
     def successors(node: Node) -> Sequence[Node]:
-        if isinstance(node, Meeting):
+        if isinstance(node, BlockedOp):
             return [rank for rank in node.absent if rank in ranks]
         return graph.waits_in[node]
 
@@ -67,7 +67,7 @@ def knots(graph: WaitGraph, ranks: set[int]) -> list[set[int]]:
 
 def deadlock(graph: WaitGraph, cycles: Sequence[set[int]], certain: set[int]) -> list[Finding]:
     """Return one finding for each kind of cycle, however many groups repeat it."""
-    kinds: dict[tuple[str, Certainty], tuple[list[Meeting], set[int]]] = {}
+    kinds: dict[tuple[str, Certainty], tuple[list[BlockedOp], set[int]]] = {}
     for cycle in cycles:
         inside = distinct(m for rank in sorted(cycle) for m in graph.waits_in[rank])
         meetings = [m for m in inside if not cycle.isdisjoint(m.absent)]
@@ -121,7 +121,7 @@ def _maybe_not_waiting(graph: WaitGraph, cycle: set[int]) -> set[int]:
 
 
 def _blame(
-    graph: WaitGraph, cycle: set[int], meetings: list[Meeting]
+    graph: WaitGraph, cycle: set[int], meetings: list[BlockedOp]
 ) -> tuple[str, set[int], bool]:
     """Return the cause, the culprits, and whether later arrivals could not change them."""
     if _are_at_cross_purposes(meetings):
@@ -145,7 +145,7 @@ def _blame(
     return cause, set().union(*fewest), not mixed and (not undecided or lead > len(undecided))
 
 
-def _are_at_cross_purposes(meetings: list[Meeting]) -> bool:
+def _are_at_cross_purposes(meetings: list[BlockedOp]) -> bool:
     """Return whether one rank sends and the other receives, but by another tag or group."""
     channels = [m.op.channel for m in meetings if m.op.channel]
     ends = {(channel.sender, channel.receiver) for channel in channels}
@@ -153,7 +153,7 @@ def _are_at_cross_purposes(meetings: list[Meeting]) -> bool:
     return len(meetings) == len(channels) == len(ways) == 2 and len(ends) == 1
 
 
-def _debtors(graph: WaitGraph, meeting: Meeting) -> list[int]:
+def _debtors(graph: WaitGraph, meeting: BlockedOp) -> list[int]:
     """Return who owes a message: for a receive from any rank, those that have sent the fewest."""
     op = meeting.op
     if not meeting.takes_any:
@@ -167,7 +167,11 @@ def _debtors(graph: WaitGraph, meeting: Meeting) -> list[int]:
 
 
 def _finding(
-    graph: WaitGraph, cause: str, certainty: Certainty, meetings: list[Meeting], culprits: set[int]
+    graph: WaitGraph,
+    cause: str,
+    certainty: Certainty,
+    meetings: list[BlockedOp],
+    culprits: set[int],
 ) -> Finding:
     meetings = sorted(meetings, key=lambda m: culprits.isdisjoint(m.waiters))
     mine = meetings[0]
@@ -199,7 +203,7 @@ def _finding(
     )
 
 
-def _waits(graph: WaitGraph, ranks: set[int], meeting: Meeting) -> str:
+def _waits(graph: WaitGraph, ranks: set[int], meeting: BlockedOp) -> str:
     op = meeting.op
     text = f"{name_ranks(ranks, 'waits', 'wait')} in {operation(op)}"
     plain = op.is_p2p or op.kind in CREATIONS

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from commsan.analysis.describe import distinct, operation
-from commsan.analysis.hangs.graph import Meeting, WaitGraph
+from commsan.analysis.hangs.graph import BlockedOp, WaitGraph
 from commsan.model.finding import Fallout
 from commsan.model.ranks import name_ranks, rank_ranges
 
 
-def _layers(graph: WaitGraph, culprits: Collection[int]) -> list[dict[int, Meeting]]:
+def _layers(graph: WaitGraph, culprits: Collection[int]) -> list[dict[int, BlockedOp]]:
     """Return the ranks that wait for the culprits, and then those that wait behind them."""
-    layers: dict[int, dict[int, Meeting]] = defaultdict(dict)
+    layers: dict[int, dict[int, BlockedOp]] = defaultdict(dict)
     for rank, (distance, meeting) in graph.behind(culprits).items():
         if meeting and rank in graph.world.ranks:
             layers[min(distance, 2)][rank] = meeting

@@ -19,7 +19,7 @@ _OPEN = ("issued", "started")
 
 
 @dataclass(slots=True, eq=False)
-class Meeting:
+class BlockedOp:
     """One unfinished operation, and how far each rank that it needs has come."""
 
     ops: list[Op]  # the parts of the ranks that wait in it
@@ -53,16 +53,16 @@ def _slot(op: Op) -> Hashable:
 class WaitGraph:
     def __init__(self, world: World) -> None:
         self.world = world
-        self.waits_in: dict[int, list[Meeting]] = defaultdict(list)
-        self.awaited_in: dict[int, list[Meeting]] = defaultdict(list)
+        self.waits_in: dict[int, list[BlockedOp]] = defaultdict(list)
+        self.awaited_in: dict[int, list[BlockedOp]] = defaultdict(list)
         self._backlogs: dict[int, dict[Hashable, Op]] = {}
-        by_slot: dict[Hashable, Meeting] = {}
+        by_slot: dict[Hashable, BlockedOp] = {}
         for rank, state in sorted(world.ranks.items()):
             if state.status in ("exited", "died"):
                 continue
             for op in state.blocked_in:
                 own = rank if op.is_p2p or op.seq is None else _outline(op.members or ())
-                meeting = by_slot.setdefault((_slot(op), op.is_p2p and op.kind, own), Meeting([]))
+                meeting = by_slot.setdefault((_slot(op), op.is_p2p and op.kind, own), BlockedOp([]))
                 if not meeting.ops or meeting.ops[-1].rank != rank:
                     meeting.ops.append(op)
                     self.waits_in[rank].append(meeting)
@@ -100,7 +100,7 @@ class WaitGraph:
     def is_queued(self, op: Op) -> bool:
         return _slot(op) in self.backlog(op.rank)
 
-    def _call_roll(self, meeting: Meeting) -> None:
+    def _call_roll(self, meeting: BlockedOp) -> None:
         op, here = meeting.op, set(meeting.waiters)
         for rank in self.partners(op):
             state = self.world.ranks.get(rank)
@@ -181,9 +181,9 @@ class WaitGraph:
         With `certain`, doubt frees a rank: an unsettled record, or an operation that may not
         need the member that is absent.
         """
-        needs: dict[tuple[Meeting, bool], int] = {}
-        watchers: dict[int, list[tuple[Meeting, bool]]] = defaultdict(list)
-        holds: dict[tuple[Meeting, bool], list[int]] = defaultdict(list)
+        needs: dict[tuple[BlockedOp, bool], int] = {}
+        watchers: dict[int, list[tuple[BlockedOp, bool]]] = defaultdict(list)
+        holds: dict[tuple[BlockedOp, bool], list[int]] = defaultdict(list)
         for meeting in self.meetings:
             for op in meeting.ops:
                 holds[meeting, op.peer == op.rank].append(op.rank)
@@ -210,7 +210,7 @@ class WaitGraph:
                         free.append(rank)
         return set(left)
 
-    def _needed(self, meeting: Meeting, is_root: bool) -> list[int]:
+    def _needed(self, meeting: BlockedOp, is_root: bool) -> list[int]:
         """Return the blockers without which a waiter cannot finish, whatever the algorithm."""
         op = meeting.op
         blockers = [rank for rank in meeting.blockers if not self._may_overtake(rank, meeting)]
@@ -222,7 +222,7 @@ class WaitGraph:
             return [] if op.kind == "broadcast" else blockers
         return [op.peer] if op.peer is not None and op.peer in blockers else []
 
-    def _may_overtake(self, rank: int, meeting: Meeting) -> bool:
+    def _may_overtake(self, rank: int, meeting: BlockedOp) -> bool:
         """Tell whether a host could still make a call that its blocked device need not hold up."""
         state, op = self.world.ranks.get(rank), meeting.op
         if state is None or not state.host_is_free or rank in meeting.queued:
@@ -234,12 +234,12 @@ class WaitGraph:
             for each in state.blocked_in
         )
 
-    def behind(self, culprits: Iterable[int]) -> dict[int, tuple[int, Meeting | None]]:
+    def behind(self, culprits: Iterable[int]) -> dict[int, tuple[int, BlockedOp | None]]:
         """Return the ranks that culprits hold up: how many waits away, and in which meeting.
 
         A rank with no record is taken to wait in a held meeting that it belongs to.
         """
-        found: dict[int, tuple[int, Meeting | None]] = dict.fromkeys(sorted(culprits), (0, None))
+        found: dict[int, tuple[int, BlockedOp | None]] = dict.fromkeys(sorted(culprits), (0, None))
         queue, visited = deque(found), set()
         while queue:
             rank = queue.popleft()
@@ -255,7 +255,7 @@ class WaitGraph:
                             queue.append(waiter)
         return found
 
-    def opposite(self, meeting: Meeting) -> list[Meeting]:
+    def opposite(self, meeting: BlockedOp) -> list[BlockedOp]:
         """Return the other end of a message, where it waits for the message too."""
         op = meeting.op
         if op.channel is None or op.peer is None:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from commsan.analysis.describe import backend_of, distinct, operation
 from commsan.analysis.hangs.fallout import fallout
-from commsan.analysis.hangs.graph import Meeting, WaitGraph
+from commsan.analysis.hangs.graph import BlockedOp, WaitGraph
 from commsan.analysis.hangs.wording import HALF_BATCHED, hang
 from commsan.model.backends import traits_of
 from commsan.model.finding import Finding, Side
@@ -22,7 +22,7 @@ _UNRECORDED = {
 }
 
 
-def laggards(graph: WaitGraph, meeting: Meeting) -> list[int]:
+def laggards(graph: WaitGraph, meeting: BlockedOp) -> list[int]:
     """Return the ranks whose devices are behind the others in an operation that all issued."""
     if meeting.absent:
         return []
@@ -38,7 +38,7 @@ def laggards(graph: WaitGraph, meeting: Meeting) -> list[int]:
     return [rank for rank in behind if not any(m.absent or m.unknown for m in graph.waits_in[rank])]
 
 
-def stalled_device(graph: WaitGraph, stalls: dict[Meeting, list[int]]) -> Finding:
+def stalled_device(graph: WaitGraph, stalls: dict[BlockedOp, list[int]]) -> Finding:
     culprits = sorted({rank for ranks in stalls.values() for rank in ranks})
     first = next(iter(stalls))
     device = "the device of" if len(culprits) == 1 else "the devices of"
@@ -66,7 +66,7 @@ def stalled_device(graph: WaitGraph, stalls: dict[Meeting, list[int]]) -> Findin
     return replace(finding, sides=(*finding.sides, *done))
 
 
-def unexplained(graph: WaitGraph, meetings: Sequence[Meeting]) -> Finding:
+def unexplained(graph: WaitGraph, meetings: Sequence[BlockedOp]) -> Finding:
     """Report operations that hang although no rank is known to be absent, blaming none."""
     meetings = sorted(meetings, key=lambda m: max(op.time_ns or 0 for op in m.ops))
     first, source = meetings[0], graph.world.source

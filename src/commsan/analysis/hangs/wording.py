@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from commsan.analysis import describe
 from commsan.analysis.hangs.fallout import chain, fallout
-from commsan.analysis.hangs.graph import Meeting, WaitGraph
+from commsan.analysis.hangs.graph import BlockedOp, WaitGraph
 from commsan.model.finding import Certainty, Finding, Side, Site
 from commsan.model.lanes import BATCH_TAG
 from commsan.model.ops import Op
@@ -55,7 +55,7 @@ def _is_half_batched(graph: WaitGraph, op: Op) -> bool:
 
 def hang(
     graph: WaitGraph,
-    meetings: Sequence[Meeting],
+    meetings: Sequence[BlockedOp],
     culprits: Collection[int],
     *,
     cause: str,

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct
 from commsan.model.finding import Finding
-from commsan.model.inspections import Communicator, RasMember, RasProcess, RasReport
+from commsan.model.inspections import RasCommunicator, RasMember, RasProcess, RasReport
 from commsan.model.ranks import name_ranks
 
 _LOST = ("dead", "unresponsive")
@@ -16,7 +16,7 @@ _SUFFERED = ("remote process error", "timeout")
 
 
 class _Seat(NamedTuple):
-    communicator: Communicator
+    communicator: RasCommunicator
     member: RasMember
 
     @property
@@ -55,11 +55,11 @@ def review_ras(reports: Sequence[RasReport]) -> Iterator[Finding]:
             yield _out_of_step(stuck or uneven, ranks, confirmed=bool(stuck))
 
 
-def _counts(communicator: Communicator) -> object:
+def _counts(communicator: RasCommunicator) -> object:
     return communicator.furthest, [(each.rank, each.counts) for each in communicator.members]
 
 
-def _is_uneven(communicator: Communicator) -> bool:
+def _is_uneven(communicator: RasCommunicator) -> bool:
     counted = [_Seat(communicator, each) for each in communicator.members if each.counts]
     # A text report is silent on the majority, which may be the one that is behind.
     partial = bool(communicator.furthest) and len(communicator.members) != communicator.size
@@ -130,7 +130,7 @@ def _failed(failed: list[RasMember], ranks: Mapping[RasProcess, int]) -> Finding
 
 
 def _out_of_step(
-    communicators: Sequence[Communicator], ranks: Mapping[RasProcess, int], confirmed: bool
+    communicators: Sequence[RasCommunicator], ranks: Mapping[RasProcess, int], confirmed: bool
 ) -> Finding:
     seats = [_Seat(each, m) for each in communicators for m in each.members if m.counts]
     # Whoever is ahead in one communicator waits there, and so is late in others for a reason.

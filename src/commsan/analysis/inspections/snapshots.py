@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct
+from commsan.analysis.inspections.activity import Watched, WatchedJob, current_jobs
 from commsan.analysis.inspections.driver import review_driver
-from commsan.analysis.inspections.ras import review_ras
-from commsan.analysis.inspections.standstill import (
+from commsan.analysis.inspections.hang_or_slow import (
     goes_on,
     may_be_late,
     review_standstill,
     tempered,
 )
-from commsan.analysis.inspections.watched import Watched, WatchedJob, current_jobs
-from commsan.analysis.picture import group_stacks
-from commsan.analysis.verdict import join
+from commsan.analysis.inspections.ras import review_ras
+from commsan.analysis.overview import group_stacks
+from commsan.analysis.verdict.merge import merge_reports
 from commsan.model.config import JobConfig, Setting
 from commsan.model.finding import Finding, Gap
 from commsan.model.inspections import StoredSnapshot
@@ -35,7 +35,7 @@ def chosen_job(snapshots: Sequence[StoredSnapshot]) -> WatchedJob:
 
 
 def explain_snapshots(snapshots: Sequence[StoredSnapshot]) -> Report:
-    from commsan.analysis.settings import review_settings  # slow to import
+    from commsan.analysis.settings.review import review_settings  # slow to import
 
     job = chosen_job(snapshots)
     latest = list({(each.content.host, each.content.pod): each for each in job.snapshots}.values())
@@ -61,7 +61,7 @@ def explain_snapshots(snapshots: Sequence[StoredSnapshot]) -> Report:
         settings=first.variables,
     )
     parts = [by_driver, [standstill] if standstill else [], by_ras]
-    return join([*(Report(findings=tuple(part)) for part in parts), seen])
+    return merge_reports([*(Report(findings=tuple(part)) for part in parts), seen])
 
 
 def without_passing_waits(world: World, job: WatchedJob) -> World:

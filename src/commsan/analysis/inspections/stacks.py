@@ -10,7 +10,7 @@ from commsan.model.finding import Evidence, Fallout, Finding, Side, Site
 from commsan.model.frames import Frame, sites_of
 from commsan.model.inspections import StackSample
 from commsan.model.ranks import name_ranks
-from commsan.model.snapshot import Thread
+from commsan.model.snapshot import SampledThread
 from commsan.model.words import counted
 
 _HELPERS = re.compile(r"_utils/worker\.py|launcher/api\.py|resource_tracker\.py|compile_worker/")
@@ -39,7 +39,7 @@ class Process:
 
 def processes_of(samples: Sequence[StackSample], ranks_by_pid: Mapping[int, int]) -> list[Process]:
     """Return the ranks among the processes, without launchers and data loaders' workers."""
-    histories: dict[Hashable, list[tuple[StackSample, Thread]]] = defaultdict(list)
+    histories: dict[Hashable, list[tuple[StackSample, SampledThread]]] = defaultdict(list)
     for sample in samples:
         main = next((thread for thread in sample.threads if thread.main), None)
         if main and main.frames and not any(_HELPERS.search(each.file) for each in main.frames):
@@ -59,14 +59,14 @@ def processes_of(samples: Sequence[StackSample], ranks_by_pid: Mapping[int, int]
     return processes
 
 
-def working_thread(threads: Sequence[Thread], main: Thread) -> Thread:
+def working_thread(threads: Sequence[SampledThread], main: SampledThread) -> SampledThread:
     """During a backward pass on a GPU, the main thread only waits for autograd's."""
     if main.frames[0].function not in _BACKWARD:
         return main
     return next((each for each in threads if each.frames and call_of(each)), main)
 
 
-def call_of(thread: Thread) -> str:
+def call_of(thread: SampledThread) -> str:
     calls = [frame.function for frame in thread.frames if _COMMUNICATION.search(frame.file)]
     if calls:
         return calls[-1]

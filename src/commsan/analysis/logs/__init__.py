@@ -1,5 +1,1 @@
 """Explains a job from its logs."""
-
-from commsan.analysis.logs.report import explain_logs
-
-__all__ = ["explain_logs"]

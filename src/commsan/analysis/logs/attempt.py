@@ -8,19 +8,19 @@ from commsan.analysis.logs.calls import match_calls
 from commsan.analysis.logs.dump_signal import stray_signal
 from commsan.analysis.logs.root import ENDINGS, TIMEOUT, find_root
 from commsan.analysis.logs.setups import MUST_AGREE, differences, values
-from commsan.analysis.logs.standing import Standing, is_generic, sort_out
+from commsan.analysis.logs.unrecovered import Standing, is_generic, sort_out
 from commsan.analysis.logs.watchdog import explain_timeouts
 from commsan.analysis.logs.wording import alike, describe, fallout
 from commsan.model.finding import Finding
 from commsan.model.log_signature import SYMPTOMS, Signature
-from commsan.model.logs import Attempt, Event
+from commsan.model.logs import LogEvent, LoggedAttempt
 
 # Calls that disagree can end in any of these.
 _FROM_MISMATCH = ("collective.", "p2p.", "network.rdma", "device.kernel-fault", *SYMPTOMS, *ENDINGS)
 _MAX_WARNINGS = 5
 
 
-def explain_attempt(attempt: Attempt) -> list[Finding]:
+def explain_attempt(attempt: LoggedAttempt) -> list[Finding]:
     if not (stray := stray_signal(attempt)):
         return _explain(attempt)
     rest, signal = stray
@@ -31,7 +31,7 @@ def explain_attempt(attempt: Attempt) -> list[Finding]:
     return [signal, *(finding for finding in findings if finding is not root)]
 
 
-def _explain(attempt: Attempt) -> list[Finding]:
+def _explain(attempt: LoggedAttempt) -> list[Finding]:
     standing = sort_out(attempt)
     versions = values(attempt, "version")
     root = find_root(standing)
@@ -63,7 +63,7 @@ def _explain(attempt: Attempt) -> list[Finding]:
     return [*([finding] if finding else []), *matched, *warnings[:_MAX_WARNINGS]]
 
 
-def _with_events(finding: Finding, same: list[Event], others: list[Event]) -> Finding:
+def _with_events(finding: Finding, same: list[LogEvent], others: list[LogEvent]) -> Finding:
     """Fold the log's errors under a cause that was found by comparing ranks."""
     confirming = [e for e in same[:1] if e.signature.cause.startswith(("collective.", "p2p."))]
     return replace(
@@ -73,7 +73,7 @@ def _with_events(finding: Finding, same: list[Event], others: list[Event]) -> Fi
     )
 
 
-def _could_be_settings(finding: Finding, root: Event) -> bool:
+def _could_be_settings(finding: Finding, root: LogEvent) -> bool:
     """Differences that a job has trained with for a while are not what stopped it."""
     at_start = int(root.fields.get("seq", "0")[:9]) < 10
     vague = finding.cause in (*SYMPTOMS, "config.mismatch", "p2p.size-mismatch")
@@ -88,9 +88,9 @@ def _restarted_and_went_on(standing: Standing) -> bool:
     )
 
 
-def _weigh_if_caught(finding: Finding, root: Event, live: list[Event]) -> Finding:
+def _weigh_if_caught(finding: Finding, root: LogEvent, live: list[LogEvent]) -> Finding:
     """Tracebacks that the program printed itself do not show that it then failed."""
-    if not live or not all(event.manner == "caught" and event.chain for event in live):
+    if not live or not all(event.disposition == "caught" and event.chain for event in live):
         return finding
     if all(event.ended_before for event in live):
         note = "the program caught this after training had ended"
@@ -102,11 +102,11 @@ def _weigh_if_caught(finding: Finding, root: Event, live: list[Event]) -> Findin
 
 
 def _warnings(
-    attempt: Attempt, standing: Standing, root: Event | None, versions: dict[str, str]
+    attempt: LoggedAttempt, standing: Standing, root: LogEvent | None, versions: dict[str, str]
 ) -> list[Finding]:
     """Return the catalogue's warnings, and faults that the job caught and got past."""
     live = set(map(id, standing.live))
-    kinds: dict[Signature, list[Event]] = defaultdict(list)
+    kinds: dict[Signature, list[LogEvent]] = defaultdict(list)
     for event in attempt.events:
         signature = event.signature
         if id(event) in live or (root and root.signature.cause == signature.cause):

@@ -6,9 +6,9 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from commsan.analysis.matching import find_mismatches
+from commsan.analysis.matching.faults import find_mismatches
 from commsan.model.finding import Evidence, Finding
-from commsan.model.logs import Attempt, Communicator, NcclCall
+from commsan.model.logs import LoggedAttempt, LoggedCommunicator, NcclCall
 from commsan.model.ops import ROOTED, Op, RankState, TensorMeta, World
 from commsan.model.report import Group
 
@@ -27,10 +27,10 @@ _KINDS = {
     **{name: name.lower() for name in ("Broadcast", "Reduce", "Gather", "Scatter", "Send", "Recv")},
 }
 
-Members = dict[int, Communicator]
+Members = dict[int, LoggedCommunicator]
 
 
-def groups_of(attempt: Attempt) -> tuple[Group, ...]:
+def groups_of(attempt: LoggedAttempt) -> tuple[Group, ...]:
     calls = Counter((_name(call.communicator), call.communicator.place) for call in attempt.calls)
     return tuple(
         replace(_group(members), ops=max(calls[name, place] for place in members))
@@ -38,7 +38,7 @@ def groups_of(attempt: Attempt) -> tuple[Group, ...]:
     )
 
 
-def match_calls(attempt: Attempt) -> list[Finding]:
+def match_calls(attempt: LoggedAttempt) -> list[Finding]:
     """Return the faults in which ranks' calls on one communicator disagree."""
     calls: dict[str, dict[int, list[NcclCall]]] = defaultdict(lambda: defaultdict(list))
     for call in attempt.calls:
@@ -71,7 +71,9 @@ def without_ranks(finding: Finding) -> Finding:
     return replace(finding, ranks=(), hosts=(), context=(*finding.context, note))
 
 
-def _match(attempt: Attempt, groups: dict[str, Group], ops: dict[int, list[Op]]) -> list[Finding]:
+def _match(
+    attempt: LoggedAttempt, groups: dict[str, Group], ops: dict[int, list[Op]]
+) -> list[Finding]:
     ranks = {
         rank: RankState(
             rank=rank,
@@ -95,11 +97,11 @@ def _group(members: Members) -> Group:
     )
 
 
-def _name(communicator: Communicator) -> str:
+def _name(communicator: LoggedCommunicator) -> str:
     return communicator.name or f"of {communicator.size}"
 
 
-def _communicators(attempt: Attempt) -> dict[str, Members]:
+def _communicators(attempt: LoggedAttempt) -> dict[str, Members]:
     """Leave out nameless communicators that cannot be told from others of their size."""
     members: dict[str, Members] = defaultdict(dict)
     unclear = set()

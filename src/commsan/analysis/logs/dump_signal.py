@@ -6,19 +6,19 @@ from msgspec.structs import replace
 
 from commsan.analysis.logs.root import TIMEOUT
 from commsan.analysis.logs.setups import values
-from commsan.analysis.logs.standing import before, same_process
+from commsan.analysis.logs.unrecovered import before, same_process
 from commsan.analysis.logs.wording import ranks_of
 from commsan.knowledge.known_bugs.schema import ON
 from commsan.knowledge.signatures.dump_signal import ENDED, FIXES, RELAYED, SENDER, SENT
 from commsan.model.finding import Finding
-from commsan.model.logs import Attempt
+from commsan.model.logs import LoggedAttempt
 from commsan.model.ranks import name_ranks
 
 _VARIABLE = "TORCH_NCCL_EXTRA_DUMP_ON_EXEC"
 _EXAMINED = 64
 
 
-def stray_signal(attempt: Attempt) -> tuple[Attempt, Finding] | None:
+def stray_signal(attempt: LoggedAttempt) -> tuple[LoggedAttempt, Finding] | None:
     """Return the attempt without the signal's lines, and a finding that is an error if it killed.
 
     A log of only the ranks that were told of a real timeout looks much the same, so it must

@@ -7,17 +7,17 @@ from msgspec.structs import replace
 from commsan.analysis.logs.attempt import explain_attempt
 from commsan.analysis.logs.calls import groups_of
 from commsan.analysis.logs.setups import config_of, values
-from commsan.analysis.settings import review_settings
+from commsan.analysis.settings.review import review_settings
 from commsan.model.finding import Finding, Gap
 from commsan.model.log_signature import SYMPTOMS
-from commsan.model.logs import Attempt, Logged
+from commsan.model.logs import JobLogs, LoggedAttempt
 from commsan.model.report import RankSet, Report, Role
 from commsan.model.words import counted
 
 _EARLIER_SHOWN, _GROUPS_SHOWN = 3, 1000
 
 
-def explain_logs(logged: Logged) -> Report:
+def explain_logs(logged: JobLogs) -> Report:
     attempts = list(logged.attempts)
     results = [explain_attempt(attempt) for attempt in attempts]
     # A restart that has got nowhere yet does not make the failure before it history.
@@ -71,7 +71,7 @@ def _history(root: Finding | None, earlier: list[Finding]) -> list[Finding]:
     ][:_EARLIER_SHOWN]
 
 
-def _gaps(attempt: Attempt, root: Finding | None) -> tuple[Gap, ...]:
+def _gaps(attempt: LoggedAttempt, root: Finding | None) -> tuple[Gap, ...]:
     if root is None or root.cause not in (*SYMPTOMS, "p2p.size-mismatch") or not attempt.size:
         return ()
     absent = tuple(rank for rank in range(attempt.size) if rank not in attempt.hosts)
@@ -80,7 +80,7 @@ def _gaps(attempt: Attempt, root: Finding | None) -> tuple[Gap, ...]:
     return (Gap(summary="printed nothing here", ranks=absent, remedy="Pass every node's log."),)
 
 
-def _scope(logged: Logged, last: Attempt) -> str:
+def _scope(logged: JobLogs, last: LoggedAttempt) -> str:
     parts = [counted(logged.files, "log"), counted(logged.lines, "line")]
     if last.hosts:
         parts.append(counted(len(last.hosts), "rank"))
@@ -89,7 +89,7 @@ def _scope(logged: Logged, last: Attempt) -> str:
     return ", ".join(parts)
 
 
-def _rank_sets(attempt: Attempt, root: Finding | None) -> tuple[RankSet, ...]:
+def _rank_sets(attempt: LoggedAttempt, root: Finding | None) -> tuple[RankSet, ...]:
     roles: dict[int, tuple[Role, str]] = {}
     if root:
         for each in root.fallout:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from commsan.analysis.logs.standing import Standing, before, is_generic, same_process
-from commsan.model.logs import Event
+from commsan.analysis.logs.unrecovered import Standing, before, is_generic, same_process
+from commsan.model.logs import LogEvent
 
 ENDINGS = ("process.crash", "process.terminated")
 TIMEOUT, LOST = "timeout.unexplained", "peer.lost"
@@ -12,7 +12,7 @@ _FROM_RUBBISH = ("config.mismatch", "device.kernel-fault", "data.non-finite", "p
 _EXAMINED = 64
 
 
-def find_root(standing: Standing) -> Event | None:
+def find_root(standing: Standing) -> LogEvent | None:
     live = standing.live
     troubles = [e for e in live if e.signature.role != "cause" and not _is_noise(e)]
     endings = [e for e in live if e.signature.cause in ENDINGS]
@@ -35,7 +35,7 @@ def find_root(standing: Standing) -> Event | None:
     return root and (_suspect(root, standing) or root)
 
 
-def earliest(events: Iterable[Event]) -> Event | None:
+def earliest(events: Iterable[LogEvent]) -> LogEvent | None:
     """Return the first in time. A line that says more is preferred to a catch-all."""
     best = None
     for event in events:
@@ -48,14 +48,14 @@ def earliest(events: Iterable[Event]) -> Event | None:
 class Troubles:
     """Timeouts, lost connections and the like, looked up by the process that had them."""
 
-    def __init__(self, events: Sequence[Event]) -> None:
-        self._by_rank: dict[int | None, list[Event]] = {}
+    def __init__(self, events: Sequence[LogEvent]) -> None:
+        self._by_rank: dict[int | None, list[LogEvent]] = {}
         for event in events:
             self._by_rank.setdefault(event.origin.rank, []).append(event)
         self._any = _sample(events)
         self._unranked = _sample(self._by_rank.get(None, ()))
 
-    def of(self, event: Event) -> list[Event]:
+    def of(self, event: LogEvent) -> list[LogEvent]:
         """Return those that came earlier in this process, or may have."""
         rank = event.origin.rank
         found = self._any if rank is None else [*self._by_rank.get(rank, ()), *self._unranked]
@@ -66,7 +66,7 @@ class Troubles:
             and (before(other, event) or _is_reason(other, event))
         ]
 
-    def explain(self, ending: Event) -> bool:
+    def explain(self, ending: LogEvent) -> bool:
         """Return whether a crash or a signal merely ended a process that had already failed."""
         signature = ending.signature
         earlier = [other for other in self._any if before(other, ending)]
@@ -84,16 +84,16 @@ class Troubles:
         )
 
 
-def _is_reason(trouble: Event, event: Event) -> bool:
+def _is_reason(trouble: LogEvent, event: LogEvent) -> bool:
     """A launcher may log elsewhere than its workers, and C++ says why after it says "terminate"."""
     if trouble.file != event.file:
         return "code" in event.fields
     return "class" in event.fields and "what()" in trouble.text
 
 
-def _sample(events: Iterable[Event]) -> list[Event]:
+def _sample(events: Iterable[LogEvent]) -> list[LogEvent]:
     """Return the first few of each kind, which keeps comparisons linear in the ranks."""
-    kinds: dict[object, list[Event]] = {}
+    kinds: dict[object, list[LogEvent]] = {}
     for event in events:
         kind = kinds.setdefault(event.signature, [])
         if len(kind) < _EXAMINED:
@@ -101,11 +101,11 @@ def _sample(events: Iterable[Event]) -> list[Event]:
     return [event for kind in kinds.values() for event in kind]
 
 
-def _is_noise(event: Event) -> bool:
+def _is_noise(event: LogEvent) -> bool:
     return event.signature.aftermath and event.signature.cause != TIMEOUT
 
 
-def _follows(cause: Event, troubles: Troubles, stops: list[Event]) -> bool:
+def _follows(cause: LogEvent, troubles: Troubles, stops: list[LogEvent]) -> bool:
     generic = is_generic(cause)
     if not generic and cause.signature.cause not in _FROM_RUBBISH:
         return False
@@ -122,22 +122,22 @@ def _follows(cause: Event, troubles: Troubles, stops: list[Event]) -> bool:
     return False
 
 
-def _best_cause(causes: list[Event]) -> Event | None:
+def _best_cause(causes: list[LogEvent]) -> LogEvent | None:
     for first in ("device.hardware", "process.host-oom"):
         found = earliest(e for e in causes if e.signature.cause == first and not e.signature.shared)
         if found and (first == "device.hardware" or found.origin.rank is None):
             return found
     known = earliest(e for e in causes if not is_generic(e))
     exceptions = [e for e in causes if is_generic(e)]
-    unknown = earliest(e for e in exceptions if e.manner != "caught") or earliest(exceptions)
-    if known and unknown and unknown.manner == "fatal":
+    unknown = earliest(e for e in exceptions if e.disposition != "caught") or earliest(exceptions)
+    if known and unknown and unknown.disposition == "fatal":
         # One rank's exception can break the others in ways that the catalogue knows.
         elsewhere = all(same_process(unknown, e) is False for e in causes if not is_generic(e))
         return unknown if elsewhere and before(unknown, known) else known
     return known or unknown
 
 
-def _best_ending(endings: list[Event]) -> Event | None:
+def _best_ending(endings: list[LogEvent]) -> LogEvent | None:
     return (
         earliest(e for e in endings if e.signature.decisive)
         or earliest(e for e in endings if e.signature.cause == "process.crash" and e.frames)
@@ -146,12 +146,12 @@ def _best_ending(endings: list[Event]) -> Event | None:
     )
 
 
-def _stalled(ending: Event, standing: Standing) -> bool:
+def _stalled(ending: LogEvent, standing: Standing) -> bool:
     stopped = ending.signature.cause == "process.terminated"
     return stopped and any(before(stall, ending) for stall in standing.stalls[:_EXAMINED])
 
 
-def _best_link(troubles: list[Event]) -> Event | None:
+def _best_link(troubles: list[LogEvent]) -> LogEvent | None:
     link = earliest(e for e in troubles if e.signature.role == "link")
     if link is None or not link.signature.cause.endswith(".unreachable"):
         return link
@@ -163,7 +163,7 @@ def _best_link(troubles: list[Event]) -> Event | None:
     return link
 
 
-def _silent_exit(live: list[Event], troubles: Troubles) -> Event | None:
+def _silent_exit(live: list[LogEvent], troubles: Troubles) -> LogEvent | None:
     """Return a rank that exited with an error status while its peers only lost it."""
     if any(e.signature.cause == TIMEOUT for e in live):
         return None
@@ -175,7 +175,7 @@ def _silent_exit(live: list[Event], troubles: Troubles) -> Event | None:
     )
 
 
-def _best_symptom(troubles: list[Event]) -> Event | None:
+def _best_symptom(troubles: list[LogEvent]) -> LogEvent | None:
     timeouts = [e for e in troubles if e.signature.cause == TIMEOUT]
     timeout = earliest(e for e in timeouts if not e.signature.aftermath) or earliest(timeouts)
     losses = [e for e in troubles if e.signature.cause == LOST]
@@ -187,7 +187,7 @@ def _best_symptom(troubles: list[Event]) -> Event | None:
     return timeout or lost or earliest(troubles)
 
 
-def _last_resort(live: list[Event]) -> Event | None:
+def _last_resort(live: list[LogEvent]) -> LogEvent | None:
     """Choose among the lines that end every failure."""
     return min(
         live,
@@ -202,7 +202,7 @@ def _last_resort(live: list[Event]) -> Event | None:
     )
 
 
-def _suspect(root: Event, standing: Standing) -> Event | None:
+def _suspect(root: LogEvent, standing: Standing) -> LogEvent | None:
     """Return an earlier, milder line that accounts for a failure which names no cause."""
     signature = root.signature
     named = signature.cause == "process.crash" or not signature.aftermath

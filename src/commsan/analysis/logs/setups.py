@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from commsan.model.config import JobConfig, Setting
 from commsan.model.finding import Evidence, Finding, Site
-from commsan.model.logs import Attempt, Fact
+from commsan.model.logs import LoggedAttempt, LoggedFact
 
 # Every rank of a communicator must have the same, or they hang or misread each other.
 MUST_AGREE = (
@@ -16,11 +16,11 @@ _SHOULD_AGREE = ("torch", "vllm", "deepspeed", "megatron-core", "aws-ofi-nccl")
 _TITLES = {"nccl": "NCCL version", "rccl": "RCCL version", "network": "NCCL's network"}
 
 
-def values(attempt: Attempt, kind: str) -> dict[str, str]:
+def values(attempt: LoggedAttempt, kind: str) -> dict[str, str]:
     return {fact.name: fact.value for fact in reversed(attempt.facts) if fact.kind == kind}
 
 
-def config_of(attempt: Attempt) -> JobConfig:
+def config_of(attempt: LoggedAttempt) -> JobConfig:
     def settings(kind: str) -> dict[str, Setting]:
         return {
             fact.name: Setting(fact.value, Site(file=fact.file, line=fact.line, code=fact.text))
@@ -39,9 +39,9 @@ def config_of(attempt: Attempt) -> JobConfig:
     )
 
 
-def differences(attempt: Attempt) -> list[tuple[str, Finding]]:
+def differences(attempt: LoggedAttempt) -> list[tuple[str, Finding]]:
     """Return a warning for each version or setting, by name, in which hosts differ."""
-    seen: dict[str, dict[str, list[Fact]]] = defaultdict(lambda: defaultdict(list))
+    seen: dict[str, dict[str, list[LoggedFact]]] = defaultdict(lambda: defaultdict(list))
     for fact in attempt.facts:
         if fact.host and (fact.name in MUST_AGREE or fact.name in _SHOULD_AGREE):
             seen[fact.name][fact.value].append(fact)
@@ -54,7 +54,7 @@ def differences(attempt: Attempt) -> list[tuple[str, Finding]]:
     return found
 
 
-def _difference(attempt: Attempt, name: str, parties: list[list[Fact]]) -> Finding:
+def _difference(attempt: LoggedAttempt, name: str, parties: list[list[LoggedFact]]) -> Finding:
     odd, usual = parties[0], parties[-1]
     hosts = sorted({fact.host for fact in odd}) if len(odd) < len(usual) else []
     title = _TITLES.get(name, name if name.isupper() else f"{name} version")

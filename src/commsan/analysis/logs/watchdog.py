@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from commsan.analysis.logs.calls import without_ranks
 from commsan.analysis.logs.root import TIMEOUT
 from commsan.analysis.logs.wording import ranks_of
-from commsan.analysis.matching import find_mismatches
+from commsan.analysis.matching.faults import find_mismatches
 from commsan.model.finding import Fallout, Finding
-from commsan.model.logs import Attempt, Event
+from commsan.model.logs import LogEvent, LoggedAttempt
 from commsan.model.ops import Op, RankState, TensorMeta, World
 from commsan.model.ranks import name_ranks
 from commsan.model.report import Group
@@ -40,14 +40,14 @@ _FIND_THEM = (
 class _Wait:
     """One rank's timed-out collective. `group` is empty where no line names it."""
 
-    event: Event
+    event: LogEvent
     rank: int
     is_global: bool
     group: str
     seq: int  # 0 where an old torch printed none
 
 
-def explain_timeouts(attempt: Attempt, live: Sequence[Event], plain: Finding) -> Finding:
+def explain_timeouts(attempt: LoggedAttempt, live: Sequence[LogEvent], plain: Finding) -> Finding:
     """Return a cause that the timeouts show together, or else `plain` with what they add."""
     waits = _waits(live)
     found = _disagreement(waits, attempt) or _behind(live) or _silent(attempt, live, waits)
@@ -68,11 +68,11 @@ def explain_timeouts(attempt: Attempt, live: Sequence[Event], plain: Finding) ->
     )
 
 
-def _timeouts(live: Sequence[Event]) -> list[Event]:
+def _timeouts(live: Sequence[LogEvent]) -> list[LogEvent]:
     return [event for event in live if event.signature.cause == TIMEOUT]
 
 
-def _waits(live: Sequence[Event]) -> list[_Wait]:
+def _waits(live: Sequence[LogEvent]) -> list[_Wait]:
     statuses: dict[tuple[int | None, str], set[str]] = defaultdict(set)
     for event in live:
         if "group" in event.fields and "seq" in event.fields:
@@ -91,7 +91,7 @@ def _waits(live: Sequence[Event]) -> list[_Wait]:
     return list(waits.values())
 
 
-def _disagreement(waits: list[_Wait], attempt: Attempt) -> Finding | None:
+def _disagreement(waits: list[_Wait], attempt: LoggedAttempt) -> Finding | None:
     named = {wait.group for wait in waits} - {""}
     # Lines that name no group are taken as one group's only while nothing speaks against it.
     if len(named) > 1 or not _one_group(waits):
@@ -143,12 +143,12 @@ def _one_group(waits: list[_Wait]) -> bool:
     return not moved and max(places.values(), default=0) < 2
 
 
-def _flat(event: Event, side: str, kind: str) -> tuple[TensorMeta, ...] | None:
+def _flat(event: LogEvent, side: str, kind: str) -> tuple[TensorMeta, ...] | None:
     known = side in event.fields and kind in _SIZED
     return (TensorMeta(None, (int(event.fields[side][:20]),)),) if known else None
 
 
-def _behind(live: Sequence[Event]) -> Finding | None:
+def _behind(live: Sequence[LogEvent]) -> Finding | None:
     """Find ranks whose own counters show that they never issued what the others wait in."""
     statuses = [e for e in live if "enqueued" in e.fields]
     awaited: dict[str, int] = {}
@@ -183,7 +183,7 @@ def _behind(live: Sequence[Event]) -> Finding | None:
     return None
 
 
-def _silent(attempt: Attempt, live: Sequence[Event], waits: list[_Wait]) -> Finding | None:
+def _silent(attempt: LoggedAttempt, live: Sequence[LogEvent], waits: list[_Wait]) -> Finding | None:
     """Find the few ranks that say nothing while every other rank times out."""
     spoke = set(ranks_of([e for e in live if "code" not in e.fields]))
     exited = set(ranks_of([e for e in live if "code" in e.fields]))

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from commsan.analysis.describe import distinct, distinct_sites
-from commsan.analysis.logs.standing import is_generic
+from commsan.analysis.logs.unrecovered import is_generic
 from commsan.knowledge.versions import in_range
 from commsan.model.finding import Certainty, Fallout, Finding, Site
 from commsan.model.frames import sites_of
 from commsan.model.log_signature import SYMPTOMS, Advice
-from commsan.model.logs import Event
+from commsan.model.logs import LogEvent
 from commsan.model.ranks import name_ranks
 
 # Messages that can mean one thing only, and that no other rank's failure brings about.
@@ -19,11 +19,11 @@ _PRESENT = ("{who} was ", "{who} has ", "{who} runs ")
 _MAX_QUOTES, _MAX_FALLOUT, _MAX_MESSAGE = 3, 4, 160
 
 
-def ranks_of(events: Sequence[Event]) -> tuple[int, ...]:
+def ranks_of(events: Sequence[LogEvent]) -> tuple[int, ...]:
     return tuple(sorted({e.origin.rank for e in events if e.origin.rank is not None}))
 
 
-def alike(root: Event, events: Sequence[Event]) -> list[Event]:
+def alike(root: LogEvent, events: Sequence[LogEvent]) -> list[LogEvent]:
     """Return the events that show the same fault as the root, which comes first."""
     signature = root.signature
     same = [e for e in events if e is not root and e.signature.cause == signature.cause]
@@ -43,8 +43,8 @@ def alike(root: Event, events: Sequence[Event]) -> list[Event]:
 
 
 def describe(
-    same: Sequence[Event],
-    others: Sequence[Event],
+    same: Sequence[LogEvent],
+    others: Sequence[LogEvent],
     versions: Mapping[str, str],
     severity: Literal["error", "warning"] = "error",
 ) -> Finding:
@@ -87,9 +87,9 @@ def describe(
     )
 
 
-def fallout(events: Sequence[Event], culprits: set[int]) -> tuple[Fallout, ...]:
+def fallout(events: Sequence[LogEvent], culprits: set[int]) -> tuple[Fallout, ...]:
     """Return one line for each kind of consequence, and each rank under the first that it had."""
-    kinds: dict[str, list[Event]] = defaultdict(list)
+    kinds: dict[str, list[LogEvent]] = defaultdict(list)
     for event in sorted(events, key=lambda e: (e.signature.aftermath, e.signature.broad)):
         # A launcher's exit status matters only where the process said nothing itself.
         if event.signature.summary.startswith("{who} ") or not event.signature.aftermath:
@@ -117,7 +117,7 @@ def _agree(text: str, count: int) -> str:
     return text
 
 
-def _fields(root: Event, speakers: Sequence[Event]) -> dict[str, str]:
+def _fields(root: LogEvent, speakers: Sequence[LogEvent]) -> dict[str, str]:
     fields: dict[str, str] = defaultdict(lambda: "?", root.fields)
     message = root.fields.get("message", "")
     if len(message) > _MAX_MESSAGE:
@@ -133,7 +133,7 @@ def _fields(root: Event, speakers: Sequence[Event]) -> dict[str, str]:
     return fields
 
 
-def _who(events: Sequence[Event]) -> str:
+def _who(events: Sequence[LogEvent]) -> str:
     if ranks := ranks_of(events):
         return name_ranks(ranks)
     origin = next((e.origin for e in events if e.origin.local is not None), events[0].origin)
@@ -147,7 +147,7 @@ def _who(events: Sequence[Event]) -> str:
     return f"{who} on {where}" if where else who
 
 
-def _counts_within_group(event: Event, others: Sequence[Event]) -> bool:
+def _counts_within_group(event: LogEvent, others: Sequence[LogEvent]) -> bool:
     """A rank that calls itself by another number lists its culprits by the same count.
 
     A desync report does not say whose it is, so any such rank casts doubt on it.
@@ -160,12 +160,12 @@ def _counts_within_group(event: Event, others: Sequence[Event]) -> bool:
     )
 
 
-def _listed(event: Event) -> tuple[int, ...]:
+def _listed(event: LogEvent) -> tuple[int, ...]:
     text = event.fields.get("culprits", "").replace(",", " ")
     return tuple(sorted({int(number[:7]) for number in text.split()}))
 
 
-def _outvoted(events: Sequence[Event]) -> list[Event]:
+def _outvoted(events: Sequence[LogEvent]) -> list[LogEvent]:
     """Return the minority, where ranks each say what they themselves did."""
     voters = {e.origin.rank: e for e in events if "own" in e.fields and e.origin.rank is not None}
     votes = Counter(e.fields["own"] for e in voters.values()).most_common()
@@ -175,7 +175,7 @@ def _outvoted(events: Sequence[Event]) -> list[Event]:
     return [event for event in voters.values() if event.fields["own"] != winner]
 
 
-def _only_exit(events: Sequence[Event]) -> list[Event]:
+def _only_exit(events: Sequence[LogEvent]) -> list[LogEvent]:
     """An error with no label belongs to the process that failed, if only one did."""
     exits = [e for e in events if "code" in e.fields and e.signature.cause != "process.terminated"]
     workers = [e for e in exits if e.origin.local is not None or e.origin.rank is not None]
@@ -183,24 +183,24 @@ def _only_exit(events: Sequence[Event]) -> list[Event]:
     return workers[-1:] if len(processes) == 1 else []
 
 
-def _has_gpu(event: Event) -> bool:
+def _has_gpu(event: LogEvent) -> bool:
     cause = event.signature.cause
     on_device = cause.startswith("device.") or cause == "process.device-oom"
     return on_device and bool(event.origin.host and event.origin.gpu)
 
 
-def _shares_traceback(event: Event, root: Event) -> bool:
+def _shares_traceback(event: LogEvent, root: LogEvent) -> bool:
     ranked = root.origin.rank is not None and event.origin.rank == root.origin.rank
     return ranked and not root.frames and event.signature.cause == "error.unexplained"
 
 
-def _sites(events: Sequence[Event]) -> tuple[Site, ...]:
+def _sites(events: Sequence[LogEvent]) -> tuple[Site, ...]:
     stacks = {event.frames: event.origin.rank for event in reversed(events) if event.frames}
     sites = [sites_of(frames, rank) for frames, rank in list(stacks.items())[::-1][:8]]
     return distinct_sites([site for depth in (0, 1) for each in sites for site in each[depth:][:1]])
 
 
-def _quotes(same: Sequence[Event], others: Sequence[Event]) -> list[Event]:
+def _quotes(same: Sequence[LogEvent], others: Sequence[LogEvent]) -> list[LogEvent]:
     root = same[0]
     chained = [e for e in others if e.chain and (e.chain, e.file) == (root.chain, root.file)]
     kinds = {(e.signature, e.fields.get("own")): e for e in reversed([*same, *chained[-1:]])}
@@ -210,16 +210,18 @@ def _quotes(same: Sequence[Event], others: Sequence[Event]) -> list[Event]:
     return quotes[:_MAX_QUOTES]
 
 
-def _certainty(same: Sequence[Event], others: Sequence[Event], ranks: Sequence[int]) -> Certainty:
+def _certainty(
+    same: Sequence[LogEvent], others: Sequence[LogEvent], ranks: Sequence[int]
+) -> Certainty:
     root, signature = same[0], same[0].signature
     if signature.role in ("suspect", "stall", "symptom"):
         return "possible"
     rivals = any(e.signature.role == "cause" and not e.signature.aftermath for e in others)
-    sure = signature.cause in _SELF_EVIDENT and root.manner == "fatal" and len(ranks) < 2
+    sure = signature.cause in _SELF_EVIDENT and root.disposition == "fatal" and len(ranks) < 2
     return "proven" if sure and not rivals and not root.origin.assumed else "likely"
 
 
-def _context(root: Event, blamed: Sequence[Event]) -> tuple[str, ...]:
+def _context(root: LogEvent, blamed: Sequence[LogEvent]) -> tuple[str, ...]:
     origin = next((e.origin for e in blamed if e.origin.rank is not None), None)
     if origin and origin.assumed:
         if origin.task == origin.rank:

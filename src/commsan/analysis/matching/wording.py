@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from commsan.analysis import describe
 from commsan.analysis.describe import payload, place, share, site_of
-from commsan.analysis.matching.clashes import Aspect, Clash
+from commsan.analysis.matching.mismatches import Aspect, Clash
 from commsan.model.finding import Finding, Side, Site
 from commsan.model.frames import FRAMEWORK, Frame, owner
 from commsan.model.ops import CREATIONS, Op, World

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from commsan.analysis.probe.phrases import hosts_of, who
 from commsan.model.finding import Finding, Side
-from commsan.model.probe import Survey
+from commsan.model.probe import ProbeResults
 from commsan.model.report import Report, Stage
 from commsan.model.secrets import MASK
 from commsan.model.words import counted, listed
@@ -27,7 +27,7 @@ _MAY_DIFFER = re.compile(
 _MOST_SIDES = 4
 
 
-def explain_agreement(survey: Survey) -> Report:
+def explain_agreement(survey: ProbeResults) -> Report:
     members = survey.members
     versions = {name for member in members for name in member.versions}
     variables = {name for member in members for name in member.variables}
@@ -52,7 +52,7 @@ def explain_agreement(survey: Survey) -> Report:
     )
 
 
-def _camps(survey: Survey, name: str) -> dict[str | None, list[int]]:
+def _camps(survey: ProbeResults, name: str) -> dict[str | None, list[int]]:
     """The ranks that have each value, the most common value first."""
     camps: dict[str | None, list[int]] = {}
     for member in survey.members:
@@ -70,7 +70,7 @@ def _must_agree(name: str, camps: dict[str | None, list[int]]) -> bool:
 
 
 def _findings(
-    survey: Survey, differing: dict[str, dict[str | None, list[int]]]
+    survey: ProbeResults, differing: dict[str, dict[str | None, list[int]]]
 ) -> Iterator[Finding]:
     """One finding for each set of odd ranks: a wrong image differs in many things at once."""
     by_odd: dict[tuple[int, ...], list[str]] = {}

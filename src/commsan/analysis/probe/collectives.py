@@ -14,7 +14,7 @@ from commsan.analysis.probe.failures import (
 )
 from commsan.analysis.probe.phrases import concluded, delay, hosts_of, rate, skipped, who
 from commsan.model.finding import Finding
-from commsan.model.probe import Check, Failure, Survey, Timing, Trial
+from commsan.model.probe import Check, ProbeFailure, ProbeResults, StepResult, Timing
 from commsan.model.ranks import name_ranks
 from commsan.model.report import Report
 from commsan.model.words import counted
@@ -27,7 +27,7 @@ def bus_factor(operation: str, ranks: int) -> float:
     return (2 if operation == "all_reduce" else 1) * (ranks - 1) / ranks
 
 
-def explain_collectives(survey: Survey) -> Report:
+def explain_collectives(survey: ProbeResults) -> Report:
     if not (trials := survey.of("collectives")):
         return skipped("collectives", _why_not(survey))
     checks = trials[0].outcomes[0].all(Check)
@@ -38,7 +38,7 @@ def explain_collectives(survey: Survey) -> Report:
     return concluded("collectives", _findings(survey, trials[0]), passed)
 
 
-def explain_bandwidth(survey: Survey) -> Report:
+def explain_bandwidth(survey: ProbeResults) -> Report:
     if not (trials := survey.of("bandwidth")):
         return skipped("bus bandwidth", _why_not(survey))
     trial = trials[0]
@@ -57,13 +57,13 @@ def explain_bandwidth(survey: Survey) -> Report:
     return concluded("bus bandwidth", (), passed)
 
 
-def _why_not(survey: Survey) -> str:
+def _why_not(survey: ProbeResults) -> str:
     if survey.launch.world_size == 1:
         return "needs two ranks: start the probe with the job's launcher"
     return "an earlier stage failed"
 
 
-def _findings(survey: Survey, trial: Trial) -> Iterator[Finding]:
+def _findings(survey: ProbeResults, trial: StepResult) -> Iterator[Finding]:
     if trial.passed:
         return
     cause = cause_of(trial)
@@ -77,7 +77,7 @@ def _findings(survey: Survey, trial: Trial) -> Iterator[Finding]:
         seen_by = [rank for rank, number in reached.items() if number == least]
         if ahead := [o.rank for o in trial.outcomes if len(o.readings) > least]:
             context = f"{name_ranks(ahead)} got further; {context}"
-        happened = told(Failure("timeout", trial.failures[seen_by[0]].doing), survey.timeout_s)
+        happened = told(ProbeFailure("timeout", trial.failures[seen_by[0]].doing), survey.timeout_s)
     # Where most ranks suffer alike, nothing says which of them is at fault.
     few = 2 * len(seen_by) < len(trial.ranks)
     ranks = seen_by if few or cause in ("peer.lost", "process.crash") else []

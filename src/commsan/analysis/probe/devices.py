@@ -8,12 +8,12 @@ from commsan.analysis.probe.failures import cause_of, fix_for, quotes, what_happ
 from commsan.analysis.probe.interfaces import advice, variable_of
 from commsan.analysis.probe.phrases import concluded, hosts_of, skipped, who
 from commsan.model.finding import Finding, Gap
-from commsan.model.probe import Device, Survey, Trial
+from commsan.model.probe import Device, ProbeResults, StepResult
 from commsan.model.report import Report
 from commsan.model.words import counted, listed
 
 
-def fit_ranks(survey: Survey) -> list[int]:
+def fit_ranks(survey: ProbeResults) -> list[int]:
     """The ranks worth testing further."""
     unfit = {rank for ranks in _sharers(survey) for rank in ranks[1:]}
     failed = (trial for trial in survey.trials if not trial.passed)
@@ -21,7 +21,7 @@ def fit_ranks(survey: Survey) -> list[int]:
     return [t.ranks[0] for t in survey.of("device") if t.passed and t.ranks[0] not in unfit]
 
 
-def explain_devices(survey: Survey) -> Report:
+def explain_devices(survey: ProbeResults) -> Report:
     trials = survey.of("device")
     if not trials:
         return skipped("devices", "the rendezvous failed")
@@ -48,11 +48,11 @@ def explain_devices(survey: Survey) -> Report:
     return report
 
 
-def _gpus(survey: Survey) -> dict[int, Device]:
+def _gpus(survey: ProbeResults) -> dict[int, Device]:
     return {o.rank: gpu for t in survey.of("device") for o in t.outcomes for gpu in o.all(Device)}
 
 
-def _sharers(survey: Survey) -> list[list[int]]:
+def _sharers(survey: ProbeResults) -> list[list[int]]:
     """NCCL lets ranks share a GPU if they pose as different hosts, and so do we."""
     members = survey.by_rank()
     users: dict[tuple[str, str | None], list[int]] = {}
@@ -63,7 +63,7 @@ def _sharers(survey: Survey) -> list[list[int]]:
     return [ranks for ranks in users.values() if len(ranks) > 1]
 
 
-def _duplicates(survey: Survey) -> Iterator[Finding]:
+def _duplicates(survey: ProbeResults) -> Iterator[Finding]:
     if not (sharers := _sharers(survey)):
         return
     members, gpus = survey.by_rank(), _gpus(survey)
@@ -87,9 +87,9 @@ def _duplicates(survey: Survey) -> Iterator[Finding]:
     )
 
 
-def _failures(survey: Survey) -> Iterator[Finding]:
+def _failures(survey: ProbeResults) -> Iterator[Finding]:
     members = survey.by_rank()
-    alike: dict[str, list[Trial]] = {}
+    alike: dict[str, list[StepResult]] = {}
     for trial in survey.of("device"):
         if not trial.passed:
             member, cause = members[trial.ranks[0]], cause_of(trial)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from commsan.model.finding import Evidence
-from commsan.model.probe import Failure, Survey, Trial
+from commsan.model.probe import ProbeFailure, ProbeResults, StepResult
 
 _CAUSES = (
     ("device.duplicate", r"Duplicate GPU detected"),
@@ -59,7 +59,7 @@ def fix_for(cause: str) -> str:
     return _FIXES.get(cause, _COLLECT_MORE)
 
 
-def first_hand(trial: Trial) -> dict[int, Failure]:
+def first_hand(trial: StepResult) -> dict[int, ProbeFailure]:
     """The failures that did not merely follow from a partner's.
 
     An error cancels the partners at once, so beside a timeout it is the result of that kill.
@@ -72,7 +72,7 @@ def first_hand(trial: Trial) -> dict[int, Failure]:
     return {rank: why for rank, why in failures.items() if why.kind != "cancelled"} or failures
 
 
-def cause_of(trial: Trial) -> str:
+def cause_of(trial: StepResult) -> str:
     if trial.wrong:
         return "data.corrupted"
     kind = next(iter(first_hand(trial).values())).kind
@@ -89,14 +89,14 @@ def cause_of(trial: Trial) -> str:
     )
 
 
-def what_happened(trial: Trial, timeout_s: float) -> str:
+def what_happened(trial: StepResult, timeout_s: float) -> str:
     """Reads on after the ranks."""
     if trial.wrong:
         return f"got wrong data from {next(iter(trial.wrong.values())).operation}"
     return told(next(iter(first_hand(trial).values())), timeout_s)
 
 
-def told(why: Failure, timeout_s: float) -> str:
+def told(why: ProbeFailure, timeout_s: float) -> str:
     if why.kind == "lost":
         return "stopped answering"
     verb = {"crash": "crashed", "error": "failed"}.get(why.kind, f"hung for {timeout_s:g} s")
@@ -105,7 +105,9 @@ def told(why: Failure, timeout_s: float) -> str:
     return f"{verb} {'while' if why.doing.split()[0].endswith('ing') else 'in'} {why.doing}"
 
 
-def quotes(survey: Survey, trials: Iterable[Trial], most: int = 2) -> tuple[Evidence, ...]:
+def quotes(
+    survey: ProbeResults, trials: Iterable[StepResult], most: int = 2
+) -> tuple[Evidence, ...]:
     said: dict[str, int] = {}
     for trial in trials:
         for rank, check in trial.wrong.items():

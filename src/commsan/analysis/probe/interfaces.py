@@ -7,7 +7,7 @@ from ipaddress import IPv4Interface, IPv6Interface, ip_interface
 from commsan.analysis.probe.pairs import Pair
 from commsan.analysis.probe.phrases import hosts_of, who
 from commsan.model.finding import Certainty, Evidence, Finding
-from commsan.model.probe import Listener, Member, Survey
+from commsan.model.probe import Listener, Member, ProbeResults
 from commsan.model.words import listed
 
 Address = IPv4Interface | IPv6Interface
@@ -15,7 +15,7 @@ Address = IPv4Interface | IPv6Interface
 _BY_LUCK = "no link failed, but that holds only while it opens every connection itself"
 
 
-def variable_of(survey: Survey) -> str:
+def variable_of(survey: ProbeResults) -> str:
     return f"{survey.backend.upper()}_SOCKET_IFNAME"
 
 
@@ -27,7 +27,7 @@ def _look_up(member: Member, address: str) -> tuple[Address, str]:
     return bare, "lo" if bare.ip.is_loopback else "an unknown interface"
 
 
-def listening(survey: Survey) -> dict[int, tuple[Address, str]]:
+def listening(survey: ProbeResults) -> dict[int, tuple[Address, str]]:
     """Each rank's address and interface."""
     members = survey.by_rank()
     return {
@@ -38,7 +38,7 @@ def listening(survey: Survey) -> dict[int, tuple[Address, str]]:
     }
 
 
-def astray(survey: Survey, good: Iterable[Pair]) -> dict[str, set[int]]:
+def astray(survey: ProbeResults, good: Iterable[Pair]) -> dict[str, set[int]]:
     """The ranks whose address leads nowhere for other hosts, by interface.
 
     That is the loopback, or an address that is another host's too or lies in a network that no
@@ -66,7 +66,7 @@ def astray(survey: Survey, good: Iterable[Pair]) -> dict[str, set[int]]:
     return found
 
 
-def advice(survey: Survey, member: Member) -> str:
+def advice(survey: ProbeResults, member: Member) -> str:
     name = variable_of(survey)
     usable = {
         address: interface
@@ -85,7 +85,7 @@ def advice(survey: Survey, member: Member) -> str:
 
 
 def wrong_interface(
-    survey: Survey, ranks: list[int], evidence: tuple[Evidence, ...], harmful: bool
+    survey: ProbeResults, ranks: list[int], evidence: tuple[Evidence, ...], harmful: bool
 ) -> Finding:
     member = survey.by_rank()[ranks[0]]
     addresses, hosts = listening(survey), hosts_of(survey, ranks)

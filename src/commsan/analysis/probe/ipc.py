@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from commsan.analysis.probe.phrases import concluded, hosts_of, skipped, who
 from commsan.model.finding import Evidence, Finding
-from commsan.model.probe import Member, Sharing, Survey
+from commsan.model.probe import Member, ProbeResults, Sharing
 from commsan.model.report import Report
 from commsan.model.words import counted
 
@@ -24,7 +24,7 @@ _FALL_BACK = (
 _ISSUES = "https://github.com/vllm-project/vllm/issues"
 
 
-def explain_ipc(survey: Survey) -> Report:
+def explain_ipc(survey: ProbeResults) -> Report:
     outcomes = [outcome for trial in survey.of("ipc") for outcome in trial.outcomes]
     attempts = {o.rank: o.all(Sharing) for o in outcomes if o.all(Sharing)}
     if not attempts:
@@ -40,7 +40,7 @@ def explain_ipc(survey: Survey) -> Report:
     return concluded(_NAME, findings, passed, f"{failed} of {counted(len(attempts), 'rank')}")
 
 
-def _handle_formats(survey: Survey, attempts: dict[int, list[Sharing]]) -> Iterator[Finding]:
+def _handle_formats(survey: ProbeResults, attempts: dict[int, list[Sharing]]) -> Iterator[Finding]:
     members = survey.by_rank()
     ranks = [
         rank
@@ -65,7 +65,7 @@ def _handle_formats(survey: Survey, attempts: dict[int, list[Sharing]]) -> Itera
     )
 
 
-def _failures(survey: Survey, attempts: dict[int, list[Sharing]]) -> Iterator[Finding]:
+def _failures(survey: ProbeResults, attempts: dict[int, list[Sharing]]) -> Iterator[Finding]:
     members = survey.by_rank()
     alike: dict[tuple[str, str], dict[int, Sharing]] = {}
     for rank, made in attempts.items():

@@ -7,7 +7,7 @@ from commsan.analysis.probe.interfaces import advice, astray, listening, wrong_i
 from commsan.analysis.probe.pairs import Pair, Suspect, isolate, name_links, tested_pairs
 from commsan.analysis.probe.phrases import hosts_of, who
 from commsan.model.finding import Finding, Gap
-from commsan.model.probe import Survey
+from commsan.model.probe import ProbeResults
 from commsan.model.report import Report, Stage
 from commsan.model.words import counted, listed
 
@@ -15,7 +15,7 @@ _SILENCE = ("timeout.unexplained", "network.unreachable")
 _ONE_RANK = ("peer.lost", "process.crash")
 
 
-def explain_links(survey: Survey) -> Report:
+def explain_links(survey: ProbeResults) -> Report:
     pairs = tested_pairs(survey)
     stages = (
         _stage("p2p within nodes", [p for p in pairs if not p.across], "no node has two"),
@@ -44,7 +44,7 @@ def _untested(pairs: list[Pair]) -> tuple[Gap, ...]:
     return (Gap(summary=summary, remedy=f"--rounds {nodes - 1 + nodes % 2} tests them all."),)
 
 
-def _findings(survey: Survey, pairs: list[Pair]) -> Iterator[Finding]:
+def _findings(survey: ProbeResults, pairs: list[Pair]) -> Iterator[Finding]:
     good = [pair for pair in pairs if pair.trial.passed]
     bad = {pair: _cause(pair) for pair in pairs if not pair.trial.passed}
 
@@ -77,7 +77,7 @@ def _cause(pair: Pair) -> str:
     return cause
 
 
-def _network_hints(survey: Survey, suspect: Suspect) -> Iterator[str]:
+def _network_hints(survey: ProbeResults, suspect: Suspect) -> Iterator[str]:
     example = suspect.pairs[0]
     if any(why.doing.startswith("sending") for why in example.trial.failures.values()):
         yield "Small messages pass and large ones do not: compare the hosts' and switches' MTUs."
@@ -88,7 +88,7 @@ def _network_hints(survey: Survey, suspect: Suspect) -> Iterator[str]:
             return
 
 
-def _finding(survey: Survey, cause: str, suspect: Suspect) -> Finding:
+def _finding(survey: ProbeResults, cause: str, suspect: Suspect) -> Finding:
     example = suspect.pairs[0]
     happened = what_happened(example.trial, survey.timeout_s)
     fails = "wrong data arrives" if cause == "data.corrupted" else "messages do not get through"

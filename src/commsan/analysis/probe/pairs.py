@@ -6,13 +6,13 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from commsan.model.probe import Member, Survey, Transfer, Trial
+from commsan.model.probe import Member, ProbeResults, StepResult, Transfer
 from commsan.model.words import listed
 
 
 class Pair(Struct, eq=False):
     ends: tuple[Member, Member]
-    trial: Trial  # the failed one, if there was one
+    trial: StepResult  # the failed one, if there was one
     best: dict[int, Transfer] = field(default_factory=dict)  # by sender, over all its trials
     tests: int = 0
 
@@ -33,7 +33,7 @@ class Suspect(Struct, frozen=True):
     pairs: list[Pair]
 
 
-def tested_pairs(survey: Survey) -> list[Pair]:
+def tested_pairs(survey: ProbeResults) -> list[Pair]:
     members = survey.by_rank()
     pairs: dict[tuple[int, ...], Pair] = {}
     for trial in survey.of("pair"):

@@ -3,18 +3,18 @@
 from collections.abc import Iterable
 
 from commsan.model.finding import Finding
-from commsan.model.probe import Survey
+from commsan.model.probe import ProbeResults
 from commsan.model.ranks import name_ranks
 from commsan.model.report import Report, Stage
 from commsan.model.words import listed
 
 
-def hosts_of(survey: Survey, ranks: Iterable[int]) -> tuple[str, ...]:
+def hosts_of(survey: ProbeResults, ranks: Iterable[int]) -> tuple[str, ...]:
     wanted = set(ranks)
     return tuple(dict.fromkeys(m.host for m in survey.members if m.rank in wanted))
 
 
-def who(survey: Survey, ranks: Iterable[int], singular: str = "", plural: str = "") -> str:
+def who(survey: ProbeResults, ranks: Iterable[int], singular: str = "", plural: str = "") -> str:
     """Return "rank 3 on node1", followed by the form of a verb that agrees with it."""
     ranks = set(ranks)
     verb = singular if len(ranks) == 1 else plural

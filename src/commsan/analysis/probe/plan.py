@@ -9,7 +9,7 @@ from commsan.analysis.probe.devices import fit_ranks
 from commsan.analysis.probe.pairs import tested_pairs
 from commsan.analysis.probe.rendezvous import misnumbering
 from commsan.analysis.probe.speed import lags
-from commsan.model.probe import Step, Survey, Trial
+from commsan.model.probe import ProbeResults, Step, StepResult
 
 T = TypeVar("T")
 Teams = list[tuple[int, int]]
@@ -22,7 +22,7 @@ _TESTS_TO_BE_SLOW = 3
 _HOPELESS = 3  # partners that a rank has failed with, with no success, before it is left out
 
 
-def plan(survey: Survey, rounds: int) -> Iterator[Step]:
+def plan(survey: ProbeResults, rounds: int) -> Iterator[Step]:
     """Yield steps. The caller adds each one's trials to `survey` before it asks for the next."""
     if any(misnumbering(survey)):
         return
@@ -75,14 +75,14 @@ def _across(nodes: list[list[int]]) -> Iterator[Teams]:
         yield [team for first, second in games for team in zip(first, second, strict=False)]
 
 
-def _hopeless(trials: list[Trial]) -> set[int]:
+def _hopeless(trials: list[StepResult]) -> set[int]:
     """Each failure can cost a whole deadline, so leave out the ranks that are plainly cut off."""
     failures = Counter(rank for trial in trials if not trial.passed for rank in trial.ranks)
     often = {rank for rank, number in failures.items() if number >= _HOPELESS}
     return often and often.difference(*(trial.ranks for trial in trials if trial.passed))
 
 
-def _doubtful(survey: Survey) -> Teams:
+def _doubtful(survey: ProbeResults) -> Teams:
     """Pairs that look slow, but have chances left."""
     fit = set(fit_ranks(survey))
     return [
@@ -103,7 +103,7 @@ def _disjoint(teams: Teams) -> Iterator[Teams]:
     return (list(dict.fromkeys(each.values())) for each in rounds)
 
 
-def _pair_steps(survey: Survey, schedule: Iterable[Teams]) -> Iterator[Step]:
+def _pair_steps(survey: ProbeResults, schedule: Iterable[Teams]) -> Iterator[Step]:
     start = len(survey.trials)
     for teams in schedule:
         hopeful = set(fit_ranks(survey)) - _hopeless(survey.trials[start:])

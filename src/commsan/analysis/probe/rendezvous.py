@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from commsan.analysis.probe.phrases import concluded, hosts_of, who
 from commsan.model.finding import Finding
-from commsan.model.probe import Launch, Stranded, Survey
+from commsan.model.probe import Launch, ProbeResults, RendezvousError
 from commsan.model.ranks import name_ranks
 from commsan.model.report import Report
 from commsan.model.words import counted, listed
@@ -16,7 +16,7 @@ _LONGER = "If it was only slow to start, raise --timeout."
 _SAME_LAUNCH = "Give every node the same --nnodes and --nproc-per-node, and its own --node-rank."
 
 
-def explain_rendezvous(survey: Survey) -> Report:
+def explain_rendezvous(survey: ProbeResults) -> Report:
     findings = list(misnumbering(survey)) or list(_absentees(survey))
     if survey.interruption:
         findings.append(_lost(survey.launch, survey.interruption))
@@ -25,7 +25,7 @@ def explain_rendezvous(survey: Survey) -> Report:
     return concluded("rendezvous", findings, joined if world > 1 else "a job of one rank", joined)
 
 
-def misnumbering(survey: Survey) -> Iterator[Finding]:
+def misnumbering(survey: ProbeResults) -> Iterator[Finding]:
     """With these faults, no test can address its ranks."""
     sizes = Counter(member.world_size for member in survey.members).most_common()
     if len(sizes) > 1:
@@ -58,7 +58,7 @@ def misnumbering(survey: Survey) -> Iterator[Finding]:
         )
 
 
-def _absentees(survey: Survey) -> Iterator[Finding]:
+def _absentees(survey: ProbeResults) -> Iterator[Finding]:
     launch, present = survey.launch, survey.by_rank()
     missing = [rank for rank in range(launch.world_size) if rank not in present]
     if not missing:
@@ -101,7 +101,9 @@ def _lost(launch: Launch, detail: str) -> Finding:
     )
 
 
-def explain_stranding(stranded: Stranded, launch: Launch, host: str, timeout_s: float) -> Report:
+def explain_stranding(
+    stranded: RendezvousError, launch: Launch, host: str, timeout_s: float
+) -> Report:
     """The short report of a rank that has nobody to report to."""
     me, store = f"rank {launch.rank} on {host}", f"{launch.master}:{launch.port}"
 

@@ -12,7 +12,7 @@ from commsan.analysis.probe.interfaces import listening
 from commsan.analysis.probe.pairs import Pair, Suspect, isolate, name_links, tested_pairs
 from commsan.analysis.probe.phrases import concluded, delay, hosts_of, rate, skipped, who
 from commsan.model.finding import Finding
-from commsan.model.probe import Survey, Transfer
+from commsan.model.probe import ProbeResults, Transfer
 from commsan.model.report import Link, Report
 from commsan.model.words import listed
 
@@ -41,7 +41,7 @@ class Lag(Struct, frozen=True):
         return self.usual.gigabytes_per_s / self.measured.gigabytes_per_s
 
 
-def lags(survey: Survey, pairs: list[Pair]) -> dict[Pair, list[Lag]]:
+def lags(survey: ProbeResults, pairs: list[Pair]) -> dict[Pair, list[Lag]]:
     """Every pair that has peers to compare with, and the directions in which it is slow."""
     working = [pair for pair in pairs if pair.trial.passed]
     references = dict(_references(working))
@@ -92,7 +92,7 @@ def _typical(pairs: list[Pair]) -> Transfer:
     )
 
 
-def explain_speed(survey: Survey) -> Report:
+def explain_speed(survey: ProbeResults) -> Report:
     pairs = tested_pairs(survey)
     compared = lags(survey, pairs)
     slow = {pair: found for pair, found in compared.items() if found}
@@ -126,7 +126,7 @@ def _links(pair: Pair, lagging: list[Lag]) -> Iterator[Link]:
         )
 
 
-def _finding(survey: Survey, suspect: Suspect, slow: dict[Pair, list[Lag]]) -> Finding:
+def _finding(survey: ProbeResults, suspect: Suspect, slow: dict[Pair, list[Lag]]) -> Finding:
     example, lag = max(
         ((pair, lag) for pair in suspect.pairs for lag in slow[pair]), key=lambda x: x[1].factor
     )

@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from commsan.analysis.describe import distinct, sites_for
-from commsan.analysis.recordings.cohort import Cohort
 from commsan.analysis.recordings.comparison import first_common_difference
+from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.backends import traits_of
 from commsan.model.finding import Finding, Severity
 from commsan.model.frames import sites_of
@@ -15,20 +15,20 @@ from commsan.model.report import Group
 from commsan.model.words import listed
 
 
-def review_backends(cohort: Cohort, limits: Limits) -> list[Finding]:
-    return [*_binding(cohort, limits), *_timeouts(cohort), *_portability(cohort)]
+def review_backends(recorded: RecordedWorld, limits: Limits) -> list[Finding]:
+    return [*_binding(recorded, limits), *_timeouts(recorded), *_portability(recorded)]
 
 
-def _binding(cohort: Cohort, limits: Limits) -> list[Finding]:
+def _binding(recorded: RecordedWorld, limits: Limits) -> list[Finding]:
     serving: dict[str, set[str]] = defaultdict(set)
-    for key, lanes in cohort.lanes.items():
-        if key[0] in cohort.groups:
+    for key, lanes in recorded.lanes.items():
+        if key[0] in recorded.groups:
             serving[key[0]].update(lane.backend for lane in lanes.values() if lane.backend)
     asked = {}
     if limits.expect_backend:
         fix = "Pass that backend to init_process_group and the mesh, with tensors on its device."
         asked[limits.expect_backend.lower()] = "--expect-backend", fix
-    if any(summary.wants_torchcomms for summary in cohort.ranks.values()):
+    if any(summary.wants_torchcomms for summary in recorded.ranks.values()):
         fix = "Install torchcomms in the job's environment: without it torch ignores the request."
         asked["torchcomms"] = "TORCH_DISTRIBUTED_USE_TORCHCOMMS", fix
     findings = []
@@ -39,20 +39,20 @@ def _binding(cohort: Cohort, limits: Limits) -> list[Finding]:
             continue
         bound = " and ".join(sorted(set().union(*others.values())))
         is_total = len(others) == len(busy)
-        whom = "every group" if is_total else _named([cohort.groups[key] for key in others])
+        whom = "every group" if is_total else _named([recorded.groups[key] for key in others])
         # A Gloo group beside the others, for objects and barriers, is common and meant.
         severity: Severity = "error" if is_total else "note" if bound == "gloo" else "warning"
         summary = f"{source} asks for {wanted}, but {bound} serves {whom}"
-        findings.append(_finding(cohort, "backend.not-bound", severity, summary, fix))
+        findings.append(_finding(recorded, "backend.not-bound", severity, summary, fix))
     return findings
 
 
-def _timeouts(cohort: Cohort) -> list[Finding]:
+def _timeouts(recorded: RecordedWorld) -> list[Finding]:
     findings = []
-    ignored = [(s.rank, each) for s in cohort.ranks.values() for each in s.ignored_timeouts]
+    ignored = [(s.rank, each) for s in recorded.ranks.values() for each in s.ignored_timeouts]
     if ignored:
         rank, first = min(ignored, key=lambda pair: not _communicates(pair[1].backend))
-        groups = [cohort.groups[e.group] for _, e in ignored if e.backend == first.backend]
+        groups = [recorded.groups[e.group] for _, e in ignored if e.backend == first.backend]
         findings.append(
             Finding(
                 cause="backend.timeout-ignored",
@@ -62,48 +62,48 @@ def _timeouts(cohort: Cohort) -> list[Finding]:
                 f"which serves {_named(groups)}",
                 sites=sites_of(first.frames, rank),
                 fix=("Give that backend its timeout where its group is made.",),
-                attempt=cohort.attempt,
+                attempt=recorded.attempt,
             )
         )
-    chosen = next((s.world_timeout_s for s in cohort.ranks.values() if s.world_timeout_s), None)
-    world = next((group for group in cohort.groups.values() if group.name == "0"), None)
+    chosen = next((s.world_timeout_s for s in recorded.ranks.values() if s.world_timeout_s), None)
+    world = next((group for group in recorded.groups.values() if group.name == "0"), None)
     if chosen and world and world.timeout_s == chosen:
         defaults = [
             group
-            for group in cohort.groups.values()
+            for group in recorded.groups.values()
             if group.ops and group.timeout_s in (600, 1800) and group.timeout_s != chosen
         ]
         if defaults:
             summary = f"init_process_group's timeout of {chosen:g} s is not inherited by "
             summary += f"{_named(defaults)}, where it is {defaults[0].timeout_s:g} s"
             fix = "Pass the timeout to new_group, or to the mesh through backend_override."
-            findings.append(_finding(cohort, "backend.timeout-ignored", "note", summary, fix))
+            findings.append(_finding(recorded, "backend.timeout-ignored", "note", summary, fix))
     return findings
 
 
-def _portability(cohort: Cohort) -> list[Finding]:
+def _portability(recorded: RecordedWorld) -> list[Finding]:
     findings = []
-    anyone = [s.first_any_source for s in cohort.ranks.values() if s.first_any_source]
+    anyone = [s.first_any_source for s in recorded.ranks.values() if s.first_any_source]
     if anyone and not traits_of(anyone[0].backend).ignores_tags:
         ranks = [op.rank for op in anyone]
         summary = (
             f"{name_ranks(ranks, 'receives', 'receive')} from any source, which NCCL cannot do"
         )
         fix = "Name the sender, or keep this exchange on a Gloo group."
-        findings.append(_finding(cohort, "backend.unsupported", "warning", summary, fix, anyone))
-    for key, lanes in cohort.lanes.items():
+        findings.append(_finding(recorded, "backend.unsupported", "warning", summary, fix, anyone))
+    for key, lanes in recorded.lanes.items():
         for rank, lane in lanes.items() if key[1] == "send" and key[3] == ANY_TAG else ():
-            partner = cohort.partner_lane(rank, key)
+            partner = recorded.partner_lane(rank, key)
             if not partner or partner.is_unordered or lane.is_unordered:
                 continue
             if first_common_difference(lane, partner)[0]:
-                ends = (op for each in (rank, key[2]) for op in cohort.ranks[each].recent)
+                ends = (op for each in (rank, key[2]) for op in recorded.ranks[each].recent)
                 ops = [op for op in ends if op.tag and op.peer in (rank, key[2])]
                 summary = f"rank {key[2]} relies on tags to take rank {rank}'s messages out of "
                 summary += "order; NCCL ignores tags"
                 fix = "Post the receives in the order of the sends."
                 cause = "backend.unsupported"
-                return [*findings, _finding(cohort, cause, "warning", summary, fix, ops)]
+                return [*findings, _finding(recorded, cause, "warning", summary, fix, ops)]
     return findings
 
 
@@ -121,7 +121,7 @@ def _named(groups: list[Group]) -> str:
 
 
 def _finding(
-    cohort: Cohort,
+    recorded: RecordedWorld,
     cause: str,
     severity: Severity,
     summary: str,
@@ -136,5 +136,5 @@ def _finding(
         ranks=tuple(sorted({op.rank for op in ops or ()})),
         sites=sites_for(ops or ())[:4],
         fix=(fix,),
-        attempt=cohort.attempt,
+        attempt=recorded.attempt,
     )

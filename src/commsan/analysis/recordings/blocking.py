@@ -6,20 +6,20 @@ The burden of proof lies here: a rank is settled only if each way out is known t
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from commsan.analysis.recordings.cohort import (
-    Cohort,
+from commsan.analysis.recordings.comparison import keeps_tag_order
+from commsan.analysis.recordings.device import stuck_on_device
+from commsan.analysis.recordings.worlds import (
+    RecordedWorld,
     has_caught_its_error,
     lost_its_peers,
     main_stack,
     unfinished_last,
 )
-from commsan.analysis.recordings.comparison import keeps_tag_order
-from commsan.analysis.recordings.device import stuck_on_device
 from commsan.model.backends import traits_of
 from commsan.model.frames import Frame
 from commsan.model.lanes import CONNECT
 from commsan.model.ops import Op
-from commsan.model.recording import RankSummary, Thread, lane_of
+from commsan.model.recording import RankSummary, RecordedThread, lane_of
 
 # Where torch waits for collectives in C++, out of our sight, and for nothing else.
 _BACKWARD = "_engine_run_backward"
@@ -45,47 +45,47 @@ class Blocked(NamedTuple):
     host_is_free: bool = False
 
 
-def blocked(cohort: Cohort, summary: RankSummary) -> Blocked:
+def blocked(recorded: RecordedWorld, summary: RankSummary) -> Blocked:
     failed = [op for op in summary.recent if op.state == "failed"]
     if failed and lost_its_peers(summary):
-        goes_on = cohort.may_succeed and has_caught_its_error(summary)
-        ops = _past_connecting(cohort, failed[:2] if failed[0].kind == CONNECT else failed[:1])
-        return Blocked(ops, not goes_on and _are_placed(cohort, ops))
-    held = _held(cohort, summary)
+        goes_on = recorded.may_succeed and has_caught_its_error(summary)
+        ops = _past_connecting(recorded, failed[:2] if failed[0].kind == CONNECT else failed[:1])
+        return Blocked(ops, not goes_on and _are_placed(recorded, ops))
+    held = _held(recorded, summary)
     if not held.is_settled:
         return held
-    is_closed = _are_placed(cohort, held.ops) and (
-        lost_its_peers(summary) or not _has_a_way_out(cohort, summary, held.ops)
+    is_closed = _are_placed(recorded, held.ops) and (
+        lost_its_peers(summary) or not _has_a_way_out(recorded, summary, held.ops)
     )
     return held._replace(is_settled=is_closed)
 
 
-def has_short_timeout(cohort: Cohort, op: Op) -> bool:
+def has_short_timeout(recorded: RecordedWorld, op: Op) -> bool:
     """Tell whether the job may have set the timeout of an operation in order to meet it."""
-    group = cohort.groups.get(op.group)
+    group = recorded.groups.get(op.group)
     return group is None or (group.timeout_s or 0) < _SHORTEST_DEFAULT_TIMEOUT_S
 
 
-def _held(cohort: Cohort, summary: RankSummary) -> Blocked:
+def _held(recorded: RecordedWorld, summary: RankSummary) -> Blocked:
     """Here, settled means that the rank is surely blocked, and has no other thread at work."""
     is_still = summary.is_sampled and (summary.is_fresh or summary.ending is not None)
     others = [thread for thread in summary.threads if not thread.is_main]
     waiting = [thread for thread in summary.threads if thread.waiting]
     innermost = next(iter(main_stack(summary)), Frame("", 0))
     host_waits = any(not traits_of(t.waiting[0].backend).runs_ahead for t in waiting if t.is_main)
-    if not host_waits and (on_device := stuck_on_device(cohort, summary)).ops:
+    if not host_waits and (on_device := stuck_on_device(recorded, summary)).ops:
         is_alone = not others or _is_in_backward(others, innermost)
         is_sure = is_still and on_device.is_sure and is_alone
         return Blocked(on_device.ops, is_sure, host_is_free=not on_device.host_is_blocked)
     if waiting:
         is_alone = not others or _is_in_backward(others, innermost)
-        ops = tuple(op for thread in waiting for op in _past_connecting(cohort, thread.waiting))
+        ops = tuple(op for thread in waiting for op in _past_connecting(recorded, thread.waiting))
         return Blocked(ops, is_still and is_alone)
     unwatched = tuple(
         lane.last
         for lane in summary.lanes
         if lane.last and lane.last_is_unwatched and not traits_of(lane.backend).runs_ahead
-        if cohort.is_unmet(summary.rank, lane)
+        if recorded.is_unmet(summary.rank, lane)
     )
     if lost_its_peers(summary):
         return Blocked(unwatched or unfinished_last(summary), is_settled=True)
@@ -96,40 +96,40 @@ def _held(cohort: Cohort, summary: RankSummary) -> Blocked:
     return Blocked()
 
 
-def _is_in_backward(others: Sequence[Thread], innermost: Frame) -> bool:
+def _is_in_backward(others: Sequence[RecordedThread], innermost: Frame) -> bool:
     """On a device, autograd's own thread makes the calls, and the main one waits for it."""
     is_autograds = len(others) == 1 and others[0].is_native and bool(others[0].waiting)
     return is_autograds and innermost.function == _BACKWARD
 
 
-def _past_connecting(cohort: Cohort, ops: Sequence[Op]) -> tuple[Op, ...]:
+def _past_connecting(recorded: RecordedWorld, ops: Sequence[Op]) -> tuple[Op, ...]:
     """Of a connection and the message that makes it, return the one that explains the wait."""
     if len(ops) != 2 or ops[0].kind != CONNECT:
         return tuple(ops)
     connection, message = ops
-    arrived = cohort.lanes.get(lane_of(connection), {})
-    members = connection.members or range(cohort.size)
+    arrived = recorded.lanes.get(lane_of(connection), {})
+    members = connection.members or range(recorded.size)
     lacks_only_peer = len(members) - len(arrived) == 1 and message.peer not in arrived
     return (message if lacks_only_peer else connection,)
 
 
-def _are_placed(cohort: Cohort, ops: Sequence[Op]) -> bool:
+def _are_placed(recorded: RecordedWorld, ops: Sequence[Op]) -> bool:
     """Tell whether the ranks' counts show for certain who has made these calls."""
     return all(
         traits_of(op.backend).is_known
-        and cohort.is_counted(op.group)
-        and (not op.is_p2p or keeps_tag_order(cohort, op.rank, lane_of(op), but_for_last=True))
+        and recorded.is_counted(op.group)
+        and (not op.is_p2p or keeps_tag_order(recorded, op.rank, lane_of(op), but_for_last=True))
         for op in ops
     )
 
 
-def _has_a_way_out(cohort: Cohort, summary: RankSummary, ops: Sequence[Op]) -> bool:
+def _has_a_way_out(recorded: RecordedWorld, summary: RankSummary, ops: Sequence[Op]) -> bool:
     if any(thread.may_time_out for thread in summary.threads):
         return True
     # An operation that can still finish may run a future's callback, which can do anything.
     for lane in summary.lanes:
         is_on_host = lane.with_future and not traits_of(lane.backend).runs_ahead
-        if is_on_host and lane.with_future <= cohort.met_up_to(summary.rank, lane.key):
+        if is_on_host and lane.with_future <= recorded.met_up_to(summary.rank, lane.key):
             return True
     on_device = [op for op in ops if traits_of(op.backend).runs_ahead]
     variables = summary.variables
@@ -138,5 +138,5 @@ def _has_a_way_out(cohort: Cohort, summary: RankSummary, ops: Sequence[Op]) -> b
     if len(on_device) == len(ops) and not any(thread.waiting for thread in summary.threads):
         return False  # no call is open that could raise, so the watchdog would end the process
     handlers = {thread.handler for thread in summary.threads}
-    is_short = any(has_short_timeout(cohort, op) for op in ops)
+    is_short = any(has_short_timeout(recorded, op) for op in ops)
     return "present" in handlers or ("possible" in handlers and is_short)

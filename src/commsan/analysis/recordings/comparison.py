@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from commsan.analysis.recordings.cohort import Cohort
+from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.backends import traits_of
 from commsan.model.digest import MODULUS, balance, contract
 from commsan.model.finding import Gap
@@ -44,16 +44,16 @@ class Comparison:
         self._kept: dict[int, dict[int, Op]] = defaultdict(dict)
         self._doubtful: dict[int, dict[int, Op]] = defaultdict(dict)
 
-    def update(self, cohort: Cohort, now: float, final: bool) -> World:
+    def update(self, recorded: RecordedWorld, now: float, final: bool) -> World:
         """Return a world that holds each operation on which ranks differ, and what led up to it."""
         suspects = []
-        for name, parties in sequences(cohort):
+        for name, parties in sequences(recorded):
             progress = self._progress[name]
             counts = tuple(lane.count for lane in parties.values())
             if min(counts) <= progress.settled and sorted(counts)[-2] <= progress.settled:
                 continue
-            at_rest = final or any(cohort.ranks[rank].quiet_s > _STUCK_S for rank in parties)
-            whole = name[0][1] or len(parties) == _size(cohort, name[0])
+            at_rest = final or any(recorded.ranks[rank].quiet_s > _STUCK_S for rank in parties)
+            whole = name[0][1] or len(parties) == _size(recorded, name[0])
             odd, agreed = _odd_ranks(parties, progress.settled, at_rest, bool(whole))
             if not odd:
                 progress.settled = max(progress.settled, agreed if whole else 0)
@@ -62,22 +62,22 @@ class Comparison:
                 progress.rest_s = min(2 * progress.rest_s, _LONGEST_REST_S)
                 suspects.append((name, _sample(parties, odd), bool(whole)))
         if suspects:
-            self._examine(cohort, suspects)
-        for name in [name for name in self._progress if name[0] not in cohort.lanes]:
+            self._examine(recorded, suspects)
+        for name in [name for name in self._progress if name[0] not in recorded.lanes]:
             del self._progress[name]  # its group is long gone
-        return _world(cohort, self._kept)
+        return _world(recorded, self._kept)
 
-    def doubtful(self, cohort: Cohort) -> World:
+    def doubtful(self, recorded: RecordedWorld) -> World:
         """Return the differences that calls missing from the counts may explain."""
-        return _world(cohort, self._doubtful)
+        return _world(recorded, self._doubtful)
 
-    def jammed(self, cohort: Cohort) -> dict[LaneKey, int]:
+    def mismatched_at(self, recorded: RecordedWorld) -> dict[LaneKey, int]:
         """Return, by lane, the place of an operation that differs and that a rank is still in."""
         lanes: dict[LaneKey, int] = {}
-        for name, parties in sequences(cohort) if self._kept else ():
+        for name, parties in sequences(recorded) if self._kept else ():
             for place in self._kinds[name].values() if name in self._kinds else ():
                 for rank, lane in parties.items():
-                    summary = cohort.ranks[rank]
+                    summary = recorded.ranks[rank]
                     waiting = (op for thread in summary.threads for op in thread.waiting)
                     is_inside = any((lane_of(op), op.seq) == (lane.key, place) for op in waiting)
                     on_device = lane.key[0] in summary.device_busy and lane.count - place < _LEAD_UP
@@ -86,13 +86,13 @@ class Comparison:
                         lanes.update({each.key: place for each in parties.values()})
         return lanes
 
-    def gaps(self, cohort: Cohort) -> list[Gap]:
+    def gaps(self, recorded: RecordedWorld) -> list[Gap]:
         groups = {key[0] for (key, _), progress in self._progress.items() if progress.is_unread}
         unordered = {
             rank
-            for key, lanes in cohort.lanes.items()
+            for key, lanes in recorded.lanes.items()
             for rank in (lanes if key[3] == SHARED_TAG else ())
-            if not keeps_tag_order(cohort, rank, key, but_for_last=True)
+            if not keeps_tag_order(recorded, rank, key, but_for_last=True)
         }
         text = "used too many tags out of order, so only messages with the first few were compared"
         return [Gap(summary=text, ranks=tuple(sorted(unordered)))] * bool(unordered) + [
@@ -102,12 +102,12 @@ class Comparison:
                 ranks=group.ranks,
                 remedy="Give every node the same --out, so that a difference is seen as it occurs.",
             )
-            for key, group in cohort.groups.items()
+            for key, group in recorded.groups.items()
             if key in groups
         ]
 
     def _examine(
-        self, cohort: Cohort, suspects: list[tuple[tuple[LaneKey, int], Parties, bool]]
+        self, recorded: RecordedWorld, suspects: list[tuple[tuple[LaneKey, int], Parties, bool]]
     ) -> None:
         wanted: dict[int, dict[LaneKey, int]] = defaultdict(dict)
         for name, parties, _ in suspects:
@@ -115,7 +115,7 @@ class Comparison:
                 wanted[rank][lane.key] = max(self._progress[name].settled - _LEAD_UP, 0)
         fetched: dict[tuple[int, LaneKey], dict[int, Op]] = defaultdict(dict)
         for rank, after in wanted.items():
-            for op in self._fetch(cohort.nodes[rank], cohort.ranks[rank], after)[0]:
+            for op in self._fetch(recorded.nodes[rank], recorded.ranks[rank], after)[0]:
                 # In a group that spans worlds, a rank goes by its place in the group.
                 placed = op if op.rank == rank else replace(op, rank=rank)
                 fetched[rank, lane_of(op)][op.seq or 0] = placed
@@ -123,7 +123,7 @@ class Comparison:
             histories = [fetched[rank, lane.key] for rank, lane in parties.items()]
             progress = self._progress[name]
             first, reach = progress.settled + 1, min(lane.count for lane in parties.values())
-            self._keep_differences(cohort, name, histories, first)
+            self._keep_differences(recorded, name, histories, first)
             if _odd_ranks(parties, progress.settled, at_rest=False, whole=whole)[0]:
                 progress.is_unread = not self._kinds[name]
             if whole:
@@ -131,7 +131,11 @@ class Comparison:
                 progress.settled = max(progress.settled, min(reach, read))
 
     def _keep_differences(
-        self, cohort: Cohort, name: tuple[LaneKey, int], histories: list[dict[int, Op]], first: int
+        self,
+        recorded: RecordedWorld,
+        name: tuple[LaneKey, int],
+        histories: list[dict[int, Op]],
+        first: int,
     ) -> None:
         """Keep the first instance of each distinct difference, as a harmless one may come first."""
         kinds = self._kinds[name]
@@ -146,30 +150,30 @@ class Comparison:
         for place in sorted({place for each in histories for place in each if place >= first}):
             ops = [each[place] for each in histories if place in each]
             kind = frozenset(map(contract_of, ops))
-            if len(kind) == 1 and not _splits_clash(cohort, ops):
+            if len(kind) == 1 and not _splits_clash(recorded, ops):
                 continue
             if kinds.get(kind, place) != place or len(kinds) >= _DIFFERENCES_KEPT:
                 continue
             kinds[kind] = place
-            kept = self._kept if all(map(cohort.has_exact_place, ops)) else self._doubtful
+            kept = self._kept if all(map(recorded.has_exact_place, ops)) else self._doubtful
             for each in histories:
                 for op in filter(None, map(each.get, range(place - _LEAD_UP, place + 1))):
                     kept[op.rank][op.index] = op
 
 
-def _world(cohort: Cohort, kept: dict[int, dict[int, Op]]) -> World:
+def _world(recorded: RecordedWorld, kept: dict[int, dict[int, Op]]) -> World:
     states = {
         rank: RankState(
-            rank=rank, host=cohort.ranks[rank].host, ops=tuple(ops[i] for i in sorted(ops))
+            rank=rank, host=recorded.ranks[rank].host, ops=tuple(ops[i] for i in sorted(ops))
         )
         for rank, ops in kept.items()
     }
-    return cohort.world(states)
+    return recorded.world(states)
 
 
-def sequences(cohort: Cohort) -> Iterator[tuple[tuple[LaneKey, int], Parties]]:
+def sequences(recorded: RecordedWorld) -> Iterator[tuple[tuple[LaneKey, int], Parties]]:
     """Yield each group's collectives and each channel, with the lanes of those who take part."""
-    for key, lanes in cohort.lanes.items():
+    for key, lanes in recorded.lanes.items():
         if key[3] == ANY_TAG or owning_group(key[0]) != key[0]:
             continue
         if not all(traits_of(lane.backend).communicates for lane in lanes.values()):
@@ -177,18 +181,20 @@ def sequences(cohort: Cohort) -> Iterator[tuple[tuple[LaneKey, int], Parties]]:
         if not key[1] and len(lanes) > 1:
             yield (key, 0), lanes
         for rank, lane in lanes.items() if key[1] == "send" else ():
-            partner = cohort.partner_lane(rank, key)
-            is_paired = key[3] != SHARED_TAG or keeps_tag_order(cohort, rank, key)
+            partner = recorded.partner_lane(rank, key)
+            is_paired = key[3] != SHARED_TAG or keeps_tag_order(recorded, rank, key)
             if partner and is_paired and not partner.is_unordered and rank != key[2]:
                 yield (key, rank), {rank: lane, key[2]: partner}
 
 
-def keeps_tag_order(cohort: Cohort, rank: int, key: LaneKey, but_for_last: bool = False) -> bool:
+def keeps_tag_order(
+    recorded: RecordedWorld, rank: int, key: LaneKey, but_for_last: bool = False
+) -> bool:
     """Tell whether two ends number their messages alike, although many tags share one lane."""
     shared, order = ((*key[:3], tag) for tag in (SHARED_TAG, ANY_TAG))
-    if rank not in cohort.lanes.get(shared, ()) and not cohort.partner_lane(rank, shared):
+    if rank not in recorded.lanes.get(shared, ()) and not recorded.partner_lane(rank, shared):
         return True
-    mine, theirs = cohort.lanes.get(order, {}).get(rank), cohort.partner_lane(rank, order)
+    mine, theirs = recorded.lanes.get(order, {}).get(rank), recorded.partner_lane(rank, order)
     if mine is None or theirs is None:
         return True
     if mine.is_unordered or theirs.is_unordered:
@@ -210,9 +216,9 @@ def first_common_difference(one: Lane, other: Lane, after: int = 0) -> tuple[boo
     return len(spans) > 1, end
 
 
-def _size(cohort: Cohort, key: LaneKey) -> int:
-    group = cohort.groups.get(key[0])
-    return len(group.ranks) if group else cohort.size
+def _size(recorded: RecordedWorld, key: LaneKey) -> int:
+    group = recorded.groups.get(key[0])
+    return len(group.ranks) if group else recorded.size
 
 
 def _odd_ranks(parties: Parties, settled: int, at_rest: bool, whole: bool) -> tuple[set[int], int]:
@@ -246,8 +252,8 @@ def _sample(parties: Parties, odd: set[int]) -> Parties:
     return {rank: parties[rank] for rank in (*few, *many[: _RANKS_READ - len(few)])}
 
 
-def _splits_clash(cohort: Cohort, ops: list[Op]) -> bool:
-    group = cohort.groups.get(ops[0].group)
+def _splits_clash(recorded: RecordedWorld, ops: list[Op]) -> bool:
+    group = recorded.groups.get(ops[0].group)
     if ops[0].kind != "all_to_all" or group is None or len(ops) < len(group.ranks):
         return False
     return sum(balance(op, group.ranks.index(op.rank)) for op in ops) != 0

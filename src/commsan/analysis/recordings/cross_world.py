@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from commsan.analysis.recordings.cohort import Cohort, without_groups
+from commsan.analysis.recordings.worlds import RecordedWorld, without_groups
 from commsan.model.finding import Finding, Gap, Site
 from commsan.model.lanes import owning_group
 from commsan.model.ops import Op
@@ -25,7 +25,7 @@ class CrossWorldGroup:
     def __init__(self, group: RecordedGroup, attempt: int) -> None:
         self.key, self.name = group.key, group.name
         self.size = sum(count for _, count, _ in group.ranks)
-        self.cohort = Cohort(f"across/{group.key}/{attempt}", attempt)
+        self.recorded = RecordedWorld(f"across/{group.key}/{attempt}", attempt)
         self.members: dict[int, RankSummary] = {}  # as their own worlds know them
         self.is_ambiguous = False  # two processes claim one place
 
@@ -36,8 +36,8 @@ class CrossWorldGroup:
         self.is_ambiguous |= member in self.members
         keys = {owning_group(lane.key[0]) for lane in summary.lanes}
         own = without_groups(summary, {*keys, *(each.key for each in summary.groups)} - {self.key})
-        self.members[member], self.cohort.nodes[member] = summary, node
-        self.cohort.ranks[member] = replace(
+        self.members[member], self.recorded.nodes[member] = summary, node
+        self.recorded.ranks[member] = replace(
             own,
             rank=member,
             size=self.size,
@@ -62,7 +62,7 @@ class CrossWorldGroup:
         is_whole = len(self.members) == self.size and not self.is_ambiguous
         ranks = self._ranks(range(self.size)) if is_whole else ()
         description = f"{self.name}, across worlds"
-        return replace(self.cohort.groups[self.key], description=description, ranks=ranks)
+        return replace(self.recorded.groups[self.key], description=description, ranks=ranks)
 
     def gaps(self) -> list[Gap]:
         if self.is_ambiguous:

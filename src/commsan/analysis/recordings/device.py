@@ -4,9 +4,9 @@ import re
 from itertools import dropwhile
 from typing import NamedTuple
 
-from commsan.analysis.recordings.cohort import Cohort, main_stack
+from commsan.analysis.recordings.worlds import RecordedWorld, main_stack
 from commsan.model.backends import traits_of
-from commsan.model.frames import telling_frames
+from commsan.model.frames import user_frames
 from commsan.model.lanes import BATCH_TAG
 from commsan.model.ops import SYNCHRONISING, Op
 from commsan.model.recording import Lane, RankSummary, lane_of
@@ -22,7 +22,7 @@ class OnDevice(NamedTuple):
     host_is_blocked: bool = False
 
 
-def stuck_on_device(cohort: Cohort, summary: RankSummary) -> OnDevice:
+def stuck_on_device(recorded: RecordedWorld, summary: RankSummary) -> OnDevice:
     """Return the earliest operation that cannot finish.
 
     NCCL's counters say only which groups have unfinished work. Where every party has issued all
@@ -36,15 +36,17 @@ def stuck_on_device(cohort: Cohort, summary: RankSummary) -> OnDevice:
     host_is_in_call = any(traits_of(op.backend).runs_ahead for op in awaited)
     host_is_blocked = host_is_in_call or summary.is_leaving or _is_synchronising(summary)
     busy = {g for g in summary.device_busy if host_is_blocked or _counters_are_exact(summary, g)}
-    crossed = [op for op in summary.recent if op.group in busy and _is_crossed(op, summary, cohort)]
+    crossed = [
+        op for op in summary.recent if op.group in busy and _is_crossed(op, summary, recorded)
+    ]
     ops = [op for op in crossed if op.kind == "recv"]
     for lane in lanes:
-        ops += _first_unmet(cohort, summary, lane, lane.key[0] in busy)
+        ops += _first_unmet(recorded, summary, lane, lane.key[0] in busy)
     # Sends that cross finish if they are small, so they are suspects only if nothing else is.
     ops = ops or crossed[-1:]
     if not ops and host_is_blocked and not host_is_in_call:
         # Nothing else holds the device, so a send that might have finished unreceived has not.
-        ops = [op for lane in lanes for op in _unreceived(cohort, lane)]
+        ops = [op for lane in lanes for op in _unreceived(recorded, lane)]
     if not ops:
         lasts = [lane.last for lane in lanes if lane.last and lane.key[0] in busy]
         return OnDevice(tuple(sorted(lasts, key=lambda op: op.index)[-1:]))
@@ -65,7 +67,7 @@ def _is_synchronising(summary: RankSummary) -> bool:
     if not stack:
         return False
     is_reading = stack[0].file.endswith("/torch/_tensor_str.py") or _READS.search(stack[0].code)
-    lines = [stack[0].function + "(", *(frame.code for frame in telling_frames(stack))]
+    lines = [stack[0].function + "(", *(frame.code for frame in user_frames(stack))]
     return bool(is_reading) or any(map(_SYNCHRONISES.search, lines))
 
 
@@ -82,8 +84,10 @@ def _counters_are_exact(summary: RankSummary, group: str) -> bool:
     )
 
 
-def _first_unmet(cohort: Cohort, summary: RankSummary, lane: Lane, is_busy: bool) -> list[Op]:
-    met = cohort.met_up_to(summary.rank, lane.key)
+def _first_unmet(
+    recorded: RecordedWorld, summary: RankSummary, lane: Lane, is_busy: bool
+) -> list[Op]:
+    met = recorded.met_up_to(summary.rank, lane.key)
     if lane.last is None or met >= lane.count:
         return []
     in_lane = [op for op in summary.recent if lane_of(op) == lane.key and (op.seq or 0) > met]
@@ -91,32 +95,32 @@ def _first_unmet(cohort: Cohort, summary: RankSummary, lane: Lane, is_busy: bool
     if is_busy:
         return unmet[:1]
     waited = (op for op in unmet if (op.seq or 0) <= lane.finished)
-    return [op for op in waited if _lacks_a_partner(cohort, op)][:1]
+    return [op for op in waited if _lacks_a_partner(recorded, op)][:1]
 
 
-def _unreceived(cohort: Cohort, lane: Lane) -> list[Op]:
+def _unreceived(recorded: RecordedWorld, lane: Lane) -> list[Op]:
     send = lane.last
     if send is None or send.kind != "send" or lane.finished < lane.count:
         return []
-    is_seen = cohort.is_counted(send.group) and cohort.is_heard(send.peer)
-    return [send] if is_seen and cohort.is_unmet(send.rank, lane) else []
+    is_seen = recorded.is_counted(send.group) and recorded.is_heard(send.peer)
+    return [send] if is_seen and recorded.is_unmet(send.rank, lane) else []
 
 
-def _lacks_a_partner(cohort: Cohort, op: Op) -> bool:
+def _lacks_a_partner(recorded: RecordedWorld, op: Op) -> bool:
     """Tell whether the records alone show that an unmet operation cannot finish."""
-    if not traits_of(op.backend).is_known or not cohort.is_counted(op.group):
+    if not traits_of(op.backend).is_known or not recorded.is_counted(op.group):
         return False
     if op.kind == "recv" or (op.kind in ("broadcast", "scatter") and op.peer != op.rank):
-        root = cohort.lanes[lane_of(op)].get(-1 if op.peer is None else op.peer)
+        root = recorded.lanes[lane_of(op)].get(-1 if op.peer is None else op.peer)
         has_sent = op.kind != "recv" and root is not None and root.count >= (op.seq or 0)
-        return not has_sent and cohort.is_heard(op.peer)
+        return not has_sent and recorded.is_heard(op.peer)
     is_root = op.kind in ("gather", "reduce") and op.peer == op.rank
-    return (op.kind in SYNCHRONISING or is_root) and cohort.is_group_heard(op.group)
+    return (op.kind in SYNCHRONISING or is_root) and recorded.is_group_heard(op.group)
 
 
-def _is_crossed(first: Op, summary: RankSummary, cohort: Cohort) -> bool:
+def _is_crossed(first: Op, summary: RankSummary, recorded: RecordedWorld) -> bool:
     """Tell whether both ends receive first, or send first. Unbatched, they share one stream."""
-    peer = cohort.ranks.get(-1 if first.peer is None else first.peer)
+    peer = recorded.ranks.get(-1 if first.peer is None else first.peer)
     if peer is None or not first.is_p2p or first.group not in peer.device_busy:
         return False
     opposite = "send" if first.kind == "recv" else "recv"

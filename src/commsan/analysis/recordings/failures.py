@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct, distinct_sites, hosts_of, operation, site_of
-from commsan.analysis.hangs import hang_fallout
-from commsan.analysis.recordings.cohort import Cohort, has_failed, is_victim, lost_its_peers
+from commsan.analysis.hangs.search import hang_fallout
+from commsan.analysis.recordings.worlds import RecordedWorld, has_failed, is_victim, lost_its_peers
 from commsan.model.finding import Certainty, Evidence, Fallout, Finding
-from commsan.model.frames import Frame, sites_of, telling_frames
+from commsan.model.frames import Frame, sites_of, user_frames
 from commsan.model.ops import Op, World
 from commsan.model.ranks import name_ranks
-from commsan.model.recording import Failure, RankSummary
+from commsan.model.recording import RankSummary, RecordedException
 
 _SUMMARY_LIMIT = 160
 _SUDDEN_S = 5.0
@@ -21,33 +21,37 @@ _OUT_OF_MEMORY = re.compile(r"^OutOfMemoryError|(CUDA|HIP)( error:)? out of memo
 _TIMED_OUT = re.compile(r"timed? ?out", re.IGNORECASE)
 
 
-def own_failures(cohort: Cohort, world: World, handled: dict[int, Failure]) -> list[Finding]:
+def own_failures(
+    recorded: RecordedWorld, world: World, handled: dict[int, RecordedException]
+) -> list[Finding]:
     """Return the ranks' own exceptions and crashes, earliest first.
 
     `handled` holds the exceptions that ranks were cleaning up after when they fell out of step.
     """
-    alike: dict[object, list[tuple[RankSummary, Failure | None]]] = defaultdict(list)
-    failed = [s for rank, s in cohort.ranks.items() if has_failed(s) or rank in handled]
+    alike: dict[object, list[tuple[RankSummary, RecordedException | None]]] = defaultdict(list)
+    failed = [s for rank, s in recorded.ranks.items() if has_failed(s) or rank in handled]
     for summary in sorted(failed, key=lambda s: s.ending.time_ns if s.ending else 0):
         failure = handled.get(summary.rank) or _own_exception(summary)
         frames = failure.frames if failure else summary.ending.frames if summary.ending else ()
         kind = failure.type if failure else summary.ending and summary.ending.detail
-        alike[kind, tuple(telling_frames(frames)[:1])].append((summary, failure))
+        alike[kind, tuple(user_frames(frames)[:1])].append((summary, failure))
     return [
         _raised(world, each, each[0][1]) if each[0][1] else _crashed(world, each)
         for each in alike.values()
     ]
 
 
-def signalled_alone(cohort: Cohort, world: World, hangs: Sequence[Finding]) -> list[Finding]:
+def signalled_alone(
+    recorded: RecordedWorld, world: World, hangs: Sequence[Finding]
+) -> list[Finding]:
     """Return the ranks that a hang waits for, if it only began when SIGTERM ended them.
 
     A launcher sends that signal too, but not before some rank has failed or timed out.
     """
-    summaries = cohort.ranks.values()
-    absent = [cohort.ranks.get(rank) for hang in hangs[:1] for rank in hang.ranks]
+    summaries = recorded.ranks.values()
+    absent = [recorded.ranks.get(rank) for hang in hangs[:1] for rank in hang.ranks]
     ended = [(s, s.ending) for s in absent if s and s.ending and s.ending.how == "terminated"]
-    if not ended or len(ended) < len(absent) or len(summaries) < cohort.size:
+    if not ended or len(ended) < len(absent) or len(summaries) < recorded.size:
         return []
     # On NCCL nobody notices the loss, so the others go on waiting long after it.
     just_before_ns = min(ending.time_ns for _, ending in ended) - _SUDDEN_S * 1e9
@@ -55,9 +59,9 @@ def signalled_alone(cohort: Cohort, world: World, hangs: Sequence[Finding]) -> l
     def waited_before(summary: RankSummary) -> bool:
         began = next((op.time_ns or 0 for op in summary.recent[-1:]), 0)
         has_waited = summary.stopped_for or summary.waited_s > _SUDDEN_S
-        return bool(has_waited) and (not cohort.runs_ahead or began < just_before_ns)
+        return bool(has_waited) and (not recorded.runs_ahead or began < just_before_ns)
 
-    has_other_reason = any(node.signal for node in cohort.nodes.values()) or any(
+    has_other_reason = any(node.signal for node in recorded.nodes.values()) or any(
         waited_before(s)
         or (s.exit_code and not is_victim(s))
         or (s.failure and _TIMED_OUT.search(s.failure.message))
@@ -73,12 +77,12 @@ def signalled_alone(cohort: Cohort, world: World, hangs: Sequence[Finding]) -> l
 
 
 def handled_out_of_step(
-    cohort: Cohort, world: World, suspects: Iterable[int]
-) -> dict[int, Failure]:
+    recorded: RecordedWorld, world: World, suspects: Iterable[int]
+) -> dict[int, RecordedException]:
     """Return the exceptions behind `finally: barrier()`, where that call is what went wrong."""
     handled = {}
     for rank in suspects:
-        summary, state = cohort.ranks.get(rank), world.ranks.get(rank)
+        summary, state = recorded.ranks.get(rank), world.ranks.get(rank)
         if summary and state and summary.handling:
             places = [op.index for op in (*state.blocked_in, *summary.recent[-1:])]
             places.append(summary.position + 1)  # it has made no call since
@@ -88,7 +92,9 @@ def handled_out_of_step(
     return handled
 
 
-def skipped_wait(world: World, ranks: Sequence[RankSummary], failure: Failure, op: Op) -> Finding:
+def skipped_wait(
+    world: World, ranks: Sequence[RankSummary], failure: RecordedException, op: Op
+) -> Finding:
     """Return an exception that the job caught, but only after it had skipped a wait()."""
     finding = _raised(world, [(summary, failure) for summary in ranks], failure)
     return replace(
@@ -100,11 +106,11 @@ def skipped_wait(world: World, ranks: Sequence[RankSummary], failure: Failure, o
     )
 
 
-def suffering(cohort: Cohort, told: Iterable[int]) -> tuple[Fallout, ...]:
+def suffering(recorded: RecordedWorld, told: Iterable[int]) -> tuple[Fallout, ...]:
     """Return what became of the victims that no other fallout mentions."""
     skipped = set(told)
     victims = [
-        s for rank, s in sorted(cohort.ranks.items()) if rank not in skipped and is_victim(s)
+        s for rank, s in sorted(recorded.ranks.items()) if rank not in skipped and is_victim(s)
     ]
     rows = (
         ("lost the connection", [s.rank for s in victims if lost_its_peers(s)]),
@@ -113,10 +119,10 @@ def suffering(cohort: Cohort, told: Iterable[int]) -> tuple[Fallout, ...]:
     return tuple(Fallout(summary=text, ranks=tuple(ranks)) for text, ranks in rows if ranks)
 
 
-def crashed_at_shutdown(cohort: Cohort, world: World) -> Finding | None:
+def crashed_at_shutdown(recorded: RecordedWorld, world: World) -> Finding | None:
     """Return the ranks that crashed after their work was done. Any other error says more."""
-    late = [s for _, s in sorted(cohort.ranks.items()) if s.ending and s.ending.at_shutdown]
-    if not late or any(s.exit_code for s in cohort.ranks.values()):
+    late = [s for _, s in sorted(recorded.ranks.items()) if s.ending and s.ending.at_shutdown]
+    if not late or any(s.exit_code for s in recorded.ranks.values()):
         return None
     first = late[0]
     what = "crashed as Python shut down, after the script had ended"
@@ -127,11 +133,11 @@ def crashed_at_shutdown(cohort: Cohort, world: World) -> Finding | None:
     return _finding(world, failed, "process.crash", "proven", what, first.exit_frames, fix)
 
 
-def bare_symptom(cohort: Cohort, world: World) -> Finding | None:
+def bare_symptom(recorded: RecordedWorld, world: World) -> Finding | None:
     """Say what little is known where a job failed and no rank is to blame."""
-    summaries = [summary for _, summary in sorted(cohort.ranks.items())]
-    signal = next((node.signal for node in cohort.nodes.values() if node.signal), "")
-    cut_off = [s for s in summaries if lost_its_peers(s) and not cohort.may_succeed]
+    summaries = [summary for _, summary in sorted(recorded.ranks.items())]
+    signal = next((node.signal for node in recorded.nodes.values() if node.signal), "")
+    cut_off = [s for s in summaries if lost_its_peers(s) and not recorded.may_succeed]
     quitters = [s for s in summaries if s.exit_code and not is_victim(s)]
     ranks: tuple[int, ...] = ()
     if signal:
@@ -165,14 +171,16 @@ def bare_symptom(cohort: Cohort, world: World) -> Finding | None:
     )
 
 
-def _own_exception(summary: RankSummary) -> Failure | None:
+def _own_exception(summary: RankSummary) -> RecordedException | None:
     if summary.failure and summary.failure.from_peers:
         return next((f for f in reversed(summary.handling.values()) if not f.from_peers), None)
     return summary.failure
 
 
 def _raised(
-    world: World, failed: Sequence[tuple[RankSummary, Failure | None]], failure: Failure
+    world: World,
+    failed: Sequence[tuple[RankSummary, RecordedException | None]],
+    failure: RecordedException,
 ) -> Finding:
     first = failed[0][0]
     text = ": ".join(filter(None, [failure.type, failure.message.strip().partition("\n")[0]]))
@@ -194,7 +202,9 @@ def _raised(
     )
 
 
-def _crashed(world: World, failed: Sequence[tuple[RankSummary, Failure | None]]) -> Finding:
+def _crashed(
+    world: World, failed: Sequence[tuple[RankSummary, RecordedException | None]]
+) -> Finding:
     first = failed[0][0]
     if first.ending and first.ending.how == "crashed":
         what = f"crashed: {first.ending.detail}"
@@ -211,7 +221,7 @@ def _crashed(world: World, failed: Sequence[tuple[RankSummary, Failure | None]])
 
 def _finding(
     world: World,
-    failed: Sequence[tuple[RankSummary, Failure | None]],
+    failed: Sequence[tuple[RankSummary, RecordedException | None]],
     cause: str,
     certainty: Certainty,
     what: str,
@@ -236,6 +246,6 @@ def _finding(
     )
 
 
-def _quote(summary: RankSummary, failure: Failure) -> tuple[Evidence, ...]:
+def _quote(summary: RankSummary, failure: RecordedException) -> tuple[Evidence, ...]:
     text = f"{failure.type}: {failure.message}"[:600]
     return (Evidence(file="the exception", text=text, rank=summary.rank),)

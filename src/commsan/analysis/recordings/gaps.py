@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from commsan.analysis.recordings.cohort import Cohort
+from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.knowledge.versions import in_range
 from commsan.model.backends import traits_of
 from commsan.model.finding import Gap
@@ -13,11 +13,11 @@ _FIRST_UNTESTED_TORCH = "2.17"
 
 
 def recording_gaps(
-    nodes: Sequence[NodeState], worlds: Sequence[Cohort], stale: Collection[str]
+    nodes: Sequence[NodeState], worlds: Sequence[RecordedWorld], stale: Collection[str]
 ) -> list[Gap]:
     ranks: dict[tuple[str, str], set[int]] = defaultdict(set)
-    for cohort in worlds:
-        for rank, summary in cohort.ranks.items():
+    for recorded in worlds:
+        for rank, summary in recorded.ranks.items():
             for traffic in summary.unseen:
                 ranks[f"may also communicate through {traffic}, which is not checked", ""].add(rank)
             for gap in summary.gaps:
@@ -34,7 +34,7 @@ def recording_gaps(
             if summary.broken:
                 reason = summary.broken.splitlines()[-1]
                 ranks[f"stopped recording: {reason}", "Please report this as a bug."].add(rank)
-            if cohort.nodes[rank].node in stale and not summary.ending:
+            if recorded.nodes[rank].node in stale and not summary.ending:
                 ranks["had no supervisor to the end, so the records stop early", ""].add(rank)
             torch = summary.versions.get("torch", "")
             if torch and in_range(torch, _FIRST_UNTESTED_TORCH):

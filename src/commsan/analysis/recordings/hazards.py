@@ -15,13 +15,13 @@ from commsan.analysis.describe import (
     share,
     site_of,
 )
-from commsan.analysis.hangs import hang_fallout
-from commsan.analysis.recordings.cohort import Cohort
+from commsan.analysis.hangs.search import hang_fallout
 from commsan.analysis.recordings.comparison import Fetch
 from commsan.analysis.recordings.failures import skipped_wait
+from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.backends import traits_of
 from commsan.model.finding import Certainty, Finding, Severity, Side, Site
-from commsan.model.frames import TORCH, Frame, owner, telling_frames
+from commsan.model.frames import TORCH, Frame, owner, user_frames
 from commsan.model.grades import CERTAINTIES, SEVERITIES
 from commsan.model.ops import Op, World
 from commsan.model.ranks import name_ranks
@@ -58,15 +58,15 @@ class HazardReview:
         self._fetch = fetch
         self._delivered: dict[tuple[int, int], bool] = {}
 
-    def findings(self, cohort: Cohort, world: World) -> list[Finding]:
+    def findings(self, recorded: RecordedWorld, world: World) -> list[Finding]:
         """Return one finding for each cause and line, however many ranks and steps repeat it."""
         faults: dict[object, list[_Ruling]] = {}
-        lost = {(op.rank, lane_of(op)) for op in lost_messages(cohort, world)}
+        lost = {(op.rank, lane_of(op)) for op in lost_messages(recorded, world)}
         rulings = [
             ruling
-            for summary in cohort.ranks.values()
+            for summary in recorded.ranks.values()
             for hazard in summary.hazards
-            if (ruling := self._rule(cohort, summary, hazard, lost))
+            if (ruling := self._rule(recorded, summary, hazard, lost))
         ]
         for ruling in sorted(rulings, key=lambda ruling: ruling.rank):
             # One line that touches many buffers is one fault, and so is one buffer's many touches.
@@ -77,13 +77,17 @@ class HazardReview:
             for key in keys:
                 faults.setdefault(key, fault)
         distinct = {id(fault): fault for fault in faults.values()}.values()
-        return [_behind_exception(cohort, world, f) or _finding(world, f) for f in distinct]
+        return [_behind_exception(recorded, world, f) or _finding(world, f) for f in distinct]
 
     def _rule(
-        self, cohort: Cohort, summary: RankSummary, hazard: Hazard, lost: set[tuple[int, LaneKey]]
+        self,
+        recorded: RecordedWorld,
+        summary: RankSummary,
+        hazard: Hazard,
+        lost: set[tuple[int, LaneKey]],
     ) -> _Ruling | None:
         op = hazard.op
-        group = cohort.groups.get(op.group)
+        group = recorded.groups.get(op.group)
         if not traits_of(op.backend).communicates or (group and len(group.ranks) == 1):
             return None
         if hazard.kind == "dropped":
@@ -99,14 +103,14 @@ class HazardReview:
             return _Ruling(hazard, "async.read-before-wait", "error", _sure(hazard), text)
         if _is_second_receive(hazard):
             return _received_twice(hazard)
-        if hazard.answer and self._was_delivered(cohort, hazard.op, hazard.answer):
+        if hazard.answer and self._was_delivered(recorded, hazard.op, hazard.answer):
             return None
         return _Ruling(hazard, "async.buffer-modified", *_modified(summary, hazard))
 
-    def _was_delivered(self, cohort: Cohort, send: Op, answer: Op) -> bool:
+    def _was_delivered(self, recorded: RecordedWorld, send: Op, answer: Op) -> bool:
         """Tell whether the receiver had the message before it took its part in `answer`."""
         key, peer = (send.rank, send.index), send.peer
-        if key not in self._delivered and peer is not None and peer in cohort.ranks:
+        if key not in self._delivered and peer is not None and peer in recorded.ranks:
             receiving = (send.group, "recv", send.rank, send.lane_tag)
             answering = (answer.group, "send", send.rank, answer.lane_tag)
             places = {
@@ -114,28 +118,28 @@ class HazardReview:
                 answering if answer.is_p2p else lane_of(answer): answer.seq,
             }
             after = {lane: (seq or 1) - 1 for lane, seq in places.items()}
-            ops, finished = self._fetch(cohort.nodes[peer], cohort.ranks[peer], after)
+            ops, finished = self._fetch(recorded.nodes[peer], recorded.ranks[peer], after)
             theirs = {lane_of(op): op.index for op in ops if places[lane_of(op)] == op.seq}
             received = finished.get(theirs.pop(receiving, -1))
-            if theirs or cohort.ranks[peer].ending:
+            if theirs or recorded.ranks[peer].ending:
                 answered = min(theirs.values(), default=-1)
                 self._delivered[key] = received is not None and received < answered
-            elif not answer.is_p2p and peer not in cohort.groups[answer.group].ranks:
+            elif not answer.is_p2p and peer not in recorded.groups[answer.group].ranks:
                 self._delivered[key] = False
         # Until the receiver's records are in, say nothing that may have to be taken back.
-        return self._delivered.get(key, peer in cohort.ranks)
+        return self._delivered.get(key, peer in recorded.ranks)
 
 
-def lost_messages(cohort: Cohort, world: World) -> Iterator[Op]:
+def lost_messages(recorded: RecordedWorld, world: World) -> Iterator[Op]:
     """Yield the dropped sends and receives whose partners wait for them in vain."""
     for rank, state in world.ranks.items():
-        summary = cohort.ranks[rank]
+        summary = recorded.ranks[rank]
         has_waited = summary.is_sampled and summary.waited_s >= _LOST_AFTER_S
         for op in state.blocked_in:
-            partner = cohort.partner_lane(rank, lane_of(op)) if op.is_p2p else None
+            partner = recorded.partner_lane(rank, lane_of(op)) if op.is_p2p else None
             in_vain = (has_waited or op.state == "failed") and not _runs_ahead(op)
             if in_vain and partner and partner.dropped and partner.count >= (op.seq or 0):
-                other = cohort.ranks[op.peer or 0]  # it may only just have done its part
+                other = recorded.ranks[op.peer or 0]  # it may only just have done its part
                 if other.ending or other.has_left or other.quiet_s >= _LOST_AFTER_S:
                     yield partner.dropped
         # A message with nowhere to go also blocks all that follows it on its connection.
@@ -143,7 +147,7 @@ def lost_messages(cohort: Cohort, world: World) -> Iterator[Op]:
         for hazard in summary.hazards:
             op = hazard.op
             if (hazard.kind, op.kind) == ("dropped", "recv") and op.group in stuck:
-                sender = cohort.partner_lane(rank, lane_of(op))
+                sender = recorded.partner_lane(rank, lane_of(op))
                 if sender and sender.count >= (op.seq or 0) and not hazard.others_completed:
                     yield op
 
@@ -243,7 +247,7 @@ def _sure(hazard: Hazard) -> Certainty:
 
 def _lines(hazard: Hazard) -> list[tuple[str, int]]:
     stacks = (hazard.op.frames, hazard.frames if hazard.kind != "dropped" else ())
-    lines = [frame for frames in stacks for frame in telling_frames(frames)[-1:]]
+    lines = [frame for frames in stacks for frame in user_frames(frames)[-1:]]
     return [(frame.file, frame.line) for frame in lines] or [("", 0)]
 
 
@@ -253,18 +257,20 @@ def _label(hazard: Hazard) -> str:
 
 def _deed(frames: tuple[Frame, ...], rank: int, label: str) -> tuple[Site, ...]:
     """Put first the line that does the deed, even inside a framework: it is the one to change."""
-    lines = telling_frames(frames)[::-1]
+    lines = user_frames(frames)[::-1]
     return tuple(frame.site(rank, "" if n else label) for n, frame in enumerate(lines))
 
 
-def _behind_exception(cohort: Cohort, world: World, rulings: list[_Ruling]) -> Finding | None:
+def _behind_exception(
+    recorded: RecordedWorld, world: World, rulings: list[_Ruling]
+) -> Finding | None:
     """Where an exception unwound past the wait, the lost handle is only its consequence."""
     first = rulings[0]
     error = first.hazard.error
     if error is None or first.hazard.kind != "dropped":
         return None
     ranks = {ruling.hazard.op.rank for ruling in rulings if ruling.hazard.error}
-    summaries = [cohort.ranks[rank] for rank in sorted(ranks, key=first.hazard.op.rank.__ne__)]
+    summaries = [recorded.ranks[rank] for rank in sorted(ranks, key=first.hazard.op.rank.__ne__)]
     finding = skipped_wait(world, summaries, error, first.hazard.op)
     return replace(finding, severity=first.severity, context=(first.consequence,))
 

@@ -3,33 +3,33 @@
 from msgspec.structs import replace
 
 from commsan.analysis.recordings.blocking import Blocked, blocked
-from commsan.analysis.recordings.cohort import (
-    Cohort,
+from commsan.analysis.recordings.device import stuck_on_device
+from commsan.analysis.recordings.worlds import (
+    RecordedWorld,
     has_failed,
     is_victim,
     main_stack,
     unfinished_last,
 )
-from commsan.analysis.recordings.device import stuck_on_device
 from commsan.model.backends import traits_of
 from commsan.model.ops import Channel, RankState, Status, World
 from commsan.model.recording import ANY_TAG, RankSummary
 
 
-def world_of(cohort: Cohort) -> World:
+def world_of(recorded: RecordedWorld) -> World:
     states = {
-        rank: _state(cohort, summary)
-        for rank, summary in sorted(cohort.ranks.items())
+        rank: _state(recorded, summary)
+        for rank, summary in sorted(recorded.ranks.items())
         if not summary.broken
     }
-    return cohort.world(states)
+    return recorded.world(states)
 
 
-def _state(cohort: Cohort, summary: RankSummary) -> RankState:
-    rank, status, stack = summary.rank, _status(cohort, summary), main_stack(summary)
-    is_stale = cohort.nodes[rank].node in cohort.stale
-    held = blocked(cohort, summary) if status == "running" else Blocked((), is_settled=True)
-    is_frozen = status == "running" and _is_frozen(cohort, summary, held)
+def _state(recorded: RecordedWorld, summary: RankSummary) -> RankState:
+    rank, status, stack = summary.rank, _status(recorded, summary), main_stack(summary)
+    is_stale = recorded.nodes[rank].node in recorded.stale
+    held = blocked(recorded, summary) if status == "running" else Blocked((), is_settled=True)
+    is_frozen = status == "running" and _is_frozen(recorded, summary, held)
     if is_frozen:
         held = Blocked()
         stack = stack or next((op.frames for op in summary.recent[-1:]), ())
@@ -72,10 +72,10 @@ def _state(cohort: Cohort, summary: RankSummary) -> RankState:
     )
 
 
-def _status(cohort: Cohort, summary: RankSummary) -> Status:
+def _status(recorded: RecordedWorld, summary: RankSummary) -> Status:
     if has_failed(summary):
         return "died"
-    if summary.is_leaving and summary.ending is None and stuck_on_device(cohort, summary).ops:
+    if summary.is_leaving and summary.ending is None and stuck_on_device(recorded, summary).ops:
         return "running"  # destroying a group waits for its work
     is_over = summary.has_left or summary.ending is not None
     return "exited" if is_over and not is_victim(summary) else "running"
@@ -93,10 +93,10 @@ def _detail(summary: RankSummary) -> str:
     return f"uses {' and '.join(uses)}" if uses and summary.quiet_s > 5 else ""
 
 
-def _is_frozen(cohort: Cohort, summary: RankSummary, held: Blocked) -> bool:
+def _is_frozen(recorded: RecordedWorld, summary: RankSummary, held: Blocked) -> bool:
     """A rank that holds the GIL while it waits for another looks frozen too, and is a victim."""
     if summary.has_left or summary.is_stopped or not summary.frozen_s:
         return summary.is_stopped and not summary.has_left
-    is_unmet = any(lane.last and cohort.is_unmet(summary.rank, lane) for lane in summary.lanes)
+    is_unmet = any(lane.last and recorded.is_unmet(summary.rank, lane) for lane in summary.lanes)
     is_creating = any(op.group.startswith("@") for op in (*held.ops, *unfinished_last(summary)))
     return bool(held.ops or unfinished_last(summary)) and not is_unmet and not is_creating

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from statistics import median_low
 
 from commsan.analysis.describe import distinct
-from commsan.analysis.recordings.cohort import Cohort
+from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.backends import traits_of
 from commsan.model.finding import Fallout, Finding
 from commsan.model.ranks import name_ranks
@@ -27,25 +27,25 @@ class Stragglers:
         self._delays: dict[LaneKey, Counter[int]] = defaultdict(Counter)
         self._stages: tuple[int, dict[int, int]] = 0, {}
 
-    def update(self, cohort: Cohort) -> list[Finding]:
-        if self._stages[0] != len(cohort.lanes):  # a new channel is a new lane
-            self._stages = len(cohort.lanes), _pipelines(cohort)
+    def update(self, recorded: RecordedWorld) -> list[Finding]:
+        if self._stages[0] != len(recorded.lanes):  # a new channel is a new lane
+            self._stages = len(recorded.lanes), _pipelines(recorded)
         stages = self._stages[1]
-        for key, lanes in cohort.lanes.items():
-            group = None if key[1] else cohort.groups.get(key[0])
-            if group is None or not cohort.is_counted(key[0]):
+        for key, lanes in recorded.lanes.items():
+            group = None if key[1] else recorded.groups.get(key[0])
+            if group is None or not recorded.is_counted(key[0]):
                 continue
             if len(lanes) != len(group.ranks) or len(lanes) < 2:
                 continue
             has_news = next(iter(lanes.values())).count > self._counted.get(key, (0, 0))[0]
             # Stages of one pipeline do different work at different times, and so wait by design.
             if has_news and len({stages.get(rank, -1 - rank) for rank in lanes}) == len(lanes):
-                self._count(cohort, key, lanes)
-        return self._findings(cohort)
+                self._count(recorded, key, lanes)
+        return self._findings(recorded)
 
-    def _count(self, cohort: Cohort, key: LaneKey, lanes: dict[int, Lane]) -> None:
-        offsets = _clock_offsets(cohort, lanes)
-        if offsets is None or _hands_out_work(cohort.ranks[min(lanes)], key[0]):
+    def _count(self, recorded: RecordedWorld, key: LaneKey, lanes: dict[int, Lane]) -> None:
+        offsets = _clock_offsets(recorded, lanes)
+        if offsets is None or _hands_out_work(recorded.ranks[min(lanes)], key[0]):
             return
         last_place, covered = self._counted.get(key, (0, 0))
         arrivals = [(lane.arrivals, offsets[rank]) for rank, lane in lanes.items()]
@@ -67,7 +67,7 @@ class Stragglers:
             last_place, covered = place, max(covered, latest)
         self._counted[key] = last_place, covered
 
-    def _findings(self, cohort: Cohort) -> list[Finding]:
+    def _findings(self, recorded: RecordedWorld) -> list[Finding]:
         slow = []
         for key, costs in self._costs.items():
             rank, cost = costs.most_common(1)[0]
@@ -77,13 +77,13 @@ class Stragglers:
             if is_steady and cost >= _LEAST_COST_NS and share >= _LEAST_SHARE:
                 slow.append((share, cost, delays, rank, key))
         # A rank that is late because it waited for a slow one elsewhere is not slow itself.
-        waiting = {r for *_, rank, key in slow for r in cohort.lanes[key] if r != rank}
+        waiting = {r for *_, rank, key in slow for r in recorded.lanes[key] if r != rank}
         slow = [each for each in slow if each[3] not in waiting]
         if not slow:
             return []
         share, cost, delays, rank, key = max(slow)
         ranks = tuple(sorted({each[3] for each in slow}))
-        runs_ahead = traits_of(cohort.lanes[key][rank].backend).runs_ahead
+        runs_ahead = traits_of(recorded.lanes[key][rank].backend).runs_ahead
         verb, whom = "wait" if len(waiting) > 1 else "waits", name_ranks(ranks)
         return [
             Finding(
@@ -93,13 +93,13 @@ class Stragglers:
                 summary=f"{name_ranks(ranks, 'keeps', 'keep')} the others waiting, "
                 f"for {share:.0%} of the time",
                 ranks=ranks,
-                hosts=distinct(cohort.ranks[rank].host for rank in ranks),
+                hosts=distinct(recorded.ranks[rank].host for rank in ranks),
                 context=(f"rank {rank} came last {delays} times, {cost / 1e9:.1f} s late in all",),
                 fix=(
                     "Compare its data loading, its extra work and its host's load with a peer's.",
                 ),
                 fallout=(Fallout(summary=f"{verb} for {whom}", ranks=tuple(sorted(waiting))),),
-                attempt=cohort.attempt,
+                attempt=recorded.attempt,
             )
         ]
 
@@ -109,7 +109,7 @@ def _hands_out_work(summary: RankSummary, group: str) -> bool:
     return {op.kind for op in summary.recent if op.group == group} == {"broadcast"}
 
 
-def _pipelines(cohort: Cohort) -> dict[int, int]:
+def _pipelines(recorded: RecordedWorld) -> dict[int, int]:
     """Return, for each rank that exchanges messages, one rank of all that it is linked with."""
     parents: dict[int, int] = {}
 
@@ -119,19 +119,19 @@ def _pipelines(cohort: Cohort) -> dict[int, int]:
             rank = parents[rank]
         return rank
 
-    for key, lanes in cohort.lanes.items():
+    for key, lanes in recorded.lanes.items():
         for rank in lanes if key[1] == "send" else ():
             parents[root(rank)] = root(key[2])
     return {rank: root(rank) for rank in list(parents)}
 
 
-def _clock_offsets(cohort: Cohort, lanes: dict[int, Lane]) -> dict[int, int] | None:
+def _clock_offsets(recorded: RecordedWorld, lanes: dict[int, Lane]) -> dict[int, int] | None:
     """Align hosts' clocks on a moment that all of them shared, or give up."""
-    if len({cohort.ranks[rank].host for rank in lanes}) == 1:
+    if len({recorded.ranks[rank].host for rank in lanes}) == 1:
         return dict.fromkeys(lanes, 0)
     if any(traits_of(lane.backend).runs_ahead for lane in lanes.values()):
         return None  # its hosts share no moment, as none of them waits
-    for candidates in (lanes, cohort.lanes.get(("@init", "", 0, 0), {})):
+    for candidates in (lanes, recorded.lanes.get(("@init", "", 0, 0), {})):
         moments = {r: candidates[r].departure if r in candidates else None for r in lanes}
         places = {moment and moment[0] for moment in moments.values()}
         if len(places) == 1 and None not in places:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from commsan.analysis.describe import hosts_of, operation, place, sites_for
-from commsan.analysis.hangs import find_hangs, stuck_for_good
+from commsan.analysis.hangs.search import find_hangs, stuck_for_good
 from commsan.analysis.hangs.wording import MESSAGE_FIX
 from commsan.analysis.recordings.blocking import has_short_timeout
-from commsan.analysis.recordings.cohort import (
-    Cohort,
+from commsan.analysis.recordings.worlds import (
+    RecordedWorld,
     has_caught_its_error,
     has_ended_well,
     lost_its_peers,
@@ -34,7 +34,7 @@ class Waiting:
 
 
 def review_waiting(
-    cohort: Cohort,
+    recorded: RecordedWorld,
     world: World,
     limits: Limits,
     is_confirmed: bool,
@@ -45,25 +45,25 @@ def review_waiting(
 
     What waits behind the `explained` ranks, which wait outside this world, is left out.
     """
-    waiting = [cohort.ranks[rank] for rank, state in world.ranks.items() if state.blocked_in]
-    summaries = [s for s in waiting if not (cohort.may_succeed and has_caught_its_error(s))]
+    waiting = [recorded.ranks[rank] for rank, state in world.ranks.items() if state.blocked_in]
+    summaries = [s for s in waiting if not (recorded.may_succeed and has_caught_its_error(s))]
     blocked = [summary.rank for summary in summaries]
     if waiting and not blocked:
-        return Waiting([_caught(cohort, world, hang, waiting) for hang in find_hangs(world)])
+        return Waiting([_caught(recorded, world, hang, waiting) for hang in find_hangs(world)])
     longest = max(
-        (s.waited_s for s in summaries if cohort.nodes[s.rank].node not in stale), default=0.0
+        (s.waited_s for s in summaries if recorded.nodes[s.rank].node not in stale), default=0.0
     )
     was_stopped = any(summary.stopped_for in ("hang", "stall") for summary in summaries)
     has_failed = any(map(lost_its_peers, summaries))
     is_stalled, is_past_limit = limits.is_stall(longest), limits.is_past_limit(longest)
     result = Waiting(is_stalled=is_stalled, is_past_limit=is_past_limit)
     if not blocked:
-        if has_ended_well(cohort):
-            return Waiting(_never_received(cohort, world))
-        return _review_teardown(cohort, world, limits, stale)
+        if has_ended_well(recorded):
+            return Waiting(_never_received(recorded, world))
+        return _review_teardown(recorded, world, limits, stale)
     hangs = find_hangs(world, explained)
     if not hangs and is_stalled and not has_failed and not explained:
-        hangs = [_all_arrived(cohort, world, blocked)]
+        hangs = [_all_arrived(recorded, world, blocked)]
     # A server's workers wait for their next request for ever, and are stopped while they do.
     awaits_work = all(
         op.kind == "recv" or (op.kind == "broadcast" and op.peer != rank)
@@ -71,11 +71,11 @@ def review_waiting(
         for op in world.ranks[rank].blocked_in
     )
     ended_stalled = is_stalled and not awaits_work and any(s.ending for s in summaries)
-    was_signalled = any(node.signal for node in cohort.nodes.values())
+    was_signalled = any(node.signal for node in recorded.nodes.values())
     is_dismissed = awaits_work and (was_signalled or not has_failed) and not was_stopped
     stuck = stuck_for_good(world) if hangs else set()
     for hang in hangs:
-        leavers = [cohort.ranks.get(rank) for rank in hang.ranks]
+        leavers = [recorded.ranks.get(rank) for rank in hang.ranks]
         if (
             is_dismissed
             and all(s.ending for s in summaries)
@@ -93,10 +93,12 @@ def review_waiting(
     return result
 
 
-def _caught(cohort: Cohort, world: World, hang: Finding, waiting: list[RankSummary]) -> Finding:
+def _caught(
+    recorded: RecordedWorld, world: World, hang: Finding, waiting: list[RankSummary]
+) -> Finding:
     """Tell of a wait that failed without failing the job. One with a short timeout was meant to."""
     is_meant = all(
-        op.index == summary.timed_out or has_short_timeout(cohort, op)
+        op.index == summary.timed_out or has_short_timeout(recorded, op)
         for summary in waiting
         for op in world.ranks[summary.rank].blocked_in
     )
@@ -110,15 +112,15 @@ def _caught(cohort: Cohort, world: World, hang: Finding, waiting: list[RankSumma
     )
 
 
-def _never_received(cohort: Cohort, world: World) -> list[Finding]:
+def _never_received(recorded: RecordedWorld, world: World) -> list[Finding]:
     """On NCCL a small send finishes without its receive, so the job can still end well."""
     sends = [
         lane.last
-        for summary in cohort.ranks.values()
+        for summary in recorded.ranks.values()
         for lane in summary.lanes
         if lane.last and lane.last.kind == "send" and traits_of(lane.backend).connects_lazily
-        if cohort.is_counted(lane.key[0]) and cohort.is_heard(lane.last.peer)
-        if cohort.is_unmet(summary.rank, lane)
+        if recorded.is_counted(lane.key[0]) and recorded.is_heard(lane.last.peer)
+        if recorded.is_unmet(summary.rank, lane)
     ]
     if not sends:
         return []
@@ -138,20 +140,22 @@ def _never_received(cohort: Cohort, world: World) -> list[Finding]:
     return [finding]
 
 
-def _review_teardown(cohort: Cohort, world: World, limits: Limits, stale: set[str]) -> Waiting:
+def _review_teardown(
+    recorded: RecordedWorld, world: World, limits: Limits, stale: set[str]
+) -> Waiting:
     """Report the ranks that froze after they had destroyed their groups."""
     frozen = [
         summary
-        for rank, summary in sorted(cohort.ranks.items())
+        for rank, summary in sorted(recorded.ranks.items())
         if summary.has_left and summary.frozen_s and limits.is_stall(summary.frozen_s)
-        if cohort.nodes[rank].node not in stale
+        if recorded.nodes[rank].node not in stale
     ]
     if not frozen:
         return Waiting()
     ranks, longest = tuple(s.rank for s in frozen), max(s.frozen_s for s in frozen)
     is_past_limit = limits.is_past_limit(longest)
     # A server may kill such a worker and go on, and then nothing has failed.
-    nodes = [cohort.nodes[rank] for rank in ranks]
+    nodes = [recorded.nodes[rank] for rank in ranks]
     has_cost_the_job = is_past_limit or any(node.signal or node.status for node in nodes)
     finding = Finding(
         cause="process.frozen",
@@ -171,14 +175,14 @@ def _review_teardown(cohort: Cohort, world: World, limits: Limits, stale: set[st
     return Waiting([finding], is_stalled=True, is_past_limit=is_past_limit)
 
 
-def is_wedged(cohort: Cohort, world: World) -> bool:
+def is_stuck(recorded: RecordedWorld, world: World) -> bool:
     """Tell whether every rank that is left has been blocked for a while."""
     living = [state for state in world.ranks.values() if state.status == "running"]
     return (
-        len(world.ranks) == cohort.size
+        len(world.ranks) == recorded.size
         and bool(living)
         and all(state.blocked_in and state.settled for state in living)
-        and all(cohort.ranks[state.rank].quiet_s >= _WEDGED_AFTER_S for state in living)
+        and all(recorded.ranks[state.rank].quiet_s >= _WEDGED_AFTER_S for state in living)
     )
 
 
@@ -204,10 +208,10 @@ def _stall_warning(hang: Finding, waited_s: float, awaits_work: bool) -> Finding
     )
 
 
-def _all_arrived(cohort: Cohort, world: World, blocked: list[int]) -> Finding:
+def _all_arrived(recorded: RecordedWorld, world: World, blocked: list[int]) -> Finding:
     op = world.ranks[blocked[0]].blocked_in[0]
     fix = "No rank is missing, so suspect the network or a device: run `commsan probe`."
-    if silent := [r for r, s in cohort.ranks.items() if not s.is_fresh and not s.ending]:
+    if silent := [r for r, s in recorded.ranks.items() if not s.is_fresh and not s.ending]:
         fix = f"No Python runs on {name_ranks(silent)}: look there with py-spy dump --native."
     return Finding(
         cause="timeout.unexplained",

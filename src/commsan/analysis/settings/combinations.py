@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from commsan.analysis.settings.view import JobView, finding
-from commsan.knowledge.known_bugs import ENTRIES
 from commsan.knowledge.known_bugs import schema as when
+from commsan.knowledge.known_bugs.catalogue import ENTRIES
 from commsan.knowledge.versions import in_range
 from commsan.model.config import Setting
 from commsan.model.finding import Finding
-from commsan.model.job import HOLES, is_tentative, number_in, shape_of
+from commsan.model.launch import HOLES, is_tentative, number_in, shape_of
 
 
 class _Outcome(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from commsan.analysis.settings.view import JobView, finding
 from commsan.model.config import Setting
 from commsan.model.finding import Finding, Severity
-from commsan.model.job import OWN_INDEX, is_tentative, number_in, shape_of
+from commsan.model.launch import OWN_INDEX, is_tentative, number_in, shape_of
 
 _TORCHRUN = "https://github.com/pytorch/pytorch/blob/main/torch/distributed/run.py"
 _LOOPBACK = re.compile(r"(localhost|127\.\d+\.\d+\.\d+|0\.0\.0\.0|\[::1\])(:.*)?|::1")

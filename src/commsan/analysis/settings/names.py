@@ -17,7 +17,7 @@ from commsan.knowledge.variables import (
 from commsan.knowledge.versions import in_range, release
 from commsan.model.config import Setting
 from commsan.model.finding import Certainty, Finding, Severity
-from commsan.model.job import is_tentative
+from commsan.model.launch import is_tentative
 
 _OURS = re.compile(r"(TORCH_)?(NCCL|GLOO|FR)_")
 _NEARLY_OURS = re.compile(r"(?i)(N[CL]{1,4}|GLO+|(PY)?T[ORCH]{3,5}|CUDA|MASTER)_")

@@ -7,7 +7,7 @@ from commsan.analysis.settings.view import JobView, finding
 from commsan.knowledge.known_bugs.nccl import TROUBLESHOOTING
 from commsan.knowledge.variables import NCCL_VARIABLES, known_variables
 from commsan.model.finding import Finding
-from commsan.model.job import Host, Job, number_in
+from commsan.model.launch import Host, JobSpec, number_in
 from commsan.model.report import Stage
 
 _MIB = 2**20
@@ -156,7 +156,7 @@ def _adapters(view: JobView, host: Host) -> Iterator[Finding]:
     )
 
 
-def host_stages(job: Job, findings: Sequence[Finding]) -> tuple[Stage, ...]:
+def host_stages(job: JobSpec, findings: Sequence[Finding]) -> tuple[Stage, ...]:
     """Say what was seen of this host, so that a quiet report shows what it rests on."""
     if not job.host:
         return ()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from commsan.model.finding import Finding
-from commsan.model.job import Silencer
+from commsan.model.launch import Silencer
 
 
 def silenced(finding: Finding, ignore: Sequence[str], comments: Sequence[Silencer]) -> Finding:

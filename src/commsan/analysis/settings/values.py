@@ -16,7 +16,7 @@ from commsan.knowledge.variables import (
 )
 from commsan.knowledge.versions import in_range, release
 from commsan.model.finding import Finding, Severity
-from commsan.model.job import is_tentative
+from commsan.model.launch import is_tentative
 
 _YES, _NO = ("y", "yes", "t", "true", "1"), ("n", "no", "f", "false", "0")
 _MEANT_ON, _MEANT_OFF = (*_YES, "on", "enable", "enabled"), (*_NO, "off", "disable", "disabled")

@@ -6,7 +6,15 @@ from collections.abc import Sequence
 from commsan.knowledge.versions import versions_of
 from commsan.model.config import Setting
 from commsan.model.finding import Certainty, Evidence, Finding, Severity
-from commsan.model.job import HOLES, Job, Written, is_tentative, lines_of, number_in, shape_of
+from commsan.model.launch import (
+    HOLES,
+    JobSpec,
+    Written,
+    is_tentative,
+    lines_of,
+    number_in,
+    shape_of,
+)
 
 _TORCHRUN = re.compile(r"torchrun|ft_launcher|torch\.distributed\.(run|launch)")
 _TORCHRUN_SWITCHES = re.compile(r"standalone|m|module|no-python|run-path|use-env|virtual-local.*")
@@ -16,7 +24,7 @@ Options = dict[str, Setting]
 
 
 class JobView:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobSpec) -> None:
         self.job = job
         self.facts = job.facts
         self.variables = dict(job.config.variables)

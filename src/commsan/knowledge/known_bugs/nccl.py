@@ -13,7 +13,7 @@ from commsan.knowledge.known_bugs.schema import (
     any_of,
 )
 from commsan.knowledge.variables import NCCL_VARIABLES
-from commsan.model.job import OWN_INDEX, UNKNOWN
+from commsan.model.launch import OWN_INDEX, UNKNOWN
 
 TROUBLESHOOTING = "https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/troubleshooting.html"
 _EFA_GUIDE = "https://github.com/aws/aws-ofi-nccl/blob/28ca4d7/doc/efa-env-var.md"

@@ -6,7 +6,7 @@ Patterns are regular expressions that must match the whole value.
 from msgspec import Struct
 
 from commsan.model.finding import Certainty, Severity
-from commsan.model.job import Fact
+from commsan.model.launch import Fact
 
 ANYTHING = "(?s).*"
 ABOVE_ONE = r"[2-9]|[1-9]\d+"

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from commsan.model.finding import Evidence
-from commsan.model.inspections import Communicator, RasMember, RasProcess, RasReport, RasState
+from commsan.model.inspections import RasCommunicator, RasMember, RasProcess, RasReport, RasState
 from commsan.readers.inspections.documents import documents
 
 _OPENING = re.compile(
@@ -86,7 +86,7 @@ def parse_json(text: str, file: str) -> Iterator[RasReport]:
                 furthest[kind] = max(furthest.get(kind, 0), count)
             name = f"{each.hash.removeprefix('0x')} {each.secondary_hash}"
             communicators.append(
-                Communicator(name=name, size=each.size, members=members, furthest=furthest)
+                RasCommunicator(name=name, size=each.size, members=members, furthest=furthest)
             )
         processes = {member.process for each in communicators for member in each.members}
         yield RasReport(
@@ -192,7 +192,9 @@ class _TextReport:
             member = RasMember(rank=-1, state="failed", error=error, origin=origin)
             self._communicators[name][1][-number] = member
         communicators = tuple(
-            Communicator(name=name, size=size, members=tuple(members.values()), furthest=furthest)
+            RasCommunicator(
+                name=name, size=size, members=tuple(members.values()), furthest=furthest
+            )
             for name, (size, members, furthest) in self._communicators.items()
         )
         return RasReport(

@@ -14,7 +14,7 @@ from msgspec import Struct
 from commsan.model.finding import Evidence
 from commsan.model.frames import Frame
 from commsan.model.inspections import StackSample
-from commsan.model.snapshot import Thread
+from commsan.model.snapshot import SampledThread
 from commsan.readers.inspections.documents import documents
 from commsan.readers.source import Unreadable
 
@@ -76,7 +76,7 @@ class _Process:
         unnamed = 0 if self.pid else len(names) - 1
         main = names.index("MainThread") if "MainThread" in names else unnamed
         threads = tuple(
-            Thread(
+            SampledThread(
                 name=name,
                 frames=tuple(frame for frame in frames if _is_python(frame)),
                 native=tuple(frame.function for frame in frames if not _is_python(frame)),

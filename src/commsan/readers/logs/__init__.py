@@ -1,5 +1,1 @@
-"""Logs, as they come, to events."""
-
-from commsan.readers.logs.reader import LogReader
-
-__all__ = ["LogReader"]
+"""Reads a job's logs into events."""

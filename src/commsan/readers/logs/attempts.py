@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from commsan.model.logs import Attempt, Communicator, Event, NcclCall, Origin
+from commsan.model.logs import LineOrigin, LogEvent, LoggedAttempt, LoggedCommunicator, NcclCall
 from commsan.readers.logs.calls import CallLines
 from commsan.readers.logs.identity import Identities
 from commsan.readers.logs.logfile import LogFile, Part
@@ -24,21 +24,23 @@ _POD_FILE = re.compile(r"(?:^|/)pods/[^/_]+_([^/_]+)_[^/]+/[^/]+/(\d{1,4})\.log"
 _LOOPBACK = re.compile(r"(?:peer|error) \[127\.0\.[01]\.1\]|\[::1\]:\d")
 
 
-def origin_of_path(name: str) -> Origin:
+def origin_of_path(name: str) -> LineOrigin:
     """Return what a file's place says of all its lines."""
     name = name.replace("\\", "/")
     if found := _LOG_DIR.match(name):
-        return Origin(local=int(found[3]))
+        return LineOrigin(local=int(found[3]))
     if found := _POD_FILE.search(name):
-        return Origin(pod=found[1])
+        return LineOrigin(pod=found[1])
     parts = (part for part in name.split("/")[-2:] if not _OTHER_RANK.search(part))
     if ranks := [found for part in parts for found in _RANK_FILE.findall(part)]:
         local, number = ranks[-1]
-        return Origin(local=int(number)) if local else Origin(rank=int(number), assumed=True)
-    return Origin()
+        return (
+            LineOrigin(local=int(number)) if local else LineOrigin(rank=int(number), assumed=True)
+        )
+    return LineOrigin()
 
 
-def assemble(files: Sequence[LogFile], calls: CallLines) -> tuple[Attempt, ...]:
+def assemble(files: Sequence[LogFile], calls: CallLines) -> tuple[LoggedAttempt, ...]:
     """Line up files by their ends, as a file that shows no restart most likely shows the last."""
     numbered = {file: _numbered(file.name) for file in files}
     last = max(len(file.parts) - 1 if n is None else n for file, n in numbered.items())
@@ -64,7 +66,7 @@ def _scope(name: str) -> str:
     return re.sub(r"([._-]?(std)?(out|err)|\.log|\.txt|\.gz|\.zst)+$", "", name)
 
 
-def _attempt(number: int, pieces: list[tuple[LogFile, int]], lines: CallLines) -> Attempt:
+def _attempt(number: int, pieces: list[tuple[LogFile, int]], lines: CallLines) -> LoggedAttempt:
     parts = [(file, file.parts[index]) for file, index in pieces]
     seen = [(_scope(file.name), origin) for file, part in parts for origin in part.origins]
     misnamed = {_scope(file.name) for file, part in parts if _belies_name(file, part)}
@@ -87,7 +89,7 @@ def _attempt(number: int, pieces: list[tuple[LogFile, int]], lines: CallLines) -
     who = Identities(seen, [used for _, used in joined], size, one_node, launched, misnamed)
     nodes = {pod: node for _, part in parts for pod, node in part.setup.nodes.items() if pod}
 
-    def resolve(scope: str, origin: Origin) -> Origin:
+    def resolve(scope: str, origin: LineOrigin) -> LineOrigin:
         origin = who.resolve(scope, origin)
         if node := nodes.get(origin.pod or origin.host):
             return replace(origin, pod=origin.pod or origin.host, host=node)
@@ -104,7 +106,7 @@ def _attempt(number: int, pieces: list[tuple[LogFile, int]], lines: CallLines) -
         for file, part in parts
         for event in _events(file, part)
     ]
-    return Attempt(
+    return LoggedAttempt(
         number=number,
         events=tuple(events),
         facts=tuple(fact for _, part in parts for fact in part.setup.facts.values()),
@@ -121,7 +123,7 @@ def _belies_name(file: LogFile, part: Part) -> bool:
     return file.base.assumed and any(o.rank not in (None, file.base.rank) for o in part.origins)
 
 
-def _events(file: LogFile, part: Part) -> list[Event]:
+def _events(file: LogFile, part: Part) -> list[LogEvent]:
     events = []
     for event in (event for repeats in part.events.values() for event in repeats):
         before, after = file.progress.finished(event.line)
@@ -140,7 +142,10 @@ def _events(file: LogFile, part: Part) -> list[Event]:
 
 
 def _calls(
-    file: LogFile, index: int, lines: CallLines, placed: dict[Communicator, Communicator]
+    file: LogFile,
+    index: int,
+    lines: CallLines,
+    placed: dict[LoggedCommunicator, LoggedCommunicator],
 ) -> list[NcclCall]:
     part = file.parts[index]
     end = file.parts[index + 1].start if index + 1 < len(file.parts) else float("inf")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from commsan.model.logs import Communicator, NcclCall
+from commsan.model.logs import LoggedCommunicator, NcclCall
 
 MAX_BYTES = 24 << 20  # up to here every call is matched
 TAIL_BYTES = 2 << 20  # past it, this much of the ends of the files
@@ -16,7 +16,7 @@ _CALL = re.compile(
 )
 _MARK = b" sendbuff "
 
-Handles = dict[tuple[str, int | None, str], list[tuple[int, Communicator]]]
+Handles = dict[tuple[str, int | None, str], list[tuple[int, LoggedCommunicator]]]
 
 
 class CallLines:
@@ -79,7 +79,7 @@ class CallLines:
 
 
 def _call(
-    match: re.Match[bytes], communicator: Communicator, whole: bool, file: str, number: int
+    match: re.Match[bytes], communicator: LoggedCommunicator, whole: bool, file: str, number: int
 ) -> NcclCall:
     return NcclCall(
         communicator=communicator,

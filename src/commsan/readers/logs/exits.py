@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from commsan.knowledge.signatures.exits import SIGNAL_NAMES, SIGNAL_WORDS, WINDOWS_CODES
-from commsan.model.logs import Origin
+from commsan.model.logs import LineOrigin
 from commsan.readers.logs.prefixes import Line
 
 _SIGNAL = r"(?P<signal>SIG[A-Z]+|\d{1,2})"
@@ -50,7 +50,7 @@ MAX_TASKS = 4096
 
 @dataclass(slots=True)
 class Exit:
-    origins: list[Origin]
+    origins: list[LineOrigin]
     signal: str  # empty where the process exited by itself
     code: str
     first: str  # who calls this the first failure: torchrun's "agent", or a "launcher"
@@ -61,8 +61,8 @@ class Exits:
     """Reads the exits in one file, including the rows of torchrun's table of failures."""
 
     def __init__(self) -> None:
-        self._rows: dict[Origin, Origin] = {}
-        self._root_rows: set[Origin] = set()
+        self._rows: dict[LineOrigin, LineOrigin] = {}
+        self._root_rows: set[LineOrigin] = set()
         self._signalled: set[tuple[int | None, int | None]] = set()
         self._stopping = False
 
@@ -88,8 +88,10 @@ class Exits:
                 return self._exit(cue, found.groupdict(), speaker)
         return None
 
-    def _exit(self, cue: str, fields: dict[str, str], speaker: Origin) -> Exit | None:
-        origin = Origin(task=speaker.task, host=fields.get("host") or speaker.host, pod=speaker.pod)
+    def _exit(self, cue: str, fields: dict[str, str], speaker: LineOrigin) -> Exit | None:
+        origin = LineOrigin(
+            task=speaker.task, host=fields.get("host") or speaker.host, pod=speaker.pod
+        )
         if cue in _ROWS:
             origin = self._rows.get(speaker, origin)
         elif cue == "terminated with code":

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-from commsan.model.logs import Communicator, Fact, Origin
+from commsan.model.logs import LineOrigin, LoggedCommunicator, LoggedFact
 from commsan.model.secrets import is_secret_name
 from commsan.readers.logs.prefixes import Line
 
@@ -56,9 +56,9 @@ class Setup:
     """What one attempt's part of one file says of the job."""
 
     file: str
-    facts: dict[tuple[str, str, str], Fact] = field(default_factory=dict)
+    facts: dict[tuple[str, str, str], LoggedFact] = field(default_factory=dict)
     # By host, pid and the communicator's address in that process, with the line of its start.
-    handles: dict[tuple[str, int | None, str], list[tuple[int, Communicator]]] = field(
+    handles: dict[tuple[str, int | None, str], list[tuple[int, LoggedCommunicator]]] = field(
         default_factory=dict
     )
     nodes: dict[str, str] = field(default_factory=dict)  # a pod to the machine that it ran on
@@ -99,7 +99,7 @@ class Setup:
     ) -> None:
         host = line.origin.host or line.origin.pod
         if (name, value, host) not in self.facts and len(self.facts) < MAX_FACTS:
-            self.facts[name, value, host] = Fact(
+            self.facts[name, value, host] = LoggedFact(
                 kind=kind,
                 name=name,
                 value=value[:200],
@@ -110,7 +110,7 @@ class Setup:
             )
 
     def _join(self, found: re.Match[str], line: Line) -> None:
-        origin: Origin = line.origin
+        origin: LineOrigin = line.origin
         key = (origin.host, origin.pid, found["handle"] or "")
         self.size = max(self.size, int(found["size"]))
         if "COMPLETE" in line.body and key in self._starting:
@@ -127,7 +127,7 @@ class Setup:
             count = re.search(r"(?:split|child)Count (\d+)", line.body)
             split = count[1] if count else self._splits[parent_key]
             name = f"{parents[-1][1].name}/{split}/{found['color']}"
-        communicator = Communicator(
+        communicator = LoggedCommunicator(
             name=name, size=int(found["size"]), place=int(found["place"]), origin=origin
         )
         uses = self.handles.setdefault(key, [])

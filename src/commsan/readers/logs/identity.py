@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from commsan.model.logs import Communicator, Origin
+from commsan.model.logs import LineOrigin, LoggedCommunicator
 
 # An origin, and the file or folder that it was read from.
-Seen = tuple[str, Origin]
+Seen = tuple[str, LineOrigin]
 T = TypeVar("T")
 
 
@@ -21,7 +21,7 @@ class Identities:
     def __init__(
         self,
         seen: Iterable[Seen],
-        communicators: Sequence[Communicator],
+        communicators: Sequence[LoggedCommunicator],
         size: int,
         one_node: bool,
         launched: bool,
@@ -47,7 +47,7 @@ class Identities:
         for scope, origin in seen:
             self._learn_host(scope, self.resolve(scope, origin))
 
-    def resolve(self, scope: str, origin: Origin) -> Origin:
+    def resolve(self, scope: str, origin: LineOrigin) -> LineOrigin:
         rank, assumed = origin.rank, origin.assumed
         if rank is None or (assumed and scope in self._misnamed):
             rank, assumed = self._rank(scope, origin)
@@ -61,7 +61,7 @@ class Identities:
         host = origin.host or next(filter(None, (_only(self._hosts.get(key)) for key in keys)), "")
         return replace(origin, rank=rank, host=host, assumed=assumed)
 
-    def _rank(self, scope: str, origin: Origin) -> tuple[int | None, bool]:
+    def _rank(self, scope: str, origin: LineOrigin) -> tuple[int | None, bool]:
         if origin.pid is not None:
             key = (origin.host, origin.pid) if origin.host else (scope, origin.task, origin.pid)
             for known in (_only(self._ranks.get(key)), self._world.get((origin.host, origin.pid))):
@@ -75,7 +75,7 @@ class Identities:
             return origin.task, not self._tasks_confirmed
         return None, False
 
-    def _learn(self, scope: str, origin: Origin) -> None:
+    def _learn(self, scope: str, origin: LineOrigin) -> None:
         rank = origin.rank if not origin.assumed else None
         if rank is None:
             rank = self._world.get((origin.host, origin.pid))
@@ -92,7 +92,7 @@ class Identities:
             self._first_ranks[_node(scope, origin)].add(rank - origin.local)
             self._first_ranks[_node(scope, replace(origin, host=""))].add(rank - origin.local)
 
-    def _learn_host(self, scope: str, origin: Origin) -> None:
+    def _learn_host(self, scope: str, origin: LineOrigin) -> None:
         if not origin.host:
             return
         for kind, value in (("rank", origin.rank), ("task", origin.task), ("pod", origin.pod)):
@@ -104,7 +104,7 @@ class Identities:
             self._hosts["scope", scope].add(origin.host)
 
 
-def _node(scope: str, origin: Origin) -> Hashable:
+def _node(scope: str, origin: LineOrigin) -> Hashable:
     return scope, origin.task, origin.pod, origin.host
 
 
@@ -121,7 +121,7 @@ def _only(values: set[T] | None) -> T | None:
 
 
 def _places_in_world(
-    communicators: Sequence[Communicator], size: int
+    communicators: Sequence[LoggedCommunicator], size: int
 ) -> dict[tuple[str, int | None], int]:
     """A place in a communicator as large as the job is a global rank, unless two share it."""
     places: dict[tuple[str, int | None], int] = {}

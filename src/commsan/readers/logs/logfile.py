@@ -10,7 +10,7 @@ from commsan.knowledge.signatures.exits import ending
 from commsan.knowledge.signatures.fallbacks import EXCEPTION, UNFINISHED_TRACEBACK
 from commsan.model.frames import Frame
 from commsan.model.log_signature import Signature
-from commsan.model.logs import Event, Manner, Origin
+from commsan.model.logs import ErrorDisposition, LineOrigin, LogEvent
 from commsan.model.secrets import mask
 from commsan.readers.logs import exits, facts, restarts, tracebacks
 from commsan.readers.logs.catalogue import Catalogue
@@ -46,14 +46,14 @@ class Part:
 
     start: int
     setup: facts.Setup
-    events: dict[Hashable, list[Event]] = field(default_factory=dict)
-    origins: set[Origin] = field(default_factory=set)
+    events: dict[Hashable, list[LogEvent]] = field(default_factory=dict)
+    origins: set[LineOrigin] = field(default_factory=set)
     stacks: dict[int, list[Frame]] = field(default_factory=dict)  # by the line of the crash
     restarts: Restarts = field(default_factory=Restarts)
 
 
 class LogFile:
-    def __init__(self, name: str, base: Origin, catalogue: Catalogue) -> None:
+    def __init__(self, name: str, base: LineOrigin, catalogue: Catalogue) -> None:
         self.name, self.base = name, base
         self.lines = 0
         self.parts = [Part(0, facts.Setup(name))]
@@ -65,7 +65,7 @@ class LogFile:
         self._exits = exits.Exits()
         self._follow = OPENING_LINES  # their prefixes show how the job was launched
         self._label = (0, base)
-        self._last_error: tuple[list[Event], int] | None = None
+        self._last_error: tuple[list[LogEvent], int] | None = None
         self._quoting = False
         self._offset = 0
         self._first_error: int | None = None
@@ -165,9 +165,9 @@ class LogFile:
             self._record(line, EXCEPTION, {}, raised)
         elif self._last_error:
             events, number = self._last_error
-            near = line.number - number <= 2 and events and events[-1].manner == "caught"
+            near = line.number - number <= 2 and events and events[-1].disposition == "caught"
             if near and COPING.search(line.body):
-                events[-1] = replace(events[-1], manner="handled")
+                events[-1] = replace(events[-1], disposition="handled")
 
     def _record(
         self, line: Line, signature: Signature, fields: dict[str, str], raised: Raised | None
@@ -175,16 +175,20 @@ class LogFile:
         if signature.role == "harmless" and not signature.cause:
             return
         frames, chain = self._tracebacks.continued(line)
-        manner: Manner = "said"
+        disposition: ErrorDisposition = "said"
         if raised:
-            frames, chain, manner = raised.frames or frames, raised.chain or chain, raised.manner
+            frames, chain, disposition = (
+                raised.frames or frames,
+                raised.chain or chain,
+                raised.disposition,
+            )
             fields = {"type": raised.name, "message": mask(raised.message)[:300]} | fields
         if signature.final or signature.cause in _ALWAYS_FINAL:
-            manner = "fatal"
-        elif (manner in ("said", "caught") and not chain and _copes(line)) or (
-            manner == "raised" and not frames and line.level in ("WARNING", "INFO", "DEBUG")
+            disposition = "fatal"
+        elif (disposition in ("said", "caught") and not chain and _copes(line)) or (
+            disposition == "raised" and not frames and line.level in ("WARNING", "INFO", "DEBUG")
         ):
-            manner = "handled"
+            disposition = "handled"
         origin = line.origin
         if "rank" in fields and origin.rank is None:
             origin = replace(origin, rank=int(fields["rank"][:7]))
@@ -195,7 +199,7 @@ class LogFile:
         origin = replace(origin, **{key: fields[key] for key in ("host", "gpu") if key in fields})
         if "Fatal Python error" in line.body:
             self.parts[-1].stacks[line.number] = self._tracebacks.stack_after(line)
-        self._add(self._event(line, signature, origin, fields, manner, frames, chain))
+        self._add(self._event(line, signature, origin, fields, disposition, frames, chain))
 
     def _record_exit(self, line: Line, ended: exits.Exit) -> None:
         part = self.parts[-1]
@@ -216,13 +220,13 @@ class LogFile:
         self,
         line: Line,
         signature: Signature,
-        origin: Origin,
+        origin: LineOrigin,
         fields: dict[str, str],
-        manner: Manner,
+        disposition: ErrorDisposition,
         frames: tuple[Frame, ...] = (),
         chain: int = 0,
-    ) -> Event:
-        return Event(
+    ) -> LogEvent:
+        return LogEvent(
             signature=signature,
             origin=origin,
             file=self.name,
@@ -231,15 +235,15 @@ class LogFile:
             fields=fields,
             time=line.time,
             frames=frames,
-            manner=manner,
+            disposition=disposition,
             chain=chain,
         )
 
-    def _add(self, event: Event) -> None:
+    def _add(self, event: LogEvent) -> None:
         part = self.parts[-1]
         mark = [event.fields.get(name) for name in _IDENTIFYING]
         # Errors after the launcher's report may turn out to be the next attempt's.
-        key = (event.signature, event.origin, event.manner, part.restarts.failures, *mark)
+        key = (event.signature, event.origin, event.disposition, part.restarts.failures, *mark)
         if key not in part.events and len(part.events) >= MAX_EVENTS:
             self.overflowed = True
             return

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from commsan.model.logs import Origin
+from commsan.model.logs import LineOrigin
 
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 _DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d|\d\d/\d\d/\d{2,4}|\d\d-\d\d)"
@@ -57,7 +57,7 @@ class Line:
     number: int
     text: str
     body: str
-    origin: Origin
+    origin: LineOrigin
     level: str = ""
     native: bool = False  # from torch's C++, whose warnings are often a process's last words
     hooked: bool = False  # behind the prefix that torch gives to an uncaught exception
@@ -74,11 +74,11 @@ class Line:
 class Prefixes:
     """Reads the lines of one file."""
 
-    def __init__(self, base: Origin) -> None:
+    def __init__(self, base: LineOrigin) -> None:
         self._base = base
         self._teed = False  # the file's first [rankN]: is torchrun's, and so is a local rank
 
-    def split(self, number: int, text: str, outer: Origin | None = None) -> Iterator[Line]:
+    def split(self, number: int, text: str, outer: LineOrigin | None = None) -> Iterator[Line]:
         """Yield a line's pieces, of which there are several where processes ran together."""
         if "m" in text and "[" in text:
             text = _PASTED_COLOUR.sub("", text)
@@ -96,7 +96,7 @@ class Prefixes:
             yield line
             outer = line.origin
 
-    def peel(self, number: int, text: str, outer: Origin | None = None) -> Line:
+    def peel(self, number: int, text: str, outer: LineOrigin | None = None) -> Line:
         base = self._base
         outer = outer or base
         task, host, pod = outer.task, outer.host, outer.pod
@@ -146,7 +146,7 @@ class Prefixes:
                     rank, assumed = int(shard[1]), True
             elif last == "level":
                 level = found[last]
-        origin = Origin(
+        origin = LineOrigin(
             rank=rank, local=local, task=task, host=host, pod=pod, pid=pid, gpu=gpu, assumed=assumed
         )
         return Line(number, text, text[position:], origin, level, native, hooked, stamp)

@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Iterator
 from functools import cache
 
-from commsan.knowledge.signatures import SIGNATURES
+from commsan.knowledge.signatures.catalogue import SIGNATURES
 from commsan.model.finding import Gap
-from commsan.model.logs import Logged
+from commsan.model.logs import JobLogs
 from commsan.readers.logs.attempts import assemble, origin_of_path
 from commsan.readers.logs.calls import MAX_BYTES, CallLines
 from commsan.readers.logs.catalogue import Catalogue
@@ -68,7 +68,7 @@ class LogReader:
         if file is not None and not ended:
             file.lines += 1
 
-    def finish(self, gaps: list[Gap]) -> Logged | None:
+    def finish(self, gaps: list[Gap]) -> JobLogs | None:
         if not self._files:
             return None
         for file in self._files:
@@ -84,7 +84,7 @@ class LogReader:
                 f"NCCL's call lines fill over {MAX_BYTES >> 20} MiB: only the last were matched"
             )
             gaps.append(Gap(summary=summary))
-        return Logged(
+        return JobLogs(
             attempts=assemble(self._files, self._calls),
             files=len(self._files),
             lines=sum(file.lines for file in self._files),

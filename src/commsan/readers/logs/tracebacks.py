@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from commsan.model.frames import Frame
-from commsan.model.logs import Manner
+from commsan.model.logs import ErrorDisposition
 from commsan.model.secrets import mask
 from commsan.readers.logs.prefixes import Line
 
@@ -50,7 +50,7 @@ class Raised:
     name: str
     message: str
     frames: tuple[Frame, ...]
-    manner: Manner
+    disposition: ErrorDisposition
     chain: int
 
 
@@ -64,7 +64,7 @@ class _Traceback:
     indent: int | None = None  # of the last frame, while its source line may still come
     frames: deque[Frame] = field(default_factory=lambda: deque(maxlen=MAX_FRAMES))
 
-    def manner(self) -> Manner:
+    def disposition(self) -> ErrorDisposition:
         if self.handled or self.hooked:
             return "handled" if self.handled else "fatal"
         caught = self.header and self.frames and self.frames[0].function not in _ENTRY_POINTS
@@ -138,14 +138,14 @@ class Tracebacks:
             return None
         name, message = found[1], (found[2] or "").strip()
         if traceback is None or (not leads and line.number - traceback.last_line > 3):
-            manner: Manner = "fatal" if line.hooked else "raised"
+            disposition: ErrorDisposition = "fatal" if line.hooked else "raised"
             if not leads:
                 reported = line.level in _GRAVE or _REPORTED.search(line.body, 0, found.start())
-                manner = "caught" if reported else "said"
-            return Raised(name, message, (), manner, 0)
+                disposition = "caught" if reported else "said"
+            return Raised(name, message, (), disposition, 0)
         self._ended[key] = self._open.pop(key)
         frames = tuple(reversed(traceback.frames))
-        return Raised(name, message, frames, traceback.manner(), traceback.chain)
+        return Raised(name, message, frames, traceback.disposition(), traceback.chain)
 
     def continued(self, line: Line) -> tuple[tuple[Frame, ...], int]:
         """Return the frames and chain of an exception whose message may run on to this line."""
@@ -158,7 +158,10 @@ class Tracebacks:
         for traceback in self._open.values():
             if traceback.header and traceback.frames:
                 frames = tuple(reversed(traceback.frames))
-                yield traceback.header, Raised("", "", frames, traceback.manner(), traceback.chain)
+                yield (
+                    traceback.header,
+                    Raised("", "", frames, traceback.disposition(), traceback.chain),
+                )
 
     def _begin(self, key: Hashable, line: Line, lead_in: str) -> None:
         earlier = self._chained.pop(key, None)

@@ -13,17 +13,17 @@ from commsan.model.lanes import BATCH_TAG, CONNECT, owning_group
 from commsan.model.ops import ANY_SOURCE, SYNCHRONISING, Op, OpState
 from commsan.model.recording import (
     ANY_TAG,
-    Failure,
     Hazard,
     IgnoredTimeout,
     Lane,
     LaneKey,
     RankSummary,
+    RecordedException,
     RecordedGroup,
-    Thread,
+    RecordedThread,
     lane_of,
 )
-from commsan.readers.recording.fingerprints import FingerprintLog
+from commsan.readers.recording.fingerprints.log import FingerprintLog
 from commsan.readers.recording.handlers import handler_of
 from commsan.readers.recording.lanes import Issue, Tally
 from commsan.readers.recording.slots import Decoder, Event, expand
@@ -55,10 +55,10 @@ class History:
         self._failed: deque[int] = deque(maxlen=_RECENT)
         self._batches: dict[int, int] = {}
         self._hazards: list[Hazard] = []
-        self._handling: dict[int, Failure] = {}
+        self._handling: dict[int, RecordedException] = {}
         self._fingerprints = FingerprintLog()
         self._sample: Event = {}
-        self._threads: tuple[Thread, ...] = ()
+        self._threads: tuple[RecordedThread, ...] = ()
         self._position = -1
         self._active_at = 0
 
@@ -234,7 +234,7 @@ class History:
     def _take_sample(self, event: Event) -> None:
         self._sample = event
         self._threads = tuple(
-            Thread(
+            RecordedThread(
                 is_main=thread["main"],
                 frames=self.decoder.frames(thread["stack"]),
                 waiting=tuple(filter(None, map(self.decoder.referred, thread["waiting"]))),
@@ -274,9 +274,9 @@ class History:
             elif "failure" not in facts:
                 facts["failure"] = failure
 
-    def _failure(self, described: Event) -> Failure:
+    def _failure(self, described: Event) -> RecordedException:
         fields = {key: described[key] for key in ("type", "message", "from_peers")}
-        return Failure(frames=self.decoder.frames(described["stack"]), **fields)
+        return RecordedException(frames=self.decoder.frames(described["stack"]), **fields)
 
     def summary(self, now_ns: int) -> RankSummary:
         """`now_ns` is by the monotonic clock of the rank's host."""

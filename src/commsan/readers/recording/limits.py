@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from commsan.model.ranks import MAX_RANK
-from commsan.model.recording import NodeState, Verdict
+from commsan.model.recording import LeaderMessage, NodeState
 from commsan.readers.source import Unreadable
 
 MAX_MEMBERS = 8 * MAX_RANK  # of all the distinct groups in one file
@@ -50,7 +50,7 @@ def check_state(state: NodeState) -> None:
         _check_ranks(rank for first, n, step in runs for rank in (first, first + (n - 1) * step))
 
 
-def check_verdict(verdict: Verdict) -> None:
+def check_verdict(verdict: LeaderMessage) -> None:
     for finding in verdict.findings:
         check(abs(finding.attempt), MAX_ATTEMPTS, "an attempt")
         _check_ranks(finding.ranks)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from commsan.model.errors import InputError
 from commsan.model.ops import Op
-from commsan.model.recording import LaneKey, NodeState, Verdict, lane_of
+from commsan.model.recording import LaneKey, LeaderMessage, NodeState, lane_of
 from commsan.readers.recording.limits import OverLimit
 from commsan.readers.recording.slots import Decoder
 from commsan.readers.source import Unreadable
@@ -28,7 +28,7 @@ HEADER = struct.Struct("<8sIQ")  # magic, version, and a segment's first slot
 
 Stored = Path | bytes
 Files = Callable[[str], Mapping[str, Stored]]  # a node's files, by their names
-_Published = TypeVar("_Published", NodeState, Verdict)
+_Published = TypeVar("_Published", NodeState, LeaderMessage)
 _SEGMENT = re.compile(r"(.+)\.(\d+)\.segment")
 
 
@@ -57,7 +57,7 @@ def segment_name(recording: str, first_slot: int) -> str:
     return f"{recording}.{first_slot:012d}.segment"
 
 
-def encode(published: NodeState | Verdict) -> bytes:
+def encode(published: NodeState | LeaderMessage) -> bytes:
     magic = STATE_MAGIC if isinstance(published, NodeState) else VERDICT_MAGIC
     return HEADER.pack(magic, format.VERSION, 0) + msgspec.msgpack.encode(published)
 

@@ -2,7 +2,7 @@
 
 import re
 
-from commsan.model.job import UNKNOWN
+from commsan.model.launch import UNKNOWN
 from commsan.readers.scripts.scope import Scope
 from commsan.readers.scripts.text import Text
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from commsan.model.config import Setting
 from commsan.model.finding import Site
-from commsan.model.job import Fact
+from commsan.model.launch import Fact
 from commsan.readers.scripts.text import UNKNOWABLE, Text, joined
 
 Words = tuple[Text, ...]

@@ -8,7 +8,7 @@ from itertools import pairwise
 from tree_sitter import Node
 
 from commsan.model.config import Setting
-from commsan.model.job import HOLES
+from commsan.model.launch import HOLES
 from commsan.readers.scripts.commands import Commands
 from commsan.readers.scripts.conditions import matches, truth
 from commsan.readers.scripts.scope import Binding, Scope, Words

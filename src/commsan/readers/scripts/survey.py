@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from commsan.model.config import JobConfig, Setting
 from commsan.model.finding import Gap, Site
-from commsan.model.job import HOLES, Job, Silencer, Written
+from commsan.model.launch import HOLES, JobSpec, Silencer, Written
 from commsan.readers.scripts.scope import Binding, Scope, Words
 from commsan.readers.scripts.text import Text
 from commsan.readers.source import Unreadable
@@ -27,7 +27,7 @@ _SIGNS = {
 @dataclass
 class Survey:
     folder: Path  # of the file that was asked for
-    jobs: list[Job] = field(default_factory=list)
+    jobs: list[JobSpec] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     syntax_errors: list[tuple[Site, str]] = field(default_factory=list)
     silencers: list[Silencer] = field(default_factory=list)
@@ -35,7 +35,7 @@ class Survey:
     used: set[str] = field(default_factory=set)  # variables that the script expands
     open_ended: bool = True  # the last program, if any, may be a launcher that we do not know
     # Programs that may be the job, until a launcher shows that they only prepared for it.
-    _minor: list[Job] = field(default_factory=list)
+    _minor: list[JobSpec] = field(default_factory=list)
     _signs: dict[str, Site] = field(default_factory=dict)
     _unexported: dict[str, Binding] = field(default_factory=dict)
     _steps: int = 0
@@ -108,7 +108,7 @@ class Survey:
             image=scope.image,
             complete=scope.complete,
         )
-        job = Job(config=config, facts=facts, alternatives=tuple(alternatives))
+        job = JobSpec(config=config, facts=facts, alternatives=tuple(alternatives))
         self.open_ended = False
         if major:
             self._minor.clear()

@@ -9,7 +9,7 @@ from itertools import islice
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from commsan.model.job import UNKNOWN
+from commsan.model.launch import UNKNOWN
 from commsan.readers.scripts.survey import Survey
 from commsan.readers.scripts.text import Text
 

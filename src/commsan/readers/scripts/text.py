@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from commsan.model.finding import Site
-from commsan.model.job import HOLES, UNKNOWN, Written
+from commsan.model.launch import HOLES, UNKNOWN, Written
 from commsan.model.secrets import mask
 
 _LONGEST_VALUE = 100_000

@@ -11,7 +11,7 @@ from typing import Literal
 
 from tree_sitter import Node
 
-from commsan.model.job import OWN_INDEX, SAME_EVERYWHERE, UNKNOWN
+from commsan.model.launch import OWN_INDEX, SAME_EVERYWHERE, UNKNOWN
 from commsan.readers.scripts.scope import Binding, Scope
 from commsan.readers.scripts.survey import Survey
 from commsan.readers.scripts.text import NOTHING, Text, joined

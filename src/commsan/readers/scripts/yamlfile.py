@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from commsan.model.job import UNKNOWN
+from commsan.model.launch import UNKNOWN
 from commsan.readers.scripts.survey import Survey
 from commsan.readers.scripts.text import NOTHING, Text, joined
 from commsan.readers.source import Unreadable

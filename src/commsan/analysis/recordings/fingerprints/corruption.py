@@ -8,13 +8,13 @@ from heapq import merge
 from itertools import groupby
 
 from commsan.analysis.describe import hosts_of, place, sites_for
-from commsan.analysis.recordings.cohort import Cohort
 from commsan.analysis.recordings.comparison import sequences
 from commsan.analysis.recordings.fingerprints.wording import message, side
+from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.backends import traits_of
 from commsan.model.digest import MODULUS
 from commsan.model.finding import Finding, Gap
-from commsan.model.fingerprints import AGREED, LanePrints, Printed
+from commsan.model.fingerprints import AGREED, FingerprintedOp, LaneFingerprints
 from commsan.model.ops import World
 from commsan.model.ranks import name_ranks
 from commsan.model.recording import LaneKey, NodeState, RankSummary
@@ -22,7 +22,7 @@ from commsan.model.words import counted
 
 # A rank's operations past the given places in the given lanes; all of them for None.
 FetchFingerprints = Callable[
-    [NodeState, RankSummary, Mapping[LaneKey, int] | None], Iterator[Printed]
+    [NodeState, RankSummary, Mapping[LaneKey, int] | None], Iterator[FingerprintedOp]
 ]
 
 _RANKS_READ = 16
@@ -30,7 +30,7 @@ _LONGEST_REST_S = 30.0
 _LONGEST_FLIGHT = 4096  # a result that is this many operations late will not come
 _ROUNDING = 1e-2
 
-Parties = dict[int, LanePrints]
+Parties = dict[int, LaneFingerprints]
 
 
 @dataclass
@@ -39,7 +39,7 @@ class _Progress:
     examined: tuple[int, ...] = ()
     rest_s: float = 0.5
     due: float = 0.0
-    first: list[Printed] = field(default_factory=list)
+    first: list[FingerprintedOp] = field(default_factory=list)
     spoiled: int = 0
     unread: tuple[int, ...] = ()  # the ranks, where they differ in records that are gone
 
@@ -51,26 +51,28 @@ class Corruptions:
         self._fetch = fetch
         self._progress: dict[tuple[LaneKey, int], _Progress] = defaultdict(_Progress)
 
-    def findings(self, cohort: Cohort, world: World, now: float, final: bool) -> list[Finding]:
+    def findings(
+        self, recorded: RecordedWorld, world: World, now: float, final: bool
+    ) -> list[Finding]:
         lanes = {
             (rank, lane.key): lane
-            for rank, summary in cohort.ranks.items()
+            for rank, summary in recorded.ranks.items()
             for lane in (summary.fingerprints.lanes if summary.fingerprints else ())
         }
         spoiled = []
-        for name, members in sequences(cohort):
+        for name, members in sequences(recorded):
             parties = {r: lanes[r, m.key] for r, m in members.items() if (r, m.key) in lanes}
             if len(parties) > 1 and not any(lane.is_unordered for lane in parties.values()):
-                group = cohort.groups.get(name[0][0])
+                group = recorded.groups.get(name[0][0])
                 is_whole = name[0][1] or final or not group or len(parties) == len(group.ranks)
                 progress = self._progress[name]
                 if is_whole:
-                    self._update(cohort, progress, parties, now, final)
+                    self._update(recorded, progress, parties, now, final)
                 spoiled += [progress] if progress.first else []
         if not spoiled:
             return []
         first = min(spoiled, key=lambda each: each.first[0].op.time_ns or 0).first
-        return [_finding(cohort, world, first, sum(each.spoiled for each in spoiled))]
+        return [_finding(recorded, world, first, sum(each.spoiled for each in spoiled))]
 
     def gaps(self) -> list[Gap]:
         return [
@@ -84,7 +86,12 @@ class Corruptions:
         ]
 
     def _update(
-        self, cohort: Cohort, progress: _Progress, parties: Parties, now: float, final: bool
+        self,
+        recorded: RecordedWorld,
+        progress: _Progress,
+        parties: Parties,
+        now: float,
+        final: bool,
     ) -> None:
         reaches = tuple(lane.reach for lane in parties.values())
         if min(reaches) <= progress.settled:
@@ -98,13 +105,18 @@ class Corruptions:
             progress.examined, progress.due = reaches, now + progress.rest_s
             progress.rest_s = min(2 * progress.rest_s, _LONGEST_REST_S)
             read = {rank: parties[rank] for rank in _sample(camps)}
-            self._examine(cohort, progress, read, min(reaches), final)
+            self._examine(recorded, progress, read, min(reaches), final)
 
     def _examine(
-        self, cohort: Cohort, progress: _Progress, parties: Parties, reach: int, final: bool
+        self,
+        recorded: RecordedWorld,
+        progress: _Progress,
+        parties: Parties,
+        reach: int,
+        final: bool,
     ) -> None:
         streams = [
-            self._fetch(cohort.nodes[rank], cohort.ranks[rank], {lane.key: progress.settled})
+            self._fetch(recorded.nodes[rank], recorded.ranks[rank], {lane.key: progress.settled})
             for rank, lane in parties.items()
         ]
         for position, found in groupby(merge(*streams, key=_place), key=_place):
@@ -123,7 +135,7 @@ class Corruptions:
             progress.unread = tuple(parties)
 
 
-def _place(each: Printed) -> int:
+def _place(each: FingerprintedOp) -> int:
     return each.op.seq or 0
 
 
@@ -146,7 +158,7 @@ def _sample(camps: list[list[int]]) -> list[int]:
     return few + ranks[len(few) - _RANKS_READ :]
 
 
-def _disagreeing(calls: list[Printed]) -> list[Printed]:
+def _disagreeing(calls: list[FingerprintedOp]) -> list[FingerprintedOp]:
     """Return the parties with a claim, if those differ in a way that no backend's may."""
     claimants = [each for each in calls if each.op.kind in AGREED and each.claim]
     claims = [each.claim for each in claimants if each.claim]
@@ -163,16 +175,18 @@ def _disagreeing(calls: list[Printed]) -> list[Printed]:
     return sorted(claimants, key=lambda each: (each.op.kind != "send", each.op.rank))
 
 
-def _layout(each: Printed) -> object:
+def _layout(each: FingerprintedOp) -> object:
     op = each.op
     tensors = op.inputs if op.kind == "send" else op.outputs
     call = None if op.is_p2p else (op.kind, op.peer, op.reduce_op)
     return call, tuple((tensor.dtype, tensor.numel) for tensor in tensors or ())
 
 
-def _finding(cohort: Cohort, world: World, calls: list[Printed], count: int) -> Finding:
+def _finding(
+    recorded: RecordedWorld, world: World, calls: list[FingerprintedOp], count: int
+) -> Finding:
     op = calls[0].op
-    alike: dict[str, list[Printed]] = defaultdict(list)
+    alike: dict[str, list[FingerprintedOp]] = defaultdict(list)
     for each in calls:
         alike[each.claim.hash if each.claim else ""].append(each)
     camps = sorted(alike.values(), key=len)
@@ -191,7 +205,7 @@ def _finding(cohort: Cohort, world: World, calls: list[Printed], count: int) -> 
     is_sure = (
         traits.has_known_arithmetic
         and not traits.runs_ahead
-        and not any(cohort.ranks[e.op.rank].unseen for e in calls)
+        and not any(recorded.ranks[e.op.rank].unseen for e in calls)
     )
     others = [f"it is the first of {counted(count, 'such operation')}"] if count > 1 else []
     return Finding(
@@ -201,7 +215,7 @@ def _finding(cohort: Cohort, world: World, calls: list[Printed], count: int) -> 
         summary=summary,
         ranks=ranks,
         hosts=hosts_of(world, ranks),
-        attempt=cohort.attempt,
+        attempt=recorded.attempt,
         context=(place(world, op), *others),
         sites=sites_for([each.op for each in (*odd, *calls)]),
         sides=tuple(

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from commsan.analysis.describe import hosts_of, place, sites_for
-from commsan.analysis.recordings.cohort import Cohort
 from commsan.analysis.recordings.fingerprints.wording import message, side
+from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.finding import Fallout, Finding
-from commsan.model.fingerprints import Episode, FingerprintSummary
+from commsan.model.fingerprints import FingerprintSummary, NonFiniteSpan
 from commsan.model.ops import World
 from commsan.model.ranks import name_ranks
 from commsan.model.recording import LaneKey, lane_of
@@ -25,10 +25,10 @@ _FIND_IT = (
 
 
 def review_non_finite(
-    cohort: Cohort, world: World, final: bool, corrupted: list[Finding]
+    recorded: RecordedWorld, world: World, final: bool, corrupted: list[Finding]
 ) -> list[Finding]:
     """Return `corrupted` together with what there is to say of NaN, which it may explain."""
-    prints = {r: s.fingerprints for r, s in sorted(cohort.ranks.items()) if s.fingerprints}
+    prints = {r: s.fingerprints for r, s in sorted(recorded.ranks.items()) if s.fingerprints}
     last = [each.last_episode for each in prints.values() if each.last_episode]
     masks = [each.mask for each in prints.values() if each.mask]
     if not last:
@@ -43,7 +43,7 @@ def review_non_finite(
         return [replace(corrupted[0], fallout=(fallout,))]
     if not origins and not final:
         return []  # the rank that it came from may not have been heard yet
-    finding = _entry(cohort, world, origins) if origins else _unsourced(world, lasting or last)
+    finding = _entry(recorded, world, origins) if origins else _unsourced(world, lasting or last)
     if masks:
         earlier = f"rank {masks[0].op.rank} had passed on infinity in {message(masks[0].op)}"
         finding = replace(finding, context=(*finding.context, earlier), certainty="likely")
@@ -53,11 +53,11 @@ def review_non_finite(
     return [*corrupted, _weighed(finding, list(prints.values()), lasting, final)]
 
 
-def _ranks(episodes: Iterable[Episode]) -> tuple[int, ...]:
+def _ranks(episodes: Iterable[NonFiniteSpan]) -> tuple[int, ...]:
     return tuple(sorted({episode.op.rank for episode in episodes}))
 
 
-def _origins(episodes: Iterable[Episode]) -> list[Episode]:
+def _origins(episodes: Iterable[NonFiniteSpan]) -> list[NonFiniteSpan]:
     """Return those that began with a rank's own input, before it could have got any such."""
     own = [episode for episode in episodes if not episode.was_received]
     first: dict[tuple[LaneKey, int | None], int] = {}  # by the lane, and the one rank that hears
@@ -65,7 +65,7 @@ def _origins(episodes: Iterable[Episode]) -> list[Episode]:
         key = ((op.group, "recv", op.rank, op.tag), op.peer) if op.is_p2p else (lane_of(op), None)
         first[key] = min(first.get(key, op.seq or 0), op.seq or 0)
 
-    def has_heard(episode: Episode) -> bool:
+    def has_heard(episode: NonFiniteSpan) -> bool:
         return any(
             first.get((lane, episode.op.rank if lane[1] else None), reached + 1) <= reached
             for lane, reached in episode.places
@@ -80,15 +80,15 @@ def _origins(episodes: Iterable[Episode]) -> list[Episode]:
     ]
 
 
-def _what(episode: Episode) -> str:
+def _what(episode: NonFiniteSpan) -> str:
     return "NaN" if episode.first.has_nan else "infinity"
 
 
-def _entry(cohort: Cohort, world: World, origins: list[Episode]) -> Finding:
+def _entry(recorded: RecordedWorld, world: World, origins: list[NonFiniteSpan]) -> Finding:
     first, ranks = origins[0], _ranks(origins)
-    is_whole = len(cohort.ranks) == cohort.size and not any(
+    is_whole = len(recorded.ranks) == recorded.size and not any(
         summary.lost_records or summary.broken or not summary.fingerprints
-        for summary in cohort.ranks.values()
+        for summary in recorded.ranks.values()
     )
     return Finding(
         cause="data.non-finite",
@@ -106,7 +106,7 @@ def _entry(cohort: Cohort, world: World, origins: list[Episode]) -> Finding:
     )
 
 
-def _unsourced(world: World, episodes: list[Episode]) -> Finding:
+def _unsourced(world: World, episodes: list[NonFiniteSpan]) -> Finding:
     first = next((episode for episode in episodes if episode.op.reduce_op), episodes[0])
     advice = "Divide before summing, or reduce in a wider dtype: the sum itself may overflow."
     return Finding(
@@ -122,7 +122,7 @@ def _unsourced(world: World, episodes: list[Episode]) -> Finding:
     )
 
 
-def _mask(world: World, masks: list[Episode]) -> Finding:
+def _mask(world: World, masks: list[NonFiniteSpan]) -> Finding:
     origins = _origins(masks)
     first, ranks = origins[0], _ranks(origins)
     return Finding(
@@ -140,7 +140,7 @@ def _mask(world: World, masks: list[Episode]) -> Finding:
 
 
 def _weighed(
-    finding: Finding, prints: list[FingerprintSummary], lasting: list[Episode], final: bool
+    finding: Finding, prints: list[FingerprintSummary], lasting: list[NonFiniteSpan], final: bool
 ) -> Finding:
     """Lower a finding to a warning where the job got over it, or still may."""
     has_scaler = any(each.has_scaler for each in prints)

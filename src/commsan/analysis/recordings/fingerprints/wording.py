@@ -2,7 +2,7 @@
 
 from commsan.analysis.describe import operation, payload, site_of
 from commsan.model.finding import Side
-from commsan.model.fingerprints import Print
+from commsan.model.fingerprints import Fingerprint
 from commsan.model.ops import Op
 from commsan.model.words import counted
 
@@ -14,7 +14,7 @@ def message(op: Op) -> str:
     return operation(op)
 
 
-def values(value: Print | None) -> str:
+def values(value: Fingerprint | None) -> str:
     if value is None:
         return ""
     statistic = f"norm {value.norm:.8g}"
@@ -23,7 +23,7 @@ def values(value: Print | None) -> str:
     return f"hash {value.hash[:6]}, {statistic}"
 
 
-def side(op: Op, value: Print | None, action: str = "", ranks: tuple[int, ...] = ()) -> Side:
+def side(op: Op, value: Fingerprint | None, action: str = "", ranks: tuple[int, ...] = ()) -> Side:
     return Side(
         ranks=ranks or (op.rank,),
         action=action or op.kind,

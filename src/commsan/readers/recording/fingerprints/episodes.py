@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from commsan.model.fingerprints import Episode
+from commsan.model.fingerprints import NonFiniteSpan
 from commsan.model.ops import Op
 from commsan.model.recording import LaneKey, lane_of
 from commsan.readers.recording.fingerprints.events import Reading
@@ -22,9 +22,9 @@ class Episodes:
 
     def __init__(self) -> None:
         self.count = 0
-        self.mask: Episode | None = None
-        self._first: Episode | None = None
-        self._last: Episode | None = None
+        self.mask: NonFiniteSpan | None = None
+        self._first: NonFiniteSpan | None = None
+        self._last: NonFiniteSpan | None = None
         self._clock = self._spoiled_at = self._step = 0
         self._sites: dict[tuple[int, int], int] = {}  # by the ids of signature and stack
         self._seen_at: dict[tuple[int, bool], int] = {}
@@ -33,7 +33,7 @@ class Episodes:
         self._spoiled: set[tuple[int, bool]] = set()
         self._places: dict[LaneKey, int] = {}
 
-    def ends(self) -> tuple[Episode | None, Episode | None]:
+    def ends(self) -> tuple[NonFiniteSpan | None, NonFiniteSpan | None]:
         streak = max(self._streaks.values(), default=0)
         last = self._last and replace(self._last, is_over=self._is_over(), streak=streak)
         return self._first or last, last
@@ -55,7 +55,9 @@ class Episodes:
                 self._spoiled.discard(site)
             elif op := decoder.referred(reference):
                 places = tuple(self._places.items())[:_PLACES_KEPT]
-                found = Episode(op=op, first=value, was_received=reading.is_result, places=places)
+                found = NonFiniteSpan(
+                    op=op, first=value, was_received=reading.is_result, places=places
+                )
                 if not is_mask:
                     self._spoil(site, found)
                 else:
@@ -78,7 +80,7 @@ class Episodes:
         if site in self._seen_at or len(self._seen_at) < _SITES_KEPT:
             self._seen_at[site] = self._clock
 
-    def _spoil(self, site: tuple[int, bool], found: Episode) -> None:
+    def _spoil(self, site: tuple[int, bool], found: NonFiniteSpan) -> None:
         if self._last is None or self._is_over(leeway=1):
             if self._last is not None:
                 self._first = self._first or replace(self._last, is_over=True)

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
-from commsan.model.fingerprints import Printed
+from commsan.model.fingerprints import FingerprintedOp
 from commsan.model.recording import LaneKey
 from commsan.readers.recording import stored
 from commsan.readers.recording.fingerprints.events import reading_of
@@ -16,9 +16,9 @@ _WINDOW = 4096  # how many operations may be issued before one's result is no lo
 _DAMAGE = (OSError, Unreadable, ValueError, LookupError, TypeError, AttributeError)
 
 
-def printed_ops(segments: Sequence[stored.Stored], read_source: bool) -> Iterator[Printed]:
+def printed_ops(segments: Sequence[stored.Stored], read_source: bool) -> Iterator[FingerprintedOp]:
     """Yield operations in the order of issue. Those in a damaged segment's rest are left out."""
-    window: OrderedDict[int, Printed] = OrderedDict()
+    window: OrderedDict[int, FingerprintedOp] = OrderedDict()
 
     def take(event: Event) -> None:
         if event["event"] == "fingerprint" and (each := window.get(event["op"][0])):
@@ -38,7 +38,7 @@ def printed_ops(segments: Sequence[stored.Stored], read_source: bool) -> Iterato
                     template = decoder.template(signature)
                     if template and value and not template.group.startswith("@"):
                         op = decoder.op(template, decoder.frames(stack), slot, value, time)
-                        window[slot] = Printed(op=op)
+                        window[slot] = FingerprintedOp(op=op)
                         if len(window) > _WINDOW:
                             yield window.popitem(last=False)[1]
                 elif kind == format.REFUSED:

@@ -1,0 +1,1 @@
+"""Compares the curves that two runs logged."""

@@ -1,0 +1,198 @@
+"""The first step at which two curves differ."""
+
+import math
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from commsan.analysis.compare.curves.points import Axis, Point, Sample
+
+NEAR = 20
+
+_FEWEST_ROUNDED_DIGITS = 3  # "2.5" is more likely exact than rounded
+_FLOAT32_ERROR = 1e-6
+
+
+class Tolerance(NamedTuple):
+    rtol: float = 0.0
+    atol: float = 0.0
+
+
+class Difference(NamedTuple):
+    a: Sample
+    b: Sample
+    since: int | None = None  # the values are means of the steps after this one
+    ranks: tuple[int, ...] = ()  # those whose values differ, where others' agree
+
+    @property
+    def relative(self) -> float:
+        a, b = self.a.value, self.b.value
+        return abs(a - b) / max(abs(a), abs(b)) if math.isfinite(a - b) and a != b else math.inf
+
+
+@dataclass
+class Comparison:
+    """One metric of two runs, over the steps that both logged."""
+
+    a: Axis
+    b: Axis
+    shared: int = 0
+    span: tuple[int, int] = (0, 0)
+    differing: int = 0
+    first: Difference | None = None
+    widest: Difference | None = None
+    last_differing: int | None = None
+    last_equal: int | None = None  # before `first`
+    both_non_finite: Sample | None = None  # from which on, to the end
+    # The shared steps around `first`.
+    before: deque[int] = field(default_factory=lambda: deque(maxlen=NEAR + 1))
+    after: list[int] = field(default_factory=list)
+
+    def note(self, step: int, difference: Difference | None) -> None:
+        self.span = (self.span[0] if self.shared else step, step)
+        self.shared += 1
+        if self.first is None:
+            self.before.append(step)
+        elif len(self.after) < NEAR:
+            self.after.append(step)
+        if difference is None:
+            self.last_equal = self.last_equal if self.first else step
+            return
+        self.differing += 1
+        self.first = self.first or difference
+        self.last_differing = step
+        if self.widest is None or difference.relative > self.widest.relative:
+            self.widest = difference
+
+
+class _Window:
+    """One run's points since the last step that both runs logged."""
+
+    def __init__(self, axis: Axis) -> None:
+        self._points = axis.points()
+        self._interval = axis.interval
+        self._end: int | None = None
+        self.starts: list[int] = []  # each value is the mean of the steps after its start
+        self.totals: list[float] = []
+        self.point: Point | None = None
+        self.advance()
+
+    def advance(self) -> None:
+        self.point = next(self._points, None)
+        if self.point:
+            step = self.point.step
+            start = max(step - self._interval, 0) if self._end is None else self._end
+            self.starts.append(start)
+            self.totals.append(self.point.samples[0].value * (step - start))
+            self._end = step
+            if len(self.starts) > 200_000:
+                del self.starts[:100_000], self.totals[:100_000]
+
+    def close(self) -> None:
+        self.starts.clear()
+        self.totals.clear()
+        self.advance()
+
+    def mean_after(self, start: int, sample: Sample) -> Sample:
+        total = sum(self.totals[bisect_left(self.starts, start) :])
+        return sample._replace(value=total / (sample.step - start))
+
+
+def compare_axes(a: Axis, b: Axis, tolerance: Tolerance) -> Comparison:
+    result, judge = Comparison(a, b), _Judge(a, b, tolerance)
+    doubtful: Difference | None = None
+    for ours, theirs, x, y in _shared_steps(a, b):
+        difference = judge.of_points(x, y)
+        if difference and (a.series.averaged or b.series.averaged):
+            if ours.starts[-1] != theirs.starts[-1]:
+                starts = [s for s in set(ours.starts).intersection(theirs.starts) if s < x.step]
+                if not starts:
+                    continue
+                means = [
+                    w.mean_after(min(starts), p.samples[0]) for w, p in ((ours, x), (theirs, y))
+                ]
+                agree = judge.agree(means[0].value, means[1].value, computed=True)
+                difference = None if agree else Difference(means[0], means[1], min(starts))
+            # The first mean after a restart covers fewer steps. Only the next one can tell.
+            if difference and not doubtful and judge.may_be_partial(x.step, ours, theirs):
+                doubtful = difference
+                continue
+        if doubtful:
+            result.note(doubtful.a.step, doubtful if difference else None)
+            doubtful = None
+        result.note(x.step, difference)
+        finite = any(math.isfinite(sample.value) for sample in (x.samples[0], y.samples[0]))
+        result.both_non_finite = None if finite else result.both_non_finite or y.samples[0]
+    if doubtful:
+        result.note(doubtful.a.step, doubtful._replace(since=doubtful.a.step - a.interval))
+    return result
+
+
+def _shared_steps(a: Axis, b: Axis) -> Iterator[tuple[_Window, _Window, Point, Point]]:
+    ours, theirs = _Window(a), _Window(b)
+    while ours.point and theirs.point:
+        if ours.point.step == theirs.point.step:
+            yield ours, theirs, ours.point, theirs.point
+            ours.close()
+            theirs.close()
+        else:
+            (ours if ours.point.step < theirs.point.step else theirs).advance()
+
+
+class _Judge:
+    def __init__(self, a: Axis, b: Axis, tolerance: Tolerance) -> None:
+        self._tolerance = tolerance
+        self._precisions = (a.series.precision, b.series.precision)
+        self._restarts = {step * axis.scale for axis in (a, b) for step in axis.series.resumed_at}
+        self._restarts.update(axis.span[0] for axis in (a, b) if axis.span[0] > axis.interval)
+
+    def may_be_partial(self, step: int, *windows: _Window) -> bool:
+        return step in self._restarts and any(step - window.starts[-1] > 1 for window in windows)
+
+    def of_points(self, x: Point, y: Point) -> Difference | None:
+        """Each value of the run that logged fewer must be among the other's.
+
+        Ranks print in any order, and one log may hold more of them than the other.
+        """
+        if len(x.samples) == len(y.samples) == 1:
+            a, b = x.samples[0], y.samples[0]
+            return None if self.agree(a.value, b.value) else Difference(a, b)
+        ours, theirs = (deque(sorted(point.samples, key=_ascending)) for point in (x, y))
+        left: tuple[list[Sample], list[Sample]] = ([], [])
+        while ours and theirs:
+            if self.agree(ours[0].value, theirs[0].value):
+                del ours[0], theirs[0]
+            elif _ascending(ours[0]) < _ascending(theirs[0]):
+                left[0].append(ours.popleft())
+            else:
+                left[1].append(theirs.popleft())
+        left[0].extend(ours)
+        left[1].extend(theirs)
+        if not (left[0] and left[1]):
+            return None
+        by_rank = {sample.rank: sample for sample in left[1]}
+        twins = [(a, by_rank[a.rank]) for a in left[0] if a.rank is not None and a.rank in by_rank]
+        some_agree = len(left[0]) < len(x.samples)
+        ranks = tuple(a.rank for a, _ in twins if a.rank is not None and some_agree)
+        a, b = twins[0] if twins else (left[0][0], left[1][0])
+        return Difference(a, b, ranks=ranks)
+
+    def agree(self, a: float, b: float, computed: bool = False) -> bool:
+        if a == b:
+            return True
+        if not (math.isfinite(a) and math.isfinite(b)):
+            return math.isfinite(a) == math.isfinite(b)
+        size = max(abs(a), abs(b))
+        ours, theirs = (precision.resolution(size) for precision in self._precisions)
+        allowed = self._tolerance.atol + self._tolerance.rtol * size
+        if computed:
+            allowed += (ours + theirs) / 2 + _FLOAT32_ERROR * size
+        elif ours != theirs and min(p.digits for p in self._precisions) >= _FEWEST_ROUNDED_DIGITS:
+            allowed += max(ours, theirs) / 2  # one run printed more digits than the other
+        return abs(a - b) <= allowed * (1 + 1e-9)
+
+
+def _ascending(sample: Sample) -> float:
+    return sample.value if math.isfinite(sample.value) else math.inf

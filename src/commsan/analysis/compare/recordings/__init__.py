@@ -1,0 +1,1 @@
+"""Compares the operations that two runs recorded."""

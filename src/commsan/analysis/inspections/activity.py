@@ -1,0 +1,165 @@
+"""What each rank did while snapshots watched it, and which snapshots belong together."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, takewhile
+
+from commsan.analysis.inspections.stacks import Process, call_of, working_thread
+from commsan.model.finding import Evidence
+from commsan.model.inspections import StoredSnapshot
+from commsan.model.snapshot import ProcessSample, RankProcess, job_thread
+
+STUCK_S = 15.0
+
+_CLOCK_SKEW_S = 5.0
+_ONE_ROUND_S = 600.0  # nodes may be visited in turn
+_BUSY_CORES = 0.2
+_BUSY_BYTES_PER_S = 100_000
+_BUSY_PLACES = 4  # a loop that only polls has fewer lines than this
+_POLLS = re.compile(r"init_process_group|new_group|rendezvous|store")
+_STOPPED = ("stopped", "tracing-stop")
+
+
+@dataclass(frozen=True)
+class Watched:
+    process: Process
+    record: RankProcess  # the latest
+    watched_s: float
+    still_s: float  # for how long, up to the last glance, it has got no further
+    is_stopped: bool
+    is_busy: bool  # it computes, reads or writes
+    is_moving: bool  # its code goes from line to line
+
+    @property
+    def waits(self) -> bool:
+        return bool(self.process.call) and self.still_s >= STUCK_S
+
+    @property
+    def is_idle(self) -> bool:
+        """Return whether it is known to do nothing, outside communication."""
+        if self.is_stopped:
+            return True
+        seen = bool(self.process.stack) and self.watched_s >= STUCK_S and not self.record.has_ended
+        return seen and not (self.process.call or self.is_busy or self.is_moving)
+
+
+@dataclass(frozen=True)
+class WatchedJob:
+    snapshots: tuple[StoredSnapshot, ...]  # in order of time
+    ranks: tuple[Watched, ...]
+    gone: dict[int, str]  # with their hosts
+    unseen: tuple[int, ...]  # in no snapshot
+
+    @property
+    def is_seen_whole(self) -> bool:
+        return not self.unseen and all(each.process.stack for each in self.ranks)
+
+
+def current_jobs(snapshots: Sequence[StoredSnapshot]) -> list[WatchedJob]:
+    """Return the newest snapshot's job, and those that ran beside it. The rest are history."""
+    ordered = sorted(snapshots, key=lambda each: each.content.time_s)
+    newest = ordered[-1].content
+    by_job: dict[str, list[StoredSnapshot]] = defaultdict(list)
+    for each in ordered:
+        by_job[each.content.job].append(each)
+    since = max(_latest_start(ordered[-1:]), newest.time_s - _ONE_ROUND_S)
+    current = [
+        each for each in by_job.values() if each[-1].content.time_s >= min(since, newest.time_s)
+    ]
+    return [_job(each) for each in sorted(current, key=lambda job: -job[-1].content.time_s)]
+
+
+def _latest_start(snapshots: Sequence[StoredSnapshot]) -> float:
+    starts = (record.started_s for each in snapshots for record in each.content.processes)
+    return max(starts, default=0) - _CLOCK_SKEW_S
+
+
+def _job(snapshots: Sequence[StoredSnapshot]) -> WatchedJob:
+    """A snapshot from before the latest ranks started is of an earlier attempt."""
+    since = min(_latest_start(snapshots), snapshots[-1].content.time_s)
+    snapshots = [each for each in snapshots if each.content.time_s >= since]
+    histories: dict[Hashable, list[tuple[StoredSnapshot, RankProcess]]] = defaultdict(list)
+    gone: dict[int, str] = {}
+    for stored in snapshots:
+        taken = stored.content
+        for record in taken.processes:
+            key = (taken.pod, taken.host, record.pid) if record.rank is None else record.rank
+            histories[key] = [pair for pair in histories[key] if pair[1].pid == record.pid]
+            histories[key].append((stored, record))
+            gone.pop(-1 if record.rank is None else record.rank, None)
+        for rank in taken.gone:
+            histories.pop(rank, None)
+            gone[rank] = taken.host
+    size = snapshots[-1].content.world_size or 0
+    return WatchedJob(
+        snapshots=tuple(snapshots),
+        ranks=tuple(map(_watched, histories.values())),
+        gone=gone,
+        unseen=tuple(rank for rank in range(size) if rank not in histories and rank not in gone),
+    )
+
+
+def _watched(history: Sequence[tuple[StoredSnapshot, RankProcess]]) -> Watched:
+    stored, record = history[-1]
+    glances = [glance for _, each in history for glance in each.glances]
+    latest = record.glances
+    is_stopped = len(latest) > 1 and all(glance.state in _STOPPED for glance in latest[-5:])
+    is_stopped = is_stopped and not record.has_ended and _span(latest) >= STUCK_S
+    is_busy = _is_busy(latest)
+    thread = job_thread(record.stacks[-1]) if record.stacks else None
+    thread = working_thread(record.stacks[-1], thread) if thread and thread.frames else None
+    call = call_of(thread) if thread and not is_stopped else ""
+    if thread and not call and not is_stopped and (record.uses_nccl or not is_busy):
+        call = "backward" if thread.frames[0].function == "_engine_run_backward" else ""
+    # On Gloo a waiting thread sleeps, so each time that it wakes, a call has finished.
+    sleeps = not record.uses_nccl and not _POLLS.search(call)
+    still_s = 0.0 if record.has_ended else _still_s(glances, sleeps)
+    moved = False if still_s >= STUCK_S else True if _span(glances) >= STUCK_S else None
+    places = [glance.place for glance in latest if glance.place]
+    is_moving = len(set(places)) >= min(_BUSY_PLACES, max(len(places), 2))
+    state = latest[-1].state if latest else "gone"
+    waits_in = f" in {record.kernel_wait}" if record.kernel_wait else ""
+    origin = Evidence(
+        file=stored.file,
+        text=f"process {record.pid} on {stored.content.host}: {state}{waits_in}",
+        rank=record.rank,
+    )
+    frames = (*record.loader, *thread.frames) if thread else ()
+    process = Process(record.rank, stored.content.host, frames, call, moved, origin, record.pid)
+    # A watch that was cut short saw every rank get on.
+    is_moving = is_moving or (_span(latest) < STUCK_S and still_s < _span(latest))
+    return Watched(process, record, _span(latest), still_s, is_stopped, is_busy, is_moving)
+
+
+def _span(glances: Sequence[ProcessSample]) -> float:
+    return glances[-1].time_s - glances[0].time_s if glances else 0.0
+
+
+def _still_s(glances: Sequence[ProcessSample], sleeps: bool) -> float:
+    if not glances or not glances[-1].place:
+        return 0.0
+    last = glances[-1]
+
+    def is_same(glance: ProcessSample) -> bool:
+        return glance.place == last.place and not (sleeps and glance.wakeups != last.wakeups)
+
+    return last.time_s - list(takewhile(is_same, reversed(glances)))[-1].time_s
+
+
+def is_running(glances: Sequence[ProcessSample]) -> bool:
+    return 2 * sum(glance.state == "running" for glance in glances) > len(glances)
+
+
+def _is_busy(glances: Sequence[ProcessSample]) -> bool:
+    """On a crowded machine a busy process gets little time, but is always ready to run."""
+    seconds = max(_span(glances), 1.0)
+    steps = list(pairwise(glances))
+    cpu_s = sum(max(after.cpu_s - before.cpu_s, 0) for before, after in steps)
+    moved_bytes = sum(max(after.io_bytes - before.io_bytes, 0) for before, after in steps)
+    return (
+        cpu_s > _BUSY_CORES * seconds
+        or moved_bytes > _BUSY_BYTES_PER_S * seconds
+        or is_running(glances)
+    )

@@ -1,0 +1,94 @@
+"""The verdict of snapshots, RAS reports and stack dumps, and what they add to Flight Recorder's."""
+
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from commsan.analysis.inspections import snapshots
+from commsan.analysis.inspections.ras import global_ranks, review_ras
+from commsan.analysis.inspections.stacks import Process, processes_of, review_stacks
+from commsan.analysis.overview import group_stacks
+from commsan.analysis.verdict.merge import merge_reports
+from commsan.model.finding import Gap
+from commsan.model.inspections import Inspections
+from commsan.model.ops import World
+from commsan.model.report import RankSet, Report, Role
+from commsan.model.words import counted
+
+
+def explain_inspections(inspected: Inspections) -> Report:
+    """Findings count as the latest attempt's, since only a living job can be inspected."""
+    parts = [_explain_loose(inspected)] if inspected.samples or inspected.reports else []
+    if inspected.snapshots:
+        parts.insert(0, snapshots.explain_snapshots(inspected.snapshots))
+    report = with_pods(merge_reports(parts), inspected)
+    return replace(report, findings=tuple(replace(each, attempt=-1) for each in report.findings))
+
+
+def with_pods(report: Report, inspected: Inspections) -> Report:
+    """Name in each finding the pods that snapshots show its ranks in."""
+    if not inspected.snapshots:
+        return report
+    current = snapshots.chosen_job(inspected.snapshots).snapshots
+    return replace(report, findings=tuple(snapshots.with_pods(f, current) for f in report.findings))
+
+
+def _explain_loose(inspected: Inspections) -> Report:
+    processes = _processes(inspected)
+    hosts = _hosts(inspected, processes)
+    roles: dict[int, Role] = {
+        each.rank: "waiting" if each.call else "unknown"
+        for each in processes
+        if each.rank is not None
+    }
+    alike: dict[tuple[str, Role], list[int]] = defaultdict(list)
+    for rank in sorted(hosts.keys() | roles.keys()):
+        alike[hosts.get(rank, ""), roles.get(rank, "unknown")].append(rank)
+    nameless = [each for each in processes if each.rank is None]
+    gap = Gap(
+        summary=f"{counted(len(nameless), 'stack')} could not be given a rank",
+        remedy="Name each file after its rank, as in rank3.txt.",
+    )
+    counts = (len(inspected.reports), "RAS report"), (len(inspected.samples), "stack dump")
+    version = next((report.version for report in inspected.reports if report.version), "")
+    seen = Report(
+        gaps=(gap,) if nameless else (),
+        scope=", ".join(counted(*each) for each in counts if each[0]),
+        ranks=tuple(
+            RankSet(ranks=(*r,), host=host, role=role) for (host, role), r in alike.items()
+        ),
+        stacks=group_stacks({each.rank: each.stack for each in processes if each.rank is not None}),
+        versions={"nccl": version} if version else {},
+    )
+    by_ras = Report(findings=tuple(review_ras(inspected.reports)))
+    return merge_reports([by_ras, Report(findings=tuple(review_stacks(processes))), seen])
+
+
+def with_inspections(world: World, inspected: Inspections) -> World:
+    """Give the ranks of a world their hosts and their stacks."""
+    processes = _processes(inspected)
+    if inspected.snapshots:
+        job = snapshots.chosen_job(inspected.snapshots)
+        processes += (each.process for each in job.ranks)
+        world = snapshots.without_passing_waits(world, job)
+    hosts, stacks = _hosts(inspected, processes), {each.rank: each.stack for each in processes}
+    ranks = {
+        rank: replace(state, host=hosts.get(rank, state.host), stack=stacks.get(rank, state.stack))
+        for rank, state in world.ranks.items()
+    }
+    return replace(world, ranks=ranks)
+
+
+def _processes(inspected: Inspections) -> list[Process]:
+    ranks_by_pid: dict[int, set[int]] = defaultdict(set)
+    for process, rank in global_ranks(inspected.reports).items():
+        ranks_by_pid[process.pid].add(rank)
+    known = {pid: min(ranks) for pid, ranks in ranks_by_pid.items() if len(ranks) == 1}
+    return processes_of(inspected.samples, known)
+
+
+def _hosts(inspected: Inspections, processes: list[Process]) -> dict[int, str]:
+    addresses = {rank: process.host for process, rank in global_ranks(inspected.reports).items()}
+    return addresses | {
+        each.rank: each.host for each in processes if each.host and each.rank is not None
+    }

@@ -1,0 +1,130 @@
+"""The picture of a job that goes with its findings: who did what, and who waits for whom."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+
+from commsan.analysis import describe
+from commsan.analysis.hangs.graph import WaitGraph
+from commsan.analysis.matching.faults import find_faults
+from commsan.analysis.rank_sets import with_culprits
+from commsan.model.finding import Finding, Gap
+from commsan.model.frames import Frame
+from commsan.model.ops import Op, RankState, World
+from commsan.model.report import Call, RankSet, Report, Role, StackGroup, Wait
+from commsan.model.words import counted
+
+TIMELINE_RANKS, TIMELINE_CALLS, WAITS, STACKS = 8, 12, 64, 16
+
+
+def overview(world: World, findings: Sequence[Finding]) -> Report:
+    """Return a report of `findings` with the world's groups, ranks, waits, timeline and stacks."""
+    root = next((finding for finding in findings if finding.severity == "error"), None)
+    graph = WaitGraph(world)
+    silent = tuple(rank for rank in range(world.size or 0) if rank not in world.ranks)
+    missing = tuple(rank for rank in silent if rank not in world.unreadable)
+    groups = tuple(group for key, group in world.groups.items() if not key.startswith("@"))
+    return Report(
+        findings=tuple(findings),
+        groups=groups,
+        gaps=(Gap(summary=f"left no {world.source}", ranks=missing),) if missing else (),
+        scope=f"{counted(len(world.ranks), 'rank')}, " + counted(len(groups), "group"),
+        ranks=with_culprits(_rank_sets(world, silent), root.ranks if root else ()),
+        waits=_waits(graph, root),
+        timeline=_timeline(world, root),
+        stacks=group_stacks({rank: state.stack for rank, state in world.ranks.items()}),
+    )
+
+
+def group_stacks(stacks: Mapping[int, tuple[Frame, ...]]) -> tuple[StackGroup, ...]:
+    """Gather ranks with the same stack, the rarest stacks first."""
+    alike: dict[tuple[Frame, ...], list[int]] = defaultdict(list)
+    for rank, stack in sorted(stacks.items()):
+        if stack:
+            alike[stack].append(rank)
+    rows = sorted(alike.items(), key=lambda row: len(row[1]))
+    if len(rows) > STACKS:
+        rows = [*rows[: STACKS - 1], rows[-1]]
+    return tuple(
+        StackGroup(ranks=tuple(ranks), frames=tuple(frame.site(None) for frame in stack))
+        for stack, ranks in rows
+    )
+
+
+def _rank_sets(world: World, silent: tuple[int, ...]) -> list[RankSet]:
+    alike: dict[tuple[str, Role, str], list[int]] = defaultdict(list)
+    for rank, state in sorted(world.ranks.items()):
+        alike[(state.host, *_role(state))].append(rank)
+    if silent:
+        alike["", "unknown", f"left no readable {world.source}"] = list(silent)
+    return [
+        RankSet(ranks=tuple(ranks), host=host, role=role, detail=detail)
+        for (host, role, detail), ranks in alike.items()
+    ]
+
+
+def _role(state: RankState) -> tuple[Role, str]:
+    if state.status == "exited":
+        return "finished", state.detail
+    if state.status == "died":
+        return "unknown", state.detail or "died"
+    if state.blocked_in:
+        op = state.blocked_in[-1]
+        return "waiting", f"in {op.kind if op.is_p2p else describe.operation(op)}"
+    return "running" if state.status == "running" else "unknown", state.detail
+
+
+def _waits(graph: WaitGraph, root: Finding | None) -> tuple[Wait, ...]:
+    """Merge the edges that are equally far from the culprits and in the same kind of call."""
+    distances = {rank: far for rank, (far, _) in graph.behind(root.ranks if root else ()).items()}
+    edges: dict[Hashable, tuple[set[int], set[int], list[str]]] = {}
+    for meeting in sorted(graph.meetings, key=lambda m: distances.get(m.op.rank, len(distances))):
+        if blockers := meeting.absent or meeting.unknown:
+            op = meeting.op
+            group = "" if op.group.startswith("@") else describe.group_name(graph.world, op.group)
+            group = f"group {group}" if group.isdecimal() else group
+            key = distances.get(op.rank) or f"rank {op.rank}", op.kind, group
+            waiters, awaited, names = edges.setdefault(key, (set(), set(), []))
+            waiters.update(meeting.waiters)
+            awaited.update(blockers)
+            names[:] = [
+                (op.kind if names or op.is_p2p else describe.operation(op))
+                + (f" in {group}" if group else "")
+            ]
+    return tuple(
+        Wait(waiters=tuple(sorted(waiters)), blockers=tuple(sorted(awaited)), operation=names[0])
+        for waiters, awaited, names in list(edges.values())[:WAITS]
+    )
+
+
+def _timeline(world: World, root: Finding | None) -> tuple[Call, ...]:
+    clashing: dict[int, int] = {}
+    if root and root.cause.endswith("-mismatch") and (faults := find_faults(world)):
+        clashing = {op.rank: op.index for op in faults[0][0].ops}
+    rows = [side.ranks for side in root.sides] if root else []
+    rows += [each.ranks for each in root.fallout] if root else []
+    wanted = [*(root.ranks[:4] if root else ()), *(r for row in rows for r in row[:2])]
+    ranks = describe.distinct(r for r in (*wanted, *sorted(world.ranks)[:4]) if r in world.ranks)
+    calls = []
+    for rank in sorted(ranks[:TIMELINE_RANKS]):
+        state = world.ranks[rank]
+        ops = [op for op in state.ops if not op.group.startswith("@") or rank in clashing]
+        focus = clashing.get(rank, max((op.index for op in state.blocked_in), default=None))
+        end = len(ops) if focus is None else sum(op.index <= focus for op in ops) + 2
+        for op in ops[:end][-TIMELINE_CALLS:]:
+            calls.append(_call(world, op, op.index == clashing.get(rank)))
+    return tuple(calls)
+
+
+def _call(world: World, op: Op, mismatched: bool) -> Call:
+    group = world.groups.get(op.group)
+    return Call(
+        rank=op.rank,
+        kind=op.kind,
+        group=group.name if group else "new groups" if op.group.startswith("@") else op.group,
+        seq=op.seq,
+        peer=op.peer,
+        payload=describe.payload(op),
+        state=op.state,
+        site=describe.site_of(op),
+        mismatched=mismatched,
+    )

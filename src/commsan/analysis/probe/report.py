@@ -1,0 +1,90 @@
+"""The verdict on what `commsan probe` measured."""
+
+from msgspec.structs import replace
+
+from commsan.analysis.probe.agreement import explain_agreement
+from commsan.analysis.probe.collectives import explain_bandwidth, explain_collectives
+from commsan.analysis.probe.devices import explain_devices
+from commsan.analysis.probe.ipc import explain_ipc
+from commsan.analysis.probe.links import explain_links
+from commsan.analysis.probe.rendezvous import explain_rendezvous
+from commsan.analysis.probe.speed import explain_speed
+from commsan.analysis.verdict.action import node_name, points_at_machine, with_action
+from commsan.model.finding import Fallout, Finding, Gap
+from commsan.model.grades import SEVERITIES
+from commsan.model.probe import ProbeResults
+from commsan.model.report import RankSet, Report, Role
+from commsan.model.words import counted
+
+_SYMPTOMS = ("timeout.unexplained", "error.unexplained")
+
+
+def explain_survey(survey: ProbeResults) -> Report:
+    agreement, speed = explain_agreement(survey), explain_speed(survey)
+    parts = (
+        explain_rendezvous(survey),
+        agreement,
+        explain_devices(survey),
+        explain_links(survey),
+        speed,
+        explain_collectives(survey),
+        explain_bandwidth(survey),
+        explain_ipc(survey),
+    )
+    findings = _fold([finding for part in parts for finding in part.findings])
+    gaps = [gap for part in parts for gap in part.gaps]
+    if survey.interruption:
+        gaps.append(Gap(summary=f"the probe ended early: {survey.interruption}"))
+    hosts = {member.host for member in survey.members}
+    return Report(
+        findings=findings,
+        gaps=tuple(gaps),
+        scope=f"{counted(len(survey.members), 'rank')} on {counted(len(hosts), 'host')}, "
+        f"{survey.backend}",
+        ranks=_roles(survey, findings),
+        versions=agreement.versions,
+        settings=agreement.settings,
+        stages=tuple(stage for part in parts for stage in part.stages),
+        links=speed.links,
+    )
+
+
+def with_probe_action(report: Report) -> Report:
+    """A fault that a probe pins on some machines is there to stay, unlike one that ends a job."""
+    report = with_action(report)
+    root = report.root_cause
+    if root is None or not points_at_machine(root) or report.action == "exclude":
+        return report
+    if 0 < 2 * len(root.hosts) < len({ranks.host for ranks in report.ranks}):
+        exclude = tuple(sorted(node_name(host, root) for host in root.hosts))
+        return replace(report, action="exclude", exclude=exclude)
+    return replace(report, action="fix")
+
+
+def _fold(findings: list[Finding]) -> tuple[Finding, ...]:
+    """Ranks that disagree on how to talk explain a failure that has no other explanation."""
+    findings = sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+    mismatch = next(
+        (f for f in findings if f.cause == "config.mismatch" and f.severity == "error"), None
+    )
+    if mismatch is None:
+        return tuple(findings)
+    fallout = tuple(Fallout(summary=f.summary) for f in findings if f.cause in _SYMPTOMS)
+    return tuple(
+        replace(finding, fallout=fallout) if finding is mismatch else finding
+        for finding in findings
+        if finding.cause not in _SYMPTOMS
+    )
+
+
+def _roles(survey: ProbeResults, findings: tuple[Finding, ...]) -> tuple[RankSet, ...]:
+    blamed = {r: f.cause for f in reversed(findings) if f.severity == "error" for r in f.ranks}
+    hosts = {member.rank: member.host for member in survey.members}
+    alike: dict[tuple[str, Role, str], list[int]] = {}
+    for rank in sorted({*hosts, *blamed}):
+        role: Role = "culprit" if rank in blamed else "finished"
+        alike.setdefault((hosts.get(rank, ""), role, blamed.get(rank, "")), []).append(rank)
+    return tuple(
+        RankSet(ranks=tuple(ranks), host=host, role=role, detail=cause and f"failed with {cause}")
+        for (host, role, cause), ranks in alike.items()
+    )

@@ -1,0 +1,37 @@
+"""What one run's fingerprints show: data that changed on its way, and where NaN came from."""
+
+from collections import Counter
+
+from commsan.analysis.recordings.fingerprints.corruption import Corruptions, FetchFingerprints
+from commsan.analysis.recordings.fingerprints.non_finite import review_non_finite
+from commsan.analysis.recordings.worlds import RecordedWorld
+from commsan.model.finding import Finding, Gap
+from commsan.model.ops import World
+from commsan.model.words import counted
+
+__all__ = ["FetchFingerprints", "FingerprintReview"]
+
+
+class FingerprintReview:
+    def __init__(self, fetch: FetchFingerprints) -> None:
+        self._corruptions = Corruptions(fetch)
+
+    def findings(
+        self, recorded: RecordedWorld, world: World, now: float, final: bool
+    ) -> list[Finding]:
+        if not any(summary.fingerprints for summary in recorded.ranks.values()):
+            return []
+        corrupted = self._corruptions.findings(recorded, world, now, final)
+        return review_non_finite(recorded, world, final, corrupted)
+
+    def gaps(self, recorded: RecordedWorld) -> list[Gap]:
+        unread: Counter[str] = Counter()
+        ranks = []
+        for rank, summary in sorted(recorded.ranks.items()):
+            if summary.fingerprints and summary.fingerprints.unread:
+                unread |= Counter(summary.fingerprints.unread)
+                ranks.append(rank)
+        listed = ", ".join(counted(count, kind) for kind, count in unread.most_common())
+        text = f"had results that could not be read at their wait, and were not checked: {listed}"
+        own = [Gap(summary=text, ranks=tuple(ranks))] if ranks else []
+        return [*self._corruptions.gaps(), *own]

@@ -1,0 +1,97 @@
+"""A rank's place in the job, from the variables that its launcher sets."""
+
+import itertools
+import re
+from collections.abc import Mapping
+
+from commsan.model.probe import Launch, RendezvousError
+
+# Innermost first, as srun may start mpirun, and either may start torchrun.
+_LAUNCHERS = (
+    ("env", "RANK", ("WORLD_SIZE",)),
+    ("mpirun", "OMPI_COMM_WORLD_RANK", ("OMPI_COMM_WORLD_SIZE",)),
+    ("mpirun", "PMI_RANK", ("PMI_SIZE",)),
+    ("srun", "SLURM_PROCID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")),
+)
+_LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+_LOCAL_SIZE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+_TORCH_PORT = 29500
+_MOST_HOSTS = 100_000
+
+
+def read_launch(environment: Mapping[str, str]) -> Launch:
+    """Raises `Stranded` where the variables are incomplete or contradict each other."""
+    env = {name: value for name, value in environment.items() if value}
+    found = next((entry for entry in _LAUNCHERS if entry[1] in env), None)
+    if found is None:
+        if _number(env, ("WORLD_SIZE",), 1) > 1:
+            raise RendezvousError("environment", "WORLD_SIZE is set, but RANK is not")
+        return Launch()
+    launcher, rank_name, size_names = found
+    rank = _number(env, (rank_name,))
+    world_size = _number(env, size_names, 1 if launcher == "srun" else None)
+    if rank >= world_size:
+        raise RendezvousError("environment", f"{rank_name} is {rank} in a world of {world_size}")
+    local_rank = _number(env, _LOCAL_RANK, 0)
+    allocation = expand_hosts(env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", ""))
+    if world_size == 1:
+        return Launch(local_rank=local_rank)
+
+    if "MASTER_ADDR" in env:
+        master = env["MASTER_ADDR"]
+    elif _number(env, _LOCAL_SIZE, 0) == world_size:
+        master = "127.0.0.1"
+    elif allocation:
+        master = allocation[0]
+    else:
+        raise RendezvousError("environment", "MASTER_ADDR is not set")
+    port = _number(env, ("MASTER_PORT",), _TORCH_PORT)
+    if not 0 < port < 2**16:
+        raise RendezvousError("environment", f"MASTER_PORT is {port}, outside 1 to 65535")
+    return Launch(
+        launcher="torchrun" if "TORCHELASTIC_RUN_ID" in env else launcher,
+        rank=rank,
+        world_size=world_size,
+        local_rank=local_rank,
+        master=master,
+        port=port,
+        launcher_hosts_store=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+        attempt=_number(env, ("TORCHELASTIC_RESTART_COUNT",), 0),
+        allocation=allocation,
+    )
+
+
+def _number(env: Mapping[str, str], names: tuple[str, ...], default: int | None = None) -> int:
+    name = next((name for name in names if name in env), None)
+    if name is None:
+        if default is None:
+            raise RendezvousError("environment", f"{names[-1]} is not set")
+        return default
+    if not re.fullmatch(r"\s*[0-9]{1,9}\s*", env[name]):
+        raise RendezvousError("environment", f"{name} is {env[name]!r}, not a number from 0 up")
+    return int(env[name])
+
+
+def expand_hosts(nodelist: str) -> tuple[str, ...]:
+    """Expand Slurm's "gpu[01-03,07],login". A list that makes no sense names no host."""
+    hosts: list[str] = []
+    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", nodelist):
+        pieces = re.split(r"\[([^\]]*)\]", pattern)
+        choices = [_numbers(piece) if at % 2 else [piece] for at, piece in enumerate(pieces)]
+        hosts += itertools.islice(map("".join, itertools.product(*choices)), _MOST_HOSTS)
+        if not all(choices) or len(hosts) >= _MOST_HOSTS:
+            return ()
+    return tuple(hosts)
+
+
+def _numbers(ranges: str) -> list[str]:
+    numbers: list[str] = []
+    for span in ranges.split(","):
+        bounds = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", span)
+        if not bounds:
+            return []
+        values = range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1)
+        if len(numbers) + len(values) > _MOST_HOSTS:
+            return []
+        numbers += (str(value).zfill(len(bounds[1])) for value in values)
+    return numbers

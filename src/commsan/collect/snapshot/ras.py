@@ -1,0 +1,83 @@
+"""A client for NCCL's RAS service, which speaks only to the job's own processes."""
+
+import contextlib
+import os
+import re
+import socket
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from commsan.collect.snapshot.deadline import STEP_S, Missed
+from commsan.collect.snapshot.discovery import Candidate
+
+_DEFAULT_PORT = 28028
+_LARGEST_REPORT = 64 << 20
+_REPLY = re.compile(r"\A(OK|ERROR).*")
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+Address = tuple[str, int]
+
+
+def find_service(ranks: Sequence[Candidate]) -> Address | None:
+    """Return where a rank itself listens on RAS's port. Any other listener is a stranger."""
+    listening = [(rank, address) for rank in ranks for address in _listening(rank)]
+    if not listening:
+        return None
+    rank, address = listening[0]
+    if os.readlink(f"/proc/{rank.pid}/ns/net") != os.readlink("/proc/self/ns/net"):
+        raise Missed("it listens inside the job's container")
+    # NCCL lets jobs share the port, and the kernel then picks which of them answers.
+    ours = {each.pid for each in ranks}
+    for each in psutil.net_connections("tcp"):
+        is_rival = each.status == psutil.CONN_LISTEN and each.pid not in ours
+        if (
+            is_rival
+            and each.laddr
+            and each.laddr.port == address[1]
+            and not _is_heir(each.pid, ours)
+        ):
+            raise Missed(f"another job shares its port, {address[1]}")
+    return address
+
+
+def ask(address: Address) -> str:
+    """Return the report, as JSON where this NCCL can, since the text leaves most ranks out."""
+    for commands in (b"SET FORMAT json\nVERBOSE STATUS\n", b"VERBOSE STATUS\n"):
+        if report := _REPLY.sub("", _exchange(address, commands), count=1).strip():
+            return report + "\n"
+    raise Missed("it gave no report")
+
+
+def _exchange(address: Address, commands: bytes) -> str:
+    deadline, answer = time.monotonic() + STEP_S, bytearray()
+    with socket.create_connection(address, STEP_S) as connection:
+        connection.sendall(commands)
+        with contextlib.suppress(ConnectionResetError):
+            while piece := connection.recv(1 << 16):
+                answer += piece
+                if len(answer) > _LARGEST_REPORT or time.monotonic() > deadline:
+                    raise Missed("its report did not end")
+    return answer.decode(errors="replace")
+
+
+def _listening(rank: Candidate) -> list[Address]:
+    chosen = rank.environ.get("NCCL_RAS_ADDR", "").rpartition(":")[2]
+    port = int(chosen) if chosen.isdecimal() else _DEFAULT_PORT
+    if rank.environ.get("NCCL_RAS_ENABLE") == "0":
+        return []
+    with contextlib.suppress(psutil.Error):
+        return [
+            (_LOOPBACK.get(each.laddr.ip, each.laddr.ip), port)
+            for each in rank.process.net_connections("tcp")
+            if each.status == psutil.CONN_LISTEN and each.laddr.port == port
+        ]
+    return []
+
+
+def _is_heir(pid: int | None, ranks: set[int]) -> bool:
+    """A data loader's worker inherits its rank's sockets."""
+    with contextlib.suppress(psutil.Error):
+        return pid is not None and any(p.pid in ranks for p in psutil.Process(pid).parents())
+    return False

@@ -1,0 +1,124 @@
+"""Reads the folders that `commsan run` leaves, and picks the newest run among them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import PurePath
+
+from msgspec.structs import replace
+
+from commsan.knowledge.masking import masked
+from commsan.knowledge.variables import known_values_only
+from commsan.model.finding import Gap
+from commsan.model.recording import LeaderMessage, NodeState, RankSummary
+from commsan.readers.recording import limits, stored
+from commsan.readers.source import Source, Unreadable
+
+FILE_LIMIT = 256 << 20
+BIRTH_FILE, BIRTH_MAGIC = "started", b"commsanB"  # by which supervisors know their run's folder
+_SAME_START_NS = 600 * 10**9
+
+
+@dataclass(frozen=True)
+class Recorded:
+    nodes: list[NodeState]
+    verdicts: list[LeaderMessage]
+    files: stored.Files
+
+
+class RecordingReader:
+    def __init__(self) -> None:
+        self._states: dict[PurePath, list[NodeState]] = defaultdict(list)
+        self._verdicts: dict[PurePath, list[LeaderMessage]] = defaultdict(list)
+        self._files: dict[str, dict[str, stored.Stored]] = defaultdict(dict)
+        self._first_name = ""
+
+    def accepts(self, source: Source) -> bool:
+        path = PurePath(source.name)
+        own = source.head.startswith((stored.STATE_MAGIC, stored.VERDICT_MAGIC, BIRTH_MAGIC))
+        return own or path.parent.suffix == stored.NODE_SUFFIX
+
+    def read(self, source: Source) -> None:
+        path = PurePath(source.name)
+        if source.head.startswith(BIRTH_MAGIC) or path.suffix == ".part":
+            return
+        self._first_name = self._first_name or source.name
+        if source.head.startswith(stored.VERDICT_MAGIC):
+            verdict = stored.decode(_whole(source), LeaderMessage)
+            limits.check_verdict(verdict)
+            self._verdicts[path.parent].append(verdict)
+        elif path.name == stored.STATE_FILE or source.head.startswith(stored.STATE_MAGIC):
+            state = stored.decode(_whole(source), NodeState)
+            limits.check_state(state)
+            ranks = tuple(map(_without_secrets, state.ranks))
+            self._states[path.parent.parent].append(replace(state, ranks=ranks))
+        else:
+            kept = source.path or stored.Unpacked(_whole(source), source.name)
+            self._files[path.parent.stem][path.name] = kept
+            if path.suffix == ".segment" and not source.head.startswith(stored.SEGMENT_MAGIC):
+                raise Unreadable("is damaged: it does not begin as commsan's files do")
+
+    def finish(self, gaps: list[Gap]) -> Recorded | None:
+        if not self._states:
+            if self._files:
+                remedy = "Give the whole folder that commsan run wrote."
+                summary = "is part of a run whose state is missing"
+                gaps.append(Gap(file=self._first_name, summary=summary, remedy=remedy))
+            return None
+        folders = self._newest_run()
+        if others := len(self._states) - len(folders):
+            summary = f"is the run that was diagnosed; {others} more beside it were not"
+            remedy = "Name a run's own folder to diagnose it."
+            gaps.append(Gap(file=str(folders[0]), summary=summary, remedy=remedy))
+        states = sorted((s for f in folders for s in self._states[f]), key=lambda s: s.beat)
+        nodes = {state.node: state for state in states}  # of two copies, the later
+        verdicts = [verdict for folder in folders for verdict in self._verdicts[folder]]
+        return Recorded(list(nodes.values()), verdicts, self._files_of)
+
+    def _files_of(self, node: str) -> Mapping[str, stored.Stored]:
+        return self._files.get(node, {})
+
+    def _newest_run(self) -> list[PurePath]:
+        """Return its folder, and those that other nodes kept of it apart."""
+        states = self._states
+        starts = {f: max(state.started_ns for state in each) for f, each in states.items()}
+        newest, *older = sorted(states, key=lambda folder: -starts[folder])
+        run, chosen = states[newest][0].run, [newest]
+        holders = {(s.rank, s.generation): n.node for n in states[newest] for s in n.ranks}
+        numbered = re.compile(rf"{re.escape(run)}(-\d+)?")
+        searched = {newest.parent} if numbered.fullmatch(newest.name) else set()
+        for folder in older:
+            if states[folder][0].run != run or folder.parent in searched:
+                continue
+            if numbered.fullmatch(folder.name):
+                searched.add(folder.parent)  # it is an --out, whose other runs are earlier ones
+                # Clocks may differ, and so may the number of runs that a node has seen.
+                if folder.name != newest.name and starts[newest] - starts[folder] > _SAME_START_NS:
+                    continue
+            theirs = {(s.rank, s.generation): n.node for n in states[folder] for s in n.ranks}
+            if all(holders.get(rank, node) == node for rank, node in theirs.items()):
+                chosen.append(folder)
+                holders.update(theirs)
+        return chosen
+
+
+def _without_secrets(summary: RankSummary) -> RankSummary:
+    """Release 0.1.0 recorded more than is recorded now."""
+    variables = dict(_known_values_only(tuple(summary.variables.items())))
+    return replace(
+        summary, variables=variables, failure=summary.failure and masked(summary.failure)
+    )
+
+
+@lru_cache(maxsize=16)  # thousands of ranks have the same few
+def _known_values_only(variables: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
+    return tuple(known_values_only(dict(variables)).items())
+
+
+def _whole(source: Source) -> bytes:
+    data = source.stream.read(FILE_LIMIT + 1)
+    if len(data) > FILE_LIMIT:
+        raise Unreadable(f"is larger than {FILE_LIMIT >> 20} MiB, which no recording's file is")
+    return data

@@ -1,0 +1,91 @@
+"""A report as one page that needs no network. Only selecting a rank needs its script."""
+
+import base64
+import hashlib
+from functools import cache
+from importlib.resources import files
+
+from jinja2 import Environment, FunctionLoader, StrictUndefined
+from markupsafe import Markup
+
+from commsan.knowledge.causes.catalogue import CAUSES
+from commsan.model import frames
+from commsan.model.ranks import name_ranks, rank_ranges
+from commsan.model.report import Report
+from commsan.render import phrases
+from commsan.render.curves import by_metric
+from commsan.render.html.chart import chart
+from commsan.render.html.links import link_matrix
+from commsan.render.html.rank_facts import rank_facts
+from commsan.render.html.rank_map import rank_map
+from commsan.render.html.timeline import timeline
+from commsan.render.html.wait_graph import wait_graph
+from commsan.render.plain import clip, printable
+
+_LONGEST_TEXT = 1200
+
+
+def render_html(report: Report) -> str:
+    script = _asset("select.js")
+    roles = {rank: each.role for each in report.ranks for rank in each.ranks}
+    findings = phrases.by_importance(report)
+    return (
+        _environment()
+        .get_template("page.html")
+        .render(
+            report=report,
+            root=report.root_cause,
+            lesser=findings[1:] if report.root_cause else findings,
+            map=rank_map(report.ranks),
+            facts=rank_facts(report),
+            graph=wait_graph(report.waits, roles),
+            timeline=timeline(report),
+            charts=[chart(runs) for runs in by_metric(report.curves)[:4]],
+            matrix=link_matrix(report.links),
+            roles=roles,
+            style=Markup(_asset("page.css") + _asset("pictures.css")),
+            script=Markup(script),
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
+    )
+
+
+def _asset(name: str) -> str:
+    return files(__package__).joinpath("templates").joinpath(name).read_text("utf-8")
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=FunctionLoader(_asset),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_as_text,
+    )
+    environment.filters.update(
+        prose=_prose,
+        named=name_ranks,
+        role=lambda rank, roles: roles.get(rank, "unknown"),
+        ranges=lambda ranks: Markup(rank_ranges(ranks, None).replace(" ", "")),
+    )
+    environment.globals.update(phrases=phrases, causes=CAUSES)
+    environment.tests["plumbing"] = lambda site: frames.owner(site.file) >= frames.TORCH
+    return environment
+
+
+def _as_text(value: object) -> object:
+    is_raw = isinstance(value, str) and not isinstance(value, Markup)
+    return clip(printable(str(value)), _LONGEST_TEXT) if is_raw else value
+
+
+def _prose(text: str) -> Markup:
+    """Escape text, and set what it quotes in backticks as code."""
+    parts = clip(printable(text), _LONGEST_TEXT).split("`")
+    if len(parts) % 2 == 0:
+        parts = ["`".join(parts)]
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if index % 2 else part
+        for index, part in enumerate(parts)
+    )

@@ -1,0 +1,85 @@
+"""What can be learnt from torchrun itself, before it has started any rank."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePath
+
+import psutil
+
+from commsan.model.finding import Finding
+from commsan.model.recording import Limits
+
+_NAMES = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
+_DEFAULT_PORTS = {"static": "29500", "c10d": "29400"}
+
+
+def torchrun_options(words: Sequence[str]) -> dict[str, str] | None:
+    """Return the long options of a command line that starts torchrun, or None for any other."""
+    start = next((n for n, word in enumerate(words) if PurePath(word).name in _NAMES), None)
+    if start is None:
+        return None
+    own = list(itertools.takewhile(lambda word: not word.endswith(".py"), words[start + 1 :]))
+    found: dict[str, str] = {}
+    for word, following in itertools.pairwise([*own, ""]):
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            found.setdefault(name.replace("_", "-"), value if equals else following)
+    return found
+
+
+def planned_address(words: Sequence[str], environ: Mapping[str, str]) -> str:
+    """Return where the ranks were to meet, as far as the command and its variables say."""
+    options = torchrun_options(words)
+    if options is None:
+        port = environ.get("MASTER_PORT")
+        return f"{environ.get('MASTER_ADDR', '')}:{port}" if port else ""
+
+    def option(name: str, default: str = "") -> str:
+        return options.get(name) or environ.get(f"PET_{name.replace('-', '_').upper()}", default)
+
+    if option("nnodes", "1") in ("1", "1:1"):
+        return ""
+    port = _DEFAULT_PORTS.get(option("rdzv-backend", "static"), "")
+    if endpoint := option("rdzv-endpoint"):
+        return endpoint if ":" in endpoint else f"{endpoint}:{port}"
+    return f"{option('master-addr', '127.0.0.1')}:{option('master-port', port)}"
+
+
+class RendezvousWatch:
+    """Notices a torchrun that waits for other nodes, of which no recording can tell."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._since: dict[int, float] = {}
+
+    def look(self, processes: Iterable[psutil.Process]) -> Finding | None:
+        """Return a warning once the wait is a stall, and an error once it is past the limit."""
+        now, before, self._since = time.monotonic(), self._since, {}
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                words = process.cmdline()
+                if torchrun_options(words[:4]) is None or process.children():
+                    continue
+                if address := planned_address(words, process.environ()):
+                    self._since[process.pid] = before.get(process.pid, now)
+                    return self._finding(address, now - self._since[process.pid])
+        return None
+
+    def _finding(self, address: str, waited_s: float) -> Finding | None:
+        is_past_limit = self._limits.is_past_limit(waited_s)
+        if not self._limits.is_stall(waited_s):
+            return None
+        return Finding(
+            cause="rendezvous.incomplete",
+            severity="error" if is_past_limit else "warning",
+            certainty="possible",
+            summary=f"torchrun has started no rank, and still waits for other nodes at {address}, "
+            f"after {waited_s:.0f} s",
+            fix=(
+                "Check that every node has started, with the same --nnodes and endpoint, and a "
+                "--node-rank of its own.",
+                "If they all have, run commsan probe in the job's place to test the way there.",
+            ),
+        )

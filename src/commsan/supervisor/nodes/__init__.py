@@ -1,0 +1,1 @@
+"""How the supervisors of one run find each other, share their states and pick a leader."""

@@ -1,0 +1,232 @@
+"""One supervisor's share of a run: it publishes its ranks, and judges or follows the judge."""
+
+import math
+import secrets
+import socket
+import threading
+import time
+
+from msgspec.structs import replace
+
+from commsan.analysis.recordings.worlds import has_caught_its_error
+from commsan.model.backends import traits_of
+from commsan.model.recording import LeaderMessage, NodeState, RankSummary, StopReason
+from commsan.model.report import Report
+from commsan.readers.recording.reader import Recorded
+from commsan.recorder import flight_recorder
+from commsan.supervisor.job.process import JobProcess
+from commsan.supervisor.job.rendezvous_watch import RendezvousWatch
+from commsan.supervisor.nodes.election import Leadership
+from commsan.supervisor.nodes.joining import safe_name
+from commsan.supervisor.nodes.leader import EVERY_WORLD, SILENT_S, Leader, lowest_rank
+from commsan.supervisor.nodes.publisher import Publisher
+from commsan.supervisor.nodes.run_folder import RunFolder
+from commsan.supervisor.notifier import Notifier
+from commsan.supervisor.options import RunOptions
+from commsan.supervisor.ranks.spool import Spool
+
+_SHORTEST_BEAT_S, _LONGEST_BEAT_S = 0.3, 2.0
+_LOBBY_EVERY_S = 1.0
+_DUMP_S = 1.0
+_OTHERS_FINISH_S = 8.0
+_OTHERS_FAIL_S = 3.0  # a scheduler is waiting for this node's status to end the rest
+_WHY = {"hang": "it can never finish", "stall": "--stall-limit has passed", "error": "--halt"}
+
+
+def new_node_name() -> str:
+    return f"{safe_name(socket.gethostname())}-{secrets.token_hex(4)}"
+
+
+def beat_period(size: int) -> float:
+    return min(_SHORTEST_BEAT_S * max(math.sqrt(size / 16), 1), _LONGEST_BEAT_S)
+
+
+def rest_after(work_s: float, size: int, stall_in_s: float) -> float:
+    """Keep to the period, but leave the job and our own draining some of the time.
+
+    A long round is not begun just before the nodes' states would show a stall.
+    """
+    rest_s = max(beat_period(size) - work_s, min(work_s / 2, _LONGEST_BEAT_S))
+    shown_in_s = stall_in_s + beat_period(size)
+    return shown_in_s if 0 <= shown_in_s < rest_s + work_s else rest_s
+
+
+class Node:
+    def __init__(
+        self, name: str, options: RunOptions, spool: Spool, job: JobProcess | None
+    ) -> None:
+        self._options, self._spool, self._job = options, spool, job
+        self.announcer = Notifier(options, job.output.bytes_so_far if job else lambda: None)
+        self.publisher = Publisher(name, options, spool, job, self.announcer.say)
+        self._bench = Leader(options, self.publisher, self.announcer)
+        self._leadership = Leadership()
+        self._lobby, self._lobby_due = RendezvousWatch(options.limits), 0.0
+        self._findings = 0
+        self._was_stalled = self._has_told_settings = False
+
+    def watch(self, done: threading.Event) -> None:
+        pause = _SHORTEST_BEAT_S
+        while not done.wait(pause):
+            began = time.monotonic()
+            self._beat(began)
+            pause = rest_after(time.monotonic() - began, self._size, self._bench.stall_in_s())
+
+    def end(self, status: int | None) -> None:
+        """Take in the last records. This touches no shared disk."""
+        self._spool.drain()
+        self.publisher.refresh()
+        state = self.publisher.state
+        if status is None:
+            status = _likely_status(state.ranks)
+        was_stopped = self._job and self._job.was_stopped
+        self.publisher.state = replace(
+            state, is_finished=True, status=None if was_stopped else status
+        )
+
+    def finish(self) -> Report:
+        """Publish this node's last state, and return the report on the whole run."""
+        self.publisher.publish(with_output=True)
+        state, folder = self.publisher.state, self.publisher.folder
+        patience = (_OTHERS_FAIL_S if state.status else _OTHERS_FINISH_S) + 2 * self._period
+        deadline = time.monotonic() + patience
+        if folder and (report := self._await_leader(folder, deadline)):
+            self.announcer.refer(report, folder.path.parent)
+            return report
+        self._bench.claim()
+        states, first_look = self._bench.states(), time.monotonic()
+        deadline = max(deadline, first_look + _OTHERS_FAIL_S)
+        while time.monotonic() < deadline and self._is_awaiting(states, first_look):
+            time.sleep(_SHORTEST_BEAT_S)
+            states = self._bench.states()
+        running = self._bench.heard_since(first_look, states)
+        report = self._bench.close(states, running)
+        if running and folder and not report.root_cause:
+            self.announcer.say(f"the last node to end writes the report in {folder.path.parent}")
+        else:
+            self.announcer.conclude(report, self._bench.reports.whereabouts)
+        return report
+
+    def finish_from_memory(self) -> Report:
+        """Report on this node alone, without touching --out."""
+        bench = Leader(self._options, self.publisher.without_folder(), self.announcer)
+        report = bench.concluded(Recorded([self.publisher.state], [], lambda node: {}))
+        self.announcer.conclude(report, "")
+        return report
+
+    @property
+    def _size(self) -> int:
+        return max((summary.size for summary in self.publisher.state.ranks), default=1)
+
+    @property
+    def _period(self) -> float:
+        return beat_period(self._size)
+
+    def _await_leader(self, folder: RunFolder, deadline: float) -> Report | None:
+        """Return its last report, or the latest if it still runs, or None if it falls to us."""
+        state = self.publisher.state
+        while state.ranks and not self._leads():
+            verdict, leader = self._leadership.verdict, self._leadership.leader
+            if verdict and leader:
+                is_running = not verdict.finished_nodes and self._leadership.heard_at > deadline
+                is_final = state.node in verdict.finished_nodes
+                report = folder.report_of(leader) if is_running or is_final else None
+                if report or is_final:
+                    return report
+            time.sleep(_SHORTEST_BEAT_S)
+        return None
+
+    def _is_awaiting(self, states: list[NodeState], now: float) -> bool:
+        """In a short job, a node may not even have made its folder yet."""
+        ranks = {summary.rank for state in states for summary in state.ranks}
+        may_come = time.monotonic() - now < 1 + self._period and 0 < len(ranks) < self._size
+        return may_come or bool(self._bench.heard_since(now - SILENT_S, states))
+
+    def _beat(self, now: float) -> None:
+        self.publisher.refresh()
+        if not self.publisher.state.ranks:
+            self._watch_lobby(now)
+            return
+        self._tell_settings()
+        if not self.publisher.publish():
+            return
+        if verdict := self._bench.sit(now) if self._leads() else self._leadership.verdict:
+            self._obey(verdict)
+
+    def _watch_lobby(self, now: float) -> None:
+        if self._job and now > self._lobby_due:
+            self._lobby_due = now + _LOBBY_EVERY_S
+            verdict = self._bench.sit_in_lobby(self._lobby.look(self._job.processes()), now)
+            if verdict.stop:
+                self._stop(self._job, "stall", [], verdict)
+
+    def _leads(self) -> bool:
+        lowest, before = lowest_rank(self.publisher.state), self._leadership.verdict
+        leads = self._leadership.is_ours(
+            lowest, self._size, self.publisher.folder, time.monotonic()
+        )
+        if (verdict := self._leadership.verdict) and verdict is not before:
+            self._bench.take_over(verdict)
+        return leads
+
+    def _tell_settings(self) -> None:
+        first = next((s for s in self.publisher.state.ranks if s.rank == 0 and s.variables), None)
+        if first and self._job and not self._has_told_settings:
+            self._has_told_settings = True
+            self.announcer.say(flight_recorder.describe(first.variables))
+
+    def _obey(self, verdict: LeaderMessage) -> None:
+        if len(verdict.findings) > self._findings:
+            self.publisher.pin()
+        if verdict.stalled and not self._was_stalled:
+            self._spool.request_dumps()
+            self.publisher.publish(with_output=True)  # a stalled job is often killed next
+        self._findings, self._was_stalled = len(verdict.findings), verdict.stalled
+        state = self.publisher.state
+        living = [s for s in state.ranks if not s.ending and not s.stopped_for]
+        reasons = (verdict.stop.get(summary.addressee(state.node)) for summary in living)
+        reason = next(filter(None, reasons), None) or verdict.stop.get(EVERY_WORLD)
+        if reason and self._job and not self._job.was_stopped:
+            self._stop(self._job, reason, living, verdict)
+
+    def _stop(
+        self, job: JobProcess, reason: StopReason, living: list[RankSummary], verdict: LeaderMessage
+    ) -> None:
+        self._spool.freeze(reason)
+        self.publisher.refresh()
+        self.publisher.publish()
+        may_restart = EVERY_WORLD not in verdict.stop and any(
+            summary.restart < summary.max_restarts for summary in living
+        )
+        errors = [finding for finding in verdict.findings if finding.severity == "error"]
+        if may_restart:
+            self.announcer.tell(errors)
+        else:
+            self.announcer.headline(errors[:1])
+        what = "the ranks, for the launcher to restart" if may_restart else "the job"
+        self.announcer.say(f"stopping {what}: {_WHY[reason]}")
+        # Other nodes must hear of it before their ranks lose ours, or they would blame the loss.
+        delay = 0.0 if self._spool.holds_whole_world or not living else 1 + 2 * self._period
+        if any(traits_of(lane.backend).runs_ahead for each in living for lane in each.lanes):
+            self._spool.request_dumps(is_stopping=True)
+            delay = max(delay, _DUMP_S)
+        time.sleep(delay)
+        if may_restart:
+            job.stop_ranks(summary.pid for summary in living)
+        else:
+            job.stop()
+
+
+def _likely_status(ranks: tuple[RankSummary, ...]) -> int:
+    """For a process that we did not start. Ray and servers end healthy ones with SIGKILL."""
+    return int(
+        any(
+            rank.failure
+            or rank.exit_code
+            or (rank.ending and rank.ending.how == "crashed")
+            or (
+                any(op.state == "failed" for op in rank.recent[-1:])
+                and not has_caught_its_error(rank)
+            )
+            for rank in ranks
+        )
+    )

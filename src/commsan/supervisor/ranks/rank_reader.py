@@ -1,0 +1,162 @@
+"""Follows one rank's ring from its first record to the way that its process ends."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import psutil
+from msgspec.structs import replace
+
+from commsan.model.recording import Ending, RankSummary, StopReason
+from commsan.readers.recording.history import History
+from commsan.readers.recording.ring import RingReader, read_fault
+from commsan.readers.recording.slots import telling
+from commsan.recorder import format
+from commsan.supervisor.ranks.cpu_idle import CpuIdleWatch, is_stopped
+
+_SILENT_NS, _FRESH_NS = 1_000_000_000, 3_000_000_000
+_RECORDER_FOLDER = str(Path(format.__file__).parent)
+
+Pause = tuple[int, int]  # from when to when the supervisor itself did not run
+Piece = tuple[int, bytes, bool]  # first slot, slots, whether it starts a segment
+
+
+class RankReader:
+    def __init__(self, path: Path, pauses: Sequence[Pause]) -> None:
+        self.name = path.stem
+        self.history = History(self.name, read_source=True)
+        self.generation = 0
+        self.final: RankSummary | None = None  # once it has ended, or been stopped
+        self.is_closed = False
+        self._ring = RingReader(path)
+        self._failed_early = False
+        self._pauses = pauses
+        self._read_at = self._heartbeat = 0
+        self._stillness = CpuIdleWatch()
+        self._frozen_s = 0.0
+        self._is_stopped = False
+
+    @property
+    def is_over(self) -> bool:
+        return not self._ring.has_writer
+
+    def drain(self, is_over: bool) -> list[Piece]:
+        """Read what is new, and return it for the archive."""
+        pieces: list[Piece] = []
+        self._read_at, self._heartbeat = time.monotonic_ns(), self._ring.heartbeat_ns
+        # A bound on the rounds keeps one busy rank from starving the others.
+        for _ in range(2 + format.RING_SLOTS // format.SEGMENT_SLOTS):
+            lost, first, data = self._ring.read(is_over)
+            if lost:
+                self.history.note_loss(lost)
+            if not data:
+                break
+            pieces += _split(first, data, self.history.feed(first, data))
+            if not is_over and len(data) < 1024 * format.SLOT.size:
+                break
+        self._watch_process(is_over)
+        return pieces
+
+    def settle(self, is_over: bool, in_teardown: bool) -> None:
+        self._failed_early |= "failure" in self.history.facts and not in_teardown
+        if is_over:
+            if self.final is None and self.history.has_rank:
+                self.final = replace(self.summary(), ending=self._ending(in_teardown))
+            self._close()
+
+    def summary(self) -> RankSummary:
+        if self.final:
+            return self.final
+        summary = self.history.summary(self._read_at)
+        return replace(
+            summary,
+            generation=self.generation,
+            quiet_s=self._while_awake(summary.quiet_s),
+            waited_s=self._while_awake(summary.waited_s),
+            is_fresh=self._is_fresh and not self._is_stopped,
+            frozen_s=0.0 if self._is_fresh else self._while_awake(self._frozen_s),
+            is_stopped=self._is_stopped,
+            host_bytes=self._host_bytes() if summary.quiet_s > 2 else None,
+        )
+
+    def freeze(self, reason: StopReason) -> None:
+        """Keep the rank as it is now, since what happens to it next is our own doing."""
+        self.final = self.final or replace(self.summary(), stopped_for=reason)
+
+    def request_dump(self, is_stopping: bool) -> None:
+        if not self.is_closed:
+            self._ring.request_dump(is_stopping)
+
+    def abandon(self, reason: str) -> None:
+        self.is_closed = True
+        if self.history.has_rank:
+            known = {key: self.history.facts[key] for key in ("rank", "size", "address", "nth")}
+            self.final = RankSummary(
+                recording=self.name, generation=self.generation, broken=reason, **known
+            )
+
+    @property
+    def _is_fresh(self) -> bool:
+        return self._read_at - self._heartbeat < _FRESH_NS
+
+    def _watch_process(self, is_over: bool) -> None:
+        """A rank whose sampler has gone quiet can only be watched from outside."""
+        history = self.history
+        has_sampler = not (history.has_exited or history.is_superseded or "broken" in history.facts)
+        is_silent = self._read_at - self._heartbeat > _SILENT_NS
+        if not is_silent or not has_sampler or "pid" not in history.facts:
+            self._stillness.reset()
+            self._frozen_s, self._is_stopped = 0.0, False
+        elif not is_over:
+            self._frozen_s = self._stillness.seconds(history.facts["pid"], self._read_at)
+            self._is_stopped = is_stopped(history.facts["pid"])
+
+    def _while_awake(self, seconds: float) -> float:
+        """A job that was suspended along with us, by Ctrl-Z or a scheduler, was not waiting."""
+        since = self._read_at - seconds * 1e9
+        asleep = sum(max(end - max(start, since), 0) for start, end in self._pauses)
+        return max(seconds - asleep / 1e9, 0.0)
+
+    def _host_bytes(self) -> int | None:
+        try:
+            return int(psutil.Process(self.history.facts["pid"]).memory_info().rss)
+        except psutil.Error:
+            return None
+
+    def _ending(self, in_teardown: bool) -> Ending:
+        crash = read_fault(self._ring.path.with_suffix(format.FAULT_SUFFIX))
+        stop = read_fault(self._ring.path.with_suffix(format.TERM_SUFFIX))
+        how: Literal["exited", "crashed", "terminated", "vanished", "moved-on"] = "vanished"
+        if crash or stop:
+            how = "crashed" if crash else "terminated"
+        elif self.history.is_superseded or self.history.has_exited:
+            how = "moved-on" if self.history.is_superseded else "exited"
+        detail, lines = crash or stop or ("", [])
+        theirs = [line for line in lines if not line[0].startswith(_RECORDER_FOLDER)]
+        return Ending(
+            how=how,
+            time_ns=time.time_ns(),
+            detail=detail,
+            frames=telling([self.history.decoder.frame(*line) for line in theirs]),
+            in_teardown=in_teardown and not self._failed_early,
+            at_shutdown=bool(crash) and self.history.has_exited,
+        )
+
+    def _close(self) -> None:
+        self.is_closed = True
+        self._ring.close()
+        for suffix in (format.RING_SUFFIX, format.FAULT_SUFFIX, format.TERM_SUFFIX):
+            with contextlib.suppress(OSError):
+                self._ring.path.with_suffix(suffix).unlink()
+
+
+def _split(first: int, data: bytes, checkpoints: list[int]) -> list[Piece]:
+    size = format.SLOT.size
+    starts = sorted({first, *checkpoints})
+    ends = [*starts[1:], first + len(data) // size]
+    return [
+        (start, data[(start - first) * size : (end - first) * size], start in checkpoints)
+        for start, end in zip(starts, ends, strict=True)
+    ]
