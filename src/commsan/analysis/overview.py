@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from commsan.analysis import describe
 from commsan.analysis.hangs.graph import WaitGraph
 from commsan.analysis.matching.faults import find_faults
-from commsan.analysis.rank_sets import with_culprits
+from commsan.analysis.rank_sets import RankRole, rank_sets, with_culprits
 from commsan.model.finding import Finding, Gap
 from commsan.model.frames import Frame
 from commsan.model.ops import Op, RankState, World
@@ -50,16 +50,10 @@ def group_stacks(stacks: Mapping[int, tuple[Frame, ...]]) -> tuple[StackGroup, .
     )
 
 
-def _rank_sets(world: World, silent: tuple[int, ...]) -> list[RankSet]:
-    alike: dict[tuple[str, Role, str], list[int]] = defaultdict(list)
-    for rank, state in sorted(world.ranks.items()):
-        alike[(state.host, *_role(state))].append(rank)
-    if silent:
-        alike["", "unknown", f"left no readable {world.source}"] = list(silent)
-    return [
-        RankSet(ranks=tuple(ranks), host=host, role=role, detail=detail)
-        for (host, role, detail), ranks in alike.items()
-    ]
+def _rank_sets(world: World, silent: tuple[int, ...]) -> tuple[RankSet, ...]:
+    roles = dict.fromkeys(silent, RankRole("", "unknown", f"left no readable {world.source}"))
+    roles |= {rank: RankRole(state.host, *_role(state)) for rank, state in world.ranks.items()}
+    return rank_sets(roles)
 
 
 def _role(state: RankState) -> tuple[Role, str]:

@@ -6,21 +6,11 @@ from typing import Any
 
 import torch
 
+from ..model.collectives import kind_of
 from ..model.lanes import BATCH_TAG
 from .format import ANY_SOURCE
 from .groups import GroupInfo
 
-# By a part of the operator's name. The first that fits wins.
-_KINDS = {
-    "reduce_scatter": "reduce_scatter",
-    "allreduce": "all_reduce",
-    "allgather": "all_gather",
-    "all_gather": "all_gather",
-    "alltoall": "all_to_all",
-    "all_to_all": "all_to_all",
-    **{name: name for name in ("broadcast", "reduce", "gather", "scatter", "barrier")},
-    **{name: name for name in ("send", "recv")},
-}
 _IN_PLACE = ("all_reduce", "broadcast", "reduce")
 _PLAIN = ("root_rank", "dst", "src", "tag")
 _SPLITS = ("input_split_sizes", "output_split_sizes")
@@ -32,7 +22,7 @@ class Operator:
         self.overload = getattr(torch.ops.c10d, name).default
         arguments = self.overload._schema.arguments
         self.at = {argument.name: index for index, argument in enumerate(arguments)}
-        self.kind = next((kind for part, kind in _KINDS.items() if part in name), name.strip("_"))
+        self.kind = kind_of(name) or name.strip("_")
         self.group_at = self.at.get("process_group")
         self.reduce_at = self.at.get("reduce_op")
         self.tensors_at = tuple(range(self.group_at or 0))  # outputs, then inputs

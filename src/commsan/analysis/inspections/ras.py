@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from commsan.analysis.describe import distinct
 from commsan.model.finding import Finding
 from commsan.model.inspections import RasCommunicator, RasMember, RasProcess, RasReport
-from commsan.model.ranks import name_ranks
+from commsan.model.ranks import name_process, name_ranks
 
 _LOST = ("dead", "unresponsive")
 _SUFFERED = ("remote process error", "timeout")
@@ -75,7 +75,7 @@ def _about(
     if known and len(known) == len(processes):
         who = name_ranks(known, *verbs)
     elif len(processes) == 1:
-        who = f"process {processes[0].pid} on {processes[0].host} {verbs[0]}"
+        who = f"{name_process(where=processes[0].host, pid=processes[0].pid)} {verbs[0]}"
     else:
         who = f"{len(processes) or 'some'} processes {verbs[1]}"
     return Finding(

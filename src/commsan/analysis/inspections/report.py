@@ -8,11 +8,12 @@ from commsan.analysis.inspections import snapshots
 from commsan.analysis.inspections.ras import global_ranks, review_ras
 from commsan.analysis.inspections.stacks import Process, processes_of, review_stacks
 from commsan.analysis.overview import group_stacks
+from commsan.analysis.rank_sets import RankRole, rank_sets
 from commsan.analysis.verdict.merge import merge_reports
 from commsan.model.finding import Gap
 from commsan.model.inspections import Inspections
 from commsan.model.ops import World
-from commsan.model.report import RankSet, Report, Role
+from commsan.model.report import Report, Role
 from commsan.model.words import counted
 
 
@@ -41,9 +42,10 @@ def _explain_loose(inspected: Inspections) -> Report:
         for each in processes
         if each.rank is not None
     }
-    alike: dict[tuple[str, Role], list[int]] = defaultdict(list)
-    for rank in sorted(hosts.keys() | roles.keys()):
-        alike[hosts.get(rank, ""), roles.get(rank, "unknown")].append(rank)
+    known = {
+        rank: RankRole(hosts.get(rank, ""), roles.get(rank, "unknown"))
+        for rank in hosts.keys() | roles.keys()
+    }
     nameless = [each for each in processes if each.rank is None]
     gap = Gap(
         summary=f"{counted(len(nameless), 'stack')} could not be given a rank",
@@ -54,9 +56,7 @@ def _explain_loose(inspected: Inspections) -> Report:
     seen = Report(
         gaps=(gap,) if nameless else (),
         scope=", ".join(counted(*each) for each in counts if each[0]),
-        ranks=tuple(
-            RankSet(ranks=(*r,), host=host, role=role) for (host, role), r in alike.items()
-        ),
+        ranks=rank_sets(known),
         stacks=group_stacks({each.rank: each.stack for each in processes if each.rank is not None}),
         versions={"nccl": version} if version else {},
     )

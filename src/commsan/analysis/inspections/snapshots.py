@@ -1,6 +1,5 @@
 """The verdict of snapshots, from any number of nodes and moments."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -16,6 +15,7 @@ from commsan.analysis.inspections.hang_or_slow import (
 )
 from commsan.analysis.inspections.ras import review_ras
 from commsan.analysis.overview import group_stacks
+from commsan.analysis.rank_sets import RankRole, rank_sets
 from commsan.analysis.verdict.merge import merge_reports
 from commsan.model.config import JobConfig, Setting
 from commsan.model.finding import Finding, Gap
@@ -111,18 +111,12 @@ def _gaps(job: WatchedJob, latest: Sequence[StoredSnapshot], set_aside: int) -> 
 
 
 def _rank_sets(job: WatchedJob) -> tuple[RankSet, ...]:
-    alike: dict[tuple[str, Role, str], list[int]] = defaultdict(list)
+    roles = dict.fromkeys(job.unseen, RankRole("", "unknown", "left no snapshot"))
+    roles |= {rank: RankRole(host, "finished", "has exited") for rank, host in job.gone.items()}
     for each in job.ranks:
         if each.process.rank is not None:
-            alike[(each.process.host, *_role(each))].append(each.process.rank)
-    for rank, host in job.gone.items():
-        alike[host, "finished", "has exited"].append(rank)
-    for rank in job.unseen:
-        alike["", "unknown", "left no snapshot"].append(rank)
-    return tuple(
-        RankSet(ranks=tuple(sorted(ranks)), host=host, role=role, detail=detail)
-        for (host, role, detail), ranks in alike.items()
-    )
+            roles[each.process.rank] = RankRole(each.process.host, *_role(each))
+    return rank_sets(roles)
 
 
 def _role(rank: Watched) -> tuple[Role, str]:

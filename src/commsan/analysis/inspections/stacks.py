@@ -6,10 +6,11 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from commsan.analysis.describe import distinct, distinct_sites
+from commsan.analysis.vote import parties_by
 from commsan.model.finding import Evidence, Fallout, Finding, Side, Site
 from commsan.model.frames import Frame, sites_of
 from commsan.model.inspections import StackSample
-from commsan.model.ranks import name_ranks
+from commsan.model.ranks import name_process, name_ranks
 from commsan.model.snapshot import SampledThread
 from commsan.model.words import counted
 
@@ -99,10 +100,7 @@ def review_stacks(processes: Sequence[Process]) -> Iterator[Finding]:
 
 
 def parties_of(processes: Sequence[Process]) -> list[list[Process]]:
-    alike: dict[Hashable, list[Process]] = defaultdict(list)
-    for each in processes:
-        alike[each.call, tuple((site.file, site.line) for site in each.sites)].append(each)
-    return sorted(alike.values(), key=len)
+    return parties_by(processes, lambda p: (p.call, *((site.file, site.line) for site in p.sites)))
 
 
 def ranks_of(processes: Sequence[Process]) -> tuple[int, ...]:
@@ -113,7 +111,7 @@ def name_of(processes: Sequence[Process], singular: str, plural: str) -> str:
     if len(ranks_of(processes)) == len(processes):
         return name_ranks(ranks_of(processes), singular, plural)
     if len(processes) == 1 and processes[0].pid and processes[0].host:
-        return f"process {processes[0].pid} on {processes[0].host} {singular}"
+        return f"{name_process(where=processes[0].host, pid=processes[0].pid)} {singular}"
     if len(processes) == 1:
         return f"the process at {processes[0].origin.file}:{processes[0].origin.line} {singular}"
     return f"{len(processes):,} processes {plural}"

@@ -1,12 +1,11 @@
 """A report on a job's logs, which leads with its last attempt."""
 
-from collections import defaultdict
-
 from msgspec.structs import replace
 
 from commsan.analysis.logs.attempt import explain_attempt
 from commsan.analysis.logs.calls import groups_of
 from commsan.analysis.logs.setups import config_of, values
+from commsan.analysis.rank_sets import RankRole, rank_sets
 from commsan.analysis.settings.review import review_settings
 from commsan.model.finding import Finding, Gap
 from commsan.model.log_signature import SYMPTOMS
@@ -98,11 +97,9 @@ def _rank_sets(attempt: LoggedAttempt, root: Finding | None) -> tuple[RankSet, .
             if event.signature.cause == root.cause in SYMPTOMS and event.origin.rank is not None:
                 roles.setdefault(event.origin.rank, ("waiting", ""))
         roles |= dict.fromkeys(root.ranks, ("culprit", ""))
-    sets: dict[tuple[str, Role, str], list[int]] = defaultdict(list)
-    for rank in sorted({*attempt.hosts, *roles}):
-        role, detail = roles.get(rank, ("unknown", ""))
-        sets[attempt.hosts.get(rank, ""), role, detail].append(rank)
-    return tuple(
-        RankSet(ranks=tuple(ranks), host=host, role=role, detail=detail)
-        for (host, role, detail), ranks in sets.items()
+    return rank_sets(
+        {
+            rank: RankRole(attempt.hosts.get(rank, ""), *roles.get(rank, ("unknown", "")))
+            for rank in {*attempt.hosts, *roles}
+        }
     )

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from commsan.analysis.vote import parties_by
 from commsan.model.config import JobConfig, Setting
 from commsan.model.finding import Evidence, Finding, Site
 from commsan.model.logs import LoggedAttempt, LoggedFact
@@ -41,13 +42,13 @@ def config_of(attempt: LoggedAttempt) -> JobConfig:
 
 def differences(attempt: LoggedAttempt) -> list[tuple[str, Finding]]:
     """Return a warning for each version or setting, by name, in which hosts differ."""
-    seen: dict[str, dict[str, list[LoggedFact]]] = defaultdict(lambda: defaultdict(list))
+    seen: dict[str, list[LoggedFact]] = defaultdict(list)
     for fact in attempt.facts:
         if fact.host and (fact.name in MUST_AGREE or fact.name in _SHOULD_AGREE):
-            seen[fact.name][fact.value].append(fact)
+            seen[fact.name].append(fact)
     found = []
-    for name, by_value in seen.items():
-        parties = sorted(by_value.values(), key=len)
+    for name, facts in seen.items():
+        parties = parties_by(facts, lambda fact: fact.value)
         hosts = [{fact.host for fact in party} for party in parties]
         if len(parties) > 1 and hosts[0].isdisjoint(hosts[-1]):
             found.append((name, _difference(attempt, name, parties)))

@@ -1,17 +1,18 @@
 """Events as findings: who is at fault, the lines that show it, and what followed."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from commsan.analysis.describe import distinct, distinct_sites
 from commsan.analysis.logs.unrecovered import is_generic
+from commsan.analysis.vote import minority, parties_by
 from commsan.knowledge.versions import in_range
 from commsan.model.finding import Certainty, Fallout, Finding, Site
 from commsan.model.frames import sites_of
 from commsan.model.log_signature import SYMPTOMS, Advice
 from commsan.model.logs import LogEvent
-from commsan.model.ranks import name_ranks
+from commsan.model.ranks import name_process, name_ranks
 
 # Messages that can mean one thing only, and that no other rank's failure brings about.
 _SELF_EVIDENT = ("process.device-oom", "device.duplicate", "rendezvous.port-in-use")
@@ -138,13 +139,9 @@ def _who(events: Sequence[LogEvent]) -> str:
         return name_ranks(ranks)
     origin = next((e.origin for e in events if e.origin.local is not None), events[0].origin)
     where = origin.pod or origin.host
-    if origin.local is not None:
-        who = f"local rank {origin.local}"
-    elif origin.task is not None and not where:
-        who = f"a process of task {origin.task}"
-    else:
-        who = f"process {origin.pid}" if origin.pid else "a process"
-    return f"{who} on {where}" if where else who
+    if origin.local is None and origin.task is not None and not where:
+        return f"a process of task {origin.task}"
+    return name_process(where=where, local_rank=origin.local, pid=origin.pid)
 
 
 def _counts_within_group(event: LogEvent, others: Sequence[LogEvent]) -> bool:
@@ -168,11 +165,9 @@ def _listed(event: LogEvent) -> tuple[int, ...]:
 def _outvoted(events: Sequence[LogEvent]) -> list[LogEvent]:
     """Return the minority, where ranks each say what they themselves did."""
     voters = {e.origin.rank: e for e in events if "own" in e.fields and e.origin.rank is not None}
-    votes = Counter(e.fields["own"] for e in voters.values()).most_common()
-    if len(votes) < 2:
-        return []
-    winner = votes[0][0] if votes[0][1] > votes[1][1] else None
-    return [event for event in voters.values() if event.fields["own"] != winner]
+    parties = parties_by(voters.values(), lambda event: event.fields["own"])
+    outvoted = ranks_of(minority(parties))
+    return [event for rank, event in voters.items() if rank in outvoted]
 
 
 def _only_exit(events: Sequence[LogEvent]) -> list[LogEvent]:

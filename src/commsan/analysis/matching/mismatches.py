@@ -1,6 +1,6 @@
 """Whether the ranks' parts in one operation agree, and who is at fault where they do not."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -8,6 +8,7 @@ from operator import attrgetter, mul
 from typing import Literal
 
 from commsan.analysis.describe import members_of, share
+from commsan.analysis.vote import lead_of, minority, parties_by
 from commsan.model.finding import Certainty
 from commsan.model.ops import CREATIONS, ROOTED, Op, TensorMeta, World
 
@@ -115,21 +116,16 @@ def _refined(aspect: Aspect, parties: list[list[Op]]) -> Aspect:
 
 
 def _parties(ops: Sequence[Op], key: Key) -> list[list[Op]]:
-    alike: dict[Hashable, list[Op]] = defaultdict(list)
-    for op in ops:
-        if (value := key(op)) is not None:
-            alike[value].append(op)
-    return sorted(alike.values(), key=lambda party: (len(party), party[0].rank))
+    return sorted(parties_by(ops, key), key=lambda party: (len(party), party[0].rank))
 
 
 def _blame(world: World, aspect: Aspect, parties: list[list[Op]], key: Key) -> Clash:
     seen = sum(map(len, parties))
     size = len(members_of(world, parties[0][0].group)) or world.size
     unseen = max(size - seen, 0) if size else seen
-    lead = len(parties[-1]) - len(parties[-2])
-    at_fault = parties[:-1] if lead else parties
-    certain = unseen == 0 or lead > unseen  # the ranks that were not seen cannot turn the vote
-    culprits = {op.rank for party in at_fault for op in party}
+    # It is certain if the ranks that were not seen cannot turn the vote.
+    certain = unseen == 0 or lead_of(parties) > unseen
+    culprits = {op.rank for op in minority(parties)}
     certainty: Certainty = "proven" if certain else "likely"
     return Clash(aspect, parties, culprits, certainty, key, unseen if size else 0)
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from commsan.analysis.probe.phrases import hosts_of, who
+from commsan.analysis.vote import minority
 from commsan.model.finding import Finding, Side
 from commsan.model.probe import ProbeResults
 from commsan.model.report import Report, Stage
@@ -75,9 +76,8 @@ def _findings(
     """One finding for each set of odd ranks: a wrong image differs in many things at once."""
     by_odd: dict[tuple[int, ...], list[str]] = {}
     for name, camps in differing.items():
-        first, *others = camps.values()
-        odd = others if len(first) > len(others[0]) else [first, *others]
-        by_odd.setdefault(tuple(sorted(r for camp in odd for r in camp)), []).append(name)
+        odd = minority([*reversed(camps.values())])
+        by_odd.setdefault(tuple(sorted(odd)), []).append(name)
 
     for ranks, names in by_odd.items():
         names.sort(key=lambda name: not _must_agree(name, differing[name]))

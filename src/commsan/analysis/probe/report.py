@@ -9,11 +9,12 @@ from commsan.analysis.probe.ipc import explain_ipc
 from commsan.analysis.probe.links import explain_links
 from commsan.analysis.probe.rendezvous import explain_rendezvous
 from commsan.analysis.probe.speed import explain_speed
+from commsan.analysis.rank_sets import RankRole, rank_sets
 from commsan.analysis.verdict.action import node_name, points_at_machine, with_action
 from commsan.model.finding import Fallout, Finding, Gap
 from commsan.model.grades import SEVERITIES
 from commsan.model.probe import ProbeResults
-from commsan.model.report import RankSet, Report, Role
+from commsan.model.report import RankSet, Report
 from commsan.model.words import counted
 
 _SYMPTOMS = ("timeout.unexplained", "error.unexplained")
@@ -80,11 +81,7 @@ def _fold(findings: list[Finding]) -> tuple[Finding, ...]:
 def _roles(survey: ProbeResults, findings: tuple[Finding, ...]) -> tuple[RankSet, ...]:
     blamed = {r: f.cause for f in reversed(findings) if f.severity == "error" for r in f.ranks}
     hosts = {member.rank: member.host for member in survey.members}
-    alike: dict[tuple[str, Role, str], list[int]] = {}
-    for rank in sorted({*hosts, *blamed}):
-        role: Role = "culprit" if rank in blamed else "finished"
-        alike.setdefault((hosts.get(rank, ""), role, blamed.get(rank, "")), []).append(rank)
-    return tuple(
-        RankSet(ranks=tuple(ranks), host=host, role=role, detail=cause and f"failed with {cause}")
-        for (host, role, cause), ranks in alike.items()
-    )
+    roles = {rank: RankRole(host, "finished") for rank, host in hosts.items()}
+    for rank, cause in blamed.items():
+        roles[rank] = RankRole(hosts.get(rank, ""), "culprit", f"failed with {cause}")
+    return rank_sets(roles)

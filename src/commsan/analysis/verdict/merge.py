@@ -7,7 +7,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct, distinct_sites
-from commsan.analysis.rank_sets import with_culprits
+from commsan.analysis.rank_sets import RankRole, rank_sets, with_culprits
 from commsan.analysis.verdict.causality import HANGS, is_symptom, leads_to, same_fault
 from commsan.model.finding import Fallout, Finding
 from commsan.model.grades import CERTAINTIES, SEVERITIES
@@ -35,15 +35,15 @@ def merge_reports(parts: Sequence[Report]) -> Report:
             entry.place,
         )
     )
-    rank_sets = _rank_sets(parts)
-    findings = tuple(_with_hosts(entry.finding, rank_sets) for entry in entries)
+    sets = _rank_sets(parts)
+    findings = tuple(_with_hosts(entry.finding, sets) for entry in entries)
     root = findings[0] if findings and findings[0].severity == "error" else None
     return Report(
         findings=findings,
         groups=_first(part.groups for part in parts),
         gaps=distinct(gap for part in parts for gap in part.gaps),
         scope="; ".join(distinct(part.scope for part in parts if part.scope)),
-        ranks=with_culprits(rank_sets, root.ranks if root else ()),
+        ranks=with_culprits(sets, root.ranks if root else ()),
         waits=_first(part.waits for part in parts),
         timeline=_first(part.timeline for part in parts),
         stacks=_first(part.stacks for part in parts),
@@ -150,7 +150,7 @@ def _with_effect(cause: Finding, effect: Finding) -> Finding:
     return finding
 
 
-def _rank_sets(parts: Sequence[Report]) -> list[RankSet]:
+def _rank_sets(parts: Sequence[Report]) -> tuple[RankSet, ...]:
     """Take each rank's role from the best part that knows it, and its host from any."""
     hosts: dict[int, str] = {}
     best: dict[int, RankSet] = {}
@@ -161,18 +161,14 @@ def _rank_sets(parts: Sequence[Report]) -> list[RankSet]:
                     hosts.setdefault(rank, each.host)
                 if rank not in best or (best[rank].role == "unknown" != each.role):
                     best[rank] = each
-    alike: dict[RankSet, list[int]] = {}
-    for rank, each in sorted(best.items()):
-        key = RankSet(ranks=(), host=hosts.get(rank, ""), role=each.role, detail=each.detail)
-        alike.setdefault(key, []).append(rank)
-    return [replace(key, ranks=tuple(ranks)) for key, ranks in alike.items()]
+    return rank_sets(
+        {rank: RankRole(hosts.get(rank, ""), each.role, each.detail) for rank, each in best.items()}
+    )
 
 
-def _with_hosts(finding: Finding, rank_sets: Sequence[RankSet]) -> Finding:
+def _with_hosts(finding: Finding, sets: Sequence[RankSet]) -> Finding:
     if finding.hosts or not finding.ranks:
         return finding
     ranks = set(finding.ranks)
-    hosts = distinct(
-        each.host for each in rank_sets if each.host and ranks.intersection(each.ranks)
-    )
+    hosts = distinct(each.host for each in sets if each.host and ranks.intersection(each.ranks))
     return replace(finding, hosts=hosts)

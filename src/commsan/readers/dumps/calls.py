@@ -8,6 +8,7 @@ from zlib import crc32
 import msgspec
 
 from commsan.model.backends import traits_of
+from commsan.model.collectives import kind_of
 from commsan.model.ops import ANY_SOURCE, OpState, TensorMeta
 
 Tensors = tuple[TensorMeta, ...] | None
@@ -20,10 +21,6 @@ FIELDS = (
 MARK_BITS = 24
 
 _NAME = re.compile(r"(?:([\w-]+):)?(\S*)(?: (\d+)(?:->|<-)(\d+|\?))?")
-_KINDS = (
-    "barrier", "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "gather",
-    "scatter", "reduce", "send", "recv",
-)  # fmt: skip
 _DTYPES = {
     "Byte": "uint8",
     "Char": "int8",
@@ -101,8 +98,7 @@ def parse_name(name: str) -> tuple[str, str, tuple[int, int] | None]:
     """Return the backend, the kind and a message's ends of a name such as "nccl:send 0->1"."""
     match = _NAME.match(name)
     backend, variant, own, peer = match.groups() if match else ("", name, None, None)
-    letters = variant.lower().replace("_", "")
-    kind = next((each for each in _KINDS if each.replace("_", "") in letters), variant)
+    kind = kind_of(variant) or variant
     ends = (int(own), ANY_SOURCE if peer == "?" else int(peer)) if own and peer else None
     return backend or "nccl", kind, ends
 
