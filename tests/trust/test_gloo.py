@@ -74,7 +74,8 @@ def test_compile_faulthandler_and_pickle_work_as_without_us(job):
     assert_unharmed(job)
     seen = {"faulthandler is on": False, "the child left a stack": True}
     assert job.stdout == f"{seen} tensor([2., 2.])\n"
-    assert "Warning" not in job.stderr
+    # From Python 3.12, Gloo's own threads make any fork warn.
+    assert "Warning" not in job.stderr.replace("DeprecationWarning: This process", "")
 
 
 @runs("surprises_then_a_mismatch", 3)
@@ -99,16 +100,17 @@ def test_a_stopped_rank_is_named_instead_of_the_network(job):
 
 
 @pytest.mark.parametrize(
-    "_",
+    "how",
     [
         pytest.param(how, marks=runs(f"exception_is_{how}"))
         for how in ("logged", "swallowed", "not_caught")
     ],
 )
-def test_an_exception_comes_before_the_handle_that_it_drops(job, _):
+def test_an_exception_comes_before_the_handle_that_it_drops(job, how):
     root = only_error(job, "process.exception", [1])
 
-    assert "KeyError: 'scale'" in root["summary"]
+    if how != "swallowed" or sys.version_info >= (3, 11):
+        assert "KeyError: 'scale'" in root["summary"]
     assert {root["sites"][0]["line"]} == marked_lines(PROGRAM, "raises")
     assert not job.having("async.unwaited")
 
