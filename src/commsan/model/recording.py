@@ -135,17 +135,15 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     host_bytes: int | None = None
     device_bytes: int | None = None
     hazards: tuple[Hazard, ...] = ()
-    handling: dict[int, RecordedException] = field(
-        default_factory=dict
-    )  # by the index of the op issued
+    # By the index of the op issued.
+    handling: dict[int, RecordedException] = field(default_factory=dict)
     ignored_timeouts: tuple[IgnoredTimeout, ...] = ()
     world_timeout_s: float | None = None
     first_any_source: Op | None = None
     has_left: bool = False  # it destroyed its groups
     is_leaving: bool = False  # and that call has not returned
-    timed_out: int | None = (
-        None  # the last operation whose wait had a timeout of its own, and failed
-    )
+    # The last operation whose wait had a timeout of its own, and failed.
+    timed_out: int | None = None
     exit_code: int | None = None
     exit_frames: tuple[Frame, ...] = ()  # where it destroyed its groups or called exit
     failure: RecordedException | None = None
