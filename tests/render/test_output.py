@@ -15,7 +15,7 @@ from commsan.render.formats import FORMATS
 
 PROGRAM = """
 import click, commsan
-from commsan.cli import Commands
+from commsan.cli.group import Commands
 from commsan.cli.output import prints_report
 
 class Group(Commands):

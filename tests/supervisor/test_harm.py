@@ -177,9 +177,9 @@ def test_a_closed_pipe_still_ends_the_job_after_a_restart_of_the_relay(stage):
 def test_a_relay_that_cannot_be_restarted_is_named_and_does_not_hang_the_job(stage):
     lose_python = """
 import sys
-from commsan.supervisor.job.process import Job
-start = Job.__init__
-Job.__init__ = lambda *arguments: setattr(sys, "executable", "/bin/false") or start(*arguments)
+from commsan.supervisor.job.process import JobProcess
+start = JobProcess.__init__
+JobProcess.__init__ = lambda *args: setattr(sys, "executable", "/bin/false") or start(*args)
 """
     running = stage.start(JOB, commsan=commsan_with(lose_python))
     eventually(lambda: running.stdout)

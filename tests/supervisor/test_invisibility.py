@@ -132,9 +132,9 @@ threading.Thread(target=take, daemon=True).start()
 def test_a_signal_to_the_group_just_before_the_job_starts_is_passed_on(stage):
     early = """
 import os, signal
-from commsan.supervisor.job.process import Job
-start = Job.__init__
-Job.__init__ = lambda *arguments: os.killpg(0, signal.SIGTERM) or start(*arguments)
+from commsan.supervisor.job.process import JobProcess
+start = JobProcess.__init__
+JobProcess.__init__ = lambda *arguments: os.killpg(0, signal.SIGTERM) or start(*arguments)
 """
     outcome = stage.run(["sleep", "600"], commsan=commsan_with(early))
     assert outcome.status == 128 + signal.SIGTERM
