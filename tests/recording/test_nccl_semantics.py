@@ -25,7 +25,7 @@ class Rank:
         self.journal = Journal(str(self.path))
         self.journal.stand("world", "world", rank=rank, size=size, address=":1", nth=0)
         self.journal.stand("settings", "settings", variables=dict(variables))
-        group = {"name": "0", "description": "", "backends": {"cuda": "nccl"}, "timeout_s": None}
+        group = {"name": "0", "description": "", "backends": {"cuda": "nccl"}, "timeout_s": 600}
         self.journal.stand("group", "group", key="g", ranks=[[0, size, 1]], **group)
 
     def call(self, kind, at, **fields):
@@ -37,8 +37,9 @@ class Rank:
         self.journal.finish(ticket)
         return ticket
 
-    def rest(self, at, device_is_busy, seconds=3):
-        thread = {"main": True, "waiting": [], "may_time_out": False}
+    def rest(self, at, device_is_busy, seconds=3, blocked_in=()):
+        waiting = [self.journal.refer(ticket) for ticket in blocked_in]
+        thread = {"main": True, "waiting": waiting, "may_time_out": False}
         self.journal.event(
             "sample",
             after=self.journal.last_activity,
@@ -94,6 +95,26 @@ def test_hosts_far_ahead_still_wait_for_the_absent_rank(tmp_path):
     root = ruling(summaries, stall_limit_s=2).report.root_cause
     assert (root.cause, root.ranks, root.certainty) == ("collective.missing-rank", (2,), "likely")
     assert root.sites[0].line == 32
+
+
+@pytest.mark.parametrize(("seconds", "is_proven"), [(0.5, False), (1.5, False), (3, True)])
+def test_a_blocked_host_proves_nothing_until_its_device_is_asked(seconds, is_proven, tmp_path):
+    """A proof from the barrier would name the wrong call, and be withdrawn a second later."""
+    *stayers, leaver = ranks = [Rank(tmp_path, rank, 3) for rank in range(3)]
+    for rank in ranks:
+        rank.call("all_reduce", 10)
+    summaries = []
+    for rank in stayers:
+        rank.call("all_reduce", 11)
+        signature = rank.journal.signature(group="g", kind="barrier", backend="nccl")
+        barrier = rank.journal.issue(signature, line(12))
+        summaries.append(rank.rest(12, False, seconds, blocked_in=[barrier]))
+    summaries.append(replace(leaver.rest(30, False), has_left=True))
+
+    result = ruling(summaries)
+
+    assert bool(result.stop) == is_proven
+    assert ["all_reduce #2" in f.summary for f in result.report.findings] == [True] * is_proven
 
 
 def test_devices_that_all_stay_busy_blame_no_rank(tmp_path):

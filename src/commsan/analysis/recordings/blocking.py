@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from commsan.analysis.recordings.comparison import keeps_tag_order
-from commsan.analysis.recordings.device import stuck_on_device
+from commsan.analysis.recordings.device import may_yet_show_on_device, stuck_on_device
 from commsan.analysis.recordings.worlds import (
     RecordedWorld,
     has_caught_its_error,
@@ -80,7 +80,8 @@ def _held(recorded: RecordedWorld, summary: RankSummary) -> Blocked:
     if waiting:
         is_alone = not others or _is_in_backward(others, innermost)
         ops = tuple(op for thread in waiting for op in _past_connecting(recorded, thread.waiting))
-        return Blocked(ops, is_still and is_alone)
+        is_the_front = host_waits or not may_yet_show_on_device(summary)
+        return Blocked(ops, is_still and is_alone and is_the_front)
     unwatched = tuple(
         lane.last
         for lane in summary.lanes

@@ -61,6 +61,13 @@ def stuck_on_device(recorded: RecordedWorld, summary: RankSummary) -> OnDevice:
     return OnDevice(tuple(together), is_sure and summary.quiet_s >= _PATIENCE_S, host_is_blocked)
 
 
+def may_yet_show_on_device(summary: RankSummary) -> bool:
+    """Tell whether it is too soon to say that no earlier operation holds the device."""
+    return summary.quiet_s < _PATIENCE_S and any(
+        traits_of(lane.backend).runs_ahead for lane in summary.lanes
+    )
+
+
 def _is_synchronising(summary: RankSummary) -> bool:
     """A line that only reads a tensor may go on to do anything, so it must be innermost."""
     stack = tuple(dropwhile(lambda frame: frame.file.startswith("<"), main_stack(summary)))
