@@ -26,6 +26,36 @@ def test_a_hang_is_stopped_with_nothing_left_behind(stage):
     assert "deadlock.cycle" in (outcome.out / "report.html").read_text()
 
 
+def test_a_stopped_job_keeps_its_reason_when_the_last_records_prove_less(stage):
+    goes_quiet = """
+from msgspec.structs import replace
+from commsan.supervisor.ranks.rank_reader import RankReader
+def freeze(self, reason):
+    self.final = replace(self.summary(), stopped_for=reason, is_fresh=False)
+RankReader.freeze = freeze
+"""
+    outcome = stage.run(forked("cycle"), commsan=commsan_with(goes_quiet))
+    assert (outcome.status, verdict(outcome.report)) == (1, CYCLE)
+    assert verdict(commsan.diagnose(outcome.out)) == CYCLE
+
+
+def test_a_job_that_fails_while_it_is_being_stopped_counts_as_stopped(stage):
+    """Its ranks lose their peers if another node obeys the same order sooner."""
+    loses_a_rank = """
+import threading
+from commsan.supervisor.nodes.node import Node
+from commsan.supervisor.ranks.spool import Spool
+Spool.holds_whole_world = False
+stop = Node._stop
+def stop_as_a_rank_dies(self, job, *arguments):
+    threading.Timer(0.8, job.processes()[-1].kill).start()
+    stop(self, job, *arguments)
+Node._stop = stop_as_a_rank_dies
+"""
+    outcome = stage.run(forked("cycle"), commsan=commsan_with(loses_a_rank))
+    assert (outcome.status, verdict(outcome.report)) == (1, CYCLE)
+
+
 def test_a_reported_hang_keeps_its_verdict_when_everything_is_killed(stage):
     running = stage.start(forked("cycle"), "--on-hang", "report")
     running.says("error[deadlock.cycle]")

@@ -86,11 +86,16 @@ def _with_what_was_seen_live(report: Report, recorded: Recorded) -> Report:
     seen = [finding for verdict in best_first for finding in verdict.findings]
     findings, root = list(report.findings), report.root_cause
     is_cut_short = not all(node.is_finished for node in recorded.nodes)
-    last_words = (v for v in best_first[:1] if v.finished_nodes or is_cut_short)
+    was_stopped = any(node.is_finished and node.status is None for node in recorded.nodes)
+    last_words = [
+        v for v in best_first[:1] if v.finished_nodes or is_cut_short or (v.stop and was_stopped)
+    ]
     errors = [f for verdict in last_words for f in verdict.findings if f.severity == "error"]
     proof = next((finding for finding in errors if finding.certainty == "proven"), None)
     if proof and (root is None or root.certainty != "proven") and not _was_outlived(proof, report):
         findings = [proof, *(f for f in findings if not _is_weaker_view(f, proof))]
+    elif root is None and was_stopped and errors:
+        findings = [*errors, *findings]
     elif root is None and not report.groups:
         findings += [finding for finding in seen if finding.cause == "rendezvous.incomplete"][:1]
     places = {place_of(finding) for finding in findings}

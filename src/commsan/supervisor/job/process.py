@@ -72,12 +72,17 @@ class JobProcess:
                 return [root, *root.children(recursive=True)]
         return []
 
-    def stop(self) -> None:
-        """End the command and all that it started. A launcher gets to take its ranks along."""
+    def stop(self, delay_s: float = 0.0) -> None:
+        """End the command and all that it started. A launcher gets to take its ranks along.
+
+        A job that ends during the delay counts as stopped, since other nodes are stopping too.
+        """
         with self._stopping:
             if not (family := self.processes()):
                 return
             self._output_at_stop = self.output.kept()
+            time.sleep(delay_s)
+            family = [*family, *self.processes()]
             _signal_and_wait(family[:1], signal.SIGTERM)
             for number in (signal.SIGTERM, *[signal.SIGKILL] * _KILLING_ROUNDS):
                 if not (family := _with_descendants([*family, *self._strays()])):

@@ -65,6 +65,9 @@ class Leader:
         self._stall_due = read_at + self._options.limits.stall_after_s - longest
         ruling = self._judge.examine(states, now)
         findings = self._stalls.with_past(ruling.report.findings, ruling.is_stalled)
+        if self._verdict.stop and not ruling.report.root_cause:
+            # The ranks are frozen a moment after the order, and may by then prove less.
+            findings = (*(f for f in self._verdict.findings if f.severity == "error"), *findings)
         running = [states[0], *self.heard_since(read_at - SILENT_S, states)]
         report = with_silence(replace(ruling.report, findings=findings), states, running)
         report = self._prepared(report)

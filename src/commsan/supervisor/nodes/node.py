@@ -209,11 +209,11 @@ class Node:
         if any(traits_of(lane.backend).runs_ahead for each in living for lane in each.lanes):
             self._spool.request_dumps(is_stopping=True)
             delay = max(delay, _DUMP_S)
-        time.sleep(delay)
         if may_restart:
+            time.sleep(delay)
             job.stop_ranks(summary.pid for summary in living)
         else:
-            job.stop()
+            job.stop(delay)
 
 
 def _likely_status(ranks: tuple[RankSummary, ...]) -> int:
