@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from commsan.readers.literals import Literals
+from commsan.knowledge.literals import Literals
 
 pytest.importorskip("ahocorasick_rs")
 pytest.importorskip("daachorse")

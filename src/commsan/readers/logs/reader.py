@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from functools import cache
 
 from commsan.knowledge.signatures.catalogue import SIGNATURES
+from commsan.knowledge.signatures.classifier import Classifier
 from commsan.model.finding import Gap
 from commsan.model.logs import JobLogs
 from commsan.readers.logs.attempts import assemble, origin_of_path
 from commsan.readers.logs.calls import MAX_BYTES, CallLines
-from commsan.readers.logs.catalogue import Catalogue
 from commsan.readers.logs.logfile import CUES, MAX_EVENTS, MAX_LINE_BYTES, LogFile
 from commsan.readers.logs.text import CHUNK_BYTES, chunks
 from commsan.readers.source import Source, Unreadable
@@ -18,8 +18,8 @@ _SCANNERS = 2
 
 
 @cache
-def catalogue() -> Catalogue:
-    return Catalogue(SIGNATURES, CUES)
+def catalogue() -> Classifier:
+    return Classifier(SIGNATURES, CUES)
 
 
 def _scanned(text: Iterator[bytes]) -> Iterator[tuple[bytes, list[int]]]:
