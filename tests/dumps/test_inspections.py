@@ -119,6 +119,33 @@ def test_a_rank_that_launched_another_collective(tmp_path):
     assert verdict(tmp_path, ras=report * 2)[0][:3] == ("collective.op-mismatch", "error", (1,))
 
 
+def test_a_rank_that_is_only_late_is_not_blamed_for_anothers_collective(tmp_path):
+    counts = {0: {"AllReduce": 1}, 1: {"Broadcast": 1}, 2: {}, 3: {"AllReduce": 1}}
+    found = verdict(tmp_path, ras=json_report([counts]) * 2)
+    assert found[0][:3] == ("collective.op-mismatch", "error", (1,))
+
+
+def test_a_cycle_between_communicators_blames_the_rank_whose_order_differs(tmp_path):
+    one, two = {"AllReduce": 1}, {"AllReduce": 2}
+    report = json_report([{0: two, 1: one, 2: two}, {0: one, 1: two, 2: one}])
+    assert verdict(tmp_path, ras=report * 2)[0][:3] == ("deadlock.cycle", "error", (1,))
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=60)
+@given(st.lists(st.sets(st.integers(0, 5), min_size=2), max_size=5), st.integers(0, 5), st.data())
+def test_counts_lead_to_the_one_rank_that_stopped(members, culprit, data):
+    groups = {str(number): sorted(ranks) for number, ranks in enumerate([*members, range(6)], 1)}
+    programs = [[call("all_reduce", g) for g in groups if rank in groups[g]] for rank in range(6)]
+    stop = data.draw(st.integers(0, len(programs[culprit]) - 1))
+    ranks = Job(programs, groups, frozen={culprit: stop}).recording().ranks
+    report = json_report(
+        [{r: {"AllReduce": ranks[r].issued.get(g, 0)} for r in groups[g]} for g in groups]
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        (found,) = verdict(Path(folder), ras=report * 2)
+    assert found[:3] == ("collective.missing-rank", "error", (culprit,))
+
+
 def test_a_truncated_report_is_named(tmp_path):
     with pytest.raises(InputError, match="ras is truncated"):
         verdict(tmp_path, ras=json_report([{0: {}}])[:-40])

@@ -1,5 +1,11 @@
+import subprocess
+import sys
+
+import pytest
+from logged import timeout, verdict
 from simulated_jobs import Job, call, recv, send
 
+from commsan.analysis.hangs.observed import ObservedWait, observed_roots
 from commsan.analysis.hangs.search import find_hangs, hang_fallout
 from commsan.model.frames import Frame
 from commsan.model.ops import ANY_SOURCE
@@ -115,3 +121,49 @@ def test_history_tells_a_skipped_collective_from_a_skipped_send():
     assert verdicts(skipped_send) == [("p2p.unmatched", (0,), "proven")]
     skipped_collective = Job([sender, receiver[:5] + receiver[6:]])
     assert verdicts(skipped_collective) == [("deadlock.cycle", (1,), "proven")]
+
+
+def test_a_cycle_that_waits_for_another_cycle_is_not_a_root():
+    groups = {"a": [0, 1], "b": [0, 1], "c": [2, 3], "d": [1, 2, 3]}
+    a, b, c, d = (call("all_reduce", name) for name in groups)
+    job = Job([[a, b], [b, a, d], [c, d], [d, c]], groups)
+    assert verdicts(job) == [("deadlock.cycle", (0, 1), "proven")]
+
+
+def test_observed_waits_lead_through_other_groups_to_one_process():
+    waits = [ObservedWait("ab", 7, {"c": 6, "e": 7}), ObservedWait("c", 3, {"d": 2})]
+    assert observed_roots("RAS report", waits) == {"absent": ["d"]}
+
+
+@pytest.mark.parametrize(("source", "silent"), [("log", [2]), ("stack", None)])
+def test_silence_counts_only_where_a_rank_that_waits_would_have_left_a_record(source, silent):
+    assert observed_roots(source, [ObservedWait([0, 1], unseen=[2])]).get("silent") == silent
+
+
+def idle_at(rank, group, count):
+    return (
+        f"[rank{rank}]: [PG ID 0 PG GUID {group} Rank {rank}] Got a dump signal. "
+        f"Last enqueued NCCL work: {count}, last completed NCCL work: {count}.\n"
+    )
+
+
+def test_watchdogs_counters_show_the_absent_rank_of_every_group():
+    log = timeout(0, group="1") + idle_at(1, "1", 89) + timeout(2, group="2") + idle_at(3, "2", 89)
+    assert verdict(log) == ("collective.missing-rank", (1, 3))
+
+
+def test_watchdogs_counters_show_a_cycle():
+    log = timeout(2, group="2") + idle_at(2, "1", 89)
+    log += "".join(timeout(rank, group="1") + idle_at(rank, "2", 89) for rank in (0, 1))
+    assert verdict(log) == ("deadlock.cycle", (2,))
+
+
+def test_a_hang_without_a_cycle_does_not_load_networkx():
+    program = (
+        "import sys\n"
+        "import commsan.analysis.recordings.analyzer\n"
+        "from commsan.analysis.hangs.observed import ObservedWait, observed_roots\n"
+        "print(observed_roots('log', [ObservedWait([0], 1, {1: 0})]), 'networkx' in sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed == "{'absent': [1]} False\n"

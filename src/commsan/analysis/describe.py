@@ -1,20 +1,29 @@
-"""Operations, groups and sizes in the words that findings use."""
+"""Operations, groups, sizes and processes in the words that findings use."""
 
 import re
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from commsan.model.finding import Site
 from commsan.model.frames import user_frames
 from commsan.model.lanes import BATCH_TAG, CONNECT, owning_group
 from commsan.model.ops import ANY_SOURCE, CREATIONS, Op, TensorMeta, World
-from commsan.model.ranks import name_ranks
+from commsan.model.ranks import name_process, name_ranks
 from commsan.model.words import counted
 
 _NO_DESCRIPTION = ("", "undefined")
 _BITS = re.compile(r"\d+")
 
 Item = TypeVar("Item", bound=Hashable)
+
+
+class ProcessName(NamedTuple):
+    """What a source knows that tells one process from the others."""
+
+    rank: int | None
+    host: str = ""
+    pid: int | None = None
+    seen_at: str = ""  # the file and line of the input that shows it
 
 
 def distinct(items: Iterable[Item]) -> tuple[Item, ...]:
@@ -45,7 +54,7 @@ def backend_of(world: World, op: Op) -> str:
     return op.backend or ("/".join(distinct(group.backends.values())) if group else "")
 
 
-def place(world: World, op: Op) -> str:
+def location(world: World, op: Op) -> str:
     """Return "group mesh_pp (ranks 0-1, nccl), message 1 from rank 0 to rank 1"."""
     if op.kind == CONNECT:
         return f"group {group_name(world, op.group)}, before its first call"
@@ -74,7 +83,7 @@ def operation(op: Op) -> str:
     return op.kind if op.seq is None or op.kind in CREATIONS else f"{op.kind} #{op.seq}"
 
 
-def share(op: Op) -> tuple[TensorMeta, ...]:
+def own_tensors(op: Op) -> tuple[TensorMeta, ...]:
     """Return the tensors that are this rank's own part of an operation, where they are known."""
     if op.kind == "barrier":
         return ()
@@ -88,7 +97,7 @@ def share(op: Op) -> tuple[TensorMeta, ...]:
 def payload(op: Op) -> str:
     if op.kind in CREATIONS:
         return name_ranks(op.members) if op.members else ""
-    tensors = share(op)
+    tensors = own_tensors(op)
     shown = [f"{each.dtype or ''}[{', '.join(map(str, each.shape))}]" for each in tensors[:3]]
     return ", ".join(shown) + (f" and {len(tensors) - 3} more" if len(tensors) > 3 else "")
 
@@ -100,7 +109,7 @@ def item_bytes(dtype: str | None) -> int | None:
 
 def size(op: Op) -> str:
     """Return "80 bytes", or nothing where a dtype is unknown."""
-    tensors = share(op)
+    tensors = own_tensors(op)
     widths = [item_bytes(each.dtype) for each in tensors]
     if not tensors or None in widths:
         return ""
@@ -122,11 +131,11 @@ def distinct_sites(sites: Iterable[Site | None]) -> tuple[Site, ...]:
 
 def sites_for(ops: Sequence[Op]) -> tuple[Site, ...]:
     """Return the best line of each operation, and then the frameworks' lines below them."""
-    telling = [(op.rank, user_frames(op.frames)) for op in ops]
+    stacks = [(op.rank, user_frames(op.frames)) for op in ops]
     return distinct_sites(
         frame.site(rank)
         for depth in (slice(1), slice(1, None))
-        for rank, frames in telling
+        for rank, frames in stacks
         for frame in frames[depth]
     )
 
@@ -134,3 +143,19 @@ def sites_for(ops: Sequence[Op]) -> tuple[Site, ...]:
 def hosts_of(world: World, ranks: Iterable[int]) -> tuple[str, ...]:
     states = (world.ranks.get(rank) for rank in sorted(ranks))
     return distinct(state.host for state in states if state and state.host)
+
+
+def name_processes(processes: Sequence[ProcessName], singular: str, plural: str) -> str:
+    """Return "ranks 0-2", "process 906 on node2" or "3 processes", and a verb that agrees."""
+    ranks = [each.rank for each in processes if each.rank is not None]
+    if processes and len(ranks) == len(processes):
+        return name_ranks(ranks, singular, plural)
+    if len(processes) != 1:
+        return f"{len(processes):,} processes {plural}" if processes else f"some processes {plural}"
+    (only,) = processes
+    if only.seen_at and not (only.pid and only.host):
+        return f"the process at {only.seen_at} {singular}"
+    return f"{name_process(where=only.host, pid=only.pid)} {singular}"
+
+
+place, share = location, own_tensors

@@ -1,4 +1,4 @@
-"""The picture of a job that goes with its findings: who did what, and who waits for whom."""
+"""The overview of a job that goes with its findings: who did what, and who waits for whom."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -69,16 +69,18 @@ def _role(state: RankState) -> tuple[Role, str]:
 
 def _waits(graph: WaitGraph, root: Finding | None) -> tuple[Wait, ...]:
     """Merge the edges that are equally far from the culprits and in the same kind of call."""
-    distances = {rank: far for rank, (far, _) in graph.behind(root.ranks if root else ()).items()}
+    distances = {r: hop.distance for r, hop in graph.behind(root.ranks if root else ()).items()}
     edges: dict[Hashable, tuple[set[int], set[int], list[str]]] = {}
-    for meeting in sorted(graph.meetings, key=lambda m: distances.get(m.op.rank, len(distances))):
-        if blockers := meeting.absent or meeting.unknown:
-            op = meeting.op
+    for blocked in sorted(
+        graph.blocked_ops, key=lambda b: distances.get(b.op.rank, len(distances))
+    ):
+        if blockers := blocked.absent or blocked.unknown:
+            op = blocked.op
             group = "" if op.group.startswith("@") else describe.group_name(graph.world, op.group)
             group = f"group {group}" if group.isdecimal() else group
             key = distances.get(op.rank) or f"rank {op.rank}", op.kind, group
             waiters, awaited, names = edges.setdefault(key, (set(), set(), []))
-            waiters.update(meeting.waiters)
+            waiters.update(blocked.waiters)
             awaited.update(blockers)
             names[:] = [
                 (op.kind if names or op.is_p2p else describe.operation(op))
@@ -91,9 +93,9 @@ def _waits(graph: WaitGraph, root: Finding | None) -> tuple[Wait, ...]:
 
 
 def _timeline(world: World, root: Finding | None) -> tuple[Call, ...]:
-    clashing: dict[int, int] = {}
+    mismatched_at: dict[int, int] = {}
     if root and root.cause.endswith("-mismatch") and (faults := find_faults(world)):
-        clashing = {op.rank: op.index for op in faults[0][0].ops}
+        mismatched_at = {op.rank: op.index for op in faults[0][0].ops}
     rows = [side.ranks for side in root.sides] if root else []
     rows += [each.ranks for each in root.fallout] if root else []
     wanted = [*(root.ranks[:4] if root else ()), *(r for row in rows for r in row[:2])]
@@ -101,11 +103,11 @@ def _timeline(world: World, root: Finding | None) -> tuple[Call, ...]:
     calls = []
     for rank in sorted(ranks[:TIMELINE_RANKS]):
         state = world.ranks[rank]
-        ops = [op for op in state.ops if not op.group.startswith("@") or rank in clashing]
-        focus = clashing.get(rank, max((op.index for op in state.blocked_in), default=None))
+        ops = [op for op in state.ops if not op.group.startswith("@") or rank in mismatched_at]
+        focus = mismatched_at.get(rank, max((op.index for op in state.blocked_in), default=None))
         end = len(ops) if focus is None else sum(op.index <= focus for op in ops) + 2
         for op in ops[:end][-TIMELINE_CALLS:]:
-            calls.append(_call(world, op, op.index == clashing.get(rank)))
+            calls.append(_call(world, op, op.index == mismatched_at.get(rank)))
     return tuple(calls)
 
 

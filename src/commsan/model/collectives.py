@@ -22,10 +22,17 @@ KINDS = (
     "send",
     "recv",
 )
+_BY_LETTERS = {kind.replace("_", ""): kind for kind in KINDS}
 
 
 @lru_cache(maxsize=1024)
 def kind_of(name: str) -> str | None:
     """Return "all_gather" for "_allgather_base_", "AllGather" or "all_gather_into_tensor"."""
     letters = name.lower().replace("_", "")
-    return next((kind for kind in KINDS if kind.replace("_", "") in letters), None)
+    return next((kind for each, kind in _BY_LETTERS.items() if each in letters), None)
+
+
+@lru_cache(maxsize=1024)
+def plain_kind_of(name: str) -> str | None:
+    """Like `kind_of`, but None for a variant whose sizes mean something else, as in "AllToAllv"."""
+    return _BY_LETTERS.get(name.lower().replace("_", "").removesuffix("base"))

@@ -21,6 +21,8 @@ class StackSample(Struct, frozen=True, kw_only=True):
 
 
 class RasProcess(Struct, frozen=True):
+    """A process as RAS knows it. `host` is an address."""
+
     host: str
     pid: int
     gpu: int | None = None
@@ -56,6 +58,8 @@ class RasReport(Struct, frozen=True, kw_only=True):
 
 
 class StoredSnapshot(Struct, frozen=True, kw_only=True):
+    """A snapshot that was read from a file, with the RAS reports in it parsed."""
+
     file: str
     content: Snapshot
     reports: tuple[RasReport, ...] = ()

@@ -9,6 +9,7 @@ from commsan.model.finding import Evidence
 from commsan.model.frames import Frame
 from commsan.model.lanes import SHARED_TAG
 from commsan.model.report import Group
+from commsan.model.sources import CAPABILITIES, Capabilities, SourceKind
 
 ANY_SOURCE = -1
 OVERWRITTEN = "collective"  # the kind of one that is unfinished, and known only from a counter
@@ -54,7 +55,7 @@ class Op(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     index: int  # grows in the order that the rank issued its operations
     group: str  # a key of `World.groups`
     kind: str
-    seq: int | None  # from 1: among the group's collectives, or a message's place in its channel
+    seq: int | None  # from 1: among the group's collectives, or a message's number in its channel
     inputs: tuple[TensorMeta, ...] | None = None  # a send's tensor
     outputs: tuple[TensorMeta, ...] | None = None  # a receive's tensor
     peer: int | None = None  # the root, the destination, the source or ANY_SOURCE
@@ -121,10 +122,14 @@ class RankState(Struct, frozen=True, kw_only=True):
 class World(Struct, frozen=True, kw_only=True):
     """The ranks of one `init_process_group`. A rank that left no record is not in `ranks`."""
 
-    source: Literal["log", "dump", "recording"]
+    source: SourceKind
     size: int | None
     groups: dict[str, Group]
     ranks: dict[int, RankState]
     attempt: int = 0  # negative counts back from the latest, where a source cannot number them
     unreadable: frozenset[int] = frozenset()  # not in `ranks`, but lived to write a record
     versions: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return CAPABILITIES[self.source]

@@ -1,14 +1,15 @@
-"""Hangs whose root is a rank that never makes the call: it left, is elsewhere or left no record."""
+"""The findings for a rank that never makes the call: it left, is elsewhere or left no record."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct, group_name, operation
 from commsan.analysis.hangs.graph import BlockedOp, WaitGraph
-from commsan.analysis.hangs.wording import MESSAGE_FIX, SHOWN, hang
-from commsan.model.finding import Certainty, Finding, Side, Site
+from commsan.analysis.hangs.roots import Root
+from commsan.analysis.hangs.wording import MESSAGE_FIX, SHOWN_SIDES, hang
+from commsan.model.finding import Finding, Side, Site
 from commsan.model.frames import sites_of
 from commsan.model.lanes import CONNECT
 from commsan.model.ops import RankState
@@ -29,29 +30,27 @@ _EXTRA_FIX = (
 )
 
 
-def extra_call(graph: WaitGraph, meetings: Sequence[BlockedOp], certainty: Certainty) -> Finding:
+def explain_extra_call(graph: WaitGraph, root: Root) -> Finding:
     """Blame the few ranks that make a collective call after most have finished."""
-    first = meetings[0]
-    callers = {rank for meeting in meetings for rank in meeting.waiters}
+    first = root.blocked_ops[0]
     finished = [rank for rank in first.absent if graph.is_gone(rank)]
     who, others = name_ranks(first.waiters, "calls", "call"), name_ranks(finished, "has", "have")
     return hang(
         graph,
-        meetings,
-        callers,
+        root,
+        root.blocked_ops,
         cause="collective.missing-rank",
-        certainty=certainty,
         summary=f"only {who} {operation(first.op)}, after {others} finished",
         fix=[_EXTRA_FIX],
     )
 
 
-def absence(
-    graph: WaitGraph, culprits: Collection[int], meetings: Sequence[BlockedOp], certainty: Certainty
-) -> Finding:
-    world, ranks = graph.world, sorted(culprits)
-    meetings = sorted(meetings, key=lambda m: (m.op.is_p2p, len(m.blockers), m.op.time_ns or 0))
-    first = meetings[0]
+def explain_absence(graph: WaitGraph, root: Root) -> Finding:
+    world, ranks = graph.world, sorted(root.ranks)
+    blocked_ops = sorted(
+        root.blocked_ops, key=lambda b: (b.op.is_p2p, len(b.blockers), b.op.time_ns or 0)
+    )
+    first = blocked_ops[0]
     states = [world.ranks[rank] for rank in ranks if rank in world.ranks]
     silent = [rank for rank in ranks if rank not in world.ranks]
     statuses = {state.status for state in states}
@@ -74,16 +73,15 @@ def absence(
     elif statuses <= {"exited", "died"}:
         left = "died before finishing" if statuses == {"died"} else "left without calling"
         summary = f"{name_ranks(ranks)} {left} {awaited}"
-    elif world.source == "recording":
+    elif world.capabilities.is_live:
         summary = f"{name_ranks(ranks, 'has', 'have')} not reached {awaited}"
     else:
         summary = f"{name_ranks(ranks)} never called {awaited}"
 
-    sides, sites = _whereabouts(states)
+    sides, sites = _locations(states)
     if silent:
         sides.append(Side(ranks=tuple(silent), action=f"left no {world.source}"))
-    blamed = set(ranks)
-    doubtful = distinct(r for m in meetings for r in m.unknown if r not in blamed)
+    doubtful = distinct(r for b in blocked_ops for r in b.unknown if r not in root.ranks)
     notes = [f"rank {state.rank} {state.detail}" for state in states if state.detail][:2]
     if doubtful:
         notes.append(
@@ -91,10 +89,9 @@ def absence(
         )
     finding = hang(
         graph,
-        meetings[:1] if len(ranks) == 1 else meetings,
-        ranks,
+        root,
+        blocked_ops[:1] if len(ranks) == 1 else blocked_ops,
         cause=cause,
-        certainty=certainty,
         summary=summary,
         fix=_fix(ranks, states, first),
         sides=sides,
@@ -105,7 +102,7 @@ def absence(
     return replace(finding, evidence=(*finding.evidence[:2], *filter(None, last)))
 
 
-def _whereabouts(states: Sequence[RankState]) -> tuple[list[Side], list[Site]]:
+def _locations(states: Sequence[RankState]) -> tuple[list[Side], list[Site]]:
     """Say where the absent ranks are, or else what they did last, once for those alike."""
     ranks: dict[Hashable, list[int]] = defaultdict(list)
     shown: dict[Hashable, tuple[str, tuple[Site, ...]]] = {}
@@ -125,7 +122,7 @@ def _whereabouts(states: Sequence[RankState]) -> tuple[list[Side], list[Site]]:
         key = action, tuple((site.file, site.line) for site in sites)
         ranks[key].append(state.rank)
         shown.setdefault(key, (action, sites))
-    rows = list(shown.items())[:SHOWN]
+    rows = list(shown.items())[:SHOWN_SIDES]
     sides = [
         Side(ranks=tuple(ranks[key]), action=action, site=sites[0] if sites else None)
         for key, (action, sites) in rows

@@ -1,115 +1,91 @@
-"""Hangs in which ranks wait for each other."""
+"""Finds the cycles in the wait-for graph, and decides which of their ranks are at fault."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
-from commsan.analysis.describe import distinct, group_name, operation
+from commsan.analysis.describe import distinct
 from commsan.analysis.hangs.graph import BlockedOp, WaitGraph
-from commsan.analysis.hangs.wording import MESSAGE_FIX, hang
-from commsan.model.finding import Certainty, Finding
+from commsan.model.finding import Certainty
 from commsan.model.ops import CREATIONS, Channel, Op
-from commsan.model.ranks import name_ranks
 
-Node = int | BlockedOp
-
-_HISTORY, _RECENT = 256, 4
-_ORDER_FIX = (
-    "Issue operations on different groups in the same order on every rank, or issue them all "
-    "with async_op=True before waiting on any."
-)
-_EXCHANGE_FIX = (
-    "Post the sends and receives together with batch_isend_irecv, or let one side receive first."
-)
+_HISTORY_CALLS = 256  # how many of a rank's calls show its usual order
+_RECENT_CALLS = 4  # a change of order among this many last calls counts as the cause
 
 
-def knots(graph: WaitGraph, ranks: set[int]) -> list[set[int]]:
-    """Return the cycles among `ranks` that do not themselves wait for another cycle."""
+class Cycle(NamedTuple):
+    """One kind of cycle: the operations of its first instance, and the culprits of them all."""
 
-    def successors(node: Node) -> Sequence[Node]:
-        if isinstance(node, BlockedOp):
-            return [rank for rank in node.absent if rank in ranks]
-        return graph.waits_in[node]
-
-    # Tarjan's algorithm, without recursion: a pipeline's chain can be thousands of ranks long.
-    order: dict[Node, int] = {}
-    low: dict[Node, int] = {}
-    open_nodes: list[Node] = []
-    downstream: set[Node] = set()  # finished nodes that are in a cycle, or lead to one
-    found = []
-    for start in sorted(ranks):
-        path: list[tuple[Node, Iterator[Node]]] = []
-        node: Node | None = None if start in order else start
-        while node is not None or path:
-            if node is not None:
-                order[node] = low[node] = len(order)
-                open_nodes.append(node)
-                path.append((node, iter(successors(node))))
-            here, rest = path[-1]
-            node = next((each for each in rest if each not in order), None)
-            if node is not None:
-                continue
-            path.pop()
-            low[here] = min([low[here], *(low[each] for each in successors(here) if each in low)])
-            if low[here] == order[here]:
-                component = [open_nodes.pop()]
-                while component[-1] != here:
-                    component.append(open_nodes.pop())
-                follows = any(n in downstream for each in component for n in successors(each))
-                if len(component) > 1 and not follows:
-                    found.append({each for each in component if isinstance(each, int)})
-                if len(component) > 1 or follows:
-                    downstream.update(component)
-                for each in component:
-                    del low[each]
-    return found
+    cause: str
+    certainty: Certainty
+    blocked_ops: list[BlockedOp]
+    culprits: set[int]
 
 
-def deadlock(graph: WaitGraph, cycles: Sequence[set[int]], certain: set[int]) -> list[Finding]:
-    """Return one finding for each kind of cycle, however many groups repeat it."""
-    kinds: dict[tuple[str, Certainty], tuple[list[BlockedOp], set[int]]] = {}
-    for cycle in cycles:
-        inside = distinct(m for rank in sorted(cycle) for m in graph.waits_in[rank])
-        meetings = [m for m in inside if not cycle.isdisjoint(m.absent)]
-        cause, culprits, clear = _blame(graph, cycle, meetings)
-        if cause != "group.creation-mismatch" and (strays := _strays(graph, cycle, culprits)):
-            cause, culprits = "deadlock.cycle", strays
-        elif cause == "p2p.unmatched" and not _are_at_cross_purposes(meetings):
+def blamed_cycles(graph: WaitGraph, suspects: set[int], certain: set[int]) -> list[Cycle]:
+    """Return each kind of cycle among `suspects` once, however many groups repeat it.
+
+    Nothing can release the ranks in `certain`.
+    """
+    capabilities = graph.world.capabilities
+    kinds: dict[Hashable, Cycle] = {}
+    for cycle in _sink_cycles(graph, suspects) if suspects else ():
+        inside = distinct(b for rank in sorted(cycle) for b in graph.waits_in[rank])
+        blocked_ops = [b for b in inside if not cycle.isdisjoint(b.absent)]
+        cause, culprits, clear = _blame(graph, cycle, blocked_ops)
+        has_history = capabilities.shows_history and cause != "group.creation-mismatch"
+        if has_history and (changed := _changed_order(graph, cycle, culprits)):
+            cause, culprits = "deadlock.cycle", changed
+        elif cause == "p2p.unmatched" and not differ_in_tag_or_group(blocked_ops):
             # Without a history, the other end may as well have skipped the collective.
-            clear = clear and all(_has_strayed(graph.world.ranks[rank].ops) for rank in culprits)
+            clear = clear and all(_has_new_order(graph.world.ranks[r].ops) for r in culprits)
         certainty: Certainty = "proven" if clear and cycle <= certain else "likely"
-        if graph.world.source != "recording" and (free := _maybe_not_waiting(graph, cycle)):
+        if not capabilities.shows_blocking_op and (free := _maybe_not_waiting(graph, cycle)):
             certainty, culprits = "possible", culprits | free
-        _, blamed = kinds.setdefault((cause, certainty), (meetings, set()))
-        blamed |= culprits
-    return [
-        _finding(graph, cause, certainty, meetings, culprits)
-        for (cause, certainty), (meetings, culprits) in kinds.items()
-    ]
+        kind = kinds.setdefault((cause, certainty), Cycle(cause, certainty, blocked_ops, set()))
+        kind.culprits.update(culprits)
+    return list(kinds.values())
 
 
-def _strays(graph: WaitGraph, cycle: set[int], suspects: set[int]) -> set[int]:
-    """Return the ranks that have just left their usual path, if the suspects have kept to theirs.
+def _sink_cycles(graph: WaitGraph, ranks: set[int]) -> list[set[int]]:
+    """Return the ranks of each cycle among `ranks` that does not itself wait for another cycle."""
+    import networkx  # slow to import, and needed only once ranks are deadlocked
+
+    waits: networkx.DiGraph[int | BlockedOp] = networkx.DiGraph()
+    waits.add_edges_from((rank, b) for rank in sorted(ranks) for b in graph.waits_in[rank])
+    waits.add_edges_from((b, r) for b in graph.blocked_ops for r in b.absent if r in ranks)
+    components = list(networkx.strongly_connected_components(waits))
+    between = networkx.condensation(waits, components)
+    cycles = {number for number, nodes in enumerate(components) if len(nodes) > 1}
+    upstream = set()
+    for number in networkx.dfs_postorder_nodes(between):
+        if any(each in cycles or each in upstream for each in between.successors(number)):
+            upstream.add(number)
+    sinks = (components[number] for number in sorted(cycles - upstream))
+    return [{node for node in nodes if isinstance(node, int)} for nodes in sinks]
+
+
+def _changed_order(graph: WaitGraph, cycle: set[int], suspects: set[int]) -> set[int]:
+    """Return the ranks that have just changed their order of calls, if no suspect has.
 
     A skipped send and a skipped collective end in the same waits. Only history tells them apart.
     """
-    if graph.world.source != "recording":
+    changed = {rank: _has_new_order(graph.world.ranks[rank].ops) for rank in cycle}
+    if any(changed[rank] is not False for rank in suspects):
         return set()
-    strayed = {rank: _has_strayed(graph.world.ranks[rank].ops) for rank in cycle}
-    if any(strayed[rank] is not False for rank in suspects):
-        return set()
-    return {rank for rank in cycle if strayed[rank]}
+    return {rank for rank in cycle if changed[rank]}
 
 
-def _has_strayed(ops: Sequence[Op]) -> bool | None:
-    """Return whether a recent call was followed by a new one, or None if all is new."""
-    calls = [(op.kind, op.group, op.peer, op.frames) for op in ops[-_HISTORY:]]
+def _has_new_order(ops: Sequence[Op]) -> bool | None:
+    """Return whether a recent call had another successor than before, or None if it is new."""
+    calls = [(op.kind, op.group, op.peer, op.frames) for op in ops[-_HISTORY_CALLS:]]
     followers: dict[Hashable, set[Hashable]] = defaultdict(set)
     novel = []
     for call, following in pairwise(calls):
         novel.append(following not in followers[call] if followers[call] else None)
         followers[call].add(following)
-    if any(novel[-_RECENT:]):
+    if any(novel[-_RECENT_CALLS:]):
         return True
     return novel[-1] if novel else None
 
@@ -121,90 +97,46 @@ def _maybe_not_waiting(graph: WaitGraph, cycle: set[int]) -> set[int]:
 
 
 def _blame(
-    graph: WaitGraph, cycle: set[int], meetings: list[BlockedOp]
+    graph: WaitGraph, cycle: set[int], blocked_ops: list[BlockedOp]
 ) -> tuple[str, set[int], bool]:
     """Return the cause, the culprits, and whether later arrivals could not change them."""
-    if _are_at_cross_purposes(meetings):
+    if differ_in_tag_or_group(blocked_ops):
         return "p2p.unmatched", cycle, True
-    collectives = [m for m in meetings if not m.op.is_p2p]
-    gathered = {rank for meeting in collectives for rank in meeting.waiters}
+    collectives = [b for b in blocked_ops if not b.op.is_p2p]
+    gathered = {rank for blocked in collectives for rank in blocked.waiters}
     # A rank that waits for others in a collective may be behind its message, rather than past it.
-    past = {rank for m in collectives if gathered.isdisjoint(m.absent) for rank in m.waiters}
-    owed = [m for m in meetings if m.op.is_p2p and not m.queued]
-    if skipped := {rank for m in owed for rank in _debtors(graph, m) if rank in past}:
-        plain = len(collectives) == 1 and not any(m.takes_any for m in owed)
+    past = {rank for b in collectives if gathered.isdisjoint(b.absent) for rank in b.waiters}
+    owed = [b for b in blocked_ops if b.op.is_p2p and not b.queued]
+    if skipped := {rank for b in owed for rank in _late_partners(graph, b) if rank in past}:
+        plain = len(collectives) == 1 and not any(b.takes_any for b in owed)
         return "p2p.unmatched", skipped, plain
-    mixed = 0 < len(collectives) < len(meetings)
-    voters = collectives if len(collectives) > 1 else meetings
-    parties = sorted((cycle.intersection(m.waiters) for m in voters), key=len)
+    mixed = 0 < len(collectives) < len(blocked_ops)
+    voters = collectives if len(collectives) > 1 else blocked_ops
+    parties = sorted((cycle.intersection(b.waiters) for b in voters), key=len)
     fewest = [party for party in parties if len(party) == len(parties[0])]
     lead = len(parties[-1]) - len(parties[0])
-    undecided = {r for m in meetings for r in m.blockers if not graph.is_blocked(r)}
-    creating = any(m.op.kind in CREATIONS for m in meetings)
+    undecided = {r for b in blocked_ops for r in b.blockers if not graph.is_blocked(r)}
+    creating = any(b.op.kind in CREATIONS for b in blocked_ops)
     cause = "group.creation-mismatch" if creating else "deadlock.cycle"
     return cause, set().union(*fewest), not mixed and (not undecided or lead > len(undecided))
 
 
-def _are_at_cross_purposes(meetings: list[BlockedOp]) -> bool:
+def differ_in_tag_or_group(blocked_ops: list[BlockedOp]) -> bool:
     """Return whether one rank sends and the other receives, but by another tag or group."""
-    channels = [m.op.channel for m in meetings if m.op.channel]
+    channels = [b.op.channel for b in blocked_ops if b.op.channel]
     ends = {(channel.sender, channel.receiver) for channel in channels}
-    ways = {(m.op.group, m.op.tag) for m in meetings}
-    return len(meetings) == len(channels) == len(ways) == 2 and len(ends) == 1
+    ways = {(b.op.group, b.op.tag) for b in blocked_ops}
+    return len(blocked_ops) == len(channels) == len(ways) == 2 and len(ends) == 1
 
 
-def _debtors(graph: WaitGraph, meeting: BlockedOp) -> list[int]:
-    """Return who owes a message: for a receive from any rank, those that have sent the fewest."""
-    op = meeting.op
-    if not meeting.takes_any:
-        return meeting.absent
+def _late_partners(graph: WaitGraph, blocked: BlockedOp) -> list[int]:
+    """Return whom a message waits for. Of many possible senders, those that have sent least."""
+    op = blocked.op
+    if not blocked.takes_any:
+        return blocked.absent
     sent = Counter[int]()
-    for rank in meeting.absent:
+    for rank in blocked.absent:
         counts = graph.world.ranks[rank].sent or {}
         sent[rank] = counts.get(Channel(op.group, rank, op.rank, op.tag), 0)
     fewest = min(sent.values())
     return [rank for rank, count in sent.items() if count == fewest]
-
-
-def _finding(
-    graph: WaitGraph,
-    cause: str,
-    certainty: Certainty,
-    meetings: list[BlockedOp],
-    culprits: set[int],
-) -> Finding:
-    meetings = sorted(meetings, key=lambda m: culprits.isdisjoint(m.waiters))
-    mine = meetings[0]
-    here = culprits.intersection(mine.waiters) or set(mine.waiters)
-    theirs = next((m for m in meetings[1:] if not here.isdisjoint(m.absent)), meetings[-1])
-    if _are_at_cross_purposes(meetings):
-        send, recv = sorted((m.op for m in meetings), key=lambda op: op.kind != "send")
-        ways = [f"with tag {op.tag}" for op in (send, recv)]
-        if send.group != recv.group:
-            ways = [f"in group {group_name(graph.world, op.group)}" for op in (send, recv)]
-        summary = f"rank {send.rank} sends {ways[0]}, rank {recv.rank} receives {ways[1]}"
-        fix = "Give the send and its receive the same group and tag."
-    elif cause == "p2p.unmatched":
-        theirs = next((m for m in meetings if m.op.is_p2p and here & {*m.absent}), theirs)
-        owed = "sending to" if theirs.op.kind == "recv" else "receiving from"
-        summary = f"{name_ranks(here)} went on to {operation(mine.op)} without {owed} "
-        summary += f"{name_ranks(theirs.waiters)}"
-        fix = MESSAGE_FIX
-        meetings = [theirs, *(m for m in meetings if m is not theirs)]
-    else:
-        summary = f"{_waits(graph, here, mine)} while {_waits(graph, set(theirs.waiters), theirs)}"
-        if len(meetings) > 2:
-            summary += f", in a cycle of {len(meetings):,} waits"
-        fix = _EXCHANGE_FIX if all(m.op.is_p2p for m in meetings) else _ORDER_FIX
-        if cause == "group.creation-mismatch":
-            fix = "Make the same groups or meshes on every rank, members or not, in the same order."
-    return hang(
-        graph, meetings, culprits, cause=cause, certainty=certainty, summary=summary, fix=[fix]
-    )
-
-
-def _waits(graph: WaitGraph, ranks: set[int], meeting: BlockedOp) -> str:
-    op = meeting.op
-    text = f"{name_ranks(ranks, 'waits', 'wait')} in {operation(op)}"
-    plain = op.is_p2p or op.kind in CREATIONS
-    return text if plain else f"{text} of group {group_name(graph.world, op.group)}"

@@ -12,9 +12,9 @@ from commsan.model.ranks import name_ranks, rank_ranges
 def _layers(graph: WaitGraph, culprits: Collection[int]) -> list[dict[int, BlockedOp]]:
     """Return the ranks that wait for the culprits, and then those that wait behind them."""
     layers: dict[int, dict[int, BlockedOp]] = defaultdict(dict)
-    for rank, (distance, meeting) in graph.behind(culprits).items():
-        if meeting and rank in graph.world.ranks:
-            layers[min(distance, 2)][rank] = meeting
+    for rank, (distance, blocked) in graph.behind(culprits).items():
+        if blocked and rank in graph.world.ranks:
+            layers[min(distance, 2)][rank] = blocked
     return [layers[distance] for distance in sorted(layers)]
 
 
@@ -27,7 +27,7 @@ def chain(graph: WaitGraph, culprits: Collection[int]) -> str:
     if len(layers) < 2:
         return ""
     near, far = layers
-    awaited = {rank for m in distinct(far.values()) for rank in m.blockers + m.waiters}
+    awaited = {rank for b in distinct(far.values()) for rank in b.blockers + b.waiters}
     middle = near.keys() & awaited
     if not middle or len(near) - len(middle) >= len(far):
         middle = set(near)
@@ -40,7 +40,7 @@ def fallout(graph: WaitGraph, culprits: Collection[int]) -> tuple[Fallout, ...]:
     result: list[Fallout] = []
     blockers = name_ranks(culprits)
     for layer in _layers(graph, culprits):
-        ops = [meeting.op for meeting in distinct(layer.values())]
+        ops = [blocked.op for blocked in distinct(layer.values())]
         names = distinct(map(operation, ops))
         if len(names) > 2 or any(op.is_p2p for op in ops):
             names = distinct(op.kind for op in ops)[:4]

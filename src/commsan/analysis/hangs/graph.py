@@ -1,12 +1,9 @@
-"""The wait-for graph: ranks wait in meetings, and meetings wait for ranks.
-
-Going through meetings keeps the graph linear, where n ranks that wait for m would need n * m edges.
-"""
+"""The wait-for graph: ranks wait in operations, and operations wait for ranks."""
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from commsan.analysis.describe import backend_of, members_of
 from commsan.model.backends import traits_of
@@ -45,12 +42,33 @@ class BlockedOp:
         return self.op.kind == "recv" and self.op.peer == ANY_SOURCE
 
 
+class Hop(NamedTuple):
+    """How many waits lie between a rank and a culprit, and the operation that the rank is in."""
+
+    distance: int
+    blocked: BlockedOp | None  # None for a culprit
+
+
+class _Wait(NamedTuple):
+    """The waiters of an operation that need the same ranks: its root, or all the others."""
+
+    blocked: BlockedOp
+    is_root: bool
+
+
 def _slot(op: Op) -> Hashable:
     """Return what a rank's part has in common with its partners' parts."""
     return (op.channel, op.seq, op.tag) if op.is_p2p else (op.group, op.seq)
 
 
 class WaitGraph:
+    """Who waits for whom in one world, whichever source the world was read from.
+
+    `waits_in` leads from a rank to the operations that block it, and `BlockedOp.blockers` from an
+    operation to the ranks that it still needs. `awaited_in` is the reverse of the latter. Going
+    through operations keeps the graph linear, where n ranks that wait for m would need n * m edges.
+    """
+
     def __init__(self, world: World) -> None:
         self.world = world
         self.waits_in: dict[int, list[BlockedOp]] = defaultdict(list)
@@ -62,15 +80,15 @@ class WaitGraph:
                 continue
             for op in state.blocked_in:
                 own = rank if op.is_p2p or op.seq is None else _outline(op.members or ())
-                meeting = by_slot.setdefault((_slot(op), op.is_p2p and op.kind, own), BlockedOp([]))
-                if not meeting.ops or meeting.ops[-1].rank != rank:
-                    meeting.ops.append(op)
-                    self.waits_in[rank].append(meeting)
-        self.meetings = list(by_slot.values())
-        for meeting in self.meetings:
-            self._call_roll(meeting)
-            for rank in meeting.blockers:
-                self.awaited_in[rank].append(meeting)
+                blocked = by_slot.setdefault((_slot(op), op.is_p2p and op.kind, own), BlockedOp([]))
+                if not blocked.ops or blocked.ops[-1].rank != rank:
+                    blocked.ops.append(op)
+                    self.waits_in[rank].append(blocked)
+        self.blocked_ops = list(by_slot.values())
+        for blocked in self.blocked_ops:
+            self._classify_peers(blocked)
+            for rank in blocked.blockers:
+                self.awaited_in[rank].append(blocked)
 
     def is_gone(self, rank: int) -> bool:
         return rank in self.world.ranks and self.world.ranks[rank].status in ("exited", "died")
@@ -100,25 +118,26 @@ class WaitGraph:
     def is_queued(self, op: Op) -> bool:
         return _slot(op) in self.backlog(op.rank)
 
-    def _call_roll(self, meeting: BlockedOp) -> None:
-        op, here = meeting.op, set(meeting.waiters)
+    def _classify_peers(self, blocked: BlockedOp) -> None:
+        """Sort the partners that do not wait in an operation by how far they have come."""
+        op, here = blocked.op, set(blocked.waiters)
         for rank in self.partners(op):
             state = self.world.ranks.get(rank)
             if rank in here:
                 continue
             if state is None:
-                meeting.unknown.append(rank)
+                blocked.unknown.append(rank)
                 continue
             progress = (self._at_message if op.is_p2p else self._at_collective)(state, op)
             if progress in ("absent", "queued"):
-                meeting.absent.append(rank)
+                blocked.absent.append(rank)
             if progress == "queued":
-                meeting.queued.append(rank)
+                blocked.queued.append(rank)
             elif progress == "passed":
-                meeting.passed.append(rank)
-        someone_sent = meeting.takes_any and self._has_message(op, meeting.absent)
-        if someone_sent or (meeting.passed and op.kind in SYNCHRONISING):
-            meeting.absent, meeting.queued, meeting.unknown = [], [], []
+                blocked.passed.append(rank)
+        someone_sent = blocked.takes_any and self._has_message(op, blocked.absent)
+        if someone_sent or (blocked.passed and op.kind in SYNCHRONISING):
+            blocked.absent, blocked.queued, blocked.unknown = [], [], []
 
     def partners(self, op: Op) -> Sequence[int]:
         if op.is_p2p and op.peer != ANY_SOURCE:
@@ -175,57 +194,59 @@ class WaitGraph:
             for op in (*state.blocked_in, *(op for op in state.ops if op.state in _OPEN))
         )
 
-    def doomed(self, *, certain: bool = False) -> set[int]:
+    def deadlocked(self, *, certain: bool = False) -> set[int]:
         """Return the ranks that stay blocked even if every rank that can move does its part.
 
-        With `certain`, doubt frees a rank: an unsettled record, or an operation that may not
-        need the member that is absent.
+        With `certain`, a rank counts as free where there is doubt: its record is not settled, or
+        its operation may finish without the member that is absent.
         """
-        needs: dict[tuple[BlockedOp, bool], int] = {}
-        watchers: dict[int, list[tuple[BlockedOp, bool]]] = defaultdict(list)
-        holds: dict[tuple[BlockedOp, bool], list[int]] = defaultdict(list)
-        for meeting in self.meetings:
-            for op in meeting.ops:
-                holds[meeting, op.peer == op.rank].append(op.rank)
-        for gate in holds:
-            blockers = self._needed(*gate) if certain else gate[0].blockers
-            needs[gate] = min(len(blockers), 1) if gate[0].takes_any else len(blockers)
+        waiters: dict[_Wait, list[int]] = defaultdict(list)
+        for blocked in self.blocked_ops:
+            as_root, as_member = _Wait(blocked, True), _Wait(blocked, False)
+            for op in blocked.ops:
+                waiters[as_root if op.peer == op.rank else as_member].append(op.rank)
+        ranks_needed: dict[_Wait, int] = {}
+        needed_by: dict[int, list[_Wait]] = defaultdict(list)
+        for wait in waiters:
+            blockers = self._needed(wait) if certain else wait.blocked.blockers
+            ranks_needed[wait] = min(len(blockers), 1) if wait.blocked.takes_any else len(blockers)
             for rank in blockers:
-                watchers[rank].append(gate)
-        left = {rank: len(meetings) for rank, meetings in self.waits_in.items() if meetings}
+                needed_by[rank].append(wait)
+        waits_left = {rank: len(waits) for rank, waits in self.waits_in.items() if waits}
         if certain:
-            left = {rank: count for rank, count in left.items() if self.is_settled(rank)}
-        free = deque(rank for rank in watchers if rank not in left and not self.is_gone(rank))
-        opened = deque(gate for gate, count in needs.items() if not count)
-        while free or opened:
-            for gate in watchers[free.popleft()] if free else ():
-                needs[gate] -= 1
-                if not needs[gate]:
-                    opened.append(gate)
-            for rank in holds[opened.popleft()] if opened else ():
-                if rank in left:
-                    left[rank] -= 1
-                    if not left[rank]:
-                        del left[rank]
+            waits_left = {rank: n for rank, n in waits_left.items() if self.is_settled(rank)}
+        # A free rank does its part in each wait that needs it, and a wait that ends frees ranks.
+        free = deque(r for r in needed_by if r not in waits_left and not self.is_gone(r))
+        ended = deque(wait for wait, count in ranks_needed.items() if not count)
+        while free or ended:
+            for wait in needed_by[free.popleft()] if free else ():
+                ranks_needed[wait] -= 1
+                if not ranks_needed[wait]:
+                    ended.append(wait)
+            for rank in waiters[ended.popleft()] if ended else ():
+                if rank in waits_left:
+                    waits_left[rank] -= 1
+                    if not waits_left[rank]:
+                        del waits_left[rank]
                         free.append(rank)
-        return set(left)
+        return set(waits_left)
 
-    def _needed(self, meeting: BlockedOp, is_root: bool) -> list[int]:
+    def _needed(self, wait: _Wait) -> list[int]:
         """Return the blockers without which a waiter cannot finish, whatever the algorithm."""
-        op = meeting.op
-        blockers = [rank for rank in meeting.blockers if not self._may_overtake(rank, meeting)]
-        if meeting.takes_any and len(blockers) < len(meeting.blockers):
+        blocked, op = wait.blocked, wait.blocked.op
+        blockers = [rank for rank in blocked.blockers if not self._may_overtake(rank, blocked)]
+        if blocked.takes_any and len(blockers) < len(blocked.blockers):
             return []
         if op.kind not in ROOTED or len(blockers) + 1 == len(members_of(self.world, op.group)) == 2:
             return blockers
-        if is_root:
+        if wait.is_root:
             return [] if op.kind == "broadcast" else blockers
         return [op.peer] if op.peer is not None and op.peer in blockers else []
 
-    def _may_overtake(self, rank: int, meeting: BlockedOp) -> bool:
+    def _may_overtake(self, rank: int, blocked: BlockedOp) -> bool:
         """Tell whether a host could still make a call that its blocked device need not hold up."""
-        state, op = self.world.ranks.get(rank), meeting.op
-        if state is None or not state.host_is_free or rank in meeting.queued:
+        state, op = self.world.ranks.get(rank), blocked.op
+        if state is None or not state.host_is_free or rank in blocked.queued:
             return False
         # One communicator runs its operations in order, whichever streams they are on.
         peer = op.rank if op.is_p2p else None
@@ -234,33 +255,34 @@ class WaitGraph:
             for each in state.blocked_in
         )
 
-    def behind(self, culprits: Iterable[int]) -> dict[int, tuple[int, BlockedOp | None]]:
-        """Return the ranks that culprits hold up: how many waits away, and in which meeting.
+    def behind(self, culprits: Iterable[int]) -> dict[int, Hop]:
+        """Return the ranks that culprits hold up, with the culprits themselves.
 
-        A rank with no record is taken to wait in a held meeting that it belongs to.
+        A rank with no record is taken to wait in any held-up operation that needs it.
         """
-        found: dict[int, tuple[int, BlockedOp | None]] = dict.fromkeys(sorted(culprits), (0, None))
+        found = dict.fromkeys(sorted(culprits), Hop(0, None))
         queue, visited = deque(found), set()
         while queue:
             rank = queue.popleft()
-            distance = found[rank][0] + 1
-            shared = [m for m in self.waits_in.get(rank, ()) if distance == 1 or not m.absent]
-            shared += [other for m in shared for other in self.opposite(m)]
-            for meeting in (*self.awaited_in.get(rank, ()), *shared):
-                if meeting not in visited:
-                    visited.add(meeting)
-                    for waiter in (*meeting.waiters, *meeting.unknown):
+            distance = found[rank].distance + 1
+            shared = [b for b in self.waits_in.get(rank, ()) if distance == 1 or not b.absent]
+            shared += [other for b in shared for other in self.opposite(b)]
+            for blocked in (*self.awaited_in.get(rank, ()), *shared):
+                if blocked not in visited:
+                    visited.add(blocked)
+                    hop = Hop(distance, blocked)
+                    for waiter in (*blocked.waiters, *blocked.unknown):
                         if waiter not in found:
-                            found[waiter] = (distance, meeting)
+                            found[waiter] = hop
                             queue.append(waiter)
         return found
 
-    def opposite(self, meeting: BlockedOp) -> list[BlockedOp]:
+    def opposite(self, blocked: BlockedOp) -> list[BlockedOp]:
         """Return the other end of a message, where it waits for the message too."""
-        op = meeting.op
+        op = blocked.op
         if op.channel is None or op.peer is None:
             return []
-        return [m for m in self.waits_in.get(op.peer, ()) if _slot(m.op) == _slot(op)]
+        return [b for b in self.waits_in.get(op.peer, ()) if _slot(b.op) == _slot(op)]
 
 
 def _outline(members: Sequence[int]) -> Hashable:

@@ -1,16 +1,15 @@
-"""Hangs in which every rank made the call: a device that does not finish, or the fabric."""
-
-from collections.abc import Sequence
+"""The findings for a call that every rank made: a device does not finish it, or the fabric."""
 
 from msgspec.structs import replace
 
 from commsan.analysis.describe import backend_of, distinct, operation
 from commsan.analysis.hangs.fallout import fallout
-from commsan.analysis.hangs.graph import BlockedOp, WaitGraph
+from commsan.analysis.hangs.graph import WaitGraph
+from commsan.analysis.hangs.roots import Root
 from commsan.analysis.hangs.wording import HALF_BATCHED, hang
 from commsan.model.backends import traits_of
 from commsan.model.finding import Finding, Side
-from commsan.model.ops import OVERWRITTEN, SYNCHRONISING
+from commsan.model.ops import OVERWRITTEN
 from commsan.model.ranks import name_ranks
 
 _UNRECORDED = {
@@ -22,38 +21,19 @@ _UNRECORDED = {
 }
 
 
-def laggards(graph: WaitGraph, meeting: BlockedOp) -> list[int]:
-    """Return the ranks whose devices are behind the others in an operation that all issued."""
-    if meeting.absent:
-        return []
-    if meeting.passed:
-        behind = meeting.waiters if len(meeting.ops) <= len(meeting.passed) else []
-        if meeting.op.kind in SYNCHRONISING:
-            return behind
-    else:
-        ops = [*meeting.ops, *(op for other in graph.opposite(meeting) for op in other.ops)]
-        begun = any(op.state == "started" for op in ops)
-        behind = [op.rank for op in meeting.ops if begun and op.state == "issued"]
-    # A device that waits for someone in an earlier operation is late for a reason.
-    return [rank for rank in behind if not any(m.absent or m.unknown for m in graph.waits_in[rank])]
-
-
-def stalled_device(graph: WaitGraph, stalls: dict[BlockedOp, list[int]]) -> Finding:
-    culprits = sorted({rank for ranks in stalls.values() for rank in ranks})
-    first = next(iter(stalls))
+def explain_stalled_device(graph: WaitGraph, root: Root) -> Finding:
+    culprits, first = root.ranks, root.blocked_ops[0]
     device = "the device of" if len(culprits) == 1 else "the devices of"
-    peers = [rank for meeting in stalls for rank in meeting.passed]
+    peers = [rank for blocked in root.blocked_ops for rank in blocked.passed]
     if first.passed:
         outcome = f"never finished {operation(first.op)}, which {name_ranks(peers)} completed"
     else:
         outcome = f"never began {operation(first.op)}, which the other ranks' devices wait in"
-    held = len(graph.behind(culprits)) > len(culprits)
     finding = hang(
         graph,
-        list(stalls),
-        culprits,
+        root,
+        root.blocked_ops,
         cause="device.stalled",
-        certainty="likely" if held else "possible",
         summary=f"{device} {name_ranks(culprits)} {outcome}",
         fix=[
             f"Check the GPU of {name_ranks(culprits)}: Xid lines in dmesg, nvidia-smi -q, and "
@@ -66,12 +46,12 @@ def stalled_device(graph: WaitGraph, stalls: dict[BlockedOp, list[int]]) -> Find
     return replace(finding, sides=(*finding.sides, *done))
 
 
-def unexplained(graph: WaitGraph, meetings: Sequence[BlockedOp]) -> Finding:
+def explain_unexplained(graph: WaitGraph, root: Root) -> Finding:
     """Report operations that hang although no rank is known to be absent, blaming none."""
-    meetings = sorted(meetings, key=lambda m: max(op.time_ns or 0 for op in m.ops))
-    first, source = meetings[0], graph.world.source
+    blocked_ops = sorted(root.blocked_ops, key=lambda b: max(op.time_ns or 0 for op in b.ops))
+    first, source = blocked_ops[0], graph.world.source
     name = operation(first.op)
-    if unknown := distinct(rank for meeting in meetings for rank in meeting.unknown):
+    if unknown := distinct(rank for blocked in blocked_ops for rank in blocked.unknown):
         summary = f"{name_ranks(first.waiters, 'waits', 'wait')} in {name}, and too many ranks "
         summary += f"left no {source} to say for whom"
         fix = [f"Collect the {source} of {name_ranks(unknown)} too: each host keeps its own."]
@@ -102,9 +82,6 @@ def unexplained(graph: WaitGraph, meetings: Sequence[BlockedOp]) -> Finding:
             fix.insert(0, HALF_BATCHED)
         if argument := _UNRECORDED.get(first.op.kind):
             fix.append(f"A {source} does not show the {argument}: compare it with commsan run.")
-    finding = hang(
-        graph, meetings, (), cause="timeout.unexplained", certainty="possible", summary=summary,
-        fix=fix,
-    )  # fmt: skip
-    inside = {rank for meeting in meetings for rank in meeting.waiters}
+    finding = hang(graph, root, blocked_ops, cause="timeout.unexplained", summary=summary, fix=fix)
+    inside = {rank for blocked in blocked_ops for rank in blocked.waiters}
     return replace(finding, fallout=fallout(graph, inside))

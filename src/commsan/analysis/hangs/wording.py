@@ -1,16 +1,17 @@
 """What every hang's finding shows: the waiters' side, their lines and their records."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from commsan.analysis import describe
 from commsan.analysis.hangs.fallout import chain, fallout
 from commsan.analysis.hangs.graph import BlockedOp, WaitGraph
-from commsan.model.finding import Certainty, Finding, Side, Site
+from commsan.analysis.hangs.roots import Root
+from commsan.model.finding import Finding, Side, Site
 from commsan.model.lanes import BATCH_TAG
 from commsan.model.ops import Op
 
-SHOWN = 4
+SHOWN_SIDES = 4
 MESSAGE_FIX = "Give every send one receive, under the same condition on both ranks."
 HALF_BATCHED = (
     "Only one end uses batch_isend_irecv. Batch both or neither: without device_id in "
@@ -18,18 +19,17 @@ HALF_BATCHED = (
 )
 
 
-def alike(ops: Iterable[Op]) -> list[list[Op]]:
-    """Gather ranks that wait in the same call from the same line, as far as can be shown."""
+def _alike(ops: Iterable[Op]) -> list[list[Op]]:
+    """Gather the ranks that wait in the same call from the same line, as far as can be shown."""
     parties: dict[Hashable, list[Op]] = defaultdict(list)
     for op in ops:
         site = describe.site_of(op)
-        parties[op.kind, op.is_p2p or (op.group, op.seq), site and (site.file, site.line)].append(
-            op
-        )
-    return list(parties.values())[:SHOWN]
+        line = site and (site.file, site.line)
+        parties[op.kind, op.is_p2p or (op.group, op.seq), line].append(op)
+    return list(parties.values())[:SHOWN_SIDES]
 
 
-def waiting_side(graph: WaitGraph, party: Sequence[Op]) -> Side:
+def _waiting_side(graph: WaitGraph, party: Sequence[Op]) -> Side:
     op = party[0]
     action = op.kind if op.is_p2p and len(party) > 1 else describe.operation(op)
     if not op.is_p2p and not op.group.startswith("@"):
@@ -55,31 +55,31 @@ def _is_half_batched(graph: WaitGraph, op: Op) -> bool:
 
 def hang(
     graph: WaitGraph,
-    meetings: Sequence[BlockedOp],
-    culprits: Collection[int],
+    root: Root,
+    blocked_ops: Sequence[BlockedOp],
     *,
     cause: str,
-    certainty: Certainty,
     summary: str,
     fix: Sequence[str],
     sides: Sequence[Side] = (),
     sites: Sequence[Site] = (),
     notes: Sequence[str] = (),
 ) -> Finding:
-    """Build a finding about `meetings`. `sides` and `sites` are the culprits', and come first."""
-    world = graph.world
-    if odd := next((m.op for m in meetings if _is_half_batched(graph, m.op)), None):
-        culprits = (odd.rank, odd.peer or 0)
-        batching, plain = culprits if odd.tag else culprits[::-1]
+    """Build a root's finding, which shows `blocked_ops` after the culprits' `sides` and `sites`."""
+    world, culprits = graph.world, root.ranks
+    if odd := next((b.op for b in blocked_ops if _is_half_batched(graph, b.op)), None):
+        ends = (odd.rank, odd.peer or 0)
+        batching, plain = ends if odd.tag else ends[::-1]
+        culprits = set(ends)
         summary = f"rank {batching} puts a message in a batch, and rank {plain} does not"
         cause, fix = "p2p.unmatched", [HALF_BATCHED]
-    parties = alike(op for meeting in meetings for op in meeting.ops)
+    parties = _alike(op for blocked in blocked_ops for op in blocked.ops)
     examples = [party[0] for party in parties]
     waited = describe.sites_for(examples)
     return Finding(
         cause=cause,
         severity="error",
-        certainty=certainty,
+        certainty=root.certainty,
         summary=summary,
         ranks=tuple(sorted(culprits)),
         hosts=describe.hosts_of(world, culprits),
@@ -89,7 +89,9 @@ def hang(
         fallout=fallout(graph, culprits),
         attempt=world.attempt,
         context=tuple(
-            filter(None, [describe.place(world, meetings[0].op), chain(graph, culprits), *notes])
+            filter(
+                None, [describe.location(world, blocked_ops[0].op), chain(graph, culprits), *notes]
+            )
         ),
-        sides=(*sides, *(waiting_side(graph, party) for party in parties)),
+        sides=(*sides, *(_waiting_side(graph, party) for party in parties)),
     )

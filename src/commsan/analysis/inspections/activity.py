@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
+from typing import NamedTuple
 
 from commsan.analysis.inspections.stacks import Process, call_of, working_thread
 from commsan.model.finding import Evidence
@@ -17,17 +18,20 @@ _CLOCK_SKEW_S = 5.0
 _ONE_ROUND_S = 600.0  # nodes may be visited in turn
 _BUSY_CORES = 0.2
 _BUSY_BYTES_PER_S = 100_000
-_BUSY_PLACES = 4  # a loop that only polls has fewer lines than this
+_MOVING_LINES = 4  # a loop that only polls has fewer lines than this
+_STOPPED_SAMPLES = 5  # a process is stopped if this many last samples all show it so
 _POLLS = re.compile(r"init_process_group|new_group|rendezvous|store")
 _STOPPED = ("stopped", "tracing-stop")
 
 
-@dataclass(frozen=True)
-class Watched:
+@dataclass(frozen=True, eq=False)
+class RankActivity:
+    """What one rank did while snapshots sampled it."""
+
     process: Process
     record: RankProcess  # the latest
     watched_s: float
-    still_s: float  # for how long, up to the last glance, it has got no further
+    still_s: float  # for how long, up to the last sample, it has got no further
     is_stopped: bool
     is_busy: bool  # it computes, reads or writes
     is_moving: bool  # its code goes from line to line
@@ -46,9 +50,11 @@ class Watched:
 
 
 @dataclass(frozen=True)
-class WatchedJob:
+class JobActivity:
+    """The latest attempt of one job, from the snapshots of all its nodes."""
+
     snapshots: tuple[StoredSnapshot, ...]  # in order of time
-    ranks: tuple[Watched, ...]
+    ranks: tuple[RankActivity, ...]
     gone: dict[int, str]  # with their hosts
     unseen: tuple[int, ...]  # in no snapshot
 
@@ -57,7 +63,12 @@ class WatchedJob:
         return not self.unseen and all(each.process.stack for each in self.ranks)
 
 
-def current_jobs(snapshots: Sequence[StoredSnapshot]) -> list[WatchedJob]:
+class _Visit(NamedTuple):
+    stored: StoredSnapshot
+    record: RankProcess
+
+
+def current_jobs(snapshots: Sequence[StoredSnapshot]) -> list[JobActivity]:
     """Return the newest snapshot's job, and those that ran beside it. The rest are history."""
     ordered = sorted(snapshots, key=lambda each: each.content.time_s)
     newest = ordered[-1].content
@@ -76,36 +87,38 @@ def _latest_start(snapshots: Sequence[StoredSnapshot]) -> float:
     return max(starts, default=0) - _CLOCK_SKEW_S
 
 
-def _job(snapshots: Sequence[StoredSnapshot]) -> WatchedJob:
+def _job(snapshots: Sequence[StoredSnapshot]) -> JobActivity:
     """A snapshot from before the latest ranks started is of an earlier attempt."""
     since = min(_latest_start(snapshots), snapshots[-1].content.time_s)
     snapshots = [each for each in snapshots if each.content.time_s >= since]
-    histories: dict[Hashable, list[tuple[StoredSnapshot, RankProcess]]] = defaultdict(list)
+    histories: dict[Hashable, list[_Visit]] = defaultdict(list)
     gone: dict[int, str] = {}
     for stored in snapshots:
         taken = stored.content
         for record in taken.processes:
             key = (taken.pod, taken.host, record.pid) if record.rank is None else record.rank
-            histories[key] = [pair for pair in histories[key] if pair[1].pid == record.pid]
-            histories[key].append((stored, record))
+            histories[key] = [each for each in histories[key] if each.record.pid == record.pid]
+            histories[key].append(_Visit(stored, record))
             gone.pop(-1 if record.rank is None else record.rank, None)
         for rank in taken.gone:
             histories.pop(rank, None)
             gone[rank] = taken.host
     size = snapshots[-1].content.world_size or 0
-    return WatchedJob(
+    return JobActivity(
         snapshots=tuple(snapshots),
-        ranks=tuple(map(_watched, histories.values())),
+        ranks=tuple(map(_activity, histories.values())),
         gone=gone,
         unseen=tuple(rank for rank in range(size) if rank not in histories and rank not in gone),
     )
 
 
-def _watched(history: Sequence[tuple[StoredSnapshot, RankProcess]]) -> Watched:
+def _activity(history: Sequence[_Visit]) -> RankActivity:
     stored, record = history[-1]
-    glances = [glance for _, each in history for glance in each.glances]
+    samples = [sample for _, each in history for sample in each.glances]
     latest = record.glances
-    is_stopped = len(latest) > 1 and all(glance.state in _STOPPED for glance in latest[-5:])
+    is_stopped = len(latest) > 1 and all(
+        sample.state in _STOPPED for sample in latest[-_STOPPED_SAMPLES:]
+    )
     is_stopped = is_stopped and not record.has_ended and _span(latest) >= STUCK_S
     is_busy = _is_busy(latest)
     thread = job_thread(record.stacks[-1]) if record.stacks else None
@@ -115,10 +128,10 @@ def _watched(history: Sequence[tuple[StoredSnapshot, RankProcess]]) -> Watched:
         call = "backward" if thread.frames[0].function == "_engine_run_backward" else ""
     # On Gloo a waiting thread sleeps, so each time that it wakes, a call has finished.
     sleeps = not record.uses_nccl and not _POLLS.search(call)
-    still_s = 0.0 if record.has_ended else _still_s(glances, sleeps)
-    moved = False if still_s >= STUCK_S else True if _span(glances) >= STUCK_S else None
-    places = [glance.place for glance in latest if glance.place]
-    is_moving = len(set(places)) >= min(_BUSY_PLACES, max(len(places), 2))
+    still_s = 0.0 if record.has_ended else _still_s(samples, sleeps)
+    moved = False if still_s >= STUCK_S else True if _span(samples) >= STUCK_S else None
+    hashes = [sample.place for sample in latest if sample.place]
+    is_moving = len(set(hashes)) >= min(_MOVING_LINES, max(len(hashes), 2))
     state = latest[-1].state if latest else "gone"
     waits_in = f" in {record.kernel_wait}" if record.kernel_wait else ""
     origin = Evidence(
@@ -128,38 +141,38 @@ def _watched(history: Sequence[tuple[StoredSnapshot, RankProcess]]) -> Watched:
     )
     frames = (*record.loader, *thread.frames) if thread else ()
     process = Process(record.rank, stored.content.host, frames, call, moved, origin, record.pid)
-    # A watch that was cut short saw every rank get on.
+    # A watch that was cut short saw every rank make progress.
     is_moving = is_moving or (_span(latest) < STUCK_S and still_s < _span(latest))
-    return Watched(process, record, _span(latest), still_s, is_stopped, is_busy, is_moving)
+    return RankActivity(process, record, _span(latest), still_s, is_stopped, is_busy, is_moving)
 
 
-def _span(glances: Sequence[ProcessSample]) -> float:
-    return glances[-1].time_s - glances[0].time_s if glances else 0.0
+def _span(samples: Sequence[ProcessSample]) -> float:
+    return samples[-1].time_s - samples[0].time_s if samples else 0.0
 
 
-def _still_s(glances: Sequence[ProcessSample], sleeps: bool) -> float:
-    if not glances or not glances[-1].place:
+def _still_s(samples: Sequence[ProcessSample], sleeps: bool) -> float:
+    if not samples or not samples[-1].place:
         return 0.0
-    last = glances[-1]
+    last = samples[-1]
 
-    def is_same(glance: ProcessSample) -> bool:
-        return glance.place == last.place and not (sleeps and glance.wakeups != last.wakeups)
+    def is_same(sample: ProcessSample) -> bool:
+        return sample.place == last.place and not (sleeps and sample.wakeups != last.wakeups)
 
-    return last.time_s - list(takewhile(is_same, reversed(glances)))[-1].time_s
-
-
-def is_running(glances: Sequence[ProcessSample]) -> bool:
-    return 2 * sum(glance.state == "running" for glance in glances) > len(glances)
+    return last.time_s - list(takewhile(is_same, reversed(samples)))[-1].time_s
 
 
-def _is_busy(glances: Sequence[ProcessSample]) -> bool:
+def is_running(samples: Sequence[ProcessSample]) -> bool:
+    return 2 * sum(sample.state == "running" for sample in samples) > len(samples)
+
+
+def _is_busy(samples: Sequence[ProcessSample]) -> bool:
     """On a crowded machine a busy process gets little time, but is always ready to run."""
-    seconds = max(_span(glances), 1.0)
-    steps = list(pairwise(glances))
+    seconds = max(_span(samples), 1.0)
+    steps = list(pairwise(samples))
     cpu_s = sum(max(after.cpu_s - before.cpu_s, 0) for before, after in steps)
     moved_bytes = sum(max(after.io_bytes - before.io_bytes, 0) for before, after in steps)
     return (
         cpu_s > _BUSY_CORES * seconds
         or moved_bytes > _BUSY_BYTES_PER_S * seconds
-        or is_running(glances)
+        or is_running(samples)
     )

@@ -5,53 +5,75 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct
-from commsan.analysis.inspections.activity import STUCK_S, Watched, WatchedJob, is_running
-from commsan.analysis.inspections.stacks import absence, name_of, review_stacks, where
+from commsan.analysis.hangs.observed import ObservedWait, observed_roots
+from commsan.analysis.inspections.activity import STUCK_S, JobActivity, RankActivity, is_running
+from commsan.analysis.inspections.stacks import (
+    absence_finding,
+    name_of,
+    ranks_of,
+    review_stacks,
+    where,
+)
 from commsan.model.finding import Fallout, Finding
 from commsan.model.ranks import name_ranks
 
-_HOPELESS_S = 600.0  # NCCL's default timeout
+_TIMEOUT_S = 600.0  # NCCL's default timeout
+_GPU_WAIT_IO_BYTES = 1 << 20  # a host that reads or writes more is not waiting for its GPU
 _AGAIN = (
     "Take another snapshot into the same folder in ten minutes: if the others still wait at the "
     "same step, this becomes an error."
 )
 
 
-def goes_on(job: WatchedJob) -> bool:
+def is_progressing(job: JobActivity) -> bool:
     """Return whether ranks that are out of step may only be on their way."""
-    if _is_hopeless(job) or any(each.is_stopped for each in job.ranks):
+    if _is_past_timeout(job) or any(each.is_stopped for each in job.ranks):
         return False
-    return any(map(_gets_on, job.ranks))
+    return any(map(_makes_progress, job.ranks))
 
 
-def may_be_late(job: WatchedJob) -> set[int | None]:
+def may_be_late(job: JobActivity) -> set[int | None]:
     """Return the ranks that may yet arrive: those not seen, and those in one long computation."""
     busy = (each for each in job.ranks if each.is_busy and not each.process.call)
-    return set() if _is_hopeless(job) else {*job.unseen, *(each.process.rank for each in busy)}
+    return set() if _is_past_timeout(job) else {*job.unseen, *(each.process.rank for each in busy)}
 
 
-def tempered(finding: Finding, job: WatchedJob) -> Finding:
+def allow_for_late_ranks(finding: Finding, job: JobActivity) -> Finding:
+    """Lower a missing rank to a warning while that rank may yet arrive."""
     if finding.cause != "collective.missing-rank" or may_be_late(job).isdisjoint(finding.ranks):
         return finding
     return replace(finding, severity="warning", certainty="possible", fix=(*finding.fix, _AGAIN))
 
 
-def review_standstill(job: WatchedJob) -> Finding | None:
+def review_waits(job: JobActivity) -> Finding | None:
+    """Ask the graph whom the job waits for, and tell by their activity whether it is hung."""
     waiting = [each for each in job.ranks if each.waits]
+    # A stopped process is a fault whether or not anyone is seen to wait for it.
     if stopped := [each for each in job.ranks if each.is_stopped]:
         return _stopped(stopped, waiting)
     if not waiting:
-        return None if goes_on(job) else _by_numbers(job)
-    if working := [each for each in job.ranks if _gets_on(each)]:
+        return None if is_progressing(job) else _by_stacks(job)
+    roots = observed_roots("stack", [_wait_of(job, waiting)])
+    absent = [each for each in roots.get("absent", ()) if isinstance(each, RankActivity)]
+    if working := [each for each in absent if _makes_progress(each)]:
         return _slow(job, working, waiting)
-    if job.gone and any("destroy" not in each.process.call for each in waiting):
-        return _gone(job, waiting)
-    if idle := [each for each in job.ranks if each.is_idle]:
-        return _stuck(job, idle, waiting)
-    return _by_numbers(job)
+    if exited := [each for each in roots.get("exited", ()) if isinstance(each, int)]:
+        return _exited(job, exited, waiting)
+    return _stuck(job, absent, waiting) if absent else _by_stacks(job)
 
 
-def _gets_on(rank: Watched) -> bool:
+def _wait_of(job: JobActivity, waiting: Sequence[RankActivity]) -> ObservedWait[RankActivity | int]:
+    """Count the waits as one of the whole job. A rank with no process is given by its number."""
+    elsewhere = [each for each in job.ranks if each.is_idle or _makes_progress(each)]
+    # A rank may leave while the others still destroy their groups.
+    is_teardown = all("destroy" in each.process.call for each in waiting)
+    exited = () if is_teardown else job.gone
+    return ObservedWait(
+        waiting, issued=dict.fromkeys(elsewhere, 0), exited=exited, unseen=job.unseen
+    )
+
+
+def _makes_progress(rank: RankActivity) -> bool:
     if rank.record.has_ended:
         return True
     if not rank.process.stack or rank.waits or rank.is_idle:
@@ -60,25 +82,28 @@ def _gets_on(rank: Watched) -> bool:
     return not (rank.record.uses_nccl and rank.still_s >= STUCK_S and _may_wait_for_gpu(rank))
 
 
-def _may_wait_for_gpu(rank: Watched) -> bool:
+def _may_wait_for_gpu(rank: RankActivity) -> bool:
     first, last = rank.record.glances[0], rank.record.glances[-1]
-    return is_running(rank.record.glances) and last.io_bytes - first.io_bytes < 1 << 20
+    return is_running(rank.record.glances) and last.io_bytes - first.io_bytes < _GPU_WAIT_IO_BYTES
 
 
-def _is_hopeless(job: WatchedJob) -> bool:
-    """A rank may sit out a whole run, in a last barrier, while the others communicate."""
+def _is_past_timeout(job: JobActivity) -> bool:
+    """Return whether the wait has outlasted the default timeout, with no communication going on."""
+    # A rank may spend a whole run in a last barrier, while the others communicate.
     if any(each.process.call and not each.waits for each in job.ranks):
         return False
-    return any(each.waits and each.still_s >= _HOPELESS_S for each in job.ranks)
+    return any(each.waits and each.still_s >= _TIMEOUT_S for each in job.ranks)
 
 
-def _absent(odd: Sequence[Watched], waiting: Sequence[Watched]) -> Finding:
-    finding = absence([e.process for e in odd], [e.process for e in waiting], still=True)
+def _absent(absent: Sequence[RankActivity], waiting: Sequence[RankActivity]) -> Finding:
+    finding = absence_finding([e.process for e in absent], [e.process for e in waiting], still=True)
     seconds = min(each.still_s for each in waiting)
     return replace(finding, context=(f"the waiting ranks have not moved for {seconds:.0f} s",))
 
 
-def _stuck(job: WatchedJob, idle: Sequence[Watched], waiting: Sequence[Watched]) -> Finding:
+def _stuck(
+    job: JobActivity, idle: Sequence[RankActivity], waiting: Sequence[RankActivity]
+) -> Finding:
     finding = _absent(idle, waiting)
     who = name_of([each.process for each in idle], "does", "do")
     in_kernel = all(each.record.glances[-1].state == "disk-sleep" for each in idle)
@@ -98,13 +123,13 @@ def _stuck(job: WatchedJob, idle: Sequence[Watched], waiting: Sequence[Watched])
 
 
 def _slow(
-    job: WatchedJob, working: Sequence[Watched], waiting: Sequence[Watched]
+    job: JobActivity, working: Sequence[RankActivity], waiting: Sequence[RankActivity]
 ) -> Finding | None:
     working = [each for each in working if not each.record.has_ended]
     if not working:
         return None
     finding = _absent(working, waiting)
-    if _is_hopeless(job):
+    if _is_past_timeout(job):
         return finding
     who = name_of([each.process for each in working], "is", "are")
     others = name_of([each.process for each in waiting], "waits", "wait")
@@ -120,9 +145,11 @@ def _slow(
     )
 
 
-def _stopped(stopped: Sequence[Watched], waiting: Sequence[Watched]) -> Finding:
+def _stopped(stopped: Sequence[RankActivity], waiting: Sequence[RankActivity]) -> Finding:
     processes = [each.process for each in stopped]
-    finding = absence(processes, [each.process for each in waiting] or processes, still=True)
+    finding = absence_finding(
+        processes, [each.process for each in waiting] or processes, still=True
+    )
     return replace(
         finding,
         certainty="likely" if waiting else "possible",
@@ -136,8 +163,8 @@ def _stopped(stopped: Sequence[Watched], waiting: Sequence[Watched]) -> Finding:
     )
 
 
-def _gone(job: WatchedJob, waiting: Sequence[Watched]) -> Finding:
-    ranks, first = tuple(sorted(job.gone)), waiting[0].process
+def _exited(job: JobActivity, exited: Sequence[int], waiting: Sequence[RankActivity]) -> Finding:
+    ranks, first = tuple(sorted(exited)), waiting[0].process
     waiters = [each.process for each in waiting]
     return Finding(
         cause="collective.missing-rank",
@@ -153,14 +180,14 @@ def _gone(job: WatchedJob, waiting: Sequence[Watched]) -> Finding:
         fallout=(
             Fallout(
                 summary=f"waiting {where(first)}",
-                ranks=tuple(sorted(each.rank for each in waiters if each.rank is not None)),
+                ranks=ranks_of(waiters),
             ),
         ),
     )
 
 
-def _by_numbers(job: WatchedJob) -> Finding | None:
-    """No rank is plainly elsewhere, so all that can stand out is a minority."""
+def _by_stacks(job: JobActivity) -> Finding | None:
+    """Judge by the stacks alone, where no rank's activity shows that it is elsewhere."""
     seen = [each for each in job.ranks if each.process.stack]
     if not seen or not all(each.still_s >= STUCK_S for each in seen):
         return None
@@ -178,7 +205,7 @@ def _by_numbers(job: WatchedJob) -> Finding | None:
     may_wait = any(each.waits or each.record.uses_nccl for each in seen)
     is_firm = job.is_seen_whole and may_wait and not in_transit
     seconds = min(each.still_s for each in seen)
-    finding = tempered(finding, job)
+    finding = allow_for_late_ranks(finding, job)
     return replace(
         finding,
         severity=finding.severity if is_firm else "warning",

@@ -1,28 +1,37 @@
 """What NCCL's RAS reports say: processes that do not answer, and ranks that have fallen behind."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from commsan.analysis.describe import distinct
+from commsan.analysis.describe import ProcessName, distinct, name_processes
+from commsan.analysis.hangs.observed import ObservedWait, observed_roots
+from commsan.analysis.vote import minority, parties_by
 from commsan.model.finding import Finding
 from commsan.model.inspections import RasCommunicator, RasMember, RasProcess, RasReport
-from commsan.model.ranks import name_process, name_ranks
 
 _LOST = ("dead", "unresponsive")
-_SUFFERED = ("remote process error", "timeout")
+_CAUSED_BY_PEERS = ("remote process error", "timeout")
+_UNLISTED = "the majority"  # stands in the graph for the members that a text report leaves out
 
 
-class _Seat(NamedTuple):
+class _Counted(NamedTuple):
+    """A member of one communicator, whose counts of launched collectives are known."""
+
     communicator: RasCommunicator
     member: RasMember
 
     @property
-    def behind(self) -> list[str]:
-        furthest = self.communicator.furthest
-        return [kind for kind, n in (self.member.counts or {}).items() if n < furthest[kind]]
+    def who(self) -> Hashable:
+        return self.member.process or (self.communicator.name, self.member.rank)
+
+    @property
+    def lacks(self) -> dict[str, int]:
+        """Return by how many calls it is behind the furthest member, for each kind that it is."""
+        furthest, counts = self.communicator.furthest, self.member.counts or {}
+        return {kind: furthest[kind] - n for kind, n in counts.items() if n < furthest[kind]}
 
 
 def global_ranks(reports: Sequence[RasReport]) -> dict[RasProcess, int]:
@@ -38,13 +47,14 @@ def global_ranks(reports: Sequence[RasReport]) -> dict[RasProcess, int]:
 
 
 def review_ras(reports: Sequence[RasReport]) -> Iterator[Finding]:
+    """Explain the last report. The one before it shows whether the counts still grow."""
     if not reports:
         return
     last, ranks = reports[-1], global_ranks(reports)
-    seats = [_Seat(each, member) for each in last.communicators for member in each.members]
-    if lost := [m for m in (*last.lost, *(s.member for s in seats)) if m.state in _LOST]:
+    members = [member for each in last.communicators for member in each.members]
+    if lost := [each for each in (*last.lost, *members) if each.state in _LOST]:
         yield _lost(lost, ranks, last)
-    elif failed := [seat.member for seat in seats if seat.member.state == "failed"]:
+    elif failed := [each for each in members if each.state == "failed"]:
         yield _failed(failed, ranks)
     elif uneven := [each for each in last.communicators if _is_uneven(each)]:
         earlier = (
@@ -59,11 +69,19 @@ def _counts(communicator: RasCommunicator) -> object:
     return communicator.furthest, [(each.rank, each.counts) for each in communicator.members]
 
 
+def _counted(communicator: RasCommunicator) -> list[_Counted]:
+    return [_Counted(communicator, each) for each in communicator.members if each.counts]
+
+
+def _is_partial(communicator: RasCommunicator) -> bool:
+    """A text report leaves out the majority, which may be the one that is behind."""
+    return len(communicator.members) != communicator.size
+
+
 def _is_uneven(communicator: RasCommunicator) -> bool:
-    counted = [_Seat(communicator, each) for each in communicator.members if each.counts]
-    # A text report is silent on the majority, which may be the one that is behind.
-    partial = bool(communicator.furthest) and len(communicator.members) != communicator.size
-    return partial or any(seat.behind for seat in counted)
+    if communicator.furthest and _is_partial(communicator):
+        return True
+    return any(each.lacks for each in _counted(communicator))
 
 
 def _about(
@@ -72,17 +90,12 @@ def _about(
     """Return a finding that names these members, for the caller to complete."""
     processes = distinct(each.process for each in members if each.process)
     known = tuple(sorted(ranks[each] for each in processes if each in ranks))
-    if known and len(known) == len(processes):
-        who = name_ranks(known, *verbs)
-    elif len(processes) == 1:
-        who = f"{name_process(where=processes[0].host, pid=processes[0].pid)} {verbs[0]}"
-    else:
-        who = f"{len(processes) or 'some'} processes {verbs[1]}"
+    names = [ProcessName(ranks.get(each), each.host, each.pid) for each in processes]
     return Finding(
         cause="error.unexplained",
         severity="error",
         certainty="likely",
-        summary=who,
+        summary=name_processes(names, *verbs),
         ranks=known,
         hosts=distinct(each.host for each in processes),
         gpus=tuple(f"{each.host}:{each.gpu}" for each in processes if each.gpu is not None),
@@ -114,12 +127,10 @@ def _lost(lost: list[RasMember], ranks: Mapping[RasProcess, int], report: RasRep
 
 
 def _failed(failed: list[RasMember], ranks: Mapping[RasProcess, int]) -> Finding:
-    own = [each for each in failed if each.error not in _SUFFERED]
+    own = [each for each in failed if each.error not in _CAUSED_BY_PEERS]
     # One rank's failure gives many others the same error, so the rarest says the most.
-    listed = Counter(each.error for each in own if each.rank >= 0)
-    if listed:
-        rarest = min(listed, key=listed.__getitem__)
-        own = [each for each in own if each.error == rarest]
+    if parties := parties_by((each for each in own if each.rank >= 0), lambda each: each.error):
+        own = [each for each in own if each.error == parties[0][0].error]
     finding = _about(own or failed, ranks, ("reports", "report"))
     finding = replace(
         finding,
@@ -129,37 +140,48 @@ def _failed(failed: list[RasMember], ranks: Mapping[RasProcess, int]) -> Finding
     return finding if own else replace(finding, cause="peer.lost", ranks=(), hosts=(), gpus=())
 
 
+def _wait_in(communicator: RasCommunicator) -> ObservedWait[Hashable]:
+    """Whoever has launched the most waits for the others to launch as many."""
+    counted, furthest = _counted(communicator), sum(communicator.furthest.values())
+    issued = {each.who: furthest - sum(each.lacks.values()) for each in counted}
+    waiters = [who for who, count in issued.items() if count == furthest]
+    if waiters and _is_partial(communicator):
+        issued[_UNLISTED] = furthest - 1  # with the furthest count, they would have been listed too
+    return ObservedWait(waiters or [_UNLISTED], furthest, issued)
+
+
 def _out_of_step(
     communicators: Sequence[RasCommunicator], ranks: Mapping[RasProcess, int], confirmed: bool
 ) -> Finding:
-    seats = [_Seat(each, m) for each in communicators for m in each.members if m.counts]
-    # Whoever is ahead in one communicator waits there, and so is late in others for a reason.
-    ahead = {seat.member.process for seat in seats if not seat.behind}
-    late = [seat for seat in seats if seat.behind]
-    roots = [seat for seat in late if seat.member.process not in ahead]
-    if any(len(each.members) != each.size for each in communicators):
-        lateness = Counter(seat.member.process for seat in roots)
+    roots = observed_roots("RAS report", [_wait_in(each) for each in communicators])
+    late = [member for each in communicators for member in _counted(each) if member.lacks]
+    absent, in_cycle = set(roots.get("absent", ())), set(roots.get("cycle", ()))
+    culprits = [each for each in late if each.who in absent]
+    if any(map(_is_partial, communicators)):
+        # A text report seldom shows who waits, so trust those that are late in most communicators.
+        lateness = Counter(each.who for each in culprits)
         most = max(lateness.values(), default=0)
-        roots = [seat for seat in roots if lateness[seat.member.process] == most]
+        culprits = [each for each in culprits if lateness[each.who] == most]
+    is_likely = confirmed and bool(culprits)
     cause, outcome = "collective.missing-rank", "launched fewer collectives than the others"
-    if roots and (differing := _made_other_calls(roots)):
-        cause, roots = "collective.op-mismatch", differing
+    if differing := _made_other_calls(culprits):
+        cause, culprits = "collective.op-mismatch", differing
         outcome = "launched other collectives than the rest"
-    elif roots:
-        communicator, member = roots[0]
-        kind = roots[0].behind[0]
-        outcome = f"launched {(member.counts or {})[kind]:,} {kind} calls where others have "
-        outcome += f"launched {communicator.furthest[kind]:,}"
-    elif late:
+    elif culprits:
+        kind, lacking = next(iter(culprits[0].lacks.items()))
+        furthest = culprits[0].communicator.furthest[kind]
+        outcome = f"launched {furthest - lacking:,} {kind} calls where others have "
+        outcome += f"launched {furthest:,}"
+    elif culprits := [each for each in late if each.who in in_cycle]:
         cause, outcome = "deadlock.cycle", "fallen behind in one communicator and wait in another"
-    finding = _about([seat.member for seat in roots or late], ranks, ("has", "have"))
-    shown = next((seat.communicator for seat in roots or late), communicators[0])
+    finding = _about([each.member for each in culprits], ranks, ("has", "have"))
+    shown = culprits[0].communicator if culprits else communicators[0]
     again = "Query RAS again: the counts also differ in a healthy job, but then they grow."
     return replace(
         finding,
         cause=cause,
         severity="error" if confirmed else "warning",
-        certainty="likely" if confirmed and roots else "possible",
+        certainty="likely" if is_likely else "possible",
         summary=f"{finding.summary} {outcome}",
         context=(
             f"communicator {shown.name.partition(' ')[0]}"
@@ -169,14 +191,18 @@ def _out_of_step(
     )
 
 
-def _made_other_calls(late: Sequence[_Seat]) -> list[_Seat]:
-    """Return the minority, where every listed member of a communicator lacks some call."""
-    for communicator in {seat.communicator.name: seat.communicator for seat in late}.values():
-        seats = [_Seat(communicator, each) for each in communicator.members if each.counts]
-        if len(communicator.furthest) > 1 and all(seat.behind for seat in seats):
-            votes = Counter(tuple(seat.behind) for seat in seats)
-            led = any(len(seat.behind) < len(seat.member.counts or {}) for seat in seats)
-            if led and (len(votes) > 1 or len(seats) != communicator.size):
-                fewest = min(votes.values())
-                return [seat for seat in seats if votes[tuple(seat.behind)] == fewest]
+def _made_other_calls(late: Sequence[_Counted]) -> list[_Counted]:
+    """Return the minority, where members have each launched a call that others have not."""
+    for communicator in {each.communicator.name: each.communicator for each in late}.values():
+        counted, is_partial = _counted(communicator), _is_partial(communicator)
+        if not all(each.lacks for each in counted):
+            continue
+        # A text report gives only the kinds whose counts differ.
+        kinds = {
+            k for each in counted for k in (communicator.furthest if is_partial else each.lacks)
+        }
+        # A member that leads in none of them is merely late, and has no vote.
+        voters = [e for e in counted if kinds.intersection(e.member.counts or ()) - e.lacks.keys()]
+        if voters:
+            return voters if is_partial else minority(parties_by(voters, lambda e: tuple(e.lacks)))
     return []

@@ -19,7 +19,9 @@ from commsan.model.words import counted
 
 def explain_inspections(inspected: Inspections) -> Report:
     """Findings count as the latest attempt's, since only a living job can be inspected."""
-    parts = [_explain_loose(inspected)] if inspected.samples or inspected.reports else []
+    parts = (
+        [_explain_without_snapshots(inspected)] if inspected.samples or inspected.reports else []
+    )
     if inspected.snapshots:
         parts.insert(0, snapshots.explain_snapshots(inspected.snapshots))
     report = with_pods(merge_reports(parts), inspected)
@@ -34,7 +36,7 @@ def with_pods(report: Report, inspected: Inspections) -> Report:
     return replace(report, findings=tuple(snapshots.with_pods(f, current) for f in report.findings))
 
 
-def _explain_loose(inspected: Inspections) -> Report:
+def _explain_without_snapshots(inspected: Inspections) -> Report:
     processes = _processes(inspected)
     hosts = _hosts(inspected, processes)
     roles: dict[int, Role] = {
@@ -70,7 +72,7 @@ def with_inspections(world: World, inspected: Inspections) -> World:
     if inspected.snapshots:
         job = snapshots.chosen_job(inspected.snapshots)
         processes += (each.process for each in job.ranks)
-        world = snapshots.without_passing_waits(world, job)
+        world = snapshots.without_transient_waits(world, job)
     hosts, stacks = _hosts(inspected, processes), {each.rank: each.stack for each in processes}
     ranks = {
         rank: replace(state, host=hosts.get(rank, state.host), stack=stacks.get(rank, state.stack))

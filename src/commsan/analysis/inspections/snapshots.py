@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct
-from commsan.analysis.inspections.activity import Watched, WatchedJob, current_jobs
+from commsan.analysis.inspections.activity import JobActivity, RankActivity, current_jobs
 from commsan.analysis.inspections.driver import review_driver
 from commsan.analysis.inspections.hang_or_slow import (
-    goes_on,
+    allow_for_late_ranks,
+    is_progressing,
     may_be_late,
-    review_standstill,
-    tempered,
+    review_waits,
 )
 from commsan.analysis.inspections.ras import review_ras
 from commsan.analysis.overview import group_stacks
@@ -27,10 +27,10 @@ from commsan.model.words import counted
 _DUMPS_FOLLOW_S = 60.0
 
 
-def chosen_job(snapshots: Sequence[StoredSnapshot]) -> WatchedJob:
+def chosen_job(snapshots: Sequence[StoredSnapshot]) -> JobActivity:
     """Of jobs that ran side by side, the hung one is what the snapshot was taken for."""
     jobs = current_jobs(snapshots)
-    hung = (job for job in jobs if not goes_on(job) and review_standstill(job))
+    hung = (job for job in jobs if not is_progressing(job) and review_waits(job))
     return next(hung, jobs[0])
 
 
@@ -39,10 +39,14 @@ def explain_snapshots(snapshots: Sequence[StoredSnapshot]) -> Report:
 
     job = chosen_job(snapshots)
     latest = list({(each.content.host, each.content.pod): each for each in job.snapshots}.values())
-    standstill, is_hung = review_standstill(job), not goes_on(job)
+    hang, is_hung = review_waits(job), not is_progressing(job)
     reports = next((each.reports for each in reversed(latest) if each.reports), ())
     # The counts of a slow job stand still too, and a rank that has finished does not answer.
-    by_ras = [tempered(_renamed(each, job), job) for each in review_ras(reports)] if is_hung else []
+    by_ras = (
+        [allow_for_late_ranks(_with_host_names(each, job), job) for each in review_ras(reports)]
+        if is_hung
+        else []
+    )
     by_driver = [finding for each in latest for finding in review_driver(each, is_hung)]
     first = min(latest, key=lambda each: [p.rank or 0 for p in each.content.processes]).content
     config = JobConfig(
@@ -60,18 +64,18 @@ def explain_snapshots(snapshots: Sequence[StoredSnapshot]) -> Report:
         versions=first.versions,
         settings=first.variables,
     )
-    parts = [by_driver, [standstill] if standstill else [], by_ras]
+    parts = [by_driver, [hang] if hang else [], by_ras]
     return merge_reports([*(Report(findings=tuple(part)) for part in parts), seen])
 
 
-def without_passing_waits(world: World, job: WatchedJob) -> World:
+def without_transient_waits(world: World, job: JobActivity) -> World:
     """A dump on request catches a job in mid-step, so its waits count only if the job is stuck."""
     newest_ns = max((op.time_ns or 0 for s in world.ranks.values() for op in s.ops[-1:]), default=0)
     if newest_ns / 1e9 > job.snapshots[-1].content.time_s + _DUMPS_FOLLOW_S:
         return world  # these are of a later timeout
     blocked = {rank for rank, state in world.ranks.items() if state.blocked_in}
     dumped_unseen = world.ranks.keys() & set(job.unseen)
-    if not goes_on(job) and not may_be_late(job) - blocked - dumped_unseen:
+    if not is_progressing(job) and not may_be_late(job) - blocked - dumped_unseen:
         return world
     free = {rank: replace(state, blocked_in=()) for rank, state in world.ranks.items()}
     return replace(world, ranks=free)
@@ -89,7 +93,7 @@ def with_pods(finding: Finding, snapshots: Sequence[StoredSnapshot]) -> Finding:
     return replace(finding, pods=distinct([*finding.pods, *filter(None, pods)]))
 
 
-def _renamed(finding: Finding, job: WatchedJob) -> Finding:
+def _with_host_names(finding: Finding, job: JobActivity) -> Finding:
     """RAS knows a host only by its address."""
     hosts = {each.process.rank: each.process.host for each in job.ranks}
     names = distinct(hosts.get(rank) or job.gone.get(rank, "") for rank in finding.ranks)
@@ -99,7 +103,7 @@ def _renamed(finding: Finding, job: WatchedJob) -> Finding:
     return replace(finding, hosts=names, gpus=tuple(gpus))
 
 
-def _gaps(job: WatchedJob, latest: Sequence[StoredSnapshot], set_aside: int) -> tuple[Gap, ...]:
+def _gaps(job: JobActivity, latest: Sequence[StoredSnapshot], set_aside: int) -> tuple[Gap, ...]:
     gaps = [gap for each in latest for gap in each.content.gaps]
     if job.unseen:
         remedy = "Run commsan snapshot on every node of the job."
@@ -110,7 +114,7 @@ def _gaps(job: WatchedJob, latest: Sequence[StoredSnapshot], set_aside: int) -> 
     return tuple(gaps)
 
 
-def _rank_sets(job: WatchedJob) -> tuple[RankSet, ...]:
+def _rank_sets(job: JobActivity) -> tuple[RankSet, ...]:
     roles = dict.fromkeys(job.unseen, RankRole("", "unknown", "left no snapshot"))
     roles |= {rank: RankRole(host, "finished", "has exited") for rank, host in job.gone.items()}
     for each in job.ranks:
@@ -119,7 +123,7 @@ def _rank_sets(job: WatchedJob) -> tuple[RankSet, ...]:
     return rank_sets(roles)
 
 
-def _role(rank: Watched) -> tuple[Role, str]:
+def _role(rank: RankActivity) -> tuple[Role, str]:
     if rank.record.has_ended:
         return "finished", "ended while it was watched"
     if rank.waits:

@@ -4,13 +4,14 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from commsan.analysis.describe import distinct, distinct_sites
-from commsan.analysis.vote import parties_by
+from commsan.analysis.describe import ProcessName, distinct, distinct_sites, name_processes
+from commsan.analysis.hangs.observed import ObservedWait, observed_roots
+from commsan.analysis.vote import minority, parties_by
 from commsan.model.finding import Evidence, Fallout, Finding, Side, Site
 from commsan.model.frames import Frame, sites_of
 from commsan.model.inspections import StackSample
-from commsan.model.ranks import name_process, name_ranks
 from commsan.model.snapshot import SampledThread
 from commsan.model.words import counted
 
@@ -23,8 +24,10 @@ _WAITING_LINE = re.compile(r"\.(wait|synchronize)\(")
 _MESSAGES = re.compile(r"send|recv")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Process:
+    """One process of the job, as its latest stack shows it."""
+
     rank: int | None
     host: str
     stack: tuple[Frame, ...]
@@ -38,20 +41,25 @@ class Process:
         return sites_of(self.stack, self.rank)
 
 
+class _Sampled(NamedTuple):
+    sample: StackSample
+    thread: SampledThread
+
+
 def processes_of(samples: Sequence[StackSample], ranks_by_pid: Mapping[int, int]) -> list[Process]:
     """Return the ranks among the processes, without launchers and data loaders' workers."""
-    histories: dict[Hashable, list[tuple[StackSample, SampledThread]]] = defaultdict(list)
+    histories: dict[Hashable, list[_Sampled]] = defaultdict(list)
     for sample in samples:
         main = next((thread for thread in sample.threads if thread.main), None)
         if main and main.frames and not any(_HELPERS.search(each.file) for each in main.frames):
             named = (sample.host, sample.pid) if sample.pid else sample.origin.file
             key = named if sample.rank is None else sample.rank
-            histories[key].append((sample, working_thread(sample.threads, main)))
+            histories[key].append(_Sampled(sample, working_thread(sample.threads, main)))
     processes = []
     for history in histories.values():
         sample, thread = history[-1]
         rank = ranks_by_pid.get(sample.pid or 0) if sample.rank is None else sample.rank
-        moved = history[-2][1].frames != thread.frames if len(history) > 1 else None
+        moved = history[-2].thread.frames != thread.frames if len(history) > 1 else None
         processes.append(
             Process(
                 rank, sample.host, thread.frames, call_of(thread), moved, sample.origin, sample.pid
@@ -80,23 +88,29 @@ def call_of(thread: SampledThread) -> str:
 
 
 def review_stacks(processes: Sequence[Process]) -> Iterator[Finding]:
-    waiting = [each for each in processes if each.call and not each.moved]
-    parties = parties_of(processes)
     if len(processes) < 2 or 2 * sum(bool(each.moved) for each in processes) > len(processes):
         return
-    usual = parties[-1]
-    odd = [each for each in processes if not each.call]
-    if not waiting or not odd or len(odd) > len(waiting):
-        # A wait for the device looks like any other line, so only numbers are left to go by.
-        # Pipeline stages differ by design.
-        waiting, odd = usual, [each for party in parties[:-1] for each in party]
-        if 2 * len(odd) > len(usual) or any(_MESSAGES.search(each.call) for each in processes):
-            odd = []
+    wait = _wait_of(processes)
+    waiting = list(wait.waiters)
     still = all(each.moved is False for each in waiting)
-    if odd:
-        yield absence(odd, waiting, still)
+    if absent := observed_roots("stack", [wait]).get("absent"):
+        yield absence_finding(absent, waiting, still)
     elif any(each.call for each in processes):
-        yield _standstill(parties, still)
+        yield _unexplained(parties_of(processes), still)
+
+
+def _wait_of(processes: Sequence[Process]) -> ObservedWait[Process]:
+    """A stack shows neither a group nor a number, so the waits count as one of the whole job."""
+    waiting = [each for each in processes if each.call and not each.moved]
+    elsewhere = [each for each in processes if not each.call]
+    if not 0 < len(elsewhere) <= len(waiting):
+        # A wait for the device looks like any other line, so a large majority is taken to wait.
+        parties = parties_of(processes)
+        waiting, elsewhere = parties[-1], minority(parties)
+        is_pipeline = any(_MESSAGES.search(each.call) for each in processes)
+        if 2 * len(elsewhere) > len(waiting) or is_pipeline:  # whose stages differ by design
+            elsewhere = []
+    return ObservedWait(waiting, issued=dict.fromkeys(elsewhere, 0))
 
 
 def parties_of(processes: Sequence[Process]) -> list[list[Process]]:
@@ -108,13 +122,11 @@ def ranks_of(processes: Sequence[Process]) -> tuple[int, ...]:
 
 
 def name_of(processes: Sequence[Process], singular: str, plural: str) -> str:
-    if len(ranks_of(processes)) == len(processes):
-        return name_ranks(ranks_of(processes), singular, plural)
-    if len(processes) == 1 and processes[0].pid and processes[0].host:
-        return f"{name_process(where=processes[0].host, pid=processes[0].pid)} {singular}"
-    if len(processes) == 1:
-        return f"the process at {processes[0].origin.file}:{processes[0].origin.line} {singular}"
-    return f"{len(processes):,} processes {plural}"
+    names = [
+        ProcessName(each.rank, each.host, each.pid, f"{each.origin.file}:{each.origin.line}")
+        for each in processes
+    ]
+    return name_processes(names, singular, plural)
 
 
 def where(process: Process) -> str:
@@ -130,18 +142,18 @@ def _side(party: Sequence[Process]) -> Side:
     )
 
 
-def absence(odd: Sequence[Process], waiting: Sequence[Process], still: bool) -> Finding:
-    parties = [*parties_of(odd)[::-1][:3], parties_of(waiting)[-1]]
-    place, wait = where(parties[0][0]), where(parties[-1][0])
-    clear = all(each.call for each in waiting) and not any(each.call for each in odd)
+def absence_finding(absent: Sequence[Process], waiting: Sequence[Process], still: bool) -> Finding:
+    parties = [*parties_of(absent)[::-1][:3], parties_of(waiting)[-1]]
+    location, wait = where(parties[0][0]), where(parties[-1][0])
+    clear = all(each.call for each in waiting) and not any(each.call for each in absent)
     return Finding(
         cause="collective.missing-rank",
         severity="error",
         certainty="likely" if still and clear else "possible",
-        summary=f"{name_of(odd, 'is', 'are')} {place} "
+        summary=f"{name_of(absent, 'is', 'are')} {location} "
         f"while {name_of(waiting, 'waits', 'wait')} {wait}",
-        ranks=ranks_of(odd),
-        hosts=distinct(each.host for each in odd if each.host),
+        ranks=ranks_of(absent),
+        hosts=distinct(each.host for each in absent if each.host),
         sites=distinct_sites(site for party in parties for site in party[0].sites),
         evidence=tuple(party[0].origin for party in parties),
         fix=(
@@ -153,7 +165,7 @@ def absence(odd: Sequence[Process], waiting: Sequence[Process], still: bool) -> 
     )
 
 
-def _standstill(parties: list[list[Process]], still: bool) -> Finding:
+def _unexplained(parties: list[list[Process]], still: bool) -> Finding:
     shown = parties[::-1][:4]
     others = f", and the rest in {counted(len(parties) - 1, 'other place')}" * (len(parties) > 1)
     return Finding(

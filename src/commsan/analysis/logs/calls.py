@@ -7,6 +7,7 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from commsan.analysis.matching.faults import find_mismatches
+from commsan.model.collectives import plain_kind_of
 from commsan.model.finding import Evidence, Finding
 from commsan.model.logs import LoggedAttempt, LoggedCommunicator, NcclCall
 from commsan.model.ops import ROOTED, Op, RankState, TensorMeta, World
@@ -17,23 +18,14 @@ _DTYPES = (
     *("bfloat16", "float8_e4m3fn", "float8_e5m2"),
 )
 _REDUCTIONS = ("sum", "product", "max", "min", "avg")
-# Other calls, such as the one-sided PutSignal and WaitSignal, need no like call on another rank.
-_KINDS = {
-    "AllReduce": "all_reduce",
-    "AllGather": "all_gather",
-    "ReduceScatter": "reduce_scatter",
-    "AlltoAll": "all_to_all",
-    "AllToAll": "all_to_all",
-    **{name: name.lower() for name in ("Broadcast", "Reduce", "Gather", "Scatter", "Send", "Recv")},
-}
 
-Members = dict[int, LoggedCommunicator]
+Members = dict[int, LoggedCommunicator]  # by the rank within the communicator
 
 
 def groups_of(attempt: LoggedAttempt) -> tuple[Group, ...]:
     calls = Counter((_name(call.communicator), call.communicator.place) for call in attempt.calls)
     return tuple(
-        replace(_group(members), ops=max(calls[name, place] for place in members))
+        replace(_group(members), ops=max(calls[name, at] for at in members))
         for name, members in _communicators(attempt).items()
     )
 
@@ -58,8 +50,8 @@ def match_calls(attempt: LoggedAttempt) -> list[Finding]:
             for rank, each in found.items():
                 ops[rank] += each
         else:
-            findings += map(without_ranks, _match(attempt, {name: group}, found))
-    findings[:0] = _match(attempt, groups, ops)
+            findings += map(without_ranks, match_logged_ops(attempt, {name: group}, found))
+    findings[:0] = match_logged_ops(attempt, groups, ops)
     if all(call.counted for call in attempt.calls):
         return findings
     return [replace(f, certainty="likely") if f.certainty == "proven" else f for f in findings]
@@ -71,9 +63,10 @@ def without_ranks(finding: Finding) -> Finding:
     return replace(finding, ranks=(), hosts=(), context=(*finding.context, note))
 
 
-def _match(
+def match_logged_ops(
     attempt: LoggedAttempt, groups: dict[str, Group], ops: dict[int, list[Op]]
 ) -> list[Finding]:
+    """Return the mismatches among operations that were read from a log, given by rank."""
     ranks = {
         rank: RankState(
             rank=rank,
@@ -115,7 +108,7 @@ def _communicators(attempt: LoggedAttempt) -> dict[str, Members]:
 
 
 def _global_ranks(members: Members, whole: bool) -> tuple[int, ...]:
-    ranks = [members[place].origin.rank for place in sorted(members)]
+    ranks = [members[at].origin.rank for at in sorted(members)]
     known = tuple(rank for rank in ranks if rank is not None)
     size = next(iter(members.values())).size if whole else len(ranks)
     return known if len(set(known)) == size else ()
@@ -125,7 +118,8 @@ def _ops(calls: Sequence[NcclCall], rank_at: dict[int, int]) -> Iterator[Op]:
     """Number one rank's calls by counting them, or else by NCCL's counter where that advances."""
     counted = all(call.counted for call in calls)
     advancing = all(one.op_count < other.op_count for one, other in pairwise(calls))
-    kinds = [_KINDS.get(call.name) for call in calls]
+    # Other calls, such as the one-sided PutSignal, need no like call on another rank.
+    kinds = [plain_kind_of(call.name) for call in calls]
     if not counted and (not advancing or not {"send", "recv", None}.isdisjoint(kinds)):
         return
     counters: Counter[Hashable] = Counter()

@@ -1,4 +1,4 @@
-"""What the ranks' timeouts say together that none says alone."""
+"""Turns the watchdogs' timeouts into operations for the matcher and waits for the graph."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -6,30 +6,22 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from commsan.analysis.logs.calls import without_ranks
+from commsan.analysis.hangs.deadlocks import ORDER_FIX
+from commsan.analysis.hangs.observed import ObservedWait, observed_roots
+from commsan.analysis.logs.calls import match_logged_ops, without_ranks
 from commsan.analysis.logs.root import TIMEOUT
 from commsan.analysis.logs.wording import ranks_of
-from commsan.analysis.matching.faults import find_mismatches
+from commsan.model.collectives import plain_kind_of
 from commsan.model.finding import Fallout, Finding
 from commsan.model.logs import LogEvent, LoggedAttempt
-from commsan.model.ops import Op, RankState, TensorMeta, World
+from commsan.model.ops import Op, TensorMeta
 from commsan.model.ranks import name_ranks
 from commsan.model.report import Group
 
-_KINDS = {
-    "ALLREDUCE": "all_reduce",
-    "ALLGATHER": "all_gather",
-    "_ALLGATHER_BASE": "all_gather",
-    "REDUCE_SCATTER": "reduce_scatter",
-    "_REDUCE_SCATTER_BASE": "reduce_scatter",
-    "ALLTOALL": "all_to_all",
-    "ALLTOALL_BASE": "all_to_all",
-    "BROADCAST": "broadcast",
-    "REDUCE": "reduce",
-    "GATHER": "gather",
-    "SCATTER": "scatter",
-}
+_UNMATCHED = (None, "barrier", "send", "recv")  # their lines cannot be compared between ranks
 _SIZED = ("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter")
+_FEW_SILENT = 8  # at most one rank in this many may be silent, unless they share a host
+_MANY_TIMEOUTS = 3  # with this many, a silent rank is likely at fault
 _FIND_THEM = (
     "Find where it is: `commsan snapshot` while the job hangs, or `commsan run` next time. Usual "
     "causes are a branch that skips the call, fewer batches, and a stuck data loader or checkpoint."
@@ -37,20 +29,21 @@ _FIND_THEM = (
 
 
 @dataclass(frozen=True)
-class _Wait:
+class _Timeout:
     """One rank's timed-out collective. `group` is empty where no line names it."""
 
     event: LogEvent
     rank: int
     is_global: bool
     group: str
+    kind: str
     seq: int  # 0 where an old torch printed none
 
 
 def explain_timeouts(attempt: LoggedAttempt, live: Sequence[LogEvent], plain: Finding) -> Finding:
     """Return a cause that the timeouts show together, or else `plain` with what they add."""
     waits = _waits(live)
-    found = _disagreement(waits, attempt) or _behind(live) or _silent(attempt, live, waits)
+    found = _mismatch(waits, attempt) or _by_counters(live) or _by_silence(attempt, live, waits)
     if found is None:
         return replace(plain, context=(*_positions(waits), *plain.context))
     waiting = tuple(rank for rank in ranks_of(_timeouts(live)) if rank not in found.ranks)
@@ -72,26 +65,27 @@ def _timeouts(live: Sequence[LogEvent]) -> list[LogEvent]:
     return [event for event in live if event.signature.cause == TIMEOUT]
 
 
-def _waits(live: Sequence[LogEvent]) -> list[_Wait]:
+def _waits(live: Sequence[LogEvent]) -> list[_Timeout]:
     statuses: dict[tuple[int | None, str], set[str]] = defaultdict(set)
     for event in live:
         if "group" in event.fields and "seq" in event.fields:
             statuses[event.origin.rank, event.fields["seq"]].add(event.fields["group"])
-    events = [e for e in live if e.fields.get("op") in _KINDS]
+    events = [e for e in live if plain_kind_of(e.fields.get("op", "")) not in _UNMATCHED]
     labelled = any(e.origin.rank is not None and "default_pg" not in e.text for e in events)
-    waits: dict[tuple[int, str, int, str], _Wait] = {}
+    waits: dict[tuple[int, str, int, str], _Timeout] = {}
     for event in events:
         rank = event.origin.rank if labelled else int(event.fields.get("group_rank", -1))
         if rank is not None and rank >= 0:
             groups = statuses.get((event.origin.rank, event.fields.get("seq", "")), set())
             group = next(iter(groups)) if len(groups) == 1 else ""
-            wait = _Wait(event, rank, labelled, group, int(event.fields.get("seq", "0")[:20]))
+            kind, seq = plain_kind_of(event.fields["op"]), int(event.fields.get("seq", "0")[:20])
+            wait = _Timeout(event, rank, labelled, group, kind or "", seq)
             # Without labels, one number with two operations is two processes, of two groups.
             waits.setdefault((rank, group, wait.seq, "" if labelled else event.fields["op"]), wait)
     return list(waits.values())
 
 
-def _disagreement(waits: list[_Wait], attempt: LoggedAttempt) -> Finding | None:
+def _mismatch(waits: list[_Timeout], attempt: LoggedAttempt) -> Finding | None:
     named = {wait.group for wait in waits} - {""}
     # Lines that name no group are taken as one group's only while nothing speaks against it.
     if len(named) > 1 or not _one_group(waits):
@@ -99,14 +93,13 @@ def _disagreement(waits: list[_Wait], attempt: LoggedAttempt) -> Finding | None:
     only = next(iter(named)) if len(named) == 1 else "?"
     ops: dict[int, list[Op]] = defaultdict(list)
     for wait in waits:
-        kind = _KINDS[wait.event.fields["op"]]
-        inputs, outputs = (_flat(wait.event, side, kind) for side in ("inputs", "outputs"))
+        inputs, outputs = (_flat(wait.event, side, wait.kind) for side in ("inputs", "outputs"))
         ops[wait.rank].append(
             Op(
                 rank=wait.rank,
                 index=wait.seq,
                 group=wait.group or only,
-                kind=kind,
+                kind=wait.kind,
                 seq=wait.seq,
                 inputs=inputs,
                 outputs=outputs,
@@ -115,16 +108,8 @@ def _disagreement(waits: list[_Wait], attempt: LoggedAttempt) -> Finding | None:
             )
         )
     names = {op.group for each in ops.values() for op in each}
-    world = World(
-        source="log",
-        size=attempt.size,
-        groups={name: Group(name="(unnamed)" if name == "?" else name) for name in names},
-        ranks={
-            rank: RankState(rank=rank, host=attempt.hosts.get(rank, ""), ops=tuple(each))
-            for rank, each in ops.items()
-        },
-    )
-    found = next((f for f in find_mismatches(world) if f.severity == "error"), None)
+    groups = {name: Group(name="(unnamed)" if name == "?" else name) for name in names}
+    found = next((f for f in match_logged_ops(attempt, groups, ops) if f.severity == "error"), None)
     if found is None:
         return None
     # The watchdog omits dtypes and cannot tell a barrier from an all_reduce of one element.
@@ -137,10 +122,10 @@ def _disagreement(waits: list[_Wait], attempt: LoggedAttempt) -> Finding | None:
     return replace(found, context=(*found.context, note))
 
 
-def _one_group(waits: list[_Wait]) -> bool:
-    places = Counter((w.event.fields.get("group_rank"), w.seq) for w in waits)
+def _one_group(waits: list[_Timeout]) -> bool:
+    printed = Counter((w.event.fields.get("group_rank"), w.seq) for w in waits)
     moved = any(str(w.rank) != w.event.fields.get("group_rank") for w in waits if not w.group)
-    return not moved and max(places.values(), default=0) < 2
+    return not moved and max(printed.values(), default=0) < 2
 
 
 def _flat(event: LogEvent, side: str, kind: str) -> tuple[TensorMeta, ...] | None:
@@ -148,62 +133,98 @@ def _flat(event: LogEvent, side: str, kind: str) -> tuple[TensorMeta, ...] | Non
     return (TensorMeta(None, (int(event.fields[side][:20]),)),) if known else None
 
 
-def _behind(live: Sequence[LogEvent]) -> Finding | None:
-    """Find ranks whose own counters show that they never issued what the others wait in."""
-    statuses = [e for e in live if "enqueued" in e.fields]
-    awaited: dict[str, int] = {}
-    for event in statuses:
-        if "seq" in event.fields:
-            group, seq = event.fields["group"], int(event.fields["seq"])
-            awaited[group] = min(seq, awaited.get(group, seq))
+def _by_counters(live: Sequence[LogEvent]) -> Finding | None:
+    """Explain the timeouts by the counters that each rank prints for a group."""
     # Sends and receives have a counter of their own, which these lines mix with the collectives'.
     if any(event.fields.get("op") in ("SEND", "RECV", "COALESCED") for event in live):
         return None
-    waiting = set(ranks_of([e for e in live if "seq" in e.fields]))
-    for group, seq in awaited.items():
-        late = [
-            event
-            for event in statuses
-            if event.fields["group"] == group and "seq" not in event.fields
-            if event.fields["enqueued"] == event.fields["completed"]
-            if int(event.fields["enqueued"]) < seq and event.origin.rank not in waiting
-        ]
-        if ranks := ranks_of(late):
-            waiter = next(e for e in statuses if e.fields.get("seq") == str(seq))
-            return Finding(
-                cause="collective.missing-rank",
-                severity="error",
-                certainty="likely",
-                summary=f"{name_ranks(ranks)} never issued collective #{seq} while others wait",
-                ranks=ranks,
-                evidence=(late[0].evidence(), waiter.evidence()),
-                fix=(_FIND_THEM,),
-                context=(f"group {late[0].fields.get('description', group)}",),
-            )
-    return None
-
-
-def _silent(attempt: LoggedAttempt, live: Sequence[LogEvent], waits: list[_Wait]) -> Finding | None:
-    """Find the few ranks that say nothing while every other rank times out."""
-    spoke = set(ranks_of([e for e in live if "code" not in e.fields]))
-    exited = set(ranks_of([e for e in live if "code" in e.fields]))
-    size = attempt.size or (max(attempt.hosts) + 1 if exited else 0)
-    if size > 2 * len(spoke):
+    statuses: dict[str, list[LogEvent]] = defaultdict(list)
+    for event in live:
+        if "enqueued" in event.fields:
+            statuses[event.fields["group"]].append(event)
+    waits = {group: wait for group, lines in statuses.items() if (wait := _first_wait(lines))}
+    # A rank that has timed out waits for something, even if no line says in which group.
+    timed_out = ObservedWait[int | None]({e.origin.rank for e in live if "seq" in e.fields})
+    roots = observed_roots("log", [*waits.values(), timed_out])
+    ranks = {rank for rank in roots.get("absent") or roots.get("cycle", []) if rank is not None}
+    if not ranks:
         return None
-    timed_out = set(ranks_of(_timeouts(live)))
-    silent = sorted(set(range(size)) - spoke)
-    one_host = len({attempt.hosts.get(rank) or rank for rank in silent}) == 1
-    few = len(silent) <= max(1, size // 8) or (one_host and 2 * len(silent) < size)
+    late = (
+        (group, wait.seq, event)
+        for group, wait in waits.items()
+        for event in statuses[group]
+        if event.origin.rank in ranks and event.origin.rank not in wait.waiters
+        if wait.issued.get(event.origin.rank, wait.seq) < wait.seq
+    )
+    group, seq, status = next(late)
+    waiter = next(event for event in statuses[group] if _timed_out_in(event) == seq)
+    finding = Finding(
+        cause="collective.missing-rank",
+        severity="error",
+        certainty="likely",
+        summary=f"{name_ranks(ranks)} never issued collective #{seq} while others wait",
+        ranks=tuple(sorted(ranks)),
+        evidence=(status.evidence(), waiter.evidence()),
+        fix=(_FIND_THEM,),
+        context=(f"group {status.fields.get('description', group)}",),
+    )
+    if "absent" in roots:
+        return finding
+    return replace(
+        finding,
+        cause="deadlock.cycle",
+        certainty="possible",  # a rank's lines on two groups are of different moments
+        summary=f"{name_ranks(ranks)} timed out in another group, while others wait in "
+        f"collective #{seq}",
+        fix=(ORDER_FIX,),
+    )
+
+
+def _timed_out_in(status: LogEvent) -> int | None:
+    return int(status.fields["seq"]) if "seq" in status.fields else None
+
+
+def _first_wait(statuses: Sequence[LogEvent]) -> ObservedWait[int | None] | None:
+    """Return a group's earliest timeout, which the later ones queue behind.
+
+    All processes whose lines give no rank count as one, which is None.
+    """
+    seqs = [seq for seq in map(_timed_out_in, statuses) if seq is not None]
+    if not seqs:
+        return None
+    issued: dict[int | None, int] = {}
+    for event in statuses:
+        rank, enqueued = event.origin.rank, int(event.fields["enqueued"])
+        # A rank with unfinished work may be waiting too, so its counter does not count against it.
+        if rank is not None and enqueued == int(event.fields["completed"]):
+            issued[rank] = min(enqueued, issued.get(rank, enqueued))  # it may have arrived later
+    return ObservedWait({e.origin.rank for e in statuses if "seq" in e.fields}, min(seqs), issued)
+
+
+def _by_silence(
+    attempt: LoggedAttempt, live: Sequence[LogEvent], waits: list[_Timeout]
+) -> Finding | None:
+    """Explain the timeouts as one wait of the whole job, in which a few ranks printed nothing."""
+    timed_out = ranks_of(_timeouts(live))
+    if not timed_out or len({wait.seq for wait in waits}) > 1:
+        return None
+    failed = ranks_of([e for e in live if "code" not in e.fields])
+    has_exits = bool(ranks_of([e for e in live if "code" in e.fields]))
+    size = attempt.size or (max(attempt.hosts) + 1 if has_exits else 0)
+    unseen = sorted(set(range(size)).difference(failed))
+    silent = unseen and observed_roots("log", [ObservedWait(failed, unseen=unseen)]).get("silent")
+    if not silent:
+        return None
+    on_one_host = len({attempt.hosts.get(rank) or rank for rank in silent}) == 1
+    are_few = len(silent) <= max(1, size // _FEW_SILENT) or (on_one_host and 2 * len(silent) < size)
     # A log that covers only some hosts makes every other rank look silent.
-    heard_of = all(rank in attempt.hosts for rank in silent) or len(silent) == 1
-    if not (silent and timed_out and few and heard_of) or len({w.seq for w in waits}) > 1:
-        return None
-    if not exited and not all(rank in attempt.hosts for rank in silent):
+    are_covered = all(rank in attempt.hosts for rank in silent) or (has_exits and len(silent) == 1)
+    if not are_few or not are_covered:
         return None
     return Finding(
         cause="collective.missing-rank",
         severity="error",
-        certainty="likely" if len(timed_out) > 2 else "possible",
+        certainty="likely" if len(timed_out) >= _MANY_TIMEOUTS else "possible",
         summary=f"{name_ranks(silent, 'is', 'are')} silent while every other rank fails waiting",
         ranks=tuple(silent),
         fix=(_FIND_THEM,),
@@ -211,12 +232,12 @@ def _silent(attempt: LoggedAttempt, live: Sequence[LogEvent], waits: list[_Wait]
     )
 
 
-def _positions(waits: list[_Wait]) -> list[str]:
-    places: dict[tuple[int, str], set[int]] = defaultdict(set)
+def _positions(waits: list[_Timeout]) -> list[str]:
+    waiters: dict[tuple[int, str], set[int]] = defaultdict(set)
     for wait in waits:
         if wait.is_global and wait.seq:
-            places[wait.seq, _KINDS[wait.event.fields["op"]]].add(wait.rank)
+            waiters[wait.seq, wait.kind].add(wait.rank)
     return [
         f"{name_ranks(ranks, 'waits', 'wait')} in {kind} #{seq}"
-        for (seq, kind), ranks in sorted(places.items())[:3]
+        for (seq, kind), ranks in sorted(waiters.items())[:3]
     ]

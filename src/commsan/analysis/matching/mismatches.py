@@ -7,7 +7,7 @@ from itertools import accumulate
 from operator import attrgetter, mul
 from typing import Literal
 
-from commsan.analysis.describe import members_of, share
+from commsan.analysis.describe import members_of, own_tensors
 from commsan.analysis.vote import lead_of, minority, parties_by
 from commsan.model.finding import Certainty
 from commsan.model.ops import CREATIONS, ROOTED, Op, TensorMeta, World
@@ -24,7 +24,7 @@ arguments = attrgetter("kind", "inputs", "outputs", "peer", "reduce_op", "member
 
 
 @dataclass(slots=True)
-class Clash:
+class Mismatch:
     """One operation on which ranks disagree. `parties` did alike; those at fault come first."""
 
     aspect: Aspect
@@ -44,21 +44,24 @@ class Clash:
         return self.parties[0][0]
 
 
-def compare_message(send: Op, recv: Op) -> Clash | None:
-    sent, expected = share(send), share(recv)
+Clash = Mismatch
+
+
+def compare_message(send: Op, recv: Op) -> Mismatch | None:
+    sent, expected = own_tensors(send), own_tensors(recv)
     if sent == expected or not sent or not expected:
         return None
     ends = [[send], [recv]], {send.rank, recv.rank}
     certainty: Certainty = "likely" if send.relative else "proven"
     if len({_dtypes(send), _dtypes(recv)} - {None}) > 1:
-        return Clash("dtype", *ends, certainty)
+        return Mismatch("dtype", *ends, certainty)
     if _elements(sent) != _elements(expected):
-        return Clash("size", *ends, certainty)
-    return None if _same_order(sent, expected) else Clash("layout", *ends, "likely")
+        return Mismatch("size", *ends, certainty)
+    return None if _same_order(sent, expected) else Mismatch("layout", *ends, "likely")
 
 
-def compare_collective(world: World, ops: Sequence[Op]) -> Clash | None:
-    """Return the gravest way in which the ranks' parts in one collective disagree."""
+def compare_collective(world: World, ops: Sequence[Op]) -> Mismatch | None:
+    """Return the most serious way in which the ranks' parts in one collective disagree."""
     kind, usual = ops[0].kind, arguments(ops[0])
     if any(arguments(op) != usual for op in ops):
         for aspect, key in _aspects(world, ops):
@@ -77,21 +80,21 @@ def _aspects(world: World, ops: Sequence[Op]) -> Iterable[tuple[Aspect, Key]]:
     if kind in _SIZED or kind == "all_to_all":
         yield "dtype", _dtypes
     uneven = any(_is_uneven(op) for op in ops)
-    # Only a recording shows the list variants as such, so only there can unseen lists be uneven.
-    unsure = world.source == "recording" and all(_list_of(op) is None for op in ops)
+    # A list variant whose list was not recorded may have uneven pieces.
+    unsure = world.capabilities.shows_list_variants and all(_list_of(op) is None for op in ops)
     comparable = kind in _SIZED and not uneven and not unsure
     if uneven:
         yield "splits", lambda op: tuple(each.numel for each in _list_of(op) or ()) or None
     if comparable:
-        yield "size", lambda op: _elements(share(op)) if share(op) else None
+        yield "size", lambda op: _elements(own_tensors(op)) if own_tensors(op) else None
     if kind in ROOTED:
         yield "root", attrgetter("peer")
     yield "reduce_op", attrgetter("reduce_op")
     if comparable:
-        shapes = {_shapes(op): share(op) for op in ops if share(op)}
+        shapes = {_shapes(op): own_tensors(op) for op in ops if own_tensors(op)}
         finest = max(shapes.values(), key=lambda tensors: len(_cuts(tensors)), default=())
         if kind in _IN_PLACE or not all(_same_order(finest, each) for each in shapes.values()):
-            yield "layout", lambda op: _shapes(op) if share(op) else None
+            yield "layout", lambda op: _shapes(op) if own_tensors(op) else None
 
 
 def _members_key(ops: Sequence[Op]) -> Key:
@@ -110,16 +113,16 @@ def _members_key(ops: Sequence[Op]) -> Key:
 def _refined(aspect: Aspect, parties: list[list[Op]]) -> Aspect:
     if aspect != "layout":
         return aspect
-    shares = [share(party[0]) for party in parties]
-    finest = max(shares, key=lambda tensors: len(_cuts(tensors)))
-    return "view" if all(_same_order(finest, each) for each in shares) else "layout"
+    tensors_by_party = [own_tensors(party[0]) for party in parties]
+    finest = max(tensors_by_party, key=lambda tensors: len(_cuts(tensors)))
+    return "view" if all(_same_order(finest, each) for each in tensors_by_party) else "layout"
 
 
 def _parties(ops: Sequence[Op], key: Key) -> list[list[Op]]:
     return sorted(parties_by(ops, key), key=lambda party: (len(party), party[0].rank))
 
 
-def _blame(world: World, aspect: Aspect, parties: list[list[Op]], key: Key) -> Clash:
+def _blame(world: World, aspect: Aspect, parties: list[list[Op]], key: Key) -> Mismatch:
     seen = sum(map(len, parties))
     size = len(members_of(world, parties[0][0].group)) or world.size
     unseen = max(size - seen, 0) if size else seen
@@ -127,10 +130,10 @@ def _blame(world: World, aspect: Aspect, parties: list[list[Op]], key: Key) -> C
     certain = unseen == 0 or lead_of(parties) > unseen
     culprits = {op.rank for op in minority(parties)}
     certainty: Certainty = "proven" if certain else "likely"
-    return Clash(aspect, parties, culprits, certainty, key, unseen if size else 0)
+    return Mismatch(aspect, parties, culprits, certainty, key, unseen if size else 0)
 
 
-def _compare_splits(world: World, ops: Sequence[Op]) -> Clash | None:
+def _compare_splits(world: World, ops: Sequence[Op]) -> Mismatch | None:
     members = members_of(world, ops[0].group)
     by_rank = {op.rank: op for op in ops}
     known = [
@@ -159,7 +162,7 @@ def _compare_splits(world: World, ops: Sequence[Op]) -> Clash | None:
     )
     ends = {sender.rank: [sender], receiver.rank: [receiver]}
     note = f"rank {sender.rank} sends {sent:,} elements, rank {receiver.rank} expects {expected:,}"
-    return Clash(
+    return Mismatch(
         "splits",
         sorted(ends.values(), key=lambda party: party[0].rank not in culprits),
         culprits,
@@ -169,7 +172,7 @@ def _compare_splits(world: World, ops: Sequence[Op]) -> Clash | None:
     )
 
 
-def _compare_totals(ops: Sequence[Op]) -> Clash | None:
+def _compare_totals(ops: Sequence[Op]) -> Mismatch | None:
     """Without the splits, all that must hold is that as much is sent as is expected."""
     if not all(op.inputs and op.outputs for op in ops):
         return None
@@ -178,13 +181,13 @@ def _compare_totals(ops: Sequence[Op]) -> Clash | None:
     if sent == expected:
         return None
     note = f"the ranks send {sent:,} elements in all, but expect {expected:,}"
-    return Clash(
+    return Mismatch(
         "totals", _parties(ops, attrgetter("inputs", "outputs")), set(), "likely", note=note
     )
 
 
 def _dtypes(op: Op) -> Hashable | None:
-    tensors = share(op)
+    tensors = own_tensors(op)
     if op.kind == "all_to_all":  # an empty piece carries no data, whatever its type
         tensors = tuple(each for each in tensors if each.numel)
     dtypes = frozenset(each.dtype for each in tensors)
@@ -196,7 +199,7 @@ def _elements(tensors: Sequence[TensorMeta]) -> int:
 
 
 def _shapes(op: Op) -> Hashable:
-    return tuple(tuple(n for n in each.shape if n != 1) for each in share(op))
+    return tuple(tuple(n for n in each.shape if n != 1) for each in own_tensors(op))
 
 
 def _cuts(tensors: Sequence[TensorMeta]) -> set[int]:
@@ -225,6 +228,6 @@ def _list_of(op: Op) -> tuple[TensorMeta, ...] | None:
 
 def _is_uneven(op: Op) -> bool:
     pieces = _list_of(op) or ()
-    if len(pieces) <= max(len(share(op)), 1) or pieces.count(pieces[0]) == len(pieces):
+    if len(pieces) <= max(len(own_tensors(op)), 1) or pieces.count(pieces[0]) == len(pieces):
         return False
     return len({each.numel for each in pieces}) > 1

@@ -1,10 +1,10 @@
-"""A clash as a finding: what each side did, where, and what to change."""
+"""A mismatch as a finding: what each side did, where, and what to change."""
 
 from collections.abc import Sequence
 
 from commsan.analysis import describe
-from commsan.analysis.describe import payload, place, share, site_of
-from commsan.analysis.matching.mismatches import Aspect, Clash
+from commsan.analysis.describe import location, own_tensors, payload, site_of
+from commsan.analysis.matching.mismatches import Aspect, Mismatch
 from commsan.model.finding import Finding, Side, Site
 from commsan.model.frames import FRAMEWORK, Frame, owner
 from commsan.model.ops import CREATIONS, Op, World
@@ -52,29 +52,29 @@ _MESSAGE_FIXES: dict[Aspect, str] = {
 _DRIFT_WINDOW = 32
 
 
-def explain(world: World, clashes: Sequence[Clash]) -> Finding:
-    """Return one finding for the clashes that show one fault, the first in full."""
-    clash = clashes[0]
-    parties = clash.parties
+def explain(world: World, mismatches: Sequence[Mismatch]) -> Finding:
+    """Return one finding for the mismatches that show one fault, the first in full."""
+    mismatch = mismatches[0]
+    parties = mismatch.parties
     if len(parties) > _SHOWN_PARTIES:
         parties = [*parties[: _SHOWN_PARTIES - 1], parties[-1]]
     examples = [party[0] for party in parties]
-    drift, drift_sites = _drift(world, clash)
+    drift, drift_sites = _drift(world, mismatch)
     sites = describe.sites_for(examples)
-    culprits = _culprits(clashes)
-    context = [place(world, clash.first), drift, _repeats(clashes)]
-    if clash.key and clash.note:
-        context.append(clash.note)
-    if clash.unseen and clash.certainty != "proven":
-        context.append(f"the part of {counted(clash.unseen, 'other member')} was not seen")
-    fix = [(_MESSAGE_FIXES if clash.first.is_p2p else _FIXES)[clash.aspect]]
-    if drift_sites and clash.aspect in ("dtype", "size", "layout"):
+    culprits = _culprits(mismatches)
+    context = [location(world, mismatch.first), drift, _repeats(mismatches)]
+    if mismatch.key and mismatch.note:
+        context.append(mismatch.note)
+    if mismatch.unseen and mismatch.certainty != "proven":
+        context.append(f"the part of {counted(mismatch.unseen, 'other member')} was not seen")
+    fix = [(_MESSAGE_FIXES if mismatch.first.is_p2p else _FIXES)[mismatch.aspect]]
+    if drift_sites and mismatch.aspect in ("dtype", "size", "layout"):
         fix.insert(0 if drift else 1, _OUT_OF_STEP_FIX)
     return Finding(
-        cause=_cause(clash),
-        severity="warning" if clash.aspect == "view" else "error",
-        certainty=clash.certainty,
-        summary=_summary(clash),
+        cause=_cause(mismatch),
+        severity="warning" if mismatch.aspect == "view" else "error",
+        certainty=mismatch.certainty,
+        summary=_summary(mismatch),
         ranks=tuple(sorted(culprits)),
         hosts=describe.hosts_of(world, culprits),
         sites=describe.distinct_sites([*sites[:2], *drift_sites, *sites[2:]]),
@@ -82,45 +82,47 @@ def explain(world: World, clashes: Sequence[Clash]) -> Finding:
         fix=tuple(fix),
         attempt=world.attempt,
         context=tuple(filter(None, context)),
-        sides=tuple(_side(clash.aspect, party) for party in parties),
+        sides=tuple(_side(mismatch.aspect, party) for party in parties),
     )
 
 
-def _culprits(clashes: Sequence[Clash]) -> set[int]:
+def _culprits(mismatches: Sequence[Mismatch]) -> set[int]:
     """Add the culprits of repeats among other ranks, where they are as certain as the first."""
     culprits: set[int] = set()
     involved: set[int] = set()
-    for clash in clashes:
-        ranks = {op.rank for op in clash.ops}
-        both_ends = clash.first.is_p2p
-        if clash.certainty == clashes[0].certainty and (both_ends or ranks.isdisjoint(involved)):
-            culprits |= clash.culprits
+    for mismatch in mismatches:
+        ranks = {op.rank for op in mismatch.ops}
+        both_ends = mismatch.first.is_p2p
+        if mismatch.certainty == mismatches[0].certainty and (
+            both_ends or ranks.isdisjoint(involved)
+        ):
+            culprits |= mismatch.culprits
         involved |= ranks
     return culprits
 
 
-def _cause(clash: Clash) -> str:
-    if clash.first.is_p2p:
-        return "p2p.dtype-mismatch" if clash.aspect == "dtype" else "p2p.size-mismatch"
-    if any(party[0].kind in CREATIONS for party in clash.parties):
+def _cause(mismatch: Mismatch) -> str:
+    if mismatch.first.is_p2p:
+        return "p2p.dtype-mismatch" if mismatch.aspect == "dtype" else "p2p.size-mismatch"
+    if any(party[0].kind in CREATIONS for party in mismatch.parties):
         return "group.creation-mismatch"
-    return _CAUSES.get(clash.aspect, "collective.shape-mismatch")
+    return _CAUSES.get(mismatch.aspect, "collective.shape-mismatch")
 
 
-def _summary(clash: Clash) -> str:
-    aspect, one, other = clash.aspect, clash.parties[0], clash.parties[-1]
-    if clash.first.is_p2p:
+def _summary(mismatch: Mismatch) -> str:
+    aspect, one, other = mismatch.aspect, mismatch.parties[0], mismatch.parties[-1]
+    if mismatch.first.is_p2p:
         sent, expected = _value(aspect, one[0]), _value(aspect, other[0])
         return f"rank {one[0].rank} sends {sent}, rank {other[0].rank} receives {expected}"
-    if clash.key is None:
-        return f"in {clash.first.kind}, {clash.note}"
+    if mismatch.key is None:
+        return f"in {mismatch.first.kind}, {mismatch.note}"
     verbs = ("calls", "call") if aspect == "kind" else ("passes", "pass")
-    call = "" if aspect == "kind" else f" to {clash.first.kind}"
+    call = "" if aspect == "kind" else f" to {mismatch.first.kind}"
     first, last = (
         f"{name_ranks([op.rank for op in party], *verbs)} {_value(aspect, party[0])}"
         for party in (one, other)
     )
-    more = len(clash.parties) - 2
+    more = len(mismatch.parties) - 2
     return f"{first}{call}, {last}" + (
         f", and others differ in {counted(more, 'way')}" * (more > 0)
     )
@@ -128,11 +130,11 @@ def _summary(clash: Clash) -> str:
 
 def _value(aspect: Aspect, op: Op) -> str:
     if aspect == "size":
-        elements = sum(each.numel for each in share(op))
+        elements = sum(each.numel for each in own_tensors(op))
         size = describe.size(op)
         return f"{payload(op)} ({size})" if size else counted(elements, "element")
     if aspect == "dtype":
-        return "/".join(describe.distinct(each.dtype or "" for each in share(op)))
+        return "/".join(describe.distinct(each.dtype or "" for each in own_tensors(op)))
     if aspect == "splits":
         pieces = (op.outputs if op.kind == "all_gather" else op.inputs) or ()
         return f"pieces of {_numbers([each.numel for each in pieces])} elements"
@@ -167,16 +169,16 @@ def _side(aspect: Aspect, party: Sequence[Op]) -> Side:
     )
 
 
-def _repeats(clashes: Sequence[Clash]) -> str:
-    groups = len({clash.first.group for clash in clashes})
-    if len(clashes) == 1:
+def _repeats(mismatches: Sequence[Mismatch]) -> str:
+    groups = len({mismatch.first.group for mismatch in mismatches})
+    if len(mismatches) == 1:
         return ""
-    return f"seen {len(clashes):,} times" + (f", in {groups:,} groups" if groups > 1 else "")
+    return f"seen {len(mismatches):,} times" + (f", in {groups:,} groups" if groups > 1 else "")
 
 
-def _drift(world: World, clash: Clash) -> tuple[str, list[Site]]:
-    """Walk back from a clash to where two ranks last came to a collective by the same path."""
-    one, other = clash.first, clash.parties[-1][0]
+def _drift(world: World, mismatch: Mismatch) -> tuple[str, list[Site]]:
+    """Walk back from a mismatch to where two ranks last came to a collective by the same path."""
+    one, other = mismatch.first, mismatch.parties[-1][0]
     if one.is_p2p or one.seq is None or not one.frames or not other.frames:
         return "", []
     mine, theirs = (
@@ -208,11 +210,11 @@ def _earlier_shift(
 
     A line that only one of them ever runs is its role, such as a root's, and no sign of drift.
     """
-    places = sorted(seq for seq in mine.keys() & theirs.keys() if seq and seq < before)
+    seqs = sorted(seq for seq in mine.keys() & theirs.keys() if seq and seq < before)
     my_lines, their_lines = (
         {f for op in ops.values() for f in op.frames} for ops in (mine, theirs)
     )
-    for seq in places[-_DRIFT_WINDOW:]:
+    for seq in seqs[-_DRIFT_WINDOW:]:
         fork = _fork(mine[seq], theirs[seq])
         if fork and fork[0] in their_lines and fork[1] in my_lines:
             return seq, fork

@@ -1,6 +1,7 @@
 """What holds a recorded rank, and whether anything but its partners could release it.
 
-The burden of proof lies here: a rank is settled only if each way out is known to be closed.
+A hang is proven only among settled ranks, and a rank is settled only if no other thread, timeout
+or callback could move it. Whatever is not recognised leaves it unsettled.
 """
 
 from collections.abc import Sequence
@@ -40,6 +41,8 @@ _SURVIVES_TIMEOUT = {
 
 
 class Blocked(NamedTuple):
+    """The operations that hold a rank. The flags are those of `RankState`."""
+
     ops: tuple[Op, ...] = ()
     is_settled: bool = False
     host_is_free: bool = False
@@ -50,11 +53,11 @@ def blocked(recorded: RecordedWorld, summary: RankSummary) -> Blocked:
     if failed and lost_its_peers(summary):
         goes_on = recorded.may_succeed and has_caught_its_error(summary)
         ops = _past_connecting(recorded, failed[:2] if failed[0].kind == CONNECT else failed[:1])
-        return Blocked(ops, not goes_on and _are_placed(recorded, ops))
+        return Blocked(ops, not goes_on and _are_counted(recorded, ops))
     held = _held(recorded, summary)
     if not held.is_settled:
         return held
-    is_closed = _are_placed(recorded, held.ops) and (
+    is_closed = _are_counted(recorded, held.ops) and (
         lost_its_peers(summary) or not _has_a_way_out(recorded, summary, held.ops)
     )
     return held._replace(is_settled=is_closed)
@@ -114,7 +117,7 @@ def _past_connecting(recorded: RecordedWorld, ops: Sequence[Op]) -> tuple[Op, ..
     return (message if lacks_only_peer else connection,)
 
 
-def _are_placed(recorded: RecordedWorld, ops: Sequence[Op]) -> bool:
+def _are_counted(recorded: RecordedWorld, ops: Sequence[Op]) -> bool:
     """Tell whether the ranks' counts show for certain who has made these calls."""
     return all(
         traits_of(op.backend).is_known

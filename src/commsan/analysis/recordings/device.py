@@ -11,12 +11,15 @@ from commsan.model.lanes import BATCH_TAG
 from commsan.model.ops import SYNCHRONISING, Op
 from commsan.model.recording import Lane, RankSummary, lane_of
 
-_QUIET_S, _PATIENCE_S = 1.0, 2.0
+_QUIET_S = 1.0  # a rank that recorded a call more recently is taken to be running
+_CONFIRMED_AFTER_S = 2.0  # by now the watchdog's counters show what holds the device
 _READS = re.compile(r"\.(item|tolist|cpu|numpy)\(")
 _SYNCHRONISES = re.compile(r"\bsynchronize\(")
 
 
 class OnDevice(NamedTuple):
+    """The operations that hold a rank's device."""
+
     ops: tuple[Op, ...] = ()
     is_sure: bool = False  # the device confirms it, and all later work must wait for it
     host_is_blocked: bool = False
@@ -58,12 +61,14 @@ def stuck_on_device(recorded: RecordedWorld, summary: RankSummary) -> OnDevice:
     is_last = front.index == summary.recent[-1].index if summary.recent else False
     is_sure = holds_the_rest and is_confirmed and (front.kind != "send" or is_last)
     together = [op for op in ops if op is front or (op.batch or -1) == front.batch]
-    return OnDevice(tuple(together), is_sure and summary.quiet_s >= _PATIENCE_S, host_is_blocked)
+    return OnDevice(
+        tuple(together), is_sure and summary.quiet_s >= _CONFIRMED_AFTER_S, host_is_blocked
+    )
 
 
 def may_yet_show_on_device(summary: RankSummary) -> bool:
     """Tell whether it is too soon to say that no earlier operation holds the device."""
-    return summary.quiet_s < _PATIENCE_S and any(
+    return summary.quiet_s < _CONFIRMED_AFTER_S and any(
         traits_of(lane.backend).runs_ahead for lane in summary.lanes
     )
 

@@ -1,4 +1,4 @@
-"""States a recorded world as the wait-for graph needs it."""
+"""Turns the ranks' summaries into the `World` that the wait-for graph reads."""
 
 from msgspec.structs import replace
 
@@ -14,6 +14,8 @@ from commsan.analysis.recordings.worlds import (
 from commsan.model.backends import traits_of
 from commsan.model.ops import Channel, RankState, Status, World
 from commsan.model.recording import ANY_TAG, RankSummary
+
+_DETAIL_AFTER_S = 5.0  # a rank that has been quiet this long gets a word on its state
 
 
 def world_of(recorded: RecordedWorld) -> World:
@@ -86,11 +88,11 @@ def _detail(summary: RankSummary) -> str:
         return "was ended by SIGTERM"
     if summary.is_stopped:
         return f"(pid {summary.pid}) is stopped, by a signal or a debugger"
-    if summary.ending is None and not summary.is_fresh and summary.quiet_s > 5:
+    if summary.ending is None and not summary.is_fresh and summary.quiet_s > _DETAIL_AFTER_S:
         return "does not answer: it is suspended, or native code holds the GIL"
     sizes = (("host", summary.host_bytes), ("device", summary.device_bytes))
     uses = [f"{size / 2**30:.1f} GiB of {kind} memory" for kind, size in sizes if size]
-    return f"uses {' and '.join(uses)}" if uses and summary.quiet_s > 5 else ""
+    return f"uses {' and '.join(uses)}" if uses and summary.quiet_s > _DETAIL_AFTER_S else ""
 
 
 def _is_frozen(recorded: RecordedWorld, summary: RankSummary, held: Blocked) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from statistics import median_low
+from typing import NamedTuple
 
 from commsan.analysis.describe import distinct
 from commsan.analysis.recordings.worlds import RecordedWorld
@@ -10,49 +11,63 @@ from commsan.model.finding import Fallout, Finding
 from commsan.model.ranks import name_ranks
 from commsan.model.recording import Lane, LaneKey, RankSummary
 
-_NOTICEABLE_NS = 20_000_000
+_NOTICEABLE_NS = 20_000_000  # a shorter delay is jitter
+# A straggler has been last this often, has cost this long and this share of the time observed,
+# and has caused this share of all the delay in its group.
+_LEAST_DELAYS = 5
 _LEAST_COST_NS = 1_000_000_000
 _LEAST_SHARE = 0.15
-_LEAST_DELAYS = 5
 _LEAST_CONSISTENCY = 0.8
+
+
+class _Counted(NamedTuple):
+    """The last collective of a lane that has been counted, and when its last rank arrived."""
+
+    seq: int = 0
+    until_ns: int = 0
+
+
+class _Straggler(NamedTuple):
+    share: float
+    cost_ns: int
+    delays: int
+    rank: int
+    key: LaneKey
 
 
 class Stragglers:
     """Adds up delays over the arrivals that the ranks publish, so a cost is a lower bound."""
 
     def __init__(self) -> None:
-        self._counted: dict[LaneKey, tuple[int, int]] = {}  # the last place, and its end
+        self._counted: dict[LaneKey, _Counted] = defaultdict(_Counted)
         self._observed: Counter[LaneKey] = Counter()
         self._costs: dict[LaneKey, Counter[int]] = defaultdict(Counter)
         self._delays: dict[LaneKey, Counter[int]] = defaultdict(Counter)
-        self._stages: tuple[int, dict[int, int]] = 0, {}
+        self._spans_stages: dict[LaneKey, bool] = {}  # known once a lane has shown a straggler
 
     def update(self, recorded: RecordedWorld) -> list[Finding]:
-        if self._stages[0] != len(recorded.lanes):  # a new channel is a new lane
-            self._stages = len(recorded.lanes), _pipelines(recorded)
-        stages = self._stages[1]
         for key, lanes in recorded.lanes.items():
-            group = None if key[1] else recorded.groups.get(key[0])
-            if group is None or not recorded.is_counted(key[0]):
+            name, direction, _, _ = key
+            group = None if direction else recorded.groups.get(name)
+            if group is None or not recorded.is_counted(name) or self._spans_stages.get(key):
                 continue
             if len(lanes) != len(group.ranks) or len(lanes) < 2:
                 continue
-            has_news = next(iter(lanes.values())).count > self._counted.get(key, (0, 0))[0]
-            # Stages of one pipeline do different work at different times, and so wait by design.
-            if has_news and len({stages.get(rank, -1 - rank) for rank in lanes}) == len(lanes):
+            has_news = next(iter(lanes.values())).count > self._counted[key].seq
+            if has_news and not _hands_out_work(recorded.ranks[min(lanes)], name):
                 self._count(recorded, key, lanes)
         return self._findings(recorded)
 
     def _count(self, recorded: RecordedWorld, key: LaneKey, lanes: dict[int, Lane]) -> None:
         offsets = _clock_offsets(recorded, lanes)
-        if offsets is None or _hands_out_work(recorded.ranks[min(lanes)], key[0]):
+        if offsets is None:
             return
-        last_place, covered = self._counted.get(key, (0, 0))
+        last_seq, covered = self._counted[key]
         arrivals = [(lane.arrivals, offsets[rank]) for rank, lane in lanes.items()]
         ranks = list(lanes)
-        for place in sorted(place for place in arrivals[0][0] if place > last_place):
+        for seq in sorted(seq for seq in lanes[ranks[0]].arrivals if seq > last_seq):
             try:
-                times = [each[place] - offset for each, offset in arrivals]
+                times = [each[seq] - offset for each, offset in arrivals]
             except KeyError:
                 continue
             latest = max(times)
@@ -64,8 +79,8 @@ class Stragglers:
                     if cost > _NOTICEABLE_NS:
                         self._costs[key][ranks[times.index(latest)]] += cost
                         self._delays[key][ranks[times.index(latest)]] += 1
-            last_place, covered = place, max(covered, latest)
-        self._counted[key] = last_place, covered
+            last_seq, covered = seq, max(covered, latest)
+        self._counted[key] = _Counted(last_seq, covered)
 
     def _findings(self, recorded: RecordedWorld) -> list[Finding]:
         slow = []
@@ -75,14 +90,21 @@ class Stragglers:
             share = cost / self._observed[key]
             is_steady = delays >= _LEAST_DELAYS and cost >= _LEAST_CONSISTENCY * costs.total()
             if is_steady and cost >= _LEAST_COST_NS and share >= _LEAST_SHARE:
-                slow.append((share, cost, delays, rank, key))
+                slow.append(_Straggler(share, cost, delays, rank, key))
+        # Stages of one pipeline do different work at different times, and so wait by design.
+        if new := [each.key for each in slow if each.key not in self._spans_stages]:
+            pipelines = _pipelines(recorded)
+            for key in new:
+                numbers = [pipelines[rank] for rank in recorded.lanes[key] if rank in pipelines]
+                self._spans_stages[key] = len(set(numbers)) < len(numbers)
+        slow = [each for each in slow if not self._spans_stages[each.key]]
         # A rank that is late because it waited for a slow one elsewhere is not slow itself.
-        waiting = {r for *_, rank, key in slow for r in recorded.lanes[key] if r != rank}
-        slow = [each for each in slow if each[3] not in waiting]
+        waiting = {r for each in slow for r in recorded.lanes[each.key] if r != each.rank}
+        slow = [each for each in slow if each.rank not in waiting]
         if not slow:
             return []
         share, cost, delays, rank, key = max(slow)
-        ranks = tuple(sorted({each[3] for each in slow}))
+        ranks = tuple(sorted({each.rank for each in slow}))
         runs_ahead = traits_of(recorded.lanes[key][rank].backend).runs_ahead
         verb, whom = "wait" if len(waiting) > 1 else "waits", name_ranks(ranks)
         return [
@@ -110,19 +132,19 @@ def _hands_out_work(summary: RankSummary, group: str) -> bool:
 
 
 def _pipelines(recorded: RecordedWorld) -> dict[int, int]:
-    """Return, for each rank that exchanges messages, one rank of all that it is linked with."""
-    parents: dict[int, int] = {}
+    """Number the sets of ranks that messages link, and return the number of each linked rank."""
+    links = [
+        (rank, peer)
+        for (_, direction, peer, _), lanes in recorded.lanes.items()
+        if direction == "send"
+        for rank in lanes
+    ]
+    if not links:
+        return {}
+    import networkx  # slow to import, and needed only once a rank looks slow
 
-    def root(rank: int) -> int:
-        while parents.setdefault(rank, rank) != rank:
-            parents[rank] = parents[parents[rank]]
-            rank = parents[rank]
-        return rank
-
-    for key, lanes in recorded.lanes.items():
-        for rank in lanes if key[1] == "send" else ():
-            parents[root(rank)] = root(key[2])
-    return {rank: root(rank) for rank in list(parents)}
+    pipelines = networkx.connected_components(networkx.Graph(links))
+    return {rank: number for number, ranks in enumerate(pipelines) for rank in ranks}
 
 
 def _clock_offsets(recorded: RecordedWorld, lanes: dict[int, Lane]) -> dict[int, int] | None:
@@ -133,8 +155,8 @@ def _clock_offsets(recorded: RecordedWorld, lanes: dict[int, Lane]) -> dict[int,
         return None  # its hosts share no moment, as none of them waits
     for candidates in (lanes, recorded.lanes.get(("@init", "", 0, 0), {})):
         moments = {r: candidates[r].departure if r in candidates else None for r in lanes}
-        places = {moment and moment[0] for moment in moments.values()}
-        if len(places) == 1 and None not in places:
+        seqs = {moment and moment[0] for moment in moments.values()}
+        if len(seqs) == 1 and None not in seqs:
             times = {rank: moment[1] for rank, moment in moments.items() if moment}
             first = times[min(times)]
             return {rank: time - first for rank, time in times.items()}

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from commsan.analysis.describe import hosts_of, operation, place, sites_for
-from commsan.analysis.hangs.search import find_hangs, stuck_for_good
+from commsan.analysis.describe import hosts_of, location, operation, sites_for
+from commsan.analysis.hangs.graph import WaitGraph
+from commsan.analysis.hangs.search import find_hangs
 from commsan.analysis.hangs.wording import MESSAGE_FIX
 from commsan.analysis.recordings.blocking import has_short_timeout
 from commsan.analysis.recordings.worlds import (
@@ -22,11 +23,13 @@ from commsan.model.ops import World
 from commsan.model.ranks import name_ranks
 from commsan.model.recording import Limits, RankSummary
 
-_WEDGED_AFTER_S = 2.0
+_STUCK_AFTER_S = 2.0  # without a record from any living rank
 
 
 @dataclass
 class Waiting:
+    """What the waits of one world amount to, and so whether the job should be stopped."""
+
     findings: list[Finding] = field(default_factory=list)
     is_hung: bool = False
     is_stalled: bool = False
@@ -41,9 +44,11 @@ def review_waiting(
     stale: set[str],
     explained: Collection[int] = (),
 ) -> Waiting:
-    """`is_confirmed`: every node has said again, since, that none of its ranks has moved.
+    """Weigh the hangs in the wait-for graph by how long they have lasted.
 
-    What waits behind the `explained` ranks, which wait outside this world, is left out.
+    `is_confirmed` means that every node has published again since the waits began, with no rank
+    having moved. What waits behind the `explained` ranks, which wait outside this world, is
+    left out.
     """
     waiting = [recorded.ranks[rank] for rank, state in world.ranks.items() if state.blocked_in]
     summaries = [s for s in waiting if not (recorded.may_succeed and has_caught_its_error(s))]
@@ -73,7 +78,7 @@ def review_waiting(
     ended_stalled = is_stalled and not awaits_work and any(s.ending for s in summaries)
     was_signalled = any(node.signal for node in recorded.nodes.values())
     is_dismissed = awaits_work and (was_signalled or not has_failed) and not was_stopped
-    stuck = stuck_for_good(world) if hangs else set()
+    stuck = WaitGraph(world).deadlocked(certain=True) if hangs else set()
     for hang in hangs:
         leavers = [recorded.ranks.get(rank) for rank in hang.ranks]
         if (
@@ -132,7 +137,7 @@ def _never_received(recorded: RecordedWorld, world: World) -> list[Finding]:
         summary=f"rank {first.peer} finished without receiving all that rank {first.rank} sent",
         ranks=tuple(ranks),
         hosts=hosts_of(world, ranks),
-        context=(place(world, first), "A larger message would have made the job hang."),
+        context=(location(world, first), "A larger message would have made the job hang."),
         sites=sites_for([first]),
         fix=(MESSAGE_FIX,),
         attempt=world.attempt,
@@ -182,7 +187,7 @@ def is_stuck(recorded: RecordedWorld, world: World) -> bool:
         len(world.ranks) == recorded.size
         and bool(living)
         and all(state.blocked_in and state.settled for state in living)
-        and all(recorded.ranks[state.rank].quiet_s >= _WEDGED_AFTER_S for state in living)
+        and all(recorded.ranks[state.rank].quiet_s >= _STUCK_AFTER_S for state in living)
     )
 
 

@@ -1,4 +1,4 @@
-"""What a dump's entry was a call of, apart from its place in the job."""
+"""What a dump's entry was a call of, apart from its sequence number and its time."""
 
 import re
 from functools import lru_cache
@@ -51,6 +51,8 @@ class _Fields(msgspec.Struct, array_like=True):
 
 
 class Call(NamedTuple):
+    """What the entries of one call site share, parsed once for all of them."""
+
     pg_id: int
     group: tuple[str, str] | None  # name and description, from torch 2.4
     name: str

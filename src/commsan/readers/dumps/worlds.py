@@ -18,6 +18,7 @@ from commsan.readers.dumps.ranks import RankDump
 from commsan.readers.dumps.windows import disputed, positions_of
 
 _CONTEXT_ENTRIES = 12_000  # shared among the ranks, for the timeline
+_CONTEXT_DEPTH = 12  # the most that one rank gets of them
 
 
 def build_world(owners: Mapping[int, RankDump], unreadable: Collection[int], attempt: int) -> World:
@@ -39,7 +40,7 @@ def build_world(owners: Mapping[int, RankDump], unreadable: Collection[int], att
             wanted[key].add(seq)
     extra = messages.wanted({rank: each.heads for rank, each in progress.items()})
     creations = _creations(owners, members)
-    depth = min(max(_CONTEXT_ENTRIES // len(owners), 1), 12)
+    depth = min(max(_CONTEXT_ENTRIES // len(owners), 1), _CONTEXT_DEPTH)
     ranks = {}
     for rank, owner in sorted(owners.items()):
         positions = extra[rank] | _surroundings(owner, progress[rank], depth)
