@@ -43,6 +43,15 @@ SCRIPTS = {
     f"srun torchrun --nnodes 4 --nproc-per-node 8 {C10D} x.py #!",
     "srun narrows the tasks": f"{BATCH}#SBATCH --ntasks-per-node=8\n"
     f"srun --ntasks-per-node=1 torchrun --nnodes 4 --nproc-per-node 8 {C10D} x.py",
+    "a module's own option": f"{BATCH}srun torchrun --nnodes 4 {C10D} -m train --nnodes 9",
+    "an unknown script's own option": f"{BATCH}srun torchrun --nnodes 4 {C10D} $1 --nnodes 9",
+    "after unknown options": f"{FLAGGED_BATCH}srun torchrun $ARGS --nnodes 9 x.py #!",
+    "abbreviated": f"{FLAGGED_BATCH}srun torchrun {C10D} --nnode 9 x.py #!",
+    "torchrun as a value": f"{BATCH}srun python x.py --launcher torchrun --nnodes 9",
+    "deepspeed as a value": f"{BATCH}srun python x.py --strategy deepspeed --num_nodes 9",
+    "the script of deepspeed": f"{BATCH}srun deepspeed x.py --num_nodes 9",
+    "the module of accelerate": f"{BATCH}srun accelerate launch -m train --num_machines 9",
+    "accelerate as a module": f"{FLAGGED_BATCH}srun python -m accelerate --num_machines 9 x.py #!",
     "too few GPUs": "#SBATCH --gres=gpu:a100:4 #!\ntorchrun --nproc-per-node 8 x.py #!",
     "too few visible": "export CUDA_VISIBLE_DEVICES=0,1 #!\ntorchrun --nproc_per_node=4 x.py #!",
 }

@@ -7,6 +7,7 @@ from commsan.analysis.settings.view import JobView, finding
 from commsan.model.config import Setting
 from commsan.model.finding import Finding, Severity
 from commsan.model.launch import OWN_INDEX, is_tentative, number_in, shape_of
+from commsan.model.torchrun import UNKNOWN_OPTIONS
 
 _TORCHRUN = "https://github.com/pytorch/pytorch/blob/main/torch/distributed/run.py"
 _LOOPBACK = re.compile(r"(localhost|127\.\d+\.\d+\.\d+|0\.0\.0\.0|\[::1\])(:.*)?|::1")
@@ -49,7 +50,7 @@ def _certain_number(setting: Setting | None) -> int | None:
 
 def _is_static(view: JobView) -> bool:
     backend = view.launcher.get("rdzv-backend")
-    return backend.value == "static" if backend else "unknown" not in view.launcher
+    return backend.value == "static" if backend else UNKNOWN_OPTIONS not in view.launcher
 
 
 def _node_counts(view: JobView) -> Iterator[Finding]:
@@ -134,7 +135,11 @@ def _master(view: JobView) -> Iterator[Finding]:
             yield _mistake("rendezvous.unreachable", summary, [master], fix, effect, severity)
     elif not master and everywhere and (_certain_number(options.get("nnodes")) or 0) > 1:
         launcher = view.facts["fan-out"].value
-        if view.torchrun and launcher == "srun" and not options.keys() & {"unknown", "standalone"}:
+        if (
+            view.torchrun
+            and launcher == "srun"
+            and not options.keys() & {UNKNOWN_OPTIONS, "standalone"}
+        ):
             summary = "torchrun is given no --rdzv-endpoint or --master-addr, so it uses loopback"
             yield _mistake("rendezvous.unreachable", summary, [view.torchrun], fix, effect)
 
@@ -158,7 +163,7 @@ def _node_rank(view: JobView) -> Iterator[Finding]:
             yield _mistake("rendezvous.environment", summary, [rank], "Remove it.", effect, "note")
     elif several and view.torchrun and _is_static(view) and view.facts["fan-out"].value == "srun":
         same = _certain_number(rank) is not None if rank else "nnodes" in view.launcher
-        if same and not view.launcher.keys() & {"unknown", "standalone"}:
+        if same and not view.launcher.keys() & {UNKNOWN_OPTIONS, "standalone"}:
             summary = "every node starts torchrun with the same node rank"
             fix = "Pass --rdzv-backend c10d, which numbers the nodes itself."
             yield _mistake("rendezvous.environment", summary, [rank or view.torchrun], fix)

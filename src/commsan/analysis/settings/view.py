@@ -15,15 +15,27 @@ from commsan.model.launch import (
     number_in,
     shape_of,
 )
+from commsan.model.torchrun import TorchrunCommand, parse_torchrun
 
-_TORCHRUN = re.compile(r"torchrun|ft_launcher|torch\.distributed\.(run|launch)")
-_TORCHRUN_SWITCHES = re.compile(r"standalone|m|module|no-python|run-path|use-env|virtual-local.*")
 _OPTION = re.compile(r"(?s)(--?|\+*(?=[\w.]+=))([A-Za-z][\w.-]*)(?:=(.*))?")
+
+_OTHER_LAUNCHERS = ("accelerate", "deepspeed")
+_IN_TORCHRUN_TERMS = {
+    "num-machines": "nnodes",
+    "num-nodes": "nnodes",
+    "machine-rank": "node-rank",
+    "node-rank": "node-rank",
+    "main-process-ip": "master-addr",
+    "master-addr": "master-addr",
+    "rdzv-backend": "rdzv-backend",
+}
 
 Options = dict[str, Setting]
 
 
 class JobView:
+    """One launch, with its variables, versions and options looked up by name."""
+
     def __init__(self, job: JobSpec) -> None:
         self.job = job
         self.facts = job.facts
@@ -35,31 +47,37 @@ class JobView:
         words = job.config.arguments
         self.names = [(shape_of(word).rpartition("/")[2], word) for word in words]
         self.options = _options(words)
-        start = next((i for i, (n, _) in enumerate(self.names) if _TORCHRUN.fullmatch(n)), None)
-        self.torchrun = None if start is None else words[start]
-        self.launcher = self._launcher_options(None if start is None else words[start + 1 :])
+        torchrun = parse_torchrun([shape_of(word) for word in words])
+        self.torchrun = words[torchrun.start] if torchrun else None
+        # The launcher's own options, under torchrun's names.
+        self.launcher = self._torchrun_options(torchrun) if torchrun else self._other_options()
 
-    def _launcher_options(self, after_torchrun: Sequence[Setting] | None) -> Options:
-        """Return the options of torchrun, accelerate or deepspeed, under torchrun's names."""
-        if after_torchrun is not None:
-            inherited = {
-                name[4:].lower().replace("_", "-"): setting
-                for name, setting in self.variables.items()
-                if name.startswith("PET_")
-            }
-            return inherited | _options(after_torchrun, until_program=True)
-        if not any(name in ("accelerate", "deepspeed") for name, _ in self.names):
-            return {}
-        spellings = {
-            "num-machines": "nnodes",
-            "num-nodes": "nnodes",
-            "machine-rank": "node-rank",
-            "node-rank": "node-rank",
-            "main-process-ip": "master-addr",
-            "master-addr": "master-addr",
-            "rdzv-backend": "rdzv-backend",
+    def _torchrun_options(self, command: TorchrunCommand) -> Options:
+        inherited = {
+            name.removeprefix("PET_").lower().replace("_", "-"): setting
+            for name, setting in self.variables.items()
+            if name.startswith("PET_")
         }
-        return {spellings[k]: v for k, v in self.options.items() if k in spellings}
+        words = self.job.config.arguments
+        return inherited | {
+            option.name: _written(option.value, words[option.words]) for option in command.options
+        }
+
+    def _other_options(self) -> Options:
+        """Return the options of accelerate or deepspeed, which end at the script or module."""
+        own: list[Setting] | None = None
+        previous = ""
+        for name, word in self.names:
+            is_module = previous in ("-m", "--module") and not name.startswith("-")
+            if name.endswith(".py") or (is_module and own):
+                break
+            if own is not None:
+                own.append(word)
+            elif name in _OTHER_LAUNCHERS:
+                own = []
+            previous = name
+        options = _options(own or ())
+        return {_IN_TORCHRUN_TERMS[k]: v for k, v in options.items() if k in _IN_TORCHRUN_TERMS}
 
     @property
     def nodes(self) -> int | None:
@@ -75,32 +93,30 @@ class JobView:
         return [*self.variables.items(), *self.job.alternatives]
 
 
-def _options(words: Sequence[Setting], until_program: bool = False) -> Options:
+def _options(words: Sequence[Setting]) -> Options:
     """Index `--name value`, `--name=value` and `a.name=value`. A switch has the value ""."""
     options: Options = {}
     is_value = False
     for index, word in enumerate(words):
         found = _OPTION.fullmatch(shape_of(word))
         if is_value or not found:
-            if until_program and not is_value:
-                if word.value is None and not shape_of(word).endswith(".py"):
-                    options["unknown"] = word
-                    continue
-                break
             is_value = False
             continue
         name = found[2].rpartition(".")[2].replace("_", "-")
         shape, parts = found[3], [word]
         if shape is None:
             shape, following = "", words[index + 1 : index + 2]
-            switch = until_program and _TORCHRUN_SWITCHES.fullmatch(name)
-            if following and not switch and not shape_of(following[0]).startswith("-"):
+            if following and not shape_of(following[0]).startswith("-"):
                 shape, parts, is_value = shape_of(following[0]), [word, *following], True
-        value = None if any(hole in shape for hole in HOLES) else shape
-        tentative = any(map(is_tentative, parts))
         options.pop(name, None)
-        options[name] = Written(value, word.site, shape, lines_of(*parts), tentative)
+        options[name] = _written(shape, parts)
     return options
+
+
+def _written(shape: str, words: Sequence[Setting]) -> Written:
+    """Return an option's value, with the lines of the words that it was made from."""
+    value = None if any(hole in shape for hole in HOLES) else shape
+    return Written(value, words[0].site, shape, lines_of(*words), any(map(is_tentative, words)))
 
 
 def finding(

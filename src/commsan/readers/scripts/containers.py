@@ -5,8 +5,9 @@ import re
 from commsan.model.config import Setting
 from commsan.model.finding import Site
 from commsan.readers.scripts.envfile import apply_env_file
-from commsan.readers.scripts.options import byte_count, split_options
+from commsan.readers.scripts.options import split_options
 from commsan.readers.scripts.scope import Scope, Words
+from commsan.readers.scripts.sizes import docker_bytes
 from commsan.readers.scripts.survey import Survey
 from commsan.readers.scripts.text import Text
 
@@ -37,7 +38,7 @@ def apply_docker_option(name: str, value: Text, scope: Scope, survey: Survey) ->
     chars = value.chars
     if name == "--shm-size":
         if "shm-bytes" in scope.facts:
-            scope.facts["shm-bytes"] = Setting(byte_count(chars), value.site)
+            scope.facts["shm-bytes"] = Setting(docker_bytes(chars), value.site)
     elif name in ("", "--ipc") or (
         name in ("-v", "--volume", "--mount", "--tmpfs") and "/dev/shm" in chars
     ):

@@ -11,9 +11,9 @@ from commsan.readers.scripts.containers import (
     docker_scope,
 )
 from commsan.readers.scripts.envfile import with_references_unknown
-from commsan.readers.scripts.options import byte_count
 from commsan.readers.scripts.scope import Scope, Words
 from commsan.readers.scripts.shell import Shell
+from commsan.readers.scripts.sizes import kubernetes_bytes
 from commsan.readers.scripts.survey import Survey
 from commsan.readers.scripts.text import UNKNOWABLE, Text, joined
 from commsan.readers.scripts.yamlfile import YamlFile, items, mappings
@@ -165,8 +165,9 @@ class Manifests:
             scope.facts["shm-bytes"] = Setting(DEFAULT_SHM_BYTES, site)
         for volume in items(self.file.at(pod, "volumes")):
             limit = self.file.text(self.file.at(volume, "emptyDir", "sizeLimit"))
-            if limit and self._chars(volume, "name") in names:
-                scope.facts["shm-bytes"] = Setting(byte_count(limit.chars), limit.site)
+            size = kubernetes_bytes(limit.chars)  # a limit of 0 is no limit
+            if limit and size != "0" and self._chars(volume, "name") in names:
+                scope.facts["shm-bytes"] = Setting(size, limit.site)
 
     def _replicas(self, document: Node, scope: Scope) -> None:
         """Count the nodes of a PyTorchJob, whose every pod runs the launcher."""

@@ -1,6 +1,5 @@
 """Splits a launcher's own options from the command that it starts."""
 
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -39,9 +38,3 @@ def split_options(words: Words, takes_value: Callable[[str], object]) -> tuple[l
             options.append(Option(name, value or NOTHING, word))
         index += 1
     return options, words[index:]
-
-
-def byte_count(size: str) -> str | None:
-    """Read a size as Docker or Kubernetes writes it: 64m, 1gb, 512Mi."""
-    found = re.fullmatch(r"(?i)(\d{1,18}(?:\.\d{1,9})?)\s*([kmgt]?)i?b?", size)
-    return found and str(int(float(found[1]) * 1024 ** " kmgt".index(found[2].lower() or " ")))
