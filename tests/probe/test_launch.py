@@ -2,9 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from commsan.collect.fabric.launch import expand_hosts, read_launch
+from commsan.collect.fabric.launch import read_launch
 from commsan.collect.fabric.member import vllm_handle_bytes
 from commsan.model.probe import Launch, RendezvousError
+from commsan.model.slurm import expand_hosts, expand_ranges
 
 SRUN = {"SLURM_PROCID": "9", "SLURM_NTASKS": "16", "SLURM_LOCALID": "1"}
 MPIRUN = {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4"}
@@ -60,6 +61,14 @@ def test_a_bad_environment_is_named(env, complaint):
 )
 def test_slurm_host_lists(nodelist, hosts):
     assert expand_hosts(nodelist) == hosts
+
+
+@pytest.mark.parametrize(
+    ("ranges", "numbers"),
+    [("0-2,7", "0 1 2 7"), ("08-10", "08 09 10"), ("3,5-", "3 5"), ("1-999999999", "1 2 3 4")],
+)
+def test_slurm_ranges_are_expanded_up_to_a_limit(ranges, numbers):
+    assert expand_ranges(ranges, 4) == numbers.split()
 
 
 @settings(derandomize=True, deadline=None, database=None)

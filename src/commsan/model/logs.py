@@ -1,6 +1,7 @@
 """What a job's logs say, before any verdict."""
 
-from typing import Literal
+from datetime import timedelta
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -26,6 +27,17 @@ class LineOrigin(Struct, frozen=True, kw_only=True, gc=False):
     assumed: bool = False  # `rank` rests on a convention that nothing in the log confirms
 
 
+class Timestamp(NamedTuple):
+    """A line's date and time as printed, in whole seconds. Many formats have no year or zone."""
+
+    year: int | None
+    month: int
+    day: int
+    time: timedelta  # since midnight
+    utc_offset: timedelta | None
+    may_be_day_first: bool  # as in 01/02/2026, so that `month` and `day` may be swapped
+
+
 class LogEvent(Struct, frozen=True, kw_only=True):
     """A line that matches a signature. Of repeats by one process, the first and last are kept."""
 
@@ -35,7 +47,8 @@ class LogEvent(Struct, frozen=True, kw_only=True):
     line: int
     text: str
     fields: dict[str, str] = field(default_factory=dict)
-    time: float | None = None  # seconds into the year, by the printer's clock
+    timestamp: Timestamp | None = None
+    time: float | None = None  # `timestamp` in seconds, comparable between all the job's files
     frames: tuple[Frame, ...] = ()  # innermost first
     disposition: ErrorDisposition = "said"
     chain: int = 0  # shared by the exceptions of one chained traceback in a file, and otherwise 0

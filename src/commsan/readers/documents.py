@@ -1,9 +1,9 @@
 """Small documents that are read whole: a stored report, the config file."""
 
-import json
 from pathlib import Path
 
 from commsan.model.errors import InputError
+from commsan.readers.encoding import encoding_of, with_unix_newlines
 
 
 def read_document(path: Path, limit_mib: int) -> str:
@@ -17,7 +17,7 @@ def read_document(path: Path, limit_mib: int) -> str:
     except OSError as error:
         raise InputError(f"{path}: {(error.strerror or str(error)).lower()}") from None
     try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
+        text = data.decode(encoding_of(data))
+    except UnicodeDecodeError:  # what Windows editors call ANSI
         text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return with_unix_newlines(text)

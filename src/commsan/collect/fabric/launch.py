@@ -1,10 +1,10 @@
-"""A rank's place in the job, from the variables that its launcher sets."""
+"""A process's rank, world size and master, from the variables that its launcher sets."""
 
-import itertools
 import re
 from collections.abc import Mapping
 
 from commsan.model.probe import Launch, RendezvousError
+from commsan.model.slurm import expand_hosts
 
 # Innermost first, as srun may start mpirun, and either may start torchrun.
 _LAUNCHERS = (
@@ -16,11 +16,10 @@ _LAUNCHERS = (
 _LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _LOCAL_SIZE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _TORCH_PORT = 29500
-_MOST_HOSTS = 100_000
 
 
 def read_launch(environment: Mapping[str, str]) -> Launch:
-    """Raises `Stranded` where the variables are incomplete or contradict each other."""
+    """Raises `RendezvousError` where the variables are incomplete or contradict each other."""
     env = {name: value for name, value in environment.items() if value}
     found = next((entry for entry in _LAUNCHERS if entry[1] in env), None)
     if found is None:
@@ -70,28 +69,3 @@ def _number(env: Mapping[str, str], names: tuple[str, ...], default: int | None 
     if not re.fullmatch(r"\s*[0-9]{1,9}\s*", env[name]):
         raise RendezvousError("environment", f"{name} is {env[name]!r}, not a number from 0 up")
     return int(env[name])
-
-
-def expand_hosts(nodelist: str) -> tuple[str, ...]:
-    """Expand Slurm's "gpu[01-03,07],login". A list that makes no sense names no host."""
-    hosts: list[str] = []
-    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", nodelist):
-        pieces = re.split(r"\[([^\]]*)\]", pattern)
-        choices = [_numbers(piece) if at % 2 else [piece] for at, piece in enumerate(pieces)]
-        hosts += itertools.islice(map("".join, itertools.product(*choices)), _MOST_HOSTS)
-        if not all(choices) or len(hosts) >= _MOST_HOSTS:
-            return ()
-    return tuple(hosts)
-
-
-def _numbers(ranges: str) -> list[str]:
-    numbers: list[str] = []
-    for span in ranges.split(","):
-        bounds = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", span)
-        if not bounds:
-            return []
-        values = range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1)
-        if len(numbers) + len(values) > _MOST_HOSTS:
-            return []
-        numbers += (str(value).zfill(len(bounds[1])) for value in values)
-    return numbers

@@ -1,13 +1,13 @@
 """Tell a Flight Recorder dump by its first bytes, and load it as plain data."""
 
 import io
-import json
 import pickle
 import re
 from typing import Any, NoReturn
 
 import msgspec
 
+from commsan.readers.encoding import decode, encoding_of
 from commsan.readers.source import Unreadable
 
 _KEYS = "version|entries|pg_config|pg_status|comm_lib_version|nccl_version|nccl_comm_state"
@@ -25,7 +25,7 @@ def is_pickle(head: bytes) -> bool:
 def looks_like_dump(head: bytes) -> bool:
     if is_pickle(head):
         return bool(_MARKS.search(head))
-    text = head.decode(json.detect_encoding(head), errors="ignore")
+    text = decode(head)
     return bool(_JSON.match(text) and _JSON_MARKS.search(text))
 
 
@@ -43,8 +43,7 @@ def load(data: bytes) -> dict[str, Any]:
             # Only a stream that can peek is read in large blocks.
             content = _DataUnpickler(io.BufferedReader(io.BytesIO(data), 1 << 17)).load()
         else:
-            encoding = json.detect_encoding(data)
-            content = msgspec.json.decode(data if encoding == "utf-8" else data.decode(encoding))
+            content = msgspec.json.decode(data if encoding_of(data) == "utf-8" else decode(data))
     except Unreadable:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything

@@ -1,12 +1,15 @@
-"""Looks at a living job: snapshots, NCCL's RAS reports, and py-spy's or faulthandler's stacks."""
+"""Reads what was taken from a running job: snapshots, NCCL's RAS reports and stack dumps."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from commsan.model.finding import Gap
 from commsan.model.inspections import Inspections, RasReport, StackSample, StoredSnapshot
+from commsan.readers.encoding import decode, with_unix_newlines
 from commsan.readers.inspections import ras, snapshots, stacks
+from commsan.readers.rank_names import global_rank_in_path
 from commsan.readers.source import Source, Unreadable
 
 MAX_BYTES = 256 << 20
@@ -38,13 +41,28 @@ class InspectionReader:
         samples = tuple(each for each in self._records if isinstance(each, StackSample))
         reports = tuple(each for each in self._records if isinstance(each, RasReport))
         stored = tuple(each for each in self._records if isinstance(each, StoredSnapshot))
-        inspected = Inspections(samples=samples, reports=reports, snapshots=stored)
+        inspected = Inspections(
+            samples=_without_folder_rank(samples), reports=reports, snapshots=stored
+        )
         return inspected if self._records else None
 
 
+def _without_folder_rank(samples: tuple[StackSample, ...]) -> tuple[StackSample, ...]:
+    """Drop a rank that all the files owe to a folder, as in sweep_rank8/, if processes differ."""
+    first_pids = {sample.origin.file: sample.pid for sample in reversed(samples)}
+    ranks = {sample.rank for sample in samples}
+    is_from_folder = all(
+        ranks == {global_rank_in_path(file)}
+        and global_rank_in_path(file.rpartition("/")[2]) is None
+        for file in first_pids
+    )
+    if is_from_folder and len(set(first_pids.values()) - {None}) > 1:
+        return tuple(replace(sample, rank=None) for sample in samples)
+    return samples
+
+
 def _text(data: bytes) -> str:
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    return _ESCAPE.sub("", text).replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    return with_unix_newlines(_ESCAPE.sub("", decode(data))).replace("\xa0", " ")
 
 
 def _parser(head: bytes) -> Parser | None:

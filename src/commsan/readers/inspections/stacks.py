@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -15,7 +16,9 @@ from commsan.model.finding import Evidence
 from commsan.model.frames import Frame
 from commsan.model.inspections import StackSample
 from commsan.model.snapshot import SampledThread
+from commsan.readers.frames import find_frame
 from commsan.readers.inspections.documents import documents
+from commsan.readers.rank_names import global_rank_in_path, ranks_in_text
 from commsan.readers.source import Unreadable
 
 _LABEL = re.compile(r" *(?!(?i:rank|host|hostname):)([\w.-]{1,80}): ?(.*)")
@@ -25,12 +28,11 @@ _SPY_FRAME = re.compile(r"(.+?) \(([^()]*?)(?::(\d{1,9}))?\)$")
 _FAULT_THREAD = re.compile(
     r"(?:(?:Current t|T)hread 0x[0-9a-f]+|Stack) (?:\[(.*)\] )?\(most recent call first\):"
 )
-_FAULT_FRAME = re.compile(r'File "(.*)", line (\d{1,9}|\?\?\?) in (.*)')
 _FAULT_OTHER = re.compile(r"Timeout \([\d:.]+\)!|<no Python frame>|Garbage-collecting|\.\.\.$")
-_RANK = re.compile(r"(?<!local)(?<!local[_-])(?<!node_)rank[ =:_-]{0,2}(\d{1,7})(?!\d)", re.I)
 _HOST = re.compile(r"\bhost(?:name)?[ =:]+([\w.-]+)", re.IGNORECASE)
 _SPY_JSON = re.compile(r'\s*\[\s*\{\s*"pid"\s*:\s*\d+,\s*"thread_id"')
 _PREAMBLE_LINES = 5
+_LONGEST_HEADING = 80
 
 
 def parser_for(head: str) -> Callable[[str, str], Iterator[StackSample]] | None:
@@ -39,9 +41,13 @@ def parser_for(head: str) -> Callable[[str, str], Iterator[StackSample]] | None:
     lines = [text for line in head.split("\n")[:-1] if (text := _split_label(line)[1].strip())]
     if any(map(_PROCESS.match, lines[:_PREAMBLE_LINES])):
         return parse_text if any(line.startswith("Python v") for line in lines) else None
-    known = (_FAULT_THREAD, _FAULT_FRAME, _FAULT_OTHER)
-    foreign = [line for line in lines if not any(each.match(line) for each in known)]
-    headers = all(len(line) < 80 and _RANK.search(line) for line in foreign)
+    headers = all(
+        _FAULT_THREAD.match(line)
+        or _faulthandler_frame(line)
+        or _FAULT_OTHER.match(line)
+        or (len(line) < _LONGEST_HEADING and _rank_in_heading(line) is not None)
+        for line in lines
+    )
     return parse_text if headers and any(map(_FAULT_THREAD.match, lines)) else None
 
 
@@ -62,16 +68,23 @@ class _SpyThread(Struct):
     thread_name: str | None = None
 
 
+class _Thread(NamedTuple):
+    name: str
+    frames: list[Frame]
+
+
 @dataclass
 class _Process:
+    """One dump of one process, while its lines are read."""
+
     origin: Evidence
     rank: int | None
     host: str = ""
     pid: int | None = None
-    threads: list[tuple[str, list[Frame]]] = field(default_factory=list)
+    threads: list[_Thread] = field(default_factory=list)
 
     def sample(self) -> StackSample:
-        names = [name for name, _ in self.threads]
+        names = [thread.name for thread in self.threads]
         # py-spy names the main thread where it can; faulthandler lists it last.
         unnamed = 0 if self.pid else len(names) - 1
         main = names.index("MainThread") if "MainThread" in names else unnamed
@@ -94,10 +107,10 @@ def parse_json(text: str, file: str) -> Iterator[StackSample]:
         processes: dict[int, _Process] = {}
         for thread in threads:
             origin = Evidence(file=file, line=line, text=f"process {thread.pid}")
-            blank = _Process(origin, _rank_in_name(file), pid=thread.pid)
+            blank = _Process(origin, global_rank_in_path(file), pid=thread.pid)
             frames = [Frame(each.filename, each.line, each.name) for each in thread.frames]
             processes.setdefault(thread.pid, blank).threads.append(
-                (thread.thread_name or "", frames)
+                _Thread(thread.thread_name or "", frames)
             )
         yield from (process.sample() for process in processes.values())
 
@@ -110,7 +123,9 @@ def parse_text(text: str, file: str) -> Iterator[StackSample]:
     found = False
     for label, lines in by_label.items():
         # srun's label is a task, which is a rank only where each task is one process.
-        for process in _processes(lines, _rank_in_name(file), "" if label.isdecimal() else label):
+        for process in _processes(
+            lines, global_rank_in_path(file), "" if label.isdecimal() else label
+        ):
             found = True
             yield process.sample()
     if not found:
@@ -132,18 +147,18 @@ def _processes(lines: list[Evidence], rank: int | None, host: str) -> Iterator[_
                 processes.append(_Process(origin, rank, host))
                 ended, seen = False, set()
             seen.add(thread)
-            processes[-1].threads.append((match[1] or "", []))
+            processes[-1].threads.append(_Thread(match[1] or "", []))
         elif not ended and (match := _SPY_THREAD.match(line)):
-            threads.append((match[1] or "", []))
-        elif threads and (match := _FAULT_FRAME.match(line)):
-            threads[-1][1].append(Frame(match[1], int(match[2].strip("?") or 0), match[3]))
+            threads.append(_Thread(match[1] or "", []))
+        elif threads and (frame := _faulthandler_frame(line)):
+            threads[-1].frames.append(frame)
         elif line.startswith("Timeout ("):
             ended = True
         elif threads and (match := _SPY_FRAME.match(line)):
-            threads[-1][1].append(Frame(_full_name(match[2]), int(match[3] or 0), match[1]))
+            threads[-1].frames.append(Frame(_full_name(match[2]), int(match[3] or 0), match[1]))
         elif not (threads and _is_variable(line)):
-            if match := _RANK.search(line):
-                rank, ended = int(match[1]), True
+            if (stated := _rank_in_heading(line)) is not None:
+                rank, ended = stated, True
             if match := _HOST.search(line):
                 host = match[1]
     return (process for process in processes if process.threads)
@@ -154,9 +169,13 @@ def _is_variable(line: str) -> bool:
     return bool(re.match(r"\w+: ", line))
 
 
-def _rank_in_name(file: str) -> int | None:
-    ranks = _RANK.findall("/".join(file.split("/")[-2:]))
-    return int(ranks[-1]) if ranks else None
+def _rank_in_heading(line: str) -> int | None:
+    return next((rank.number for rank in ranks_in_text(line) if not rank.is_local), None)
+
+
+def _faulthandler_frame(line: str) -> Frame | None:
+    printed = find_frame(line)
+    return printed.frame if printed and not printed.column and not printed.in_traceback else None
 
 
 def _is_python(frame: Frame) -> bool:

@@ -11,33 +11,28 @@ from commsan.model.logs import LineOrigin, LogEvent, LoggedAttempt, LoggedCommun
 from commsan.readers.logs.calls import CallLines
 from commsan.readers.logs.identity import Identities
 from commsan.readers.logs.logfile import LogFile, Part
+from commsan.readers.logs.times import TimeScale
+from commsan.readers.rank_names import rank_in_path
 
 MAX_WORLD = 500_000
 
 _LOG_DIR = re.compile(r"^(.*?)attempt_(\d{1,4})/(\d{1,4})/[^/]+$")
-_RANK_FILE = re.compile(r"(?i)(?:^|[_.-])(local[_-]?)?rank[_.-]?(\d{1,7})(?!\d)")
-# The rank of a node or within a group, or an adapter's rank in the name of an experiment.
-_OTHER_RANK = re.compile(
-    r"(?i)(?:^|[_.-])(?:(?:node|machine|group|low|[tpdmec]p)[_-]rank|q?lora|alpha|lr[_-]?\d)"
-)
 _POD_FILE = re.compile(r"(?:^|/)pods/[^/_]+_([^/_]+)_[^/]+/[^/]+/(\d{1,4})\.log")
 _LOOPBACK = re.compile(r"(?:peer|error) \[127\.0\.[01]\.1\]|\[::1\]:\d")
 
 
 def origin_of_path(name: str) -> LineOrigin:
-    """Return what a file's place says of all its lines."""
+    """Return what a file's path says of all its lines."""
     name = name.replace("\\", "/")
     if found := _LOG_DIR.match(name):
         return LineOrigin(local=int(found[3]))
     if found := _POD_FILE.search(name):
         return LineOrigin(pod=found[1])
-    parts = (part for part in name.split("/")[-2:] if not _OTHER_RANK.search(part))
-    if ranks := [found for part in parts for found in _RANK_FILE.findall(part)]:
-        local, number = ranks[-1]
-        return (
-            LineOrigin(local=int(number)) if local else LineOrigin(rank=int(number), assumed=True)
-        )
-    return LineOrigin()
+    if not (rank := rank_in_path(name)):
+        return LineOrigin()
+    if rank.is_local:
+        return LineOrigin(local=rank.number)
+    return LineOrigin(rank=rank.number, assumed=True)
 
 
 def assemble(files: Sequence[LogFile], calls: CallLines) -> tuple[LoggedAttempt, ...]:
@@ -49,7 +44,10 @@ def assemble(files: Sequence[LogFile], calls: CallLines) -> tuple[LoggedAttempt,
         for index in range(len(file.parts)):
             from_end = len(file.parts) - 1 - index
             parts[last - from_end if number is None else number].append((file, index))
-    return tuple(_attempt(number, parts[number], calls) for number in sorted(parts))
+    scale = TimeScale(
+        event.timestamp for file in files for part in file.parts for event in part.all_events()
+    )
+    return tuple(_attempt(number, parts[number], calls, scale) for number in sorted(parts))
 
 
 def _numbered(name: str) -> int | None:
@@ -66,7 +64,9 @@ def _scope(name: str) -> str:
     return re.sub(r"([._-]?(std)?(out|err)|\.log|\.txt|\.gz|\.zst)+$", "", name)
 
 
-def _attempt(number: int, pieces: list[tuple[LogFile, int]], lines: CallLines) -> LoggedAttempt:
+def _attempt(
+    number: int, pieces: list[tuple[LogFile, int]], lines: CallLines, scale: TimeScale
+) -> LoggedAttempt:
     parts = [(file, file.parts[index]) for file, index in pieces]
     seen = [(_scope(file.name), origin) for file, part in parts for origin in part.origins]
     misnamed = {_scope(file.name) for file, part in parts if _belies_name(file, part)}
@@ -80,10 +80,7 @@ def _attempt(number: int, pieces: list[tuple[LogFile, int]], lines: CallLines) -
     if size > MAX_WORLD or any((origin.rank or 0) >= size for _, origin in seen):
         size = 0  # garbled, or only a smaller group's size was printed
     one_node = any(0 < size == part.setup.one_node for _, part in parts) or any(
-        _LOOPBACK.search(event.text)
-        for _, part in parts
-        for events in part.events.values()
-        for event in events
+        _LOOPBACK.search(event.text) for _, part in parts for event in part.all_events()
     )
     launched = any(file.launched for file, _ in parts)
     who = Identities(seen, [used for _, used in joined], size, one_node, launched, misnamed)
@@ -102,7 +99,12 @@ def _attempt(number: int, pieces: list[tuple[LogFile, int]], lines: CallLines) -
             hosts[origin.rank] = origin.host
     placed = {used: replace(used, origin=resolve(scope, used.origin)) for scope, used in joined}
     events = [
-        replace(event, origin=resolve(_scope(file.name), event.origin), attempt=number)
+        replace(
+            event,
+            origin=resolve(_scope(file.name), event.origin),
+            attempt=number,
+            time=scale.seconds(event.timestamp),
+        )
         for file, part in parts
         for event in _events(file, part)
     ]
@@ -125,7 +127,7 @@ def _belies_name(file: LogFile, part: Part) -> bool:
 
 def _events(file: LogFile, part: Part) -> list[LogEvent]:
     events = []
-    for event in (event for repeats in part.events.values() for event in repeats):
+    for event in part.all_events():
         before, after = file.progress.finished(event.line)
         events.append(
             replace(

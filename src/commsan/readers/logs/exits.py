@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from commsan.knowledge.signatures.exits import SIGNAL_NAMES, SIGNAL_WORDS, WINDOWS_CODES
 from commsan.model.logs import LineOrigin
+from commsan.model.slurm import expand_ranges
 from commsan.readers.logs.prefixes import Line
 
 _SIGNAL = r"(?P<signal>SIG[A-Z]+|\d{1,2})"
@@ -108,7 +109,8 @@ class Exits:
             signal = SIGNAL_NAMES.get(int(signal), f"signal {signal}")
         if not code and not signal:
             return None
-        tasks = [replace(origin, task=task) for task in _numbers(fields.get("tasks") or "")]
+        numbers = expand_ranges(fields.get("tasks") or "", MAX_TASKS)
+        tasks = [replace(origin, task=int(number)) for number in numbers]
         first = speaker in self._root_rows if cue in _ROWS else cue.startswith(_FIRST_REPORTS)
         return Exit(
             tasks or [origin],
@@ -117,10 +119,3 @@ class Exits:
             "agent" if cue == "failed (exitcode:" else "launcher" if first else "",
             self._stopping or (not first and (origin.task, origin.pid) in self._signalled),
         )
-
-
-def _numbers(ranges: str) -> list[int]:
-    numbers: list[int] = []
-    for first, last in re.findall(r"(\d{1,7})(?:-(\d{1,7}))?", ranges):
-        numbers += range(int(first), int(last or first) + 1)[: MAX_TASKS - len(numbers)]
-    return numbers

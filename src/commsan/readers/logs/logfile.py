@@ -1,7 +1,7 @@
 """Reads one file into events, split by attempt."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -50,6 +50,9 @@ class Part:
     origins: set[LineOrigin] = field(default_factory=set)
     stacks: dict[int, list[Frame]] = field(default_factory=dict)  # by the line of the crash
     restarts: Restarts = field(default_factory=Restarts)
+
+    def all_events(self) -> Iterator[LogEvent]:
+        return (event for repeats in self.events.values() for event in repeats)
 
 
 class LogFile:
@@ -233,7 +236,7 @@ class LogFile:
             line=line.number,
             text=line.text.strip()[:MAX_QUOTE],
             fields=fields,
-            time=line.time,
+            timestamp=line.timestamp,
             frames=frames,
             disposition=disposition,
             chain=chain,

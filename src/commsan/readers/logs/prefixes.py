@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from commsan.model.logs import LineOrigin
+from commsan.model.logs import LineOrigin, Timestamp
+from commsan.readers.logs.times import timestamp_of_line
 
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 _DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d|\d\d/\d\d/\d{2,4}|\d\d-\d\d)"
@@ -46,7 +47,6 @@ _EMBEDDED_NCCL = re.compile(rf"(?<![\w.-]){_HOST}:\d+:\d+ \[\d+\] (?:\S+ ){{0,2}
 _PASTED_COLOUR = re.compile(r"(?:\^\[|\ufffd|\\x1b|\\u001b|\\033|#033|\u241b)?\[\d{1,2}(?:;\d+)*m")
 _WORKER_RANK = re.compile(r"(?:rank=|^Worker_TP)(\d{1,7})(?:_EP\d+)? $")
 _LATER_REPLICA = re.compile(r"_DP[1-9]")  # its workers are numbered from 0 again
-_TIME = re.compile(r"(?:(\d\d?)[-/]?(\d\d)(?:/\d+)?[T _])(\d\d):(\d\d):(\d\d)")
 _GLOG_LEVELS = {"I": "INFO", "V": "DEBUG", "E": "ERROR", "F": "FATAL", "W": "WARNING"}
 
 
@@ -61,14 +61,11 @@ class Line:
     level: str = ""
     native: bool = False  # from torch's C++, whose warnings are often a process's last words
     hooked: bool = False  # behind the prefix that torch gives to an uncaught exception
-    stamp: str = ""
+    stamps: tuple[str, ...] = ()  # the text of each timestamp, outermost first
 
     @property
-    def time(self) -> float | None:
-        if not (found := _TIME.search(re.sub(r"^\d{4}[-/]", "", self.stamp))):
-            return None
-        month, day, hours, minutes, seconds = map(int, found.groups())
-        return (((month * 31 + day) * 24 + hours) * 60 + minutes) * 60.0 + seconds
+    def timestamp(self) -> Timestamp | None:
+        return timestamp_of_line(self.stamps) if self.stamps else None
 
 
 class Prefixes:
@@ -102,7 +99,8 @@ class Prefixes:
         task, host, pod = outer.task, outer.host, outer.pod
         rank, local, assumed = base.rank, base.local, base.assumed
         pid: int | None = None
-        gpu, level, stamp, native, hooked, tags = "", "", "", False, False, 0
+        gpu, level, native, hooked, tags = "", "", False, False, 0
+        stamps: tuple[str, ...] = ()
         position = 0
         while (found := _PREFIX.match(text, position)) and found.end() > position:
             start, position, last = position, found.end(), found.lastgroup
@@ -139,9 +137,10 @@ class Prefixes:
                 host, pid = found["ucx"], int(found["ucx_pid"])
             elif last in ("glog", "day", "clock"):
                 level, native = _GLOG_LEVELS[found["glog"]], ".py:" not in found[0]
-                stamp = f"{found['day']} {found['clock']}" if found["clock"] else stamp
+                if found["day"] and found["clock"]:
+                    stamps += (f"{found['day']} {found['clock']}",)
             elif last == "shards":
-                stamp = found["stamp"]
+                stamps += (found["stamp"],)
                 if shard := re.fullmatch(r" TP(\d{1,7})(?: EP\d+)?", found["shards"]):
                     rank, assumed = int(shard[1]), True
             elif last == "level":
@@ -149,4 +148,4 @@ class Prefixes:
         origin = LineOrigin(
             rank=rank, local=local, task=task, host=host, pod=pod, pid=pid, gpu=gpu, assumed=assumed
         )
-        return Line(number, text, text[position:], origin, level, native, hooked, stamp)
+        return Line(number, text, text[position:], origin, level, native, hooked, stamps)

@@ -7,7 +7,9 @@ launcher or scheduler says so, or something that happens once happens again, and
 import re
 from collections.abc import Hashable
 
+from commsan.model.logs import Timestamp
 from commsan.readers.logs.prefixes import Line
+from commsan.readers.logs.times import seconds_between
 
 _ANNOUNCED = (
     *("will restart worker group", "Restarting worker group", "DUE TO JOB REQUEUE"),
@@ -27,8 +29,8 @@ class Restarts:
         self.failures = 0
         self._announced = False
         self._ended_at = 0
-        self._ended_time: float | None = None
-        self._agents: dict[str, tuple[int, float | None]] = {}
+        self._ended_time: Timestamp | None = None
+        self._agents: dict[str, tuple[int, Timestamp | None]] = {}
         self._starts: dict[Hashable, int | None] = {}
 
     def see(self, line: Line, cues: set[str]) -> int | None:
@@ -37,7 +39,7 @@ class Restarts:
         if _GAVE_UP in cues:
             self._agents.clear()
         if not cues.isdisjoint(LAUNCHER_STARTS):
-            later = _apart(self._ended_time, line.time, 0)
+            later = _apart(self._ended_time, line.timestamp, 0)
             return line.number if self._announced or later else None
         origin = line.origin
         for cue in cues.intersection(_RANK_STARTS):
@@ -54,17 +56,18 @@ class Restarts:
         """torchrun restarts workers silently by default, and one agent then reports twice."""
         agent = _agent(line) if by_agent else ""
         number, time = self._agents.get(agent, (0, None))
-        if number and (time is None or _apart(time, line.time, _SHORTEST_ATTEMPT_S)):
+        if number and (time is None or _apart(time, line.timestamp, _SHORTEST_ATTEMPT_S)):
             return number + 1
         if agent:
-            self._agents[agent] = (line.number, line.time)
+            self._agents[agent] = (line.number, line.timestamp)
         self.failures += by_agent
-        self._ended_at, self._ended_time = line.number, line.time or self._ended_time
+        self._ended_at, self._ended_time = line.number, line.timestamp or self._ended_time
         return None
 
 
-def _apart(first: float | None, second: float | None, seconds: float) -> bool:
-    return first is not None and second is not None and second - first > seconds
+def _apart(first: Timestamp | None, second: Timestamp | None, seconds: float) -> bool:
+    between = seconds_between(first, second)
+    return between is not None and between > seconds
 
 
 def _agent(line: Line) -> str:

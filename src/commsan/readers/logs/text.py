@@ -7,17 +7,12 @@ from typing import Any
 
 import msgspec
 
-from commsan.readers.source import Source, Unreadable
+from commsan.readers.encoding import decode, encoding_of
+from commsan.readers.source import HEAD_BYTES, Source, Unreadable
 
 CHUNK_BYTES = 2 << 20
 MAX_ERROR_FILE_BYTES = 1 << 20
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _ESCAPES = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|\(B)")
 _CONTROLS = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
 _MESSAGE_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload", "line", "text", "event")
@@ -36,16 +31,13 @@ _DOCKER = msgspec.json.Decoder(_DockerLine)
 
 def chunks(source: Source) -> Iterator[bytes]:
     """Yield the text. A line longer than a chunk is cut into several, with no newline between."""
-    encoding = _encoding(source.head)
-    head = source.head.decode(encoding, "replace").lstrip("\ufeff").encode()
-    _refuse_binary(head, whole=len(source.head) < 8192)
+    head = decode(source.head).encode()
+    _refuse_binary(head, whole=len(source.head) < HEAD_BYTES)
     wrapped = any(_record(line) for line in head.splitlines()[:20]) or head.startswith(b'{"log":')
-    for number, chunk in enumerate(_whole_lines(_blocks(source, encoding))):
-        if number == 0:
-            chunk = chunk.removeprefix(codecs.BOM_UTF8)
-            if (report := _error_file(chunk)) is not None:
-                yield report
-                continue
+    for number, chunk in enumerate(_whole_lines(_blocks(source))):
+        if number == 0 and (report := _error_file(chunk)) is not None:
+            yield report
+            continue
         if b"\r" in chunk:
             chunk = chunk.replace(b"\r\n", b"\n" if b"\n" in head else b"\r\n")
             chunk = chunk if b"\n" in chunk else chunk.replace(b"\r", b"\n")
@@ -54,16 +46,6 @@ def chunks(source: Source) -> Iterator[bytes]:
         if b"\x1b" in chunk:
             chunk = _ESCAPES.sub(b"", chunk)
         yield chunk.replace(b"\0", b"") if b"\0" in chunk else chunk
-
-
-def _encoding(head: bytes) -> str:
-    for mark, name in _BOMS:
-        if head.startswith(mark):
-            return name
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 3 and min(even, odd) < len(head) / 50:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
 
 
 def _refuse_binary(head: bytes, whole: bool) -> None:
@@ -76,7 +58,9 @@ def _refuse_binary(head: bytes, whole: bool) -> None:
         raise Unreadable("is binary, and is no log, dump or recording")
 
 
-def _blocks(source: Source, encoding: str) -> Iterator[bytes]:
+def _blocks(source: Source) -> Iterator[bytes]:
+    """Yield the text as UTF-8, which is searched as bytes and decoded only where it matters."""
+    encoding = encoding_of(source.head)
     decoder = codecs.getincrementaldecoder(encoding)("replace")
     while block := source.stream.read(CHUNK_BYTES):
         yield block if encoding == "utf-8" else decoder.decode(block).encode()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from commsan.model.frames import Frame
 from commsan.model.logs import ErrorDisposition
 from commsan.model.secrets import mask
+from commsan.readers.frames import PrintedFrame, find_frame
 from commsan.readers.logs.prefixes import Line
 
 CUES = (
@@ -23,8 +24,6 @@ CUES = (
 )
 MAX_FRAMES, MAX_OPEN, PATIENCE = 200, 20_000, 2_000
 
-_FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9})(?:,? in (\S+))?')
-_RICH_FRAME = re.compile(r"^[│|] (\S+\.py):(\d{1,9}) in (\S+)")
 _NAME = r"(?:[A-Za-z_]\w{0,60}\.){0,12}"
 _TYPED = rf"{_NAME}(?:_?[A-Za-z]\w{{0,60}})?(?:Error|Exception|KeyboardInterrupt|StopIteration)"
 _EXCEPTION = re.compile(rf"\s*(?:[|E] +)?({_TYPED})(?::\s*(.*)|\s*$)")
@@ -105,8 +104,8 @@ class Tracebacks:
             if key in self._ended:
                 self._chained[key] = self._ended[key]
             return True
-        if found := _FRAME.search(body) or _RICH_FRAME.match(body):
-            self._add(key, line, Frame(found[1], int(found[2]), found[3] or ""), ", in " in body)
+        if printed := find_frame(body):
+            self._add(key, line, printed)
             return not _MENTION.search(body)
         self._filling.pop(key, None)
         if (traceback := self._open.get(key)) and traceback.indent is not None:
@@ -177,9 +176,10 @@ class Tracebacks:
             hooked=line.hooked,
         )
 
-    def _add(self, key: Hashable, line: Line, frame: Frame, raised: bool) -> None:
-        if not raised and key in self._filling:
-            if len(self._filling[key]) < MAX_FRAMES:
+    def _add(self, key: Hashable, line: Line, printed: PrintedFrame) -> None:
+        frame = printed.frame
+        if not printed.in_traceback and key in self._filling:
+            if frame.line and len(self._filling[key]) < MAX_FRAMES:
                 self._filling[key].append(frame)
             return
         traceback = self._open.get(key)

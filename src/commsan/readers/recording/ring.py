@@ -5,15 +5,17 @@ import mmap
 import re
 from pathlib import Path
 
+from commsan.readers.frames import find_frame
 from commsan.recorder import format
 
 _SLOT_BYTES = format.SLOT.size
 _STAMP_WORDS = _SLOT_BYTES // 4
 _FATAL = re.compile(r"Fatal Python error: (.*)")
-_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
 class RingReader:
+    """Maps one rank's ring file, and hands out the slots written since the last read."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._slots = _slots_in(path)
@@ -42,7 +44,7 @@ class RingReader:
         format.WORD.pack_into(self._memory, at, format.WORD.unpack_from(self._memory, at)[0] + 1)
 
     def read(self, is_over: bool) -> tuple[int, int, bytes]:
-        """Return how many slots were overwritten unread, and the next run of slots with its place.
+        """Return how many slots were overwritten unread, and the next run of slots with its index.
 
         Once the writer is gone, a slot that one of its threads never filled is passed over.
         """
@@ -82,7 +84,7 @@ class RingReader:
         return list(words[_STAMP_WORDS - 1 :: _STAMP_WORDS])
 
     def _lead(self) -> int:
-        """Return how far past the next slot the record now in its place is."""
+        """Return how far past the next slot the record now stored there is."""
         stamp = self._stamps(self._next, 1)[0]
         return (stamp - self._next - 1) & format.STAMP_MASK if stamp else 0
 
@@ -94,8 +96,10 @@ class RingReader:
         if not self._is_lapped():
             return 0
         kinds = self._memory[format.HEADER_BYTES :: _SLOT_BYTES]
-        places = (match.start() for match in re.finditer(bytes([format.CHECKPOINT]), kinds))
-        leads = sorted((self._stamps(p, 1)[0] - self._next - 1) & format.STAMP_MASK for p in places)
+        checkpoints = (match.start() for match in re.finditer(bytes([format.CHECKPOINT]), kinds))
+        leads = sorted(
+            (self._stamps(slot, 1)[0] - self._next - 1) & format.STAMP_MASK for slot in checkpoints
+        )
         # The oldest may be overwritten before it is read.
         lost = leads[min(1, len(leads) - 1)] if leads else 0
         self._next += lost
@@ -121,5 +125,6 @@ def read_fault(path: Path) -> tuple[str, list[tuple[str, int, str]]] | None:
     except OSError:
         return None
     fatal = _FATAL.search(text)
-    lines = [(file, int(line), function) for file, line, function in _FRAME.findall(text)]
+    frames = [printed.frame for printed in map(find_frame, text.split("\n")) if printed]
+    lines = [(frame.file, frame.line, frame.function) for frame in frames if frame.line]
     return (fatal[1].strip() if fatal else "", lines) if text else None

@@ -1,6 +1,5 @@
 """Gathers the launches, and the trouble, met in one file and those that it reads."""
 
-import codecs
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 from commsan.model.config import JobConfig, Setting
 from commsan.model.finding import Gap, Site
 from commsan.model.launch import HOLES, JobSpec, Silencer, Written
+from commsan.readers.encoding import decode
 from commsan.readers.scripts.scope import Binding, Scope, Words
 from commsan.readers.scripts.text import Text
 from commsan.readers.source import Unreadable
@@ -134,8 +134,7 @@ def _setting(binding: Binding, tentative: bool = False) -> Written:
 
 
 def _decoded(content: bytes) -> str:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text = decode(content)
     if "\0" in text:
         raise Unreadable("is not a text file")
     return re.sub(r"\r+\n?", "\n", text).removesuffix("\x1a")
