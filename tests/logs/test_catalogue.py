@@ -1,18 +1,18 @@
 """Every entry of the catalogue is complete, and its example leads to it and to its finding."""
 
 import re
+from pathlib import Path
 from string import Formatter
 
 import pytest
 from logged import read, report
 
 from commsan.knowledge.causes.catalogue import CAUSES
-from commsan.knowledge.signatures.catalogue import SIGNATURES
-from commsan.knowledge.signatures.exits import ENDINGS
-from commsan.knowledge.signatures.fallbacks import EXCEPTION, UNFINISHED_TRACEBACK
-from commsan.readers.logs.reader import catalogue
+from commsan.knowledge.signatures import catalogue
+from commsan.knowledge.signatures.catalogue import NAMED, SIGNATURES, SUBJECTS
+from commsan.knowledge.signatures.classifier import classify
 
-ALL = (*SIGNATURES, *ENDINGS, EXCEPTION, UNFINISHED_TRACEBACK)
+ALL = tuple(dict.fromkeys((*SIGNATURES, *NAMED.values())))
 MEANINGFUL = [each for each in ALL if each.role != "harmless"]
 
 
@@ -36,17 +36,27 @@ def test_example_gives_the_entry_and_its_finding(signature):
 @pytest.mark.parametrize("signature", [s for s in ALL if s.role == "harmless"], ids=name)
 def test_harmless_example_raises_no_alarm(signature):
     text = signature.example
-    assert catalogue().match(text, catalogue().literals(text), ())[0] is signature
+    assert classify(text).signature is signature
     assert report(text).findings == ()
 
 
 @pytest.mark.parametrize("signature", SIGNATURES, ids=name)
 def test_entry_is_complete(signature):
     assert signature.source
-    assert signature.literals
+    assert signature.example
     assert signature.cause in CAUSES or (signature.role, signature.cause) == ("harmless", "")
     assert all(cause in CAUSES for cause in signature.explains)
     assert signature.explains or signature.role != "suspect"
     texts = (signature.summary, *signature.fix)
     used = {field for text in texts for _, field, _, _ in Formatter().parse(text) if field}
     assert used <= {"who", *re.compile(signature.pattern).groupindex}
+    needs_plural = signature.summary.startswith(("{who} was ", "{who} has ", "{who} runs "))
+    assert bool(signature.plural_verb) == needs_plural
+
+
+def test_every_file_is_loaded_and_every_entry_can_be_reached():
+    files = {path.stem for path in Path(catalogue.__file__).parent.glob("*.toml")}
+    assert files == {*SUBJECTS, "remedies", "traits"}
+    for subject in SUBJECTS:
+        for entry in catalogue.read_table(subject).get("signature", ()):
+            assert entry.get("literals") or entry.get("name")

@@ -1,6 +1,7 @@
 import pytest
+from msgspec.structs import replace
 
-from commsan import Finding, Report
+from commsan import Finding, Report, diagnose
 from commsan.analysis.verdict.action import with_action
 from commsan.model.finding import Evidence
 from commsan.model.report import RankSet
@@ -87,3 +88,23 @@ def test_host_that_fails_in_two_attempts_is_excluded():
     assert twice("process.crash", ["n1"], ["n1"]) == ("exclude", "n1")
     assert twice("process.crash", ["n1"], ["n2"]) == ("unknown",)
     assert twice("process.exception", ["n1"], ["n1"]) == ("fix",)
+
+
+@pytest.mark.parametrize(
+    ("line", "action"),
+    [
+        ("failed (exitcode: -2) local_rank: 0 (pid: 71) of binary: python", "unknown"),
+        ("failed (exitcode: -15) local_rank: 0 (pid: 71) of binary: python", "retry"),
+        ("[launch.py:325] ['python', 'train.py'] exits with return code = -2", "unknown"),
+        ("srun: error: n1: task 0: Interrupt", "unknown"),
+        ("= KILLED BY SIGNAL: 2 (Interrupt)", "unknown"),
+        ("Received 2 death signal, shutting down workers", "unknown"),
+        ("Received 15 death signal, shutting down workers", "retry"),
+        ("n1:7:9 [0] NCCL WARN NET/OFI Operation with NULL context", "unknown"),
+    ],
+)
+def test_action_comes_from_the_quoted_line_and_not_from_our_summary(tmp_path, line, action):
+    (tmp_path / "job.log").write_text(f"{line}\n")
+    report = diagnose(tmp_path)
+    reworded = replace(report.root_cause, summary="SIGINT, or DUE TO PREEMPTION")
+    assert (report.action, *advice(reworded)) == (action, action)

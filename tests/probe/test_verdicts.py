@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from probe_jobs import statuses, verdicts
 
+from commsan.analysis.probe.failures import cause_of, fix_for
 from commsan.analysis.probe.plan import plan, tournament
 from commsan.analysis.probe.rendezvous import explain_stranding
 from commsan.analysis.probe.report import explain_survey, with_probe_action
@@ -299,3 +300,30 @@ def test_a_stranded_rank_reports_for_itself(reason, cause):
     found = explain_stranding(RendezvousError(reason), launch, "n3", 60).root_cause
     assert found.cause == cause
     assert "rank 3" in found.summary
+
+
+def failed_pair(kind, text):
+    return StepResult("pair", (Outcome(0, (), ProbeFailure(kind, "sending", text)),))
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "cause"),
+    [
+        ("crash", "Fatal Python error: Illegal instruction", "process.crash"),
+        ("crash", "srun: error: gpu1: task 0: Out Of Memory", "process.host-oom"),
+        ("error", "Cuda failure 2 'out of memory'", "process.device-oom"),
+        ("error", "Call to ibv_reg_mr failed with error Cannot allocate memory", "host.limits"),
+        ("error", "NET/IB : a warning that nobody has seen yet", "network.rdma"),
+        ("error", "connect [127.0.0.1]:4000: Connection refused", "network.unreachable"),
+        ("error", "Timed out waiting 5000ms for recv operation", "network.unreachable"),
+        ("crash", "Timed out waiting 5000ms for recv operation", "process.crash"),
+        ("error", "Connection closed by peer [10.0.0.7]:4000", "error.unexplained"),
+    ],
+)
+def test_a_failed_test_is_classified_as_a_log_would_be(kind, text, cause):
+    assert cause_of(failed_pair(kind, text)) == cause
+
+
+def test_a_crash_gets_the_fix_of_its_signature():
+    trial = failed_pair("crash", "Fatal Python error: Bus error")
+    assert "/dev/shm" in fix_for(cause_of(trial), trial)[0]

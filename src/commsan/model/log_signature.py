@@ -4,12 +4,14 @@ from typing import Literal
 
 from msgspec import Struct
 
+from commsan.model.report import Action
+
 Role = Literal["cause", "link", "suspect", "stall", "symptom", "warning", "harmless"]
 
 SYMPTOMS = ("timeout.unexplained", "peer.lost", "error.unexplained")
 
 
-class Advice(Struct, frozen=True):
+class Advice(Struct, frozen=True, forbid_unknown_fields=True):
     """A fix for old versions. It is given unless the log shows `before` or a later one."""
 
     package: str
@@ -17,7 +19,7 @@ class Advice(Struct, frozen=True):
     text: str
 
 
-class Signature(Struct, frozen=True, kw_only=True, eq=False):
+class Signature(Struct, frozen=True, kw_only=True, eq=False, forbid_unknown_fields=True):
     """Matches a line that holds one of `literals` and, where there is one, `pattern`.
 
     The roles:
@@ -37,20 +39,25 @@ class Signature(Struct, frozen=True, kw_only=True, eq=False):
     within a group; ranks that differ in `own` outvote each other.
     """
 
-    cause: str
+    name: str = ""  # only for the few that code refers to
+    cause: str = ""  # only a harmless line may have none
     role: Role
-    literals: tuple[str, ...]
+    literals: tuple[str, ...] = ()
     pattern: str = ""
     within: str = ""  # a pattern for the files and functions of the line's traceback
     summary: str = ""
+    brief: str = ""  # replaces the summary where the line only followed from the cause
+    plural_verb: str = ""  # replaces the verb after {who} for several ranks, as "were" does "was"
     fix: tuple[str, ...] = ()
     advice: tuple[Advice, ...] = ()
+    action: Action | None = None  # what a scheduler should do, if not what is usual for the cause
     explains: tuple[str, ...] = ()
     broad: bool = False  # a catch-all, which gives way to any other match
     final: bool = False  # no process carries on after it, however mildly it is logged
     shared: bool = False  # the process that prints it need not be the one at fault
     aftermath: bool = False  # most failures end with it, so any other error says more
     decisive: bool = False  # the scheduler's own word for why it ended the job
-    source: str  # what prints it
+    source: str = ""  # what prints it
     versions: str = "any"
-    example: str
+    example: str = ""
+    from_site: bool = False  # it comes from commsan.toml, and wins over the catalogue's

@@ -16,7 +16,7 @@ from commsan.model.ranks import name_process, name_ranks
 
 # Messages that can mean one thing only, and that no other rank's failure brings about.
 _SELF_EVIDENT = ("process.device-oom", "device.duplicate", "rendezvous.port-in-use")
-_PRESENT = ("{who} was ", "{who} has ", "{who} runs ")
+_SUBJECT = "{who} "
 _MAX_QUOTES, _MAX_FALLOUT, _MAX_MESSAGE = 3, 4, 160
 
 
@@ -93,7 +93,7 @@ def fallout(events: Sequence[LogEvent], culprits: set[int]) -> tuple[Fallout, ..
     kinds: dict[str, list[LogEvent]] = defaultdict(list)
     for event in sorted(events, key=lambda e: (e.signature.aftermath, e.signature.broad)):
         # A launcher's exit status matters only where the process said nothing itself.
-        if event.signature.summary.startswith("{who} ") or not event.signature.aftermath:
+        if event.signature.summary.startswith(_SUBJECT) or not event.signature.aftermath:
             kinds[event.fields.get("signal") or event.signature.cause].append(event)
     told, lines = set(culprits), list[Fallout]()
     for kind in kinds.values():
@@ -102,20 +102,19 @@ def fallout(events: Sequence[LogEvent], culprits: set[int]) -> tuple[Fallout, ..
         if not ranks and (first.signature.aftermath or ranks_of(kind)):
             continue
         told.update(ranks)
-        text = first.signature.summary.format_map(_fields(first, [first]) | {"who": "\0"})
-        if ranks and text.startswith("\0 "):
-            text = text[2:].replace(", and the reason is not in this log", "")
-            lines.append(Fallout(summary=_agree(text, len(ranks)), ranks=ranks))
-        else:
-            lines.append(Fallout(summary=text.replace("\0", _who(kind))))
+        lines.append(_fallout_line(kind, ranks))
     return tuple(lines[:_MAX_FALLOUT])
 
 
-def _agree(text: str, count: int) -> str:
-    for one, many in (("was ", "were "), ("has ", "have "), ("runs ", "run ")):
-        if count > 1 and text.startswith(one):
-            return many + text.removeprefix(one)
-    return text
+def _fallout_line(events: Sequence[LogEvent], ranks: tuple[int, ...]) -> Fallout:
+    """A report prints a fallout's ranks before its summary, which then needs no subject."""
+    signature, fields = events[0].signature, _fields(events[0], events[:1])
+    if not (ranks and signature.summary.startswith(_SUBJECT)):
+        return Fallout(summary=signature.summary.format_map(fields | {"who": _who(events)}))
+    predicate = (signature.brief or signature.summary).removeprefix(_SUBJECT).format_map(fields)
+    if len(ranks) > 1 and signature.plural_verb:
+        predicate = f"{signature.plural_verb} {predicate.partition(' ')[2]}"
+    return Fallout(summary=predicate, ranks=ranks)
 
 
 def _fields(root: LogEvent, speakers: Sequence[LogEvent]) -> dict[str, str]:
@@ -129,7 +128,7 @@ def _fields(root: LogEvent, speakers: Sequence[LogEvent]) -> dict[str, str]:
     fields["who"] = _who(speakers)
     if listed := _listed(root):
         fields["culprits"] = name_ranks(listed)
-    if len(ranks_of(speakers)) > 1 and root.signature.summary.startswith(_PRESENT):
+    if len(ranks_of(speakers)) > 1 and root.signature.plural_verb:
         fields["who"] = f"each of {fields['who']}"
     return fields
 

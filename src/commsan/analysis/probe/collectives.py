@@ -90,5 +90,5 @@ def _findings(survey: ProbeResults, trial: StepResult) -> Iterator[Finding]:
         ranks=tuple(ranks),
         hosts=hosts_of(survey, ranks),
         evidence=quotes(survey, [trial]),
-        fix=(fix_for(cause),),
+        fix=fix_for(cause, trial),
     )

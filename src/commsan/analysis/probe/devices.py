@@ -83,7 +83,7 @@ def _duplicates(survey: ProbeResults) -> Iterator[Finding]:
         ),
         ranks=tuple(ranks),
         hosts=hosts_of(survey, ranks),
-        fix=(fix_for("device.duplicate"),),
+        fix=fix_for("device.duplicate"),
     )
 
 
@@ -93,14 +93,15 @@ def _failures(survey: ProbeResults) -> Iterator[Finding]:
     for trial in survey.of("device"):
         if not trial.passed:
             member, cause = members[trial.ranks[0]], cause_of(trial)
-            if cause == "error.unexplained" and survey.backend == "nccl" and not member.gpus:
+            has_no_gpu = survey.backend == "nccl" and not member.gpus
+            if has_no_gpu and cause in ("error.unexplained", "device.not-visible"):
                 built = "nccl" in member.versions
                 cause = "device.not-visible" if built else "backend.unsupported"
             alike.setdefault(cause, []).append(trial)
 
     for cause, trials in alike.items():
         ranks = [trial.ranks[0] for trial in trials]
-        member, fix = members[ranks[0]], fix_for(cause)
+        member, fix = members[ranks[0]], fix_for(cause, trials[0])
         summary = f"{who(survey, ranks)} {what_happened(trials[0], survey.timeout_s)}"
         if cause == "device.not-visible":
             summary = f"{who(survey, ranks, 'has', 'have')} no GPU: torch sees {member.gpus} "
@@ -111,7 +112,7 @@ def _failures(survey: ProbeResults) -> Iterator[Finding]:
             name = variable_of(survey)
             summary = f"{who(survey, ranks, 'has', 'have')} no interface"
             summary += f" that matches {name}={v}" if (v := member.variables.get(name)) else ""
-            fix = advice(survey, member)
+            fix = (advice(survey, member),)
         yield Finding(
             cause=cause,
             severity="error",
@@ -122,5 +123,5 @@ def _failures(survey: ProbeResults) -> Iterator[Finding]:
             ranks=tuple(ranks),
             hosts=hosts_of(survey, ranks),
             evidence=quotes(survey, trials),
-            fix=(fix,),
+            fix=fix,
         )

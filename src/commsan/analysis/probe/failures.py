@@ -1,29 +1,14 @@
 """What a failed test's own words say about the cause."""
 
-import re
 from collections.abc import Iterable
 
+from commsan.knowledge.signatures.classifier import Match, classify, traits_of
 from commsan.model.finding import Evidence
+from commsan.model.log_signature import SYMPTOMS
 from commsan.model.probe import ProbeFailure, ProbeResults, StepResult
 
-_CAUSES = (
-    ("device.duplicate", r"Duplicate GPU detected"),
-    ("device.not-visible", r"invalid device ordinal|no CUDA(-capable)? (GPU|device)|no GPUs found"),
-    ("device.driver-mismatch", r"driver.{0,30}(too old|insufficient)|no kernel image|Error 80[34]"),
-    ("device.hardware", r"uncorrectable|\bECC\b|fallen off the bus"),
-    ("device.peer-access", r"peer (access|mapping)|\bNVLS\b|system not yet initialized|Error 802"),
-    ("device.ipc", r"cudaIpc|Cuda IPC"),
-    ("process.device-oom", r"out of memory"),
-    ("device.kernel-fault", r"illegal (memory access|instruction)"),
-    ("host.shared-memory", r"/dev/shm|shared memory|Bus error"),
-    ("host.limits", r"Too many open files|ibv_\w+.*Cannot allocate memory"),
-    ("network.rdma", r"NET/(IB|OFI)|\bibv_"),
-    ("network.interface", r"no (socket )?interface found|Unable to find (address|interface)"),
-    ("backend.unsupported", r"(doesn't have|not compiled with) (NCCL|CUDA)"),
-    ("config.invalid-value", r"Invalid value for|Unrecognized (element token|key|CachingAlloc)"),
-    ("network.unreachable", r"refused|No route to host|unreachable|Connect(ion)? time|timed out"),
-)
-_HUNG_UP = re.compile(r"Connection (closed|reset) by (remote )?peer|remote process exited")
+_FAILED_CONNECTIONS = ("network.interface", "rendezvous.unreachable")
+# What the catalogue advises suits a training job. These suit the probe, which runs no model.
 _FIXES = {
     "device.duplicate": "Start at most one rank for each GPU, and check CUDA_VISIBLE_DEVICES.",
     "device.not-visible": "Start at most one rank for each GPU that nvidia-smi lists in the job, "
@@ -44,19 +29,23 @@ _FIXES = {
     "config.invalid-value": "Correct the setting that the error names; `commsan check` finds it.",
     "network.unreachable": "Open all TCP ports between these hosts, both ways: the backend picks "
     "its ports at random. Then check their routes.",
-    "process.crash": "Look in the host's dmesg for the OOM killer, a segfault or an Xid error.",
     "peer.lost": "Read that rank's own output, and check that its host is up.",
     "data.corrupted": "Do not train here. Unset NCCL_PROTO and NCCL_ALGO if they are forced; "
     "if it remains, have the hardware checked.",
 }
+_SILENT_CRASH = "Look in the host's dmesg for the OOM killer, a segfault or an Xid error."
 _COLLECT_MORE = (
     "Run the probe again with NCCL_DEBUG=INFO, and give its stderr to `commsan diagnose`. "
     "If the hosts are only busy, raise --timeout."
 )
 
 
-def fix_for(cause: str) -> str:
-    return _FIXES.get(cause, _COLLECT_MORE)
+def fix_for(cause: str, trial: StepResult | None = None) -> tuple[str, ...]:
+    match = _explanation(trial) if trial else None
+    is_about_it = match and match.signature.cause == cause
+    if match and is_about_it and (match.signature.from_site or cause not in _FIXES):
+        return match.fix("the rank")
+    return (_FIXES.get(cause, _SILENT_CRASH if cause == "process.crash" else _COLLECT_MORE),)
 
 
 def first_hand(trial: StepResult) -> dict[int, ProbeFailure]:
@@ -65,7 +54,7 @@ def first_hand(trial: StepResult) -> dict[int, ProbeFailure]:
     An error cancels the partners at once, so beside a timeout it is the result of that kill.
     """
     failures = trial.failures
-    own = {rank: why for rank, why in failures.items() if not _HUNG_UP.search(why.text)}
+    own = {rank: why for rank, why in failures.items() if "peer-closed" not in traits_of(why.text)}
     for kind in ("lost", "crash", "timeout", "error"):
         if found := {rank: why for rank, why in own.items() if why.kind == kind}:
             return found
@@ -78,15 +67,29 @@ def cause_of(trial: StepResult) -> str:
     kind = next(iter(first_hand(trial).values())).kind
     if kind == "lost":
         return "peer.lost"
-    words = "\n".join({why.text for why in trial.failures.values()})
-    for cause, pattern in _CAUSES:
-        if re.search(pattern, words, re.IGNORECASE) and not (
-            kind == "crash" and cause == "network.unreachable"
-        ):
-            return cause
+    match = _explanation(trial)
+    cause = match.signature.cause if match else ""
+    # Unlike a log, the probe knows that the partner was alive, and checks the interfaces itself.
+    could_not_connect = cause in ("", *_FAILED_CONNECTIONS) and any(
+        "unreachable" in traits_of(why.text) for why in trial.failures.values()
+    )
+    if could_not_connect and not (match and match.signature.from_site):
+        cause = "network.unreachable"
+    if cause and not (kind == "crash" and cause == "network.unreachable"):
+        return cause
     return {"crash": "process.crash", "timeout": "timeout.unexplained"}.get(
         kind, "error.unexplained"
     )
+
+
+def _explanation(trial: StepResult) -> Match | None:
+    """Return the match that names the cause of a failed test, if its errors have one."""
+    texts = dict.fromkeys(why.text for why in trial.failures.values() if why.text)
+    # torch repeats NCCL's last warning in its exception, without the prefix.
+    match = classify("\n".join(f"{text}\nNCCL WARN {text}" for text in texts))
+    if match is None or match.signature.role in ("warning", "harmless"):
+        return None
+    return None if match.signature.cause in SYMPTOMS else match
 
 
 def what_happened(trial: StepResult, timeout_s: float) -> str:

@@ -110,7 +110,7 @@ def _finding(survey: ProbeResults, cause: str, suspect: Suspect) -> Finding:
         for rank in example.ranks
     )
     context = [] if cause in _ONE_RANK else [f"{first} with {second}: {happened}"]
-    hosts, fix = hosts_of(survey, suspect.ranks), [fix_for(cause)]
+    hosts, fix = hosts_of(survey, suspect.ranks), list(fix_for(cause, example.trial))
     if cause == "network.unreachable":
         fix[:0] = _network_hints(survey, suspect)
     if suspect.kind in ("node", "rank") and cause not in _ONE_RANK:

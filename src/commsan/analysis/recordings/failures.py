@@ -1,6 +1,5 @@
 """Ranks that raised, crashed or were stopped."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -9,6 +8,7 @@ from msgspec.structs import replace
 from commsan.analysis.describe import distinct, distinct_sites, hosts_of, operation, site_of
 from commsan.analysis.hangs.search import hang_fallout
 from commsan.analysis.recordings.worlds import RecordedWorld, has_failed, is_victim, lost_its_peers
+from commsan.knowledge.signatures.classifier import Match, classify, traits_of
 from commsan.model.finding import Certainty, Evidence, Fallout, Finding
 from commsan.model.frames import Frame, sites_of, user_frames
 from commsan.model.ops import Op, World
@@ -17,8 +17,11 @@ from commsan.model.recording import RankSummary, RecordedException
 
 _SUMMARY_LIMIT = 160
 _SUDDEN_S = 5.0
-_OUT_OF_MEMORY = re.compile(r"^OutOfMemoryError|(CUDA|HIP)( error:)? out of memory")
-_TIMED_OUT = re.compile(r"timed? ?out", re.IGNORECASE)
+_MAX_QUOTE = 600
+# A recording has an exception's bare name, and signatures are written for a traceback's.
+_PRINTED_NAMES = {"OutOfMemoryError": "torch.OutOfMemoryError"}
+# The catalogue's other causes are left to the job's output, which shows the lines around them.
+_CAUSES_OF_EXCEPTIONS = ("process.exception", "process.device-oom")
 
 
 def own_failures(
@@ -62,10 +65,7 @@ def signalled_alone(
         return bool(has_waited) and (not recorded.runs_ahead or began < just_before_ns)
 
     has_other_reason = any(node.signal for node in recorded.nodes.values()) or any(
-        waited_before(s)
-        or (s.exit_code and not is_victim(s))
-        or (s.failure and _TIMED_OUT.search(s.failure.message))
-        for s in summaries
+        waited_before(s) or (s.exit_code and not is_victim(s)) or _timed_out(s) for s in summaries
     )
     has_cost_the_job = any(s.stopped_for or lost_its_peers(s) for s in summaries)
     if has_other_reason or not has_cost_the_job:
@@ -150,13 +150,16 @@ def bare_symptom(recorded: RecordedWorld, world: World) -> Finding | None:
         fix = "Read what the job printed just before that line."
     elif cut_off:
         sample = cut_off[0]
-        timed_out = sample.failure and _TIMED_OUT.search(sample.failure.message)
+        timed_out = _timed_out(sample)
         cause = "timeout.unexplained" if timed_out else "peer.lost"
         lost = "timed out" if timed_out else "lost the connection to other ranks"
         text = f"{name_ranks(s.rank for s in cut_off)} {lost}, and no record shows why"
         fix = "Run commsan on every node with one --out, and try `commsan probe`."
     else:
         return None
+    evidence = _quote(sample, sample.failure) if sample and sample.failure else ()
+    if signal:
+        evidence = (Evidence(file="the supervisor", text=f"received {signal}"),)
     frames = sample and (sample.failure.frames if sample.failure else sample.exit_frames)
     return Finding(
         cause=cause,
@@ -165,7 +168,7 @@ def bare_symptom(recorded: RecordedWorld, world: World) -> Finding | None:
         summary=text,
         ranks=ranks,
         sites=sites_of(frames or (), sample.rank if sample else None),
-        evidence=_quote(sample, sample.failure) if sample and sample.failure else (),
+        evidence=evidence,
         fix=(fix,),
         attempt=world.attempt,
     )
@@ -186,20 +189,37 @@ def _raised(
     text = ": ".join(filter(None, [failure.type, failure.message.strip().partition("\n")[0]]))
     if len(text) > _SUMMARY_LIMIT:
         text = text[: _SUMMARY_LIMIT - 3] + "..."
-    is_oom = _OUT_OF_MEMORY.search(f"{failure.type}: {failure.message}")
-    fix = "Fix the exception at that line. What the other ranks report follows from it."
-    if is_oom:
-        fix = "Use a smaller microbatch, activation checkpointing, or more sharding."
-    return _finding(
+    quote = _quote(first, failure)
+    finding = _finding(
         world,
         failed,
-        cause="process.device-oom" if is_oom else "process.exception",
+        cause="process.exception",
         certainty="proven" if first.ending or first.failure else "likely",
         what=f"raised {text}",
         frames=failure.frames,
-        fix=fix,
-        evidence=_quote(first, failure) if text.endswith("...") else (),
+        fix="Fix the exception at that line. What the other ranks report follows from it.",
+        # The summary shows a short message whole, but only evidence is searched for traits.
+        evidence=quote if text.endswith("...") or traits_of(quote[0].text) else (),
     )
+    if not (match := _known_cause(failure)):
+        return finding
+    who = name_ranks(finding.ranks)
+    if match.signature.from_site:
+        finding = replace(finding, summary=match.summary(who), evidence=quote)
+    return replace(finding, cause=match.signature.cause, fix=match.fix(who))
+
+
+def _known_cause(failure: RecordedException) -> Match | None:
+    name = _PRINTED_NAMES.get(failure.type, failure.type)
+    match = classify(f"{name}: {failure.message}", failure.frames)
+    if match is None or match.signature.role not in ("cause", "link"):
+        return None
+    is_taken = match.signature.from_site or match.signature.cause in _CAUSES_OF_EXCEPTIONS
+    return match if is_taken else None
+
+
+def _timed_out(summary: RankSummary) -> bool:
+    return summary.failure is not None and "timeout" in traits_of(summary.failure.message)
 
 
 def _crashed(
@@ -247,5 +267,5 @@ def _finding(
 
 
 def _quote(summary: RankSummary, failure: RecordedException) -> tuple[Evidence, ...]:
-    text = f"{failure.type}: {failure.message}"[:600]
+    text = f"{failure.type}: {failure.message}"[:_MAX_QUOTE]
     return (Evidence(file="the exception", text=text, rank=summary.rank),)

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from commsan.knowledge.signatures.xids import NEEDS_RESTART_ONLY
+from commsan.knowledge.signatures.catalogue import NAMED
+from commsan.knowledge.signatures.classifier import Trait, classify, traits_of
 from commsan.model.finding import Finding
 from commsan.model.report import Action, Report
 
@@ -36,21 +37,12 @@ _ACTIONS: dict[str, Action] = {
     "rendezvous.port-in-use": "retry",
 }
 
-# Where one cause covers failures that call for different things. The first match counts.
-_EXCEPTIONS: dict[str, tuple[tuple[str, Action], ...]] = {
-    "process.terminated": (
-        (r"DUE TO (PREEMPTION|TIME LIMIT|NODE FAILURE|JOB REQUEUE)", "retry"),
-        (r"KeyboardInterrupt|SIGINT|CANCELLED AT", "unknown"),  # somebody meant to stop it
-    ),
-    "process.exception": (
-        (
-            r"\b(Connection(Reset|Aborted)?Error|(Read|Connect)Timeout(Error)?|IncompleteRead"
-            r"|ChunkedEncodingError|EndpointConnectionError|SlowDown|(429|50[234]) \w+ Error"
-            r"|Stale file handle|Input/output error|Temporary failure in name resolution)\b",
-            "retry",
-        ),
-    ),
-    "network.rdma": ((r"ibv_(reg_mr|create_\w+|modify_qp)\w* failed|[Pp]lugin", "unknown"),),
+# Where one cause covers failures that call for different things, a trait of the quoted evidence
+# decides. The first that it has counts.
+_ACTIONS_BY_TRAIT: dict[str, dict[Trait, Action]] = {
+    "process.terminated": {"scheduler": "retry", "interrupted": "unknown"},
+    "process.exception": {"transient": "retry"},
+    "network.rdma": {"rdma-setup": "unknown"},
 }
 
 # One such failure says little about the machine. A second on the same host does.
@@ -101,20 +93,28 @@ def node_name(host: str, finding: Finding) -> str:
 
 
 def _usual_action(root: Finding) -> Action:
-    if root.cause == "device.hardware" and _spares_the_gpu(root):
-        return "retry"
-    text = "\n".join([root.summary, *(evidence.text for evidence in root.evidence)])
-    for pattern, action in _EXCEPTIONS.get(root.cause, ()):
-        if re.search(pattern, text):
+    if action := _action_of_signatures(root):
+        return action
+    for trait, action in _ACTIONS_BY_TRAIT.get(root.cause, {}).items():
+        if any(trait in traits_of(each.text) for each in root.evidence):
             return action
     return _ACTIONS.get(root.cause) or _ACTIONS.get(root.cause.partition(".")[0], "unknown")
 
 
-def _spares_the_gpu(finding: Finding) -> bool:
-    """CUDA calls every such memory error uncorrectable, and only the Xid tells how far it went."""
-    lines = [each.text for each in finding.evidence]
-    telling = [line for line in lines if "Xid" in line or "ECC" not in line]
-    return bool(telling) and all(re.search(NEEDS_RESTART_ONLY, line) for line in telling)
+def _action_of_signatures(finding: Finding) -> Action | None:
+    """Return the action that the signature of the first quoted line asks for, if any.
+
+    A GPU is taken to be usable only if every line says so. CUDA calls every memory error
+    uncorrectable and only the Xid tells how far it went, so CUDA's line does not count.
+    """
+    quoted = finding.evidence if finding.cause == "device.hardware" else finding.evidence[:1]
+    signatures = [match.signature if (match := classify(each.text)) else None for each in quoted]
+    actions = {
+        signature.action if signature and signature.cause == finding.cause else None
+        for signature in signatures
+        if signature is not NAMED["uncorrectable-ecc"]
+    }
+    return actions.pop() if len(actions) == 1 else None
 
 
 def _broken_machines(report: Report, root: Finding) -> list[Finding]:

@@ -1,26 +1,28 @@
 """The one classifier of error text: which signature a message matches, and its traits."""
 
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
-from importlib.resources import files
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from commsan.knowledge.literals import Literals
-from commsan.knowledge.signatures.catalogue import SIGNATURES
+from commsan.knowledge.signatures.catalogue import SIGNATURES, read_table
 from commsan.model.frames import Frame
 from commsan.model.log_signature import Signature
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-Trait = Literal["communication", "scheduler"]
+Trait = Literal[
+    "communication",
+    "scheduler",
+    "interrupted",
+    "timeout",
+    "peer-closed",
+    "unreachable",
+    "transient",
+    "rdma-setup",
+]
 
 _PRECEDENCE = ("harmless", "warning", "cause", "link", "stall", "suspect", "symptom")
 # A crash is how a process ends, and the same line may say why.
@@ -36,6 +38,15 @@ class Match(NamedTuple):
 
     signature: Signature
     fields: dict[str, str]
+
+    def summary(self, who: str) -> str:
+        return self._filled(self.signature.summary, who)
+
+    def fix(self, who: str) -> tuple[str, ...]:
+        return tuple(self._filled(text, who) for text in self.signature.fix)
+
+    def _filled(self, template: str, who: str) -> str:
+        return template.format_map(defaultdict(lambda: "?", self.fields, who=who))
 
 
 def classify(text: str, frames: Sequence[Frame] = ()) -> Match | None:
@@ -106,8 +117,7 @@ def _classifier() -> Classifier:
 
 @cache
 def _traits() -> dict[Trait, list[str]]:
-    document = tomllib.loads(files(__package__).joinpath("traits.toml").read_text("utf-8"))
-    return msgspec.convert(document, dict[Trait, list[str]])
+    return msgspec.convert(read_table("traits"), dict[Trait, list[str]])
 
 
 def _precedence_among_lines(match: Match) -> tuple[int, ...]:
