@@ -100,7 +100,7 @@ def test_host_that_fails_in_two_attempts_is_excluded():
         ("= KILLED BY SIGNAL: 2 (Interrupt)", "unknown"),
         ("Received 2 death signal, shutting down workers", "unknown"),
         ("Received 15 death signal, shutting down workers", "retry"),
-        ("n1:7:9 [0] NCCL WARN NET/OFI Operation with NULL context", "unknown"),
+        ("NCCL WARN NET/OFI Couldn't open CQ. RC: -22, ERROR: Invalid argument", "unknown"),
     ],
 )
 def test_action_comes_from_the_quoted_line_and_not_from_our_summary(tmp_path, line, action):
