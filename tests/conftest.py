@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 # Tests that share jobs through a fixture stay on one worker. These have none, and are many.
@@ -16,3 +18,14 @@ def pytest_runtest_setup(item):
         torch = pytest.importorskip("torch")
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def jobs_get_default_signals():
+    """`nohup pytest &` ignores these signals, and a job under test would inherit that.
+
+    With a handler that does nothing, pytest still survives them, and exec resets it to the default.
+    """
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
