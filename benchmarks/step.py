@@ -35,7 +35,7 @@ def job(arguments):
     def after_step(optimizer, *_):
         times[optimizer].append(time.perf_counter())
         if alternates and optimizer is next(iter(times)):
-            session = sys.modules["_commsan_recorder.session"].session
+            session = sys.modules["_commsan.recorder.session"].session
             session.journal, journals[0] = journals[0], session.journal
 
     register_optimizer_step_post_hook(after_step)
