@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from commsan.recorder.fingerprints.measure import Mailbox, Measurement, combined
+from commsan.recorder.fingerprints.measure import Measurement, PinnedBuffer, combined
 from commsan.recorder.fingerprints.results import Result
 
 ALL_DTYPES = sorted(
@@ -77,14 +77,14 @@ def test_the_statistics():
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int32, torch.bool])
 @pytest.mark.parametrize("length", [0, 5, 1_000_003])
 def test_the_path_for_devices_agrees_with_the_hosts(dtype, length):
-    values, mailbox = (torch.rand(length) * 9).to(dtype), Mailbox(pinned=False)
+    values, buffer = (torch.rand(length) * 9).to(dtype), PinnedBuffer(pinned=False)
     if dtype.is_floating_point:
         values[3:4] = math.inf
-    cell = mailbox.post(values)
-    digest, norm, count = combined([mailbox.collect(*cell)])
+    cell = buffer.enqueue(values)
+    digest, norm, count = combined([buffer.poll(*cell)])
 
     assert (digest, pytest.approx(norm, rel=1e-3), count) == measured(values)
-    assert mailbox.collect(*cell) is None
+    assert buffer.poll(*cell) is None
 
 
 def test_a_result_is_not_kept_alive_nor_read_once_it_has_moved():
@@ -95,4 +95,4 @@ def test_a_result_is_not_kept_alive_nor_read_once_it_has_moved():
     tensor.untyped_storage().resize_(0)
     assert result.view() is None
     del tensor
-    assert result.is_gone() and result.view() is None
+    assert result.is_freed() and result.view() is None

@@ -12,22 +12,22 @@ from commsan.readers.recording.history import History
 from commsan.readers.recording.ring import RingReader
 from commsan.readers.recording.slots import expand
 from commsan.recorder import format
-from commsan.recorder.groups import runs_of
-from commsan.recorder.journal import Journal
-from commsan.recorder.stacks import Stack
+from commsan.recorder.groups.registry import runs_of
+from commsan.recorder.writer.journal import Journal
+from commsan.recorder.writer.stacks import Line, Stack
 from commsan.supervisor.final_report import judge_of
 
 QUICK = settings(derandomize=True, deadline=None, database=None, max_examples=25)
 SIZE = 3
-STACK = Stack([("/job/train.py", 7, "main")])
+STACK = Stack([Line("/job/train.py", 7, "main")])
 
 
 def record(folder, rank, calls):
     """Return the summary and the one segment of a rank that made these calls."""
     journal = Journal(f"{folder}/{rank}.ring")
-    journal.stand("world", "world", rank=rank, size=SIZE, address=":1", nth=0)
+    journal.set_sticky("world", "world", rank=rank, size=SIZE, address=":1", nth=0)
     group = {"name": "0", "description": "", "backends": {}, "timeout_s": None}
-    journal.stand("group", "group", key="g", ranks=[[0, SIZE, 1]], **group)
+    journal.set_sticky("group", "group", key="g", ranks=[[0, SIZE, 1]], **group)
     signatures = {}
     for fields in calls:
         if repr(fields) not in signatures:

@@ -6,7 +6,7 @@ from jobs import execute
 # Python itself warns only from 3.12, so this gives the same warning where it would.
 JOB = """
 import _thread, os, time, warnings
-from commsan.recorder.fork_warning import before_fork
+from commsan.recorder.process.fork_warning import before_fork
 for _ in range(int(os.environ["THREADS"])):
     _thread.start_new_thread(time.sleep, (60,))
     before_fork(own_threads=1)

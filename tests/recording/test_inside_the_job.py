@@ -49,7 +49,7 @@ def test_a_bug_of_ours_stops_the_recording_and_not_the_job(tmp_path):
     script.write_text(
         "import sys, torch, torch.distributed as dist\n"
         "dist.init_process_group('gloo')\n"
-        "sys.modules['_commsan.recorder.stacks'].capture = None\n"
+        "sys.modules['_commsan.recorder.writer.stacks'].capture = None\n"
         "value = torch.ones(1)\n"
         "dist.all_reduce(value, async_op=True).wait()\n"
         "assert value.item() == 2\n"

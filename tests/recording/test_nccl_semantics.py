@@ -8,37 +8,37 @@ from msgspec.structs import replace
 from commsan.model.recording import Limits, NodeState
 from commsan.readers.recording.history import History
 from commsan.readers.recording.ring import RingReader
-from commsan.recorder.journal import Journal
-from commsan.recorder.stacks import Stack
+from commsan.recorder.writer.journal import Journal
+from commsan.recorder.writer.stacks import Line, Stack
 from commsan.supervisor.final_report import judge_of
 
 TENSORS = [["float32", [4]]]
 
 
 def line(number):
-    return Stack([("/job/train.py", number, "main")])
+    return Stack([Line("/job/train.py", number, "main")])
 
 
 class Rank:
     def __init__(self, folder, rank, size, variables=()):
         self.path = folder / f"{rank}.ring"
         self.journal = Journal(str(self.path))
-        self.journal.stand("world", "world", rank=rank, size=size, address=":1", nth=0)
-        self.journal.stand("settings", "settings", variables=dict(variables))
+        self.journal.set_sticky("world", "world", rank=rank, size=size, address=":1", nth=0)
+        self.journal.set_sticky("settings", "settings", variables=dict(variables))
         group = {"name": "0", "description": "", "backends": {"cuda": "nccl"}, "timeout_s": 600}
-        self.journal.stand("group", "group", key="g", ranks=[[0, size, 1]], **group)
+        self.journal.set_sticky("group", "group", key="g", ranks=[[0, size, 1]], **group)
 
     def call(self, kind, at, **fields):
         """The wait returns at once, whatever the device has done."""
         signature = self.journal.signature(
             group="g", kind=kind, backend="nccl", inputs=TENSORS, outputs=TENSORS, **fields
         )
-        ticket = self.journal.issue(signature, line(at))
-        self.journal.finish(ticket)
-        return ticket
+        ref = self.journal.issue(signature, line(at))
+        self.journal.finish(ref)
+        return ref
 
     def rest(self, at, device_is_busy, seconds=3, blocked_in=()):
-        waiting = [self.journal.refer(ticket) for ticket in blocked_in]
+        waiting = [self.journal.encode_ref(ref) for ref in blocked_in]
         thread = {"main": True, "waiting": waiting, "may_time_out": False}
         self.journal.event(
             "sample",
@@ -147,7 +147,7 @@ def test_an_early_free_is_as_bad_as_the_build_makes_it(variables, severity, tmp_
         sender.journal,
         dict.fromkeys(("dropped", "covered", "others_completed"), False),
     )
-    op, stack = journal.refer(sender.call("send", 10, peer=1)), journal.stack_id(line(11))
+    op, stack = journal.encode_ref(sender.call("send", 10, peer=1)), journal.stack_id(line(11))
     journal.event("hazard", kind="freed", op=op, stack=stack, answer=None, **flags)
 
     findings = ruling([sender.rest(12, False)]).report.findings

@@ -2,7 +2,7 @@
 
 from commsan.readers.recording.ring import RingReader
 from commsan.recorder import format
-from commsan.recorder.ring import Ring
+from commsan.recorder.writer.ring import Ring
 
 
 def write(ring, segments):

@@ -1,5 +1,8 @@
-"""All that is loaded into the job.
+"""All the code that is loaded into the job.
 
-It imports the standard library, torch, and those of our modules that need nothing more. It imports
-them relatively, since in the job this package has another name.
+It imports the standard library, torch, and those of our modules that need nothing more. Its imports
+are relative, because the job loads this package under a private name.
+
+`boot/sitecustomize.py` or `attach` calls `install`. That has `worlds` wrap init_process_group,
+which opens a recording (`writer`) and starts to intercept communication (`calls`).
 """

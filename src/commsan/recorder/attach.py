@@ -41,8 +41,8 @@ def attach(
     try:
         spool = tempfile.mkdtemp(prefix="commsan-spool-")
         settings = {"run_id": run_id, "stall_after": stall_after, "fingerprint": fingerprint}
-        places = {"out": os.path.abspath(out), "spool": spool, "dumps": dumps}
-        _start_supervisor({**settings, **places, "node": node, "pid": os.getpid()})
+        paths = {"out": os.path.abspath(out), "spool": spool, "dumps": dumps}
+        _start_supervisor({**settings, **paths, "node": node, "pid": os.getpid()})
     except OSError as error:
         print(f"commsan: this process is not recorded: {error}", file=sys.stderr)
         return

@@ -75,7 +75,7 @@ class FlightRecorderConfig:
 
 
 def export_choices(config: FlightRecorderConfig, environ: MutableMapping[str, str]) -> list[str]:
-    """Set what was chosen, and return a warning for each choice that the environment beats."""
+    """Set what was chosen, and return a warning for each choice that the environment overrides."""
     conflicts = []
     for field, names in VARIABLES.items():
         chosen = getattr(config, field)
@@ -90,7 +90,7 @@ def export_choices(config: FlightRecorderConfig, environ: MutableMapping[str, st
 
 
 def fill_defaults(environ: MutableMapping[str, str], default_prefix: str) -> None:
-    """Give every name that is still unset its twin's value or the default, and make the folder."""
+    """Set each unset variable to the value of its alias or to its default; make the folder."""
     for field, names in VARIABLES.items():
         value = next((environ[n] for n in names if n in environ), _DEFAULTS.get(field))
         if field == "dump_path" and value is None:

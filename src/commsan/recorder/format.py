@@ -11,8 +11,8 @@ BROKEN_SUFFIX = ".broken"  # why a process has no ring
 
 HEADER = struct.Struct("<8sII")  # magic, version, slots
 WORD = struct.Struct("<Q")
-HEARTBEAT_AT = 16  # the sampler's clock at its last look
-REQUEST_AT = 24  # the supervisor raises this to ask for a Flight Recorder dump
+HEARTBEAT_AT = 16  # the time of the sampler's last tick
+REQUEST_AT = 24  # the supervisor increments this to ask for a Flight Recorder dump
 LAST_REQUEST_AT = 32  # the same, when it is about to stop the job
 HEADER_BYTES = 64
 
@@ -26,15 +26,20 @@ RING_SLOTS = 1 << 18
 SEGMENT_SLOTS = 1 << 15
 
 CHECKPOINT = 1  # starts a segment, which can be read without any before it
-ISSUE = 2  # value: the operation's place in its lane, or 0 where that is not known yet
+ISSUE = 2  # value: the operation's sequence number in its lane, or 0 where that is not known yet
 ISSUE_NATIVE = 3  # the same from C++, whose waits are not seen
 DONE = 4  # value here and below: the slot of the operation's issue
 FAILED = 5
 HANDED_OVER = 6  # a future now stands for the handle, so no wait will be seen
-REFUSED = 7  # torch raised instead of issuing it, so it has no place after all
+REFUSED = 7  # torch raised instead of issuing it, so its sequence number is used again
 TEXT_START = 8
 TEXT_MORE = 9
 TEXT_END = 10  # an event that fits one slot is a TEXT_START and an empty TEXT_END
+
+# The letters in the "marks" of a fingerprint event.
+PICKLED = "p"  # the bytes are those of a Python object
+MAYBE_OVERWRITTEN = "d"  # the job was free to overwrite the result before it was read
+UNORDERED = "u"  # threads raced in this lane, so the backend may have seen another order
 
 ANY_SOURCE = -1
 INIT_GROUP = "@init"

@@ -6,8 +6,8 @@ import os
 import re
 import sys
 import time
-from typing import Any
-from urllib.parse import parse_qs, urlsplit
+from typing import Any, NamedTuple
+from urllib.parse import SplitResult, parse_qs, urlsplit
 
 import torch
 
@@ -20,6 +20,14 @@ _PACKAGES = {
     **{name: name for name in ("accelerate", "lightning", "torchcomms")},
 }
 _PLAIN_ARGUMENT = re.compile(r"--[\w.-]+(=(\d{1,6}|true|false))?|\d{1,6}", re.IGNORECASE)
+
+
+class Rendezvous(NamedTuple):
+    """Which rank of which world a process is. `address` is that of the world's store."""
+
+    rank: int
+    size: int
+    address: str
 
 
 def of_process() -> dict[str, object]:
@@ -36,8 +44,8 @@ def of_process() -> dict[str, object]:
     }
 
 
-def of_rank(arguments: dict[str, Any]) -> tuple[int, int, str]:
-    """Return the rank, the world size and the meeting place that init_process_group will use."""
+def rendezvous(arguments: dict[str, Any]) -> Rendezvous:
+    """Return what init_process_group will use, given these arguments."""
     url = urlsplit(arguments.get("init_method") or "env://")
     query = parse_qs(url.query)
     rank, size = (
@@ -46,16 +54,19 @@ def of_rank(arguments: dict[str, Any]) -> tuple[int, int, str]:
         else int(query.get(name, [_number(name.upper(), -1)])[0])
         for name in ("rank", "world_size")
     )
-    store = arguments.get("store")
+    return Rendezvous(rank, size, _address(arguments.get("store"), url))
+
+
+def _address(store: Any, url: SplitResult) -> str:
     while hasattr(store, "underlying_store"):
-        store = store.underlying_store  # type: ignore[union-attr]
+        store = store.underlying_store
     if hasattr(store, "port"):
-        return rank, size, f"{store.host}:{store.port}"  # type: ignore[union-attr]
+        return f"{store.host}:{store.port}"
     if hasattr(store, "path") or url.scheme == "file":
-        return rank, size, str(getattr(store, "path", url.path))
+        return str(getattr(store, "path", url.path))
     if url.scheme == "tcp":
-        return rank, size, f"{url.hostname}:{url.port}"
-    return rank, size, f"{os.environ.get('MASTER_ADDR', '')}:{os.environ.get('MASTER_PORT', '')}"
+        return f"{url.hostname}:{url.port}"
+    return f"{os.environ.get('MASTER_ADDR', '')}:{os.environ.get('MASTER_PORT', '')}"
 
 
 def settings() -> dict[str, object]:

@@ -24,15 +24,16 @@ def install(options: Options) -> None:
     try:
         if release_of(torch.__version__) < OLDEST_TORCH:
             raise RuntimeError(f"torch {torch.__version__} is older than 2.7")
-        from . import strict, worlds
+        from . import worlds
+        from .async_ops import strict
 
         worlds.install()
         if options.strict:
             strict.install()
-        # A rank's children inherit its variables, and must not pass for it.
+        # A rank's children inherit its variables, and must not be mistaken for that rank.
         claim = f"{os.environ.get('MASTER_PORT')}/{os.environ.get('RANK')}"
         if "LOCAL_RANK" in os.environ and os.environ.get(_CLAIM) != claim:
             os.environ[_CLAIM] = claim
             worlds.open_early()
     except Exception:
-        session.give_up()
+        session.stop_recording()

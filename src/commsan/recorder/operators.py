@@ -9,7 +9,7 @@ import torch
 from ..model.collectives import kind_of
 from ..model.lanes import BATCH_TAG
 from .format import ANY_SOURCE
-from .groups import GroupInfo
+from .groups.registry import GroupInfo
 
 _IN_PLACE = ("all_reduce", "broadcast", "reduce")
 _PLAIN = ("root_rank", "dst", "src", "tag")
@@ -17,6 +17,8 @@ _SPLITS = ("input_split_sizes", "output_split_sizes")
 
 
 class Operator:
+    """One c10d operator. It knows where each argument is, and describes a call from them."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.overload = getattr(torch.ops.c10d, name).default
@@ -32,8 +34,8 @@ class Operator:
         self._has_only_a_list = is_list and self.group_at == 1 and not self._plain_at
 
     def key(self, args: tuple[Any, ...], dispatch: int, reduce_op: int | None) -> tuple[Any, ...]:
-        """Return what tells this call's signature from any other of its group."""
-        if self._has_only_a_list and len(args[0]) == 1:  # most calls, so spare them the loops
+        """Return a cache key that differs wherever two calls' signatures do, within one group."""
+        if self._has_only_a_list and len(args[0]) == 1:  # the common case skips the loops
             return self, dispatch, reduce_op, args[0][0].dtype, args[0][0].shape
         key = [self, dispatch, reduce_op]
         for index in self.tensors_at:

@@ -10,6 +10,8 @@ PROTECT_BYTES = 2048 << 20
 
 
 class Options(NamedTuple):
+    """The recorder's settings, which travel as JSON in VARIABLE."""
+
     spool: str  # a node-local folder for the rings
     strict: bool = False
     protect_bytes: int = 0

@@ -1,4 +1,4 @@
-"""What the recorder knows about this process, and what it does when a part of it fails."""
+"""The recorder's state in this process, and how its own failures are kept from the job."""
 
 from __future__ import annotations
 
@@ -8,22 +8,17 @@ import os
 import threading
 import traceback
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from ..model.lanes import EVERY_GROUP
 from ..model.secrets import mask
 from .format import BROKEN_SUFFIX
-from .journal import Journal, Ticket
 from .options import Options
-
-if TYPE_CHECKING:
-    from .connections import Connection
-    from .flights import Flight
-    from .groups import GroupInfo
+from .writer.journal import Journal
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# The parts that can fail alone, in the words of the gap that is left.
+# The parts that can fail on their own. Each value completes the gap "stopped recording ...".
 BUFFERS = "buffers in flight"
 FINGERPRINTS = "fingerprints"
 GROUPS = "the making and destruction of groups"
@@ -37,42 +32,18 @@ CALLS = "some calls"
 _REPORT_IT = "Please report this as a bug."
 
 
-class Call:
-    """What a thread is doing inside torch.distributed right now."""
-
-    def __init__(self) -> None:
-        self.group: Any = None  # set while a method of this group runs, to spare an unboxing
-        self.options: Any = None
-        self.ticket: Ticket | None = None  # the latest operation that came through a method
-        self.blocking: tuple[int, Ticket] | None = None  # a handle that torch waits on at once
-        self.flight: Flight | None = None  # the same, where its handle needs following
-        self.batch: list[Flight] | None = None  # operations being coalesced into one handle
-        self.batch_group = 0  # the id of the group that coalesces them
-        self.connection: Connection | None = None  # set while a communicator's first call runs
-        self.waiting: tuple[Ticket, ...] = ()
-        self.may_time_out = False
-
-
-class Calls(dict[int, Call]):
-    """By thread id. Unlike a thread-local, the sampler can read it."""
-
-    def __missing__(self, thread: int) -> Call:
-        call = self[thread] = Call()
-        return call
-
-
 class Session:
+    """Holds the current world's journal, and knows which parts of the recorder have failed."""
+
     def __init__(self) -> None:
         self.options = Options("")
         self.journal: Journal | None = None
         self.broken = False
         self.failed_parts: set[str] = set()
-        self.gaps: dict[str, str] = {}  # remedies by summary, for every later world too
-        self.groups: dict[int, GroupInfo] = {}  # by the id of the Python object
-        self.calls = Calls()
+        self.gaps: dict[str, str] = {}  # remedies by summary; repeated in each later world
         self.main_thread = threading.main_thread().ident or 0
 
-    def give_up(self) -> None:
+    def stop_recording(self) -> None:
         """Stop recording because of the exception being handled. The job goes on."""
         journal, self.journal, self.broken = self.journal, None, True
         reason = _reason()
@@ -87,35 +58,36 @@ class Session:
         with open(os.path.join(self.options.spool, f"{os.getpid()}{BROKEN_SUFFIX}"), "w") as note:
             note.write(reason)
 
-    def fail(self, part: str) -> None:
-        """Leave a gap for the part that raised the exception being handled."""
+    def stop_part(self, part: str) -> None:
+        """Disable the part that raised the exception being handled, and record a gap for it."""
         if part in self.failed_parts:
             return
         self.failed_parts.add(part)
         try:
-            self.gap(f"stopped recording {part}: {_reason().splitlines()[-1]}", _REPORT_IT)
+            self.note_gap(f"stopped recording {part}: {_reason().splitlines()[-1]}", _REPORT_IT)
         except Exception:
-            self.give_up()
+            self.stop_recording()
 
-    def gap(self, summary: str, remedy: str = "") -> None:
+    def note_gap(self, summary: str, remedy: str = "") -> None:
         self.gaps[summary] = remedy
         self.write_gaps()
 
     def write_gaps(self) -> None:
         if journal := self.journal:
             for summary, remedy in list(self.gaps.items()):
-                journal.stand(("gap", summary), "gap", summary=summary, remedy=remedy)
+                journal.set_sticky(("gap", summary), "gap", summary=summary, remedy=remedy)
             if not self.failed_parts.isdisjoint((CALLS, GROUPS)):
-                self.uncounted(EVERY_GROUP)
+                self.note_uncounted(EVERY_GROUP)
 
-    def unseen(self, traffic: str) -> None:
+    def note_unseen(self, traffic: str) -> None:
+        """Record that the job may also communicate in a way that is not intercepted."""
         if self.journal:
-            self.journal.stand(("unseen", traffic), "unseen", traffic=traffic)
+            self.journal.set_sticky(("unseen", traffic), "unseen", traffic=traffic)
 
-    def uncounted(self, group: str) -> None:
+    def note_uncounted(self, group: str) -> None:
         """From here on, a group may carry calls that are missing from this rank's counts."""
         if self.journal:
-            self.journal.stand(("uncounted", group), "uncounted", group=group)
+            self.journal.set_sticky(("uncounted", group), "uncounted", group=group)
 
 
 session = Session()
@@ -139,7 +111,7 @@ def contained(part: str | None) -> Callable[[_Function], _Function]:
             try:
                 return function(*args, **kwargs)
             except Exception:
-                session.fail(part) if part else session.give_up()
+                session.stop_part(part) if part else session.stop_recording()
                 return None
 
         return cast(_Function, uncompiled(contain))

@@ -1,4 +1,4 @@
-"""Records the making and the destruction of process groups. Each world has its own ring."""
+"""Records the creation and the destruction of process groups. Each world has its own ring."""
 
 from __future__ import annotations
 
@@ -14,23 +14,18 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from . import (
-    creations,
-    device,
-    endings,
-    fingerprints,
-    flight_recorder,
-    flights,
-    format,
-    groups,
-    identity,
-    kernels,
-    protect,
-    shims,
-    stacks,
-)
-from .journal import Journal, Ticket
+from . import flight_recorder, format, identity
+from .async_ops import protect, tracking
+from .calls import kernels, wrappers
+from .fingerprints import operations as fingerprints
+from .groups import creations, registry
+from .groups.registry import known_groups
+from .process import lifecycle
+from .sampling import device
 from .session import GROUPS, SETTINGS, contained, session, uncompiled
+from .thread_state import thread_states
+from .writer import stacks
+from .writer.journal import Journal, OpRef
 
 _Arguments = dict[str, Any]
 
@@ -38,7 +33,7 @@ _intercepting = False
 _journal_is_used = False
 _initialising = False
 _is_in_world = False
-_worlds_at: Counter[str] = Counter()
+_worlds_at: Counter[str] = Counter()  # how many this process has joined, by address
 
 
 def install() -> None:
@@ -51,7 +46,7 @@ def install() -> None:
     _wrap("_abort_process_group", _before_abort, None)
     _wrap("_set_pg_timeout", None, _after_set_timeout)
     _wrap("set_timeout", None, _after_set_timeout)
-    # This catches a job that took its own reference to the functions above before we came.
+    # This catches a job that imported the functions above by name before they were wrapped.
     _wrap("_update_default_pg", None, _after_default_changed)
     os.register_at_fork(after_in_child=_after_fork)
     if dist.is_initialized():
@@ -62,14 +57,14 @@ def install() -> None:
 
 def open_early() -> None:
     """Start a ring before the rendezvous, so that a rank that never gets there has a stack."""
-    rank, size, address = identity.of_rank({})
+    rank, size, address = identity.rendezvous({})
     if session.journal is None and rank >= 0:
-        _open().stand("world", "world", rank=rank, size=size, address=address, nth=0)
+        _open().set_sticky("world", "world", rank=rank, size=size, address=address, nth=0)
 
 
 def _wrap(
     name: str,
-    before: Callable[[_Arguments], Ticket | None] | None,
+    before: Callable[[_Arguments], OpRef | None] | None,
     after: Callable[[_Arguments, Any], None] | None,
 ) -> None:
     original = getattr(c10d, name, None)
@@ -86,9 +81,9 @@ def _wrap(
             return original(*args, **kwargs)
         if _has_ranks_as_threads():
             return original(*args, **kwargs)
-        ticket = before(arguments) if before else None
-        if ticket and session.journal:
-            result = kernels.wait_for(session.journal, (ticket,), False, original, *args, **kwargs)
+        ref = before(arguments) if before else None
+        if ref and session.journal:
+            result = kernels.wait_for(session.journal, (ref,), False, original, *args, **kwargs)
         else:
             result = original(*args, **kwargs)
         if after:
@@ -108,7 +103,7 @@ def _has_ranks_as_threads() -> bool:
     if type(c10d._world) is c10d._World:
         return False
     if session.journal:
-        session.unseen("ranks that are threads")
+        session.note_unseen("ranks that are threads")
     else:
         session.note_unrecorded("it runs ranks as threads")
     return True
@@ -122,10 +117,10 @@ def _open() -> Journal:
         session.journal.ring.close()
     session.journal = journal
     if session.options.fingerprint:
-        journal.on_finish = fingerprints.finished
-    journal.stand("process", "process", **identity.of_process())
+        journal.on_finish = fingerprints.on_finish
+    journal.set_sticky("process", "process", **identity.of_process())
     session.write_gaps()
-    endings.watch(path)
+    lifecycle.start(path)
     return journal
 
 
@@ -133,32 +128,34 @@ def _begin_world(rank: int, size: int, address: str) -> Journal:
     global _intercepting, _journal_is_used, _is_in_world
     journal = session.journal if session.journal and not _journal_is_used else _open()
     _journal_is_used = _is_in_world = True
-    groups.forget()
-    device.leaving.clear()
-    flights.forget()
-    journal.stand("world", "world", rank=rank, size=size, address=address, nth=_worlds_at[address])
+    registry.forget()
+    device.being_destroyed.clear()
+    tracking.forget()
+    journal.set_sticky(
+        "world", "world", rank=rank, size=size, address=address, nth=_worlds_at[address]
+    )
     _write_settings(journal)
     _worlds_at[address] += 1
     if not _intercepting:
         _intercepting = True
-        kernels.install(flights.observe)
-        shims.install()
+        kernels.install()
+        wrappers.install()
     return journal
 
 
 @contained(SETTINGS)
 def _write_settings(journal: Journal) -> None:
-    journal.stand("settings", "settings", **identity.settings())
+    journal.set_sticky("settings", "settings", **identity.settings())
 
 
 @contained(None)
-def _before_init(arguments: _Arguments) -> Ticket | None:
+def _before_init(arguments: _Arguments) -> OpRef | None:
     global _initialising, _journal_is_used
     if dist.is_initialized():
         return None
     if session.options.flight_prefix:
         flight_recorder.fill_defaults(os.environ, session.options.flight_prefix)
-    rank, size, address = identity.of_rank(arguments)
+    rank, size, address = identity.rendezvous(arguments)
     if rank < 0:
         return None  # MPI, for one, tells the rank only afterwards
     if _initialising:  # the last try failed, and this is still the same world
@@ -179,17 +176,17 @@ def _after_default_changed(arguments: _Arguments, _: object) -> None:
     if group is None:
         _leave_world(is_waiting=False)
     elif not _initialising:
-        _begin_world(group.rank(), group.size(), identity.of_rank({})[2])
+        _begin_world(group.rank(), group.size(), identity.rendezvous({}).address)
     _initialising = False
 
 
 @contained(GROUPS)
 def _after_init(arguments: _Arguments, _: object) -> None:
     if session.journal:
-        groups.announce(dist.group.WORLD, session.journal)
+        registry.record_group(dist.group.WORLD, session.journal)
         if arguments.get("timeout") is not None:
             seconds = arguments["timeout"].total_seconds()
-            session.journal.stand("timeout", "world_timeout", seconds=seconds)
+            session.journal.set_sticky("timeout", "world_timeout", seconds=seconds)
 
 
 @contained(GROUPS)
@@ -209,13 +206,13 @@ def _close(group: Any, is_waiting: bool) -> None:
     if group is None or group is dist.group.WORLD:
         _leave_world(is_waiting)
     elif session.journal:
-        groups.retire(group, session.journal)
+        registry.close_group(group, session.journal)
 
 
 @contained(GROUPS)
 def _after_destroy(arguments: _Arguments, _: object) -> None:
-    if session.journal and device.leaving:
-        device.leaving.clear()
+    if session.journal and device.being_destroyed:
+        device.being_destroyed.clear()
         session.journal.event("destroyed")
 
 
@@ -227,16 +224,16 @@ def _leave_world(is_waiting: bool) -> None:
         _is_in_world = False
         fingerprints.flush(journal, final=True)
         _write_settings(journal)
-        device.leaving[:] = session.groups.values() if is_waiting else ()
+        device.being_destroyed[:] = known_groups.values() if is_waiting else ()
         error = sys.exc_info()[1]
         journal.event(
             "left",
             stack=journal.stack_id(stacks.here()),
-            error=error and journal.describe(error),
-            is_waiting=bool(device.leaving),
+            error=error and journal.encode_error(error),
+            is_waiting=bool(device.being_destroyed),
         )
-        groups.forget()
-        flights.forget()
+        registry.forget()
+        tracking.forget()
 
 
 @contained(SETTINGS)
@@ -244,15 +241,15 @@ def _after_set_timeout(arguments: _Arguments, _: object) -> None:
     journal, group = session.journal, arguments.get("group") or dist.group.WORLD
     if journal is None:
         return
-    groups.announce(group, journal)
-    info, seconds = groups.info_of(group, journal), arguments["timeout"].total_seconds()
-    for device_type, backend in groups.backends_of(group).items() if info.key else ():
-        actual = groups.timeout_of(backend)
+    registry.record_group(group, journal)
+    info, seconds = registry.info_of(group, journal), arguments["timeout"].total_seconds()
+    for device_type, backend in registry.backends_of(group).items() if info.key else ():
+        actual = registry.timeout_of(backend)
         name = info.backends[device_type]
         # Where torch hands the timeout on to TorchComms, there is no reading it back.
-        handed_on = name.startswith("torchcomms") and c10d.__dict__.get("_TORCHCOMM_AVAILABLE")
-        missed = not handed_on if actual is None else abs(actual - seconds) > 0.001
-        if missed and journal.is_news(("timeout", info.key, name)):
+        is_forwarded = name.startswith("torchcomms") and c10d.__dict__.get("_TORCHCOMM_AVAILABLE")
+        missed = not is_forwarded if actual is None else abs(actual - seconds) > 0.001
+        if missed and journal.under_rate_limit(("timeout", info.key, name)):
             stack = journal.stack_id(stacks.here())
             fields = {"group": info.key, "backend": name, "seconds": seconds, "stack": stack}
             journal.event("timeout_ignored", **fields)
@@ -263,8 +260,8 @@ def _after_fork() -> None:
     global _journal_is_used, _initialising, _is_in_world
     _journal_is_used = _initialising = _is_in_world = False
     session.journal = None
-    groups.forget()
-    session.calls.clear()
+    registry.forget()
+    thread_states.clear()
     _worlds_at.clear()
-    flights.forget()
-    endings.after_fork()
+    tracking.forget()
+    lifecycle.after_fork()

@@ -9,22 +9,26 @@ import struct
 from collections import deque
 from collections.abc import Iterator
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ..buffers import has_memory
+from ..async_ops.buffers import has_memory
 from . import sketch
-
-Print = tuple[str, float, int]  # hash, norm, number of non-finite values
-_Part = tuple[bytes, float, int]  # the same of one tensor, before it is hashed
+from .sketch import Sketch
 
 _CELLS = 2048
-_HEAD = struct.Struct("<ddd")  # set last to say that the cell is filled, norm, count
+_HEAD = struct.Struct("<ddd")  # a ready flag that is written last, the norm, and the count
 _CELL_BYTES = _HEAD.size + sketch.SKETCH_BYTES
 
 
-class Mailbox:
+class Fingerprint(NamedTuple):
+    hash: str
+    norm: float
+    non_finite: int  # how many values are NaN or infinite
+
+
+class PinnedBuffer:
     """Pinned memory that devices write into, and that the host polls with no CUDA call.
 
     Querying an event instead would break a graph capture that another thread has under way.
@@ -38,17 +42,17 @@ class Mailbox:
         self._start: int = self._cells.data_ptr()
         self.free = deque(range(_CELLS))
 
-    def post(self, tensor: Any) -> tuple[int, int]:
+    def enqueue(self, tensor: Any) -> tuple[int, int]:
         """Queue the work on the current stream, and return the cell and the sketch's length."""
         data, statistics = sketch.on_device(tensor)
-        letter = torch.cat((statistics.view(torch.uint8), data))
+        payload = torch.cat((statistics.view(torch.uint8), data))
         number = self.free.popleft()
         cell = self._cells[number]
-        cell[8 : 8 + letter.numel()].copy_(letter, non_blocking=True)
-        cell[:8].copy_(letter.new_ones(8), non_blocking=True)
+        cell[8 : 8 + payload.numel()].copy_(payload, non_blocking=True)
+        cell[:8].copy_(payload.new_ones(8), non_blocking=True)
         return number, data.numel()
 
-    def collect(self, number: int, length: int) -> _Part | None:
+    def poll(self, number: int, length: int) -> Sketch | None:
         address = self._start + number * _CELL_BYTES
         if not all(ctypes.string_at(address, 8)):
             return None
@@ -56,22 +60,22 @@ class Mailbox:
         ctypes.memset(address, 0, 8)
         self.free.append(number)
         _, norm, count = _HEAD.unpack_from(cell)
-        return cell[_HEAD.size :], norm, int(count)
+        return Sketch(cell[_HEAD.size :], norm, int(count))
 
 
-_mailboxes: list[Mailbox] = []
+_pinned: list[PinnedBuffer] = []
 
 
 class Measurement:
     """A fingerprint that devices may still be working on. `value` is None if there is none."""
 
     def __init__(self, tensors: list[Any] | None) -> None:
-        self.value: Print | None = None
+        self.value: Fingerprint | None = None
         self._is_whole = False
-        self._parts: list[_Part | None] = []
+        self._parts: list[Sketch | None] = []
         self._awaited: dict[int, tuple[int, int]] = {}
         if tensors is not None:
-            # Short of memory, or given a tensor that torch cannot read, we go without.
+            # There is no fingerprint if memory is short, or if torch cannot read a tensor.
             with contextlib.suppress(RuntimeError, TypeError, IndexError), unobserved():
                 for tensor in tensors:
                     self._add(tensor)
@@ -79,7 +83,7 @@ class Measurement:
 
     def is_ready(self) -> bool:
         for index, cell in list(self._awaited.items()):
-            self._parts[index] = _mailboxes[0].collect(*cell)
+            self._parts[index] = _pinned[0].poll(*cell)
             if self._parts[index] is None:
                 return False
             del self._awaited[index]
@@ -99,24 +103,25 @@ class Measurement:
             return
         if not tensor.is_cuda or torch._C._cuda_isCurrentStreamCapturing():
             raise TypeError("on a device that we cannot read from")
-        if not _mailboxes:
-            _mailboxes.append(Mailbox())
-        self._awaited[len(self._parts)] = _mailboxes[0].post(tensor)
+        if not _pinned:
+            _pinned.append(PinnedBuffer())
+        self._awaited[len(self._parts)] = _pinned[0].enqueue(tensor)
         self._parts.append(None)
 
 
-def combined(parts: list[_Part]) -> Print:
+def combined(parts: list[Sketch]) -> Fingerprint:
     digest = blake2b(digest_size=6)
-    for data, _, _ in parts:
-        digest.update(data)
-    norms = [norm for _, norm, _ in parts]
+    for part in parts:
+        digest.update(part.data)
+    norms = [part.norm for part in parts]
     norm = math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
-    return digest.hexdigest(), float(f"{norm:.8g}"), sum(count for _, _, count in parts)
+    non_finite = sum(part.non_finite for part in parts)
+    return Fingerprint(digest.hexdigest(), float(f"{norm:.8g}"), non_finite)
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Keep our arithmetic from the job's modes, and theirs from our arithmetic."""
+    """Turn off the job's modes and autocast, which must neither see nor alter our arithmetic."""
     native = torch._C
     with (
         native.DisableTorchFunction(),

@@ -8,14 +8,17 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..buffers import Span
+from ..async_ops.buffers import Span
 
 
 class Result:
+    """An output tensor's memory, which can be read after the wait even if the tensor is gone."""
+
     def __init__(self, tensor: Any) -> None:
         self.span = Span(tensor)
         self.storage = StorageWeakRef(tensor.untyped_storage())
-        self._view = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self._offset = tensor.storage_offset()
+        self._shape, self._stride = tensor.shape, tensor.stride()
         self._dtype, self._device = tensor.dtype, tensor.device
         self._is_plain = not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
         self._tensor = weakref.ref(tensor)
@@ -26,16 +29,16 @@ class Result:
         if tensor is not None and not tensor.is_inference():
             self._version = tensor._version
 
-    def is_stirred(self) -> bool:
+    def has_new_version(self) -> bool:
         """Tell whether it, or another view of its memory, has been written since the issue."""
         tensor = self._tensor()
         return tensor is not None and self._version is not None and tensor._version != self._version
 
     def overlaps(self, spans: list[Span]) -> bool:
         start, end = self.span.start, self.span.end
-        return any(max(start, s.start) < min(end, s.end) for s in spans) and not self.is_gone()
+        return any(max(start, s.start) < min(end, s.end) for s in spans) and not self.is_freed()
 
-    def is_gone(self) -> bool:
+    def is_freed(self) -> bool:
         return bool(self.storage.expired())
 
     def view(self) -> Any:
@@ -46,7 +49,7 @@ class Result:
         empty = torch.empty(0, dtype=self._dtype, device=self._device)
         if self.span.start == self.span.end:
             return empty
-        start = storage.data_ptr() + self._view[0] * empty.element_size()
+        start = storage.data_ptr() + self._offset * empty.element_size()
         if start != self.span.start or self.span.end > storage.data_ptr() + storage.nbytes():
             return None
-        return empty.set_(storage, *self._view)
+        return empty.set_(storage, self._offset, self._shape, self._stride)

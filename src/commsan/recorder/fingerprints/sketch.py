@@ -11,7 +11,7 @@ import ctypes
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,8 +26,15 @@ _HALF = (torch.float16, torch.bfloat16)
 _PACKED = re.compile(r"bits|_x2|int[1-7]$")
 
 
-def on_host(tensor: Any) -> tuple[bytes, float, int]:
-    """Return the sketch, the norm and the number of non-finite values."""
+class Sketch(NamedTuple):
+    """One tensor's row and column sums, with its statistics."""
+
+    data: bytes
+    norm: float
+    non_finite: int
+
+
+def on_host(tensor: Any) -> Sketch:
     values = _flat_values(tensor)
     squares: list[float] = []
 
@@ -38,10 +45,10 @@ def on_host(tensor: Any) -> tuple[bytes, float, int]:
     data = _sketch(values, _HOST_BLOCK_BYTES, square)
     sketch = ctypes.string_at(data.data_ptr(), data.numel()) if data.numel() else b""
     if math.isfinite(total := sum(squares)):
-        return sketch, math.sqrt(total), 0
+        return Sketch(sketch, math.sqrt(total), 0)
     blocks = values.split(_HOST_BLOCK_BYTES // values.element_size())
     norm, count = _totals([_statistics(block.double()) for block in blocks]).tolist()
-    return sketch, norm, int(count)
+    return Sketch(sketch, norm, int(count))
 
 
 def on_device(tensor: Any) -> tuple[Any, Any]:

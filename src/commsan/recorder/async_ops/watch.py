@@ -1,8 +1,8 @@
 """Finds the line that touches a buffer in flight.
 
-Watching is slow, so it covers only a call site's first few operations, and a few more once a
-cheap check has tripped. It uses no torch mode, since a mode recompiles compiled code and steers
-some operators to other kernels. Instead, Tensor's in-place methods are wrapped for the moment,
+Watching is slow, so it covers only a call site's first few operations, and a few more once the
+check at a wait has found a change. It uses no torch mode, since a mode recompiles compiled code and
+sends some operators to other kernels. Instead, Tensor's in-place methods are temporarily wrapped,
 which tells overlapping views from disjoint ones, and a line tracer catches all other changes.
 """
 
@@ -10,20 +10,23 @@ from __future__ import annotations
 
 import sys
 from types import FrameType, MethodType, TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from . import stacks
+from ..session import BUFFERS, contained, session, uncompiled
+from ..writer import stacks
+from ..writer.exceptions import summarise
+from ..writer.stacks import Stack
 from .buffers import Span, has_memory
-from .raised import summarise
-from .session import BUFFERS, contained, session, uncompiled
-
-if TYPE_CHECKING:
-    from .flights import Flight
+from .pending import PendingOp, pending
 
 _WATCHED_AT_ONCE = 32
 _LINES_PER_WATCH = 20_000
+_SITES_COUNTED = 4096
+# A call site is watched again after each of its first few sure changes, and after that only when
+# its number of changes reaches a large power of two.
+_SURE_REARMS, _FIRST_BACKOFF_REARM = 8, 64
 # Before 3.11, tracing copies each frame's locals, which would keep the job's tensors alive.
 _CAN_TRACE = sys.version_info >= (3, 11)
 _COMPILER_ENTRIES = ("compile_wrapper", "catch_errors", "_compile")
@@ -42,22 +45,23 @@ WRITING_METHODS = (
     - _MOVE_NO_DATA
 )
 
-_watched: dict[Flight, None] = {}
+_watched: dict[PendingOp, None] = {}
 _watches_left = 300  # for the whole process, however many call sites it has
-_stirs: dict[int, int] = {}
+_changes: dict[int, int] = {}  # by the id of the stack that issued the operation
 _replaced: list[tuple[type, str, Any]] = []
 
 
-def consider(flight: Flight) -> None:
+def maybe_start(op: PendingOp) -> None:
+    """Watch an operation, unless its call site or the process has used up its watches."""
     global _watches_left
-    stack = flight.ticket[2]
-    if not flight.buffers or len(_watched) >= _WATCHED_AT_ONCE:
+    stack = op.ref.stack
+    if not op.buffers or len(_watched) >= _WATCHED_AT_ONCE:
         return
     if stack.watches_left <= 0 or _watches_left <= 0:
         return
     stack.watches_left -= 1
     _watches_left -= 1
-    _watched[flight] = None
+    _watched[op] = None
     if not _replaced:
         _wrap_methods()
     if _import_guard not in sys.meta_path:
@@ -65,30 +69,43 @@ def consider(flight: Flight) -> None:
     _tracer.start()
 
 
-def rearm(flight: Flight, sure: bool) -> None:
-    """Watch a call site again, ever more rarely, as gradient buckets stir each other all day."""
+def rearm(op: PendingOp, sure: bool) -> None:
+    """Watch a call site again, but ever more rarely: gradient buckets always look changed."""
     global _watches_left
-    stack = flight.ticket[2]
-    if len(_stirs) > 4096:
-        _stirs.clear()
-    count = _stirs[id(stack)] = _stirs.get(id(stack), 0) + 1
-    if (sure and count <= 8) or (count >= 64 and count & (count - 1) == 0):
+    stack = op.ref.stack
+    if len(_changes) > _SITES_COUNTED:
+        _changes.clear()
+    count = _changes[id(stack)] = _changes.get(id(stack), 0) + 1
+    is_due = count >= _FIRST_BACKOFF_REARM and count & (count - 1) == 0
+    if is_due or (sure and count <= _SURE_REARMS):
         stack.watches_left = max(stack.watches_left, 3 if sure else 1)
         _watches_left += stack.watches_left
 
 
-def covers(flight: Flight) -> bool:
-    return flight in _watched
+def is_watched(op: PendingOp) -> bool:
+    return op in _watched
 
 
-def drop(flight: Flight) -> None:
-    if flight in _watched:
-        del _watched[flight]
+def unwatch(op: PendingOp) -> None:
+    if op in _watched:
+        del _watched[op]
         if not _watched:
             _stop()
 
 
-def end() -> None:
+def untrack(op: PendingOp) -> None:
+    """Stop caring what happens to an operation's buffers."""
+    pending.pop(op, None)
+    unwatch(op)
+
+
+def report(op: PendingOp, hazard: str, stack: Stack | None) -> None:
+    """Record the first thing that the job has done to an operation's buffers."""
+    untrack(op)
+    op.record_hazard(hazard, stack)
+
+
+def disable() -> None:
     global _watches_left
     _watches_left = -sys.maxsize
     _stop()
@@ -106,13 +123,13 @@ def _stop() -> None:
 
 
 @contained(BUFFERS)
-def _look_for_changes(frame: FrameType, line: int) -> None:
+def _check_buffers(frame: FrameType, line: int) -> None:
     with torch._C.DisableTorchFunction():
-        for flight in list(_watched):
-            for buffer in flight.buffers:
+        for op in list(_watched):
+            for buffer in op.buffers:
                 change = buffer.change()
-                if change and change != "stirred":
-                    flight.report(change, stacks.at_line(frame, line))
+                if change and change != "maybe_written":
+                    report(op, change, stacks.at_line(frame, line))
                     break
 
 
@@ -120,37 +137,37 @@ def _look_for_changes(frame: FrameType, line: int) -> None:
 def _before_write(name: str, target: Any, args: tuple[Any, ...]) -> None:
     with torch._C.DisableTorchFunction():
         span = written_span(name, target, args)
-    for flight in list(_watched) if span else ():
-        if any(span and buffer.span.surely_overlaps(span) for buffer in flight.buffers):
-            flight.report("written", stacks.here())
+    for op in list(_watched) if span else ():
+        if any(span and buffer.span.surely_overlaps(span) for buffer in op.buffers):
+            report(op, "written", stacks.here())
 
 
 @contained(BUFFERS)
 def _note_exception(frame: FrameType, error: object, traceback: TracebackType | None) -> None:
-    flights = [flight for flight in _watched if frame.f_code in flight.ticket[2].codes]
-    if flights and isinstance(error, Exception) and not isinstance(error, StopIteration):
+    ops = [op for op in _watched if frame.f_code in op.ref.stack.codes]
+    if ops and isinstance(error, Exception) and not isinstance(error, StopIteration):
         raised = summarise(error, traceback)
-        for flight in flights:
-            flight.last_raised = raised
+        for op in ops:
+            op.last_raised = raised
 
 
-def before_issue(later: Flight) -> None:
+def before_issue(later: PendingOp) -> None:
     """Catch an operation that uses the memory of one in flight. NCCL's streams may order them."""
-    for flight in list(_watched):
-        if flight.traits.runs_ahead:
+    for op in list(_watched):
+        if op.traits.runs_ahead:
             continue
         clashes = [
             theirs
-            for ours in flight.buffers
+            for ours in op.buffers
             for theirs in later.buffers
             if (ours.is_result or theirs.is_result) and ours.span.surely_overlaps(theirs.span)
-            if not ours.is_gone
+            if not ours.is_freed
         ]
         if clashes:
-            if flight.fields["kind"] == "send" and flight.is_answered_by(later.ticket):
-                flight.answer = later.ticket
+            if op.fields["kind"] == "send" and op.is_answered_by(later.ref):
+                op.answer = later.ref
             is_written = any(buffer.is_result for buffer in clashes)
-            flight.report("written" if is_written else "read", later.ticket[2])
+            report(op, "written" if is_written else "read", later.ref.stack)
 
 
 def written_span(name: str, target: Any, args: tuple[Any, ...]) -> Span | None:
@@ -170,8 +187,8 @@ def written_span(name: str, target: Any, args: tuple[Any, ...]) -> Span | None:
     return Span(target)
 
 
-class _Method:
-    """Stands in for a method, and equals it: tensor subclasses look functions up in tables."""
+class _MethodWrapper:
+    """Wraps a method, and compares equal to it: tensor subclasses look functions up in tables."""
 
     def __init__(self, name: str, original: Any, moves_storage: bool = False) -> None:
         self.__name__, self.__wrapped__, self._moves_storage = name, original, moves_storage
@@ -196,16 +213,16 @@ class _Method:
         result = self.__wrapped__(target, *args, **kwargs)
         caller = sys._getframe().f_back
         if caller:
-            _look_for_changes(caller, caller.f_lineno)
+            _check_buffers(caller, caller.f_lineno)
         return result
 
 
-class _Data:
-    """Stands in for `Tensor.data`, to see the assignments that swap a tensor's memory."""
+class _DataWrapper:
+    """Wraps `Tensor.data`, to see the assignments that swap a tensor's memory."""
 
     def __init__(self) -> None:
         self._original = torch.Tensor.data
-        self._set = _Method("data", self._original.__set__, moves_storage=True)
+        self._set = _MethodWrapper("data", self._original.__set__, moves_storage=True)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self._original.__get__(instance, owner)
@@ -224,23 +241,24 @@ class _ImportGuard:
 
 
 def _wrap_methods() -> None:
-    stand_ins: list[tuple[type, str, Any]] = [
-        (torch.Tensor, name, _Method(name, getattr(torch.Tensor, name))) for name in WRITING_METHODS
+    wrappers: list[tuple[type, str, Any]] = [
+        (torch.Tensor, name, _MethodWrapper(name, getattr(torch.Tensor, name)))
+        for name in WRITING_METHODS
     ]
     if not _CAN_TRACE or sys.gettrace() not in (None, _tracer.on_call):
-        stand_ins.append((torch.Tensor, "data", _Data()))
+        wrappers.append((torch.Tensor, "data", _DataWrapper()))
         for owner, name in (
             (torch.UntypedStorage, "resize_"),
             *((torch.Tensor, name) for name in ("resize_", "set_", "backward")),
         ):
-            stand_ins.append((owner, name, _Method(name, getattr(owner, name), True)))
-    for owner, name, stand_in in stand_ins:
+            wrappers.append((owner, name, _MethodWrapper(name, getattr(owner, name), True)))
+    for owner, name, wrapper in wrappers:
         _replaced.append((owner, name, vars(owner).get(name)))
-        setattr(owner, name, stand_in)
+        setattr(owner, name, wrapper)
 
 
 class _Tracer:
-    """Runs the cheap checks after each line of one thread. It gives way to any debugger."""
+    """Checks the watched buffers after each line of one thread, unless a debugger is tracing."""
 
     def __init__(self) -> None:
         self._lines_left = 0
@@ -252,7 +270,7 @@ class _Tracer:
         self._lines_left, self._last = _LINES_PER_WATCH, None
         frame: FrameType | None = sys._getframe()
         while frame is not None:
-            if not frame.f_code.co_filename.startswith(stacks.OUR_FOLDER):
+            if not frame.f_code.co_filename.startswith(stacks.RECORDER_FOLDER):
                 frame.f_trace = self.on_line
             frame = frame.f_back
         sys.settrace(self.on_call)
@@ -276,7 +294,7 @@ class _Tracer:
         if "_dynamo" in code.co_filename and code.co_name in _COMPILER_ENTRIES:
             _stop()
             return None
-        if code.co_filename.startswith(stacks.OUR_FOLDER) or _called_by_us(frame):
+        if code.co_filename.startswith(stacks.RECORDER_FOLDER) or _called_by_us(frame):
             return None
         return self.on_line
 
@@ -292,13 +310,13 @@ class _Tracer:
         caller = frame.f_back if event == "return" else frame
         self._last = (caller, caller.f_lineno) if caller else None
         if last is not None:
-            _look_for_changes(*last)
+            _check_buffers(*last)
         return self.on_line
 
 
 def _called_by_us(frame: FrameType) -> bool:
     caller = frame.f_back
-    return caller is not None and caller.f_code.co_filename.startswith(stacks.OUR_FOLDER)
+    return caller is not None and caller.f_code.co_filename.startswith(stacks.RECORDER_FOLDER)
 
 
 _tracer, _import_guard = _Tracer(), _ImportGuard()

@@ -1,4 +1,4 @@
-"""Starts all that watches for the end of the process, and writes its last records."""
+"""Starts the sampler and the hooks that see the process end, and writes the last records."""
 
 from __future__ import annotations
 
@@ -7,15 +7,19 @@ import os
 import sys
 import threading
 
-from . import exits, faults, fingerprints, flights, fork_warning, protect, threads
-from .sampler import Sampler
-from .session import ENDINGS, contained, session
+from ..async_ops import protect, tracking
+from ..fingerprints import operations as fingerprints
+from ..sampling import threads
+from ..sampling.sampler import Sampler
+from ..session import ENDINGS, contained, session
+from . import exits, faults, fork_warning
 
 _sampler: Sampler | None = None
 _hooked = False
 
 
-def watch(path: str) -> None:
+def start(path: str) -> None:
+    """`path` is that of the new ring, without its suffix."""
     global _sampler, _hooked
     if _sampler is None:
         session.main_thread = threading.main_thread().ident or 0
@@ -26,7 +30,7 @@ def watch(path: str) -> None:
         exits.install()
         if sys.version_info >= (3, 12):
             os.register_at_fork(before=lambda: fork_warning.before_fork(_sampler is not None))
-    contained(ENDINGS)(faults.direct)(path)
+    contained(ENDINGS)(faults.redirect)(path)
 
 
 def after_fork() -> None:
@@ -37,7 +41,7 @@ def after_fork() -> None:
 
 
 def _at_exit() -> None:
-    flights.at_exit()
+    tracking.at_exit()
     _write_last_records()
 
 
@@ -47,5 +51,5 @@ def _write_last_records() -> None:
         protect.flush()
         _sampler.stop()
         fingerprints.flush(session.journal, final=True)
-        _sampler.note_surroundings(session.journal)
+        _sampler.note_process_state(session.journal)
         session.journal.event("exited")

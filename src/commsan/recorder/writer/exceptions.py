@@ -6,10 +6,13 @@ import re
 from types import TracebackType
 from typing import NamedTuple
 
-from ..model.secrets import mask
+from ...model.secrets import mask
 from . import stacks
 
 _MESSAGE_LIMIT = 2000
+# Errors that only say that other ranks did not answer. This is decided in the job, and not by the
+# catalogue of signatures, because it decides whether the failed call keeps its sequence number
+# (Journal.on_issue_error), on which the number of every later call depends.
 _FROM_PEERS = re.compile(
     r"^Dist(Network|Store)Error|gloo/transport|Application timeout caused pair closure"
     r"|monitoredBarrier|NCCL communicator was aborted|ncclRemoteError|Watchdog caught"
@@ -17,16 +20,18 @@ _FROM_PEERS = re.compile(
 )
 
 
-class Raised(NamedTuple):
+class ExceptionSummary(NamedTuple):
+    """An exception with its credentials masked. It keeps no frame, and so no tensor, alive."""
+
     type: str
     message: str
     stack: stacks.Stack
     is_from_peers: bool
 
 
-def summarise(error: BaseException, traceback: TracebackType | None = None) -> Raised:
+def summarise(error: BaseException, traceback: TracebackType | None = None) -> ExceptionSummary:
     stack = stacks.of_traceback(traceback or error.__traceback__)
-    return Raised(type(error).__name__, _message(error), stack, _is_from_peers(error))
+    return ExceptionSummary(type(error).__name__, _message(error), stack, _is_from_peers(error))
 
 
 def _message(error: BaseException) -> str:

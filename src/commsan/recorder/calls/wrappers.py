@@ -10,9 +10,13 @@ from typing import Any
 from torch._C._distributed_c10d import Backend
 from torch.distributed import ProcessGroup, Work
 
-from . import flights, groups
+from ..async_ops import tracking
+from ..async_ops.pending import pending
+from ..groups import registry
+from ..groups.registry import known_groups
+from ..session import CALLS, GROUPS, contained, session, uncompiled
+from ..thread_state import thread_states
 from .kernels import wait_for
-from .session import CALLS, GROUPS, contained, session, uncompiled
 
 _ISSUING = ("all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter", "send", "recv")
 _BARRIERS = ("barrier", "monitored_barrier")
@@ -47,12 +51,12 @@ def _wrap(owner: type, name: str, make: Callable[[Any], Callable[..., Any]]) -> 
     original = getattr(owner, name, None)
     if original is None:  # in this release of torch
         return
-    shim = make(original)
-    # In a Python subclass, pybind11 takes the shim for an override, and calls it again for ever
-    # unless the calling frame bears the method's name.
-    shim.__code__ = shim.__code__.replace(co_name=name)
-    shim.__name__, shim.__doc__ = name, original.__doc__
-    setattr(owner, name, uncompiled(shim))
+    wrapper = make(original)
+    # In a Python subclass, pybind11 takes the wrapper for an override, and calls it again for
+    # ever unless the calling frame has the method's name.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+    wrapper.__name__, wrapper.__doc__ = name, original.__doc__
+    setattr(owner, name, uncompiled(wrapper))
 
 
 def _noting(note: Callable[[Any], None]) -> Callable[[Any], Callable[..., Any]]:
@@ -69,34 +73,34 @@ def _noting(note: Callable[[Any], None]) -> Callable[[Any], Callable[..., Any]]:
 
 @contained(CALLS)
 def _note_direct_call(backend: Any) -> None:
-    """A call on a backend object passes no dispatcher, yet takes a place in its group's order."""
-    if session.calls[get_ident()].waiting:
+    """A call on a backend object passes no dispatcher, but counts in its group's order."""
+    if thread_states[get_ident()].waiting:
         return  # it is how a recorded call is carried out
-    session.unseen("calls straight to a backend object")
-    for info in list(session.groups.values()):
+    session.note_unseen("calls straight to a backend object")
+    for info in list(known_groups.values()):
         group = info.reference()
-        for device, each in groups.backends_of(group).items() if group else ():
+        for device, each in registry.backends_of(group).items() if group else ():
             if each is backend:
-                session.uncounted(info.key_on(device))
+                session.note_uncounted(info.key_on(device))
 
 
 @contained(GROUPS)
 def _note_unfollowed(traffic: str, group: Any) -> None:
-    session.unseen(traffic)
-    if info := session.groups.get(id(group)):
+    session.note_unseen(traffic)
+    if info := known_groups.get(id(group)):
         for key in info.keys:
-            session.uncounted(key)
+            session.note_uncounted(key)
 
 
 @contained(GROUPS)
 def _note_eager(backend: Any) -> None:
     if (uid := getattr(backend, "uid", None)) is not None:
-        groups.eager_uids.add(uid)
+        registry.eager_uids.add(uid)
 
 
 @contained(GROUPS)
 def _note_abort(group: Any) -> None:
-    if session.journal and (info := session.groups.get(id(group))):
+    if session.journal and (info := known_groups.get(id(group))):
         for key in info.keys:
             session.journal.event("closed", group=key)
 
@@ -106,25 +110,31 @@ def _issuing(original: Any) -> Callable[..., Any]:
         journal = session.journal
         if journal is None:
             return original(self, *args, **kwargs)
-        call = session.calls[get_ident()]
-        call.group, call.options, call.ticket = self, args[-1] if args else None, None
+        thread = thread_states[get_ident()]
+        thread.group, thread.options, thread.issued = self, args[-1] if args else None, None
         try:
             work = original(self, *args, **kwargs)
         except BaseException:
-            call.flight = None
+            thread.pending = None
             raise
         finally:
-            call.group = call.options = None
-        ticket = call.ticket
-        if call.flight is not None:
-            flights.launch(call, self, work)
-        elif ticket is not None:
-            if work is None:
-                journal.finish(ticket)
-                if flights.airborne:
-                    flights.completed(ticket)
+            thread.group = thread.options = None
+        ref, op = thread.issued, thread.pending
+        if op is not None:
+            thread.pending = None
+            # In a batch, nccl2 returns a handle that is complete already and stands for nothing.
+            is_deferred = work is None or (op.traits.runs_ahead and thread.batch_group == id(self))
+            if thread.batch is not None and is_deferred:
+                thread.batch.append(op)
             else:
-                call.blocking = id(work), ticket
+                tracking.track([op], work, is_coalesced=False)
+        elif ref is not None:
+            if work is None:
+                journal.finish(ref)
+                if pending:
+                    tracking.on_completed(ref)
+            else:
+                thread.blocking, thread.blocking_work = ref, id(work)
         return work
 
     return issue
@@ -133,8 +143,8 @@ def _issuing(original: Any) -> Callable[..., Any]:
 def _starting_batch(original: Any) -> Callable[..., Any]:
     def start(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
-        call = session.calls[get_ident()]
-        call.batch, call.batch_group = [], id(self)
+        thread = thread_states[get_ident()]
+        thread.batch, thread.batch_group = [], id(self)
         return result
 
     return start
@@ -142,14 +152,14 @@ def _starting_batch(original: Any) -> Callable[..., Any]:
 
 def _ending_batch(original: Any) -> Callable[..., Any]:
     def end(self: Any, *args: Any, **kwargs: Any) -> Any:
-        call = session.calls[get_ident()]
-        batch, call.batch = call.batch or [], None
-        call.waiting, call.may_time_out = tuple(flight.ticket for flight in batch), False
+        thread = thread_states[get_ident()]
+        batch, thread.batch = thread.batch or [], None
+        thread.waiting, thread.may_time_out = tuple(op.ref for op in batch), False
         try:
             work = original(self, *args, **kwargs)
         finally:
-            call.waiting = ()
-        flights.launch_batch(batch, work, is_coalesced=True)
+            thread.waiting = ()
+        tracking.track(batch, work, is_coalesced=True)
         return work
 
     return end
@@ -160,20 +170,20 @@ def _waiting(original: Any) -> Callable[..., Any]:
         journal = session.journal
         if journal is None:
             return original(self, *args, **kwargs)
-        call = session.calls[get_ident()]
-        blocking, call.blocking = call.blocking, None
-        if id(self) in flights.handles:
-            tickets = flights.land(self) or ()
-        elif blocking is not None and blocking[0] == id(self):
-            tickets = (blocking[1],)
+        thread = thread_states[get_ident()]
+        blocking, thread.blocking = thread.blocking, None
+        if id(self) in tracking.handles:
+            refs = tracking.on_wait(self) or ()
+        elif blocking is not None and thread.blocking_work == id(self):
+            refs = (blocking,)
         else:
             return original(self, *args, **kwargs)
-        result = wait_for(journal, tickets, bool(args or kwargs), original, self, *args, **kwargs)
-        for ticket in tickets:
-            if ticket[1].lane is None:
-                flights.name_source(ticket, self)
-            if flights.airborne:
-                flights.completed(ticket)
+        result = wait_for(journal, refs, bool(args or kwargs), original, self, *args, **kwargs)
+        for ref in refs:
+            if ref.signature.lane is None:
+                tracking.record_sender(ref, self)
+            if pending:
+                tracking.on_completed(ref)
         return result
 
     return wait
@@ -183,7 +193,7 @@ def _polling(original: Any) -> Callable[..., Any]:
     def is_completed(self: Any) -> Any:
         done = original(self)
         if done:
-            flights.release(self, finished=True)
+            tracking.release(self, finished=True)
         return done
 
     return is_completed
@@ -192,7 +202,7 @@ def _polling(original: Any) -> Callable[..., Any]:
 def _handing_over(original: Any) -> Callable[..., Any]:
     def hand_over(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
-        flights.release(self, finished=False)
+        tracking.release(self, finished=False)
         return result
 
     return hand_over

@@ -1,4 +1,4 @@
-"""DDP waits in C++, unseen. These find the moments at which it is sure to have waited."""
+"""DDP waits in C++, where we cannot see it. These find points by which it must have waited."""
 
 from __future__ import annotations
 
@@ -8,40 +8,42 @@ from typing import Any
 import torch
 from torch.distributed import Work
 
-from ..journal import Ticket
 from ..session import FINGERPRINTS, contained
+from ..writer.journal import OpRef
 
 _DDP_FILES = ("/torch/nn/parallel/distributed.py", "/torch/distributed/utils.py")
-# Taken before the shims replace them.
+# Taken before our wrappers replace them.
 _wait, _is_completed, _get_future = Work.wait, Work.is_completed, Work.get_future
 
 
-def is_waited_at_once(ticket: Ticket) -> bool:
+def is_waited_at_once(ref: OpRef) -> bool:
     """DDP finishes synchronising parameters, buffers and buckets before it returns to Python."""
-    lines, kind = ticket[2].lines, ticket[1].fields["kind"]
-    return kind in ("broadcast", "all_gather") and bool(lines) and lines[0][0].endswith(_DDP_FILES)
+    lines, kind = ref.stack.lines, ref.signature.fields["kind"]
+    return (
+        kind in ("broadcast", "all_gather") and bool(lines) and lines[0].file.endswith(_DDP_FILES)
+    )
 
 
-def is_bucket(ticket: Ticket) -> bool:
-    """The reducer calls in the midst of backward, with no Python in between."""
-    lines, kind = ticket[2].lines, ticket[1].fields["kind"]
+def is_bucket(ref: OpRef) -> bool:
+    """DDP's reducer issues its all_reduce from inside backward, with no Python frame between."""
+    lines, kind = ref.stack.lines, ref.signature.fields["kind"]
     in_backward = torch._C._current_graph_task_id() != -1
     return (
         kind == "all_reduce"
         and in_backward
         and bool(lines)
-        and lines[0][2] == "_engine_run_backward"
+        and lines[0].function == "_engine_run_backward"
     )
 
 
 def after_backward(read: Callable[[], None]) -> None:
-    """The reducer waits in a final callback. One that a callback queues runs after them all."""
+    """The reducer waits in a final callback, so `read` is queued from one, to run last."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
     guard = contained(FINGERPRINTS)
     queue(guard(lambda: queue(guard(read))))
 
 
-def settle(boxed: Any, may_wait: bool) -> bool:
+def finish(boxed: Any, may_wait: bool) -> bool:
     """Tell whether the results may now be read. On NCCL, a wait only orders the current stream."""
     work = Work.unbox(boxed)
     if work is None:

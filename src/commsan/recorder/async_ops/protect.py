@@ -7,25 +7,28 @@ from typing import Any
 
 from torch.distributed import Work
 
-from .session import session
+from ..session import session
 
 THREAD_NAME = "commsan-protect"
 _FLUSH_S = 10
+_THREAD_LIMIT = 256
 
 _retained_bytes = 0
-_couriers: list[threading.Thread] = []
+_wait_threads: list[threading.Thread] = []
 
 
-class Shield:
+class SendCopy:
+    """A private copy of a send's tensors, kept until the send has finished."""
+
     def __init__(self, originals: list[Any], size: int) -> None:
         self.copies = [tensor.detach().clone() for tensor in originals]
-        # The handle would have held these, so letting go of them is still no fault of the job's.
+        # The handle would have kept these alive, so the job may still drop its own references.
         self._originals = originals
         self._size = size
         self._boxed: Any = None
 
-    def keep(self, work: Any) -> None:
-        """Hold the C++ handle only, so that the job's dropping of its own still shows."""
+    def hold_work(self, work: Any) -> None:
+        """Hold the C++ handle only, so that it is still seen if the job drops the Python one."""
         self._boxed = work.boxed()
 
     def release(self) -> None:
@@ -33,15 +36,15 @@ class Shield:
         _retained_bytes -= self._size
         self.copies, self._originals, self._boxed, self._size = [], [], None, 0
 
-    def deliver(self) -> None:
-        """Wait in the job's stead. On Gloo, nothing else tells when a send has left."""
+    def wait_in_background(self) -> None:
+        """Wait for a send whose handle was dropped. On Gloo, only a wait tells when it is done."""
         self._originals = []
         if not all(copy.is_cpu for copy in self.copies):
             self.release()  # NCCL finishes a send whatever becomes of its handle
             return
-        courier = threading.Thread(target=self._wait, name=THREAD_NAME, daemon=True)
-        _couriers[:] = [*(other for other in _couriers if other.is_alive()), courier]
-        courier.start()
+        thread = threading.Thread(target=self._wait, name=THREAD_NAME, daemon=True)
+        _wait_threads[:] = [*(other for other in _wait_threads if other.is_alive()), thread]
+        thread.start()
 
     def _wait(self) -> None:
         try:
@@ -52,21 +55,21 @@ class Shield:
             self.release()
 
 
-def shield(tensors: list[Any]) -> Shield | None:
+def copy_for_send(tensors: list[Any]) -> SendCopy | None:
     """Return None past the cap: the send then goes out as the job made it."""
     global _retained_bytes
     size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-    too_many_threads = sum(courier.is_alive() for courier in _couriers) >= 256
+    too_many_threads = sum(thread.is_alive() for thread in _wait_threads) >= _THREAD_LIMIT
     if _retained_bytes + size > session.options.protect_bytes or too_many_threads:
         return None
     _retained_bytes += size
-    return Shield(tensors, size)
+    return SendCopy(tensors, size)
 
 
 def flush() -> None:
-    """Let dropped sends leave before their connections close."""
-    for courier in _couriers:
-        courier.join(_FLUSH_S)
-        if courier.is_alive():
+    """Let dropped sends finish before their connections close."""
+    for thread in _wait_threads:
+        thread.join(_FLUSH_S)
+        if thread.is_alive():
             break
-    _couriers.clear()
+    _wait_threads.clear()

@@ -14,16 +14,17 @@ from typing import Any
 
 import torch
 
-from ..model.backends import traits_of
-from . import flight_recorder
-from .groups import GroupInfo
-from .session import DEVICE, DUMPS, contained, session
+from ...model.backends import traits_of
+from .. import flight_recorder
+from ..groups.registry import GroupInfo, known_groups
+from ..session import DEVICE, DUMPS, contained, session
+from ..thread_state import thread_states
 
 _TRUE = ("1", "y", "yes", "t", "true")
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
 _has_memory_statistics = True
-leaving: list[GroupInfo] = []  # being destroyed, which waits for their unfinished work
+being_destroyed: list[GroupInfo] = []  # the call that destroys them waits for their unfinished work
 
 
 @contained(DEVICE)
@@ -33,7 +34,7 @@ def busy_groups(journal_position: int) -> list[str]:
     `journal_position` is the rank's last activity, which was a while ago.
     """
     used: dict[str, list[tuple[GroupInfo, str]]] = {}
-    for info in (*session.groups.values(), *leaving):
+    for info in (*known_groups.values(), *being_destroyed):
         for device in list(info.devices_used):
             used.setdefault(info.backends.get(device, ""), []).append((info, device))
     busy = []
@@ -92,13 +93,14 @@ def _read(name: str, function: str, position: int, /, **options: object) -> dict
 
 def _is_making_communicator() -> bool:
     return any(
-        call.connection or any(t[1].fields["group"].startswith("@") for t in call.waiting)
-        for call in list(session.calls.values())
+        thread.connection
+        or any(ref.signature.fields["group"].startswith("@") for ref in thread.waiting)
+        for thread in list(thread_states.values())
     )
 
 
 def _no_counters(backend: str, why: str) -> None:
-    session.gap(f"cannot read {backend}'s counters ({why}), so a stalled device is not seen")
+    session.note_gap(f"cannot read {backend}'s counters ({why}), so a stalled device is not seen")
 
 
 def reserved_bytes() -> int | None:
@@ -111,7 +113,7 @@ def reserved_bytes() -> int | None:
     except Exception as error:  # a pluggable allocator keeps no statistics
         _has_memory_statistics = False
         reason = str(error).partition("\n")[0]
-        session.gap(f"cannot read the device's memory use: {reason}")
+        session.note_gap(f"cannot read the device's memory use: {reason}")
         return None
 
 
@@ -119,7 +121,7 @@ def reserved_bytes() -> int | None:
 def dump_flight_recorder(is_stopping: bool) -> None:
     """Write the dump of the backend that matters most, if that cannot harm a job that goes on."""
     native: Any = torch._C._distributed_c10d
-    infos = (*session.groups.values(), *leaving)
+    infos = (*known_groups.values(), *being_destroyed)
     names = {traits_of(n).flight_recorder: n for info in infos for n in info.backends.values()}
     prefix, journal = flight_recorder.dump_prefix(), session.journal
     if not prefix or journal is None or not torch.distributed.is_initialized():
@@ -138,4 +140,4 @@ def dump_flight_recorder(is_stopping: bool) -> None:
             file.write(data)
         os.replace(path + ".part", path)
     except (AttributeError, TypeError, OSError):
-        pass  # the recording holds the verdict; a dump only adds to it
+        pass  # the recording is enough for a verdict; a dump only adds to it

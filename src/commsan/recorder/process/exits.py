@@ -9,16 +9,17 @@ import threading
 import traceback
 from typing import Any
 
-from . import flights, stacks
-from .session import ENDINGS, contained, session, uncompiled
+from ..async_ops import tracking
+from ..session import ENDINGS, contained, session, uncompiled
+from ..writer import stacks
 
 # Their workers hand a task's exception to the parent, and live on while their peers wait.
 _POOLS = ("multiprocessing/pool.py", "concurrent/futures/process.py")
 
 
 def install() -> None:
-    sys.exit = _Exit(sys.exit, "sys", is_final=False)
-    os._exit = _Exit(os._exit, "os", is_final=True)
+    sys.exit = _ExitWrapper(sys.exit, "sys", is_final=False)
+    os._exit = _ExitWrapper(os._exit, "os", is_final=True)
     # logging, multiprocessing and traceback's own functions all format an exception through this.
     original = traceback.TracebackException.__init__
 
@@ -31,24 +32,24 @@ def install() -> None:
     traceback.TracebackException.__init__ = formatting  # type: ignore[method-assign]
 
 
-class _Exit:
+class _ExitWrapper:
     """Like the built-in function that it wraps, it pickles by name and binds to no instance."""
 
-    def __init__(self, leave: Any, module: str, is_final: bool) -> None:
-        functools.update_wrapper(self, leave)
+    def __init__(self, original: Any, module: str, is_final: bool) -> None:
+        functools.update_wrapper(self, original)
         self.__module__ = module
-        self._leave, self._is_final = leave, is_final
+        self._original, self._is_final = original, is_final
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_final or threading.get_ident() == session.main_thread:
             _note_exit(args[0] if args else kwargs.get("status"), self._is_final)
-        return self._leave(*args, **kwargs)
+        return self._original(*args, **kwargs)
 
     def __reduce__(self) -> str:
-        return str(self._leave.__name__)
+        return str(self._original.__name__)
 
     def __repr__(self) -> str:
-        return repr(self._leave)
+        return repr(self._original)
 
 
 @contained(ENDINGS)
@@ -56,7 +57,7 @@ def _note_exit(status: object, is_final: bool) -> None:
     journal, error = session.journal, sys.exc_info()[1]
     if journal:
         code = status if isinstance(status, int) else int(status is not None)
-        described = journal.describe(error) if code and isinstance(error, Exception) else None
+        described = journal.encode_error(error) if code and isinstance(error, Exception) else None
         journal.event("exiting", code=code, stack=journal.stack_id(stacks.here()), error=described)
         if is_final:
             journal.event("exited")
@@ -69,8 +70,8 @@ def _note_formatted() -> None:
         return
     catcher = caught_at.tb_frame.f_code
     if catcher.co_filename.endswith("multiprocessing/process.py"):
-        journal.event("raised", error=journal.describe(error))  # it prints it, and exits with 1
+        journal.event("raised", error=journal.encode_error(error))  # it prints it, and exits with 1
     elif catcher.co_filename.endswith(_POOLS):
-        journal.event("task_failed", error=journal.describe(error))
-    elif not catcher.co_filename.startswith(stacks.OUR_FOLDER):
-        flights.note_logged(error, catcher)
+        journal.event("task_failed", error=journal.encode_error(error))
+    elif not catcher.co_filename.startswith(stacks.RECORDER_FOLDER):
+        tracking.note_logged(error, catcher)

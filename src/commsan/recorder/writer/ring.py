@@ -8,16 +8,27 @@ import json
 import mmap
 import os
 from time import monotonic_ns
+from typing import NamedTuple
 
-from . import format
-from .format import HEADER_BYTES, RING_SLOTS, STAMP_MASK, TEXT_BYTES
+from .. import format
+from ..format import HEADER_BYTES, RING_SLOTS, STAMP_MASK, TEXT_BYTES
 
 _SLOT_BYTES = format.SLOT.size
 _pack_slot = format.SLOT.pack_into
 
 
+class DumpRequests(NamedTuple):
+    """How often the supervisor has asked for a Flight Recorder dump."""
+
+    on_stall: int = 0
+    before_stop: int = 0
+
+
 class Ring:
-    """Takes no lock: under the GIL, drawing numbers from a counter is atomic."""
+    """Writes fixed-size slots to the file, overwriting the oldest.
+
+    It takes no lock: under the GIL, drawing slot numbers from a counter is atomic.
+    """
 
     def __init__(self, path: str) -> None:
         size = HEADER_BYTES + RING_SLOTS * _SLOT_BYTES
@@ -35,7 +46,7 @@ class Ring:
             os.unlink(unfinished)
             raise
         self._numbers = itertools.count()
-        self.beat()
+        self.write_heartbeat()
 
     def put(self, kind: int, value: int = 0, signature: int = 0, stack: int = 0) -> int:
         slot = next(self._numbers)
@@ -57,17 +68,15 @@ class Ring:
             format.TEXT.pack_into(self._memory, offset, kinds[index], len(part), part, stamp)
         return slots[-1]
 
-    def beat(self) -> None:
+    def write_heartbeat(self) -> None:
         format.WORD.pack_into(self._memory, format.HEARTBEAT_AT, monotonic_ns())
 
-    def dumps_requested(self) -> tuple[int, int]:
-        """Return how often a dump was asked for: on a stall, and before a stop."""
+    def dump_requests(self) -> DumpRequests:
         offsets = format.REQUEST_AT, format.LAST_REQUEST_AT
-        on_stall, before_stop = (format.WORD.unpack_from(self._memory, at)[0] for at in offsets)
-        return on_stall, before_stop
+        return DumpRequests(*(format.WORD.unpack_from(self._memory, at)[0] for at in offsets))
 
     def close(self) -> None:
-        """Let go of the file. The mapping stays until its last user is gone."""
+        """Close the file. The mapping stays until its last user is gone."""
         os.close(self._fd)
 
 

@@ -8,15 +8,18 @@ import time
 
 import torch
 
-from . import device, fingerprints, threads
-from .journal import Journal
-from .session import ENDINGS, THREADS, contained, session
+from ..fingerprints import operations as fingerprints
+from ..session import ENDINGS, THREADS, contained, session
+from ..thread_state import thread_states
+from ..writer.journal import Journal
+from ..writer.ring import DumpRequests
+from . import device, threads
 
 _PERIOD_S = 0.25
 _IDLE_SHARE = 0.01
-_LOOKS_BEFORE_DEVICE = 4  # asking about the device takes milliseconds, too much for every step
+_TICKS_BEFORE_DEVICE = 4  # asking about the device takes milliseconds, too much for every step
 
-# Libraries that talk between ranks behind torch.distributed's back.
+# Libraries that communicate between ranks without going through torch.distributed.
 _UNSEEN = {
     "vllm.distributed.device_communicators.pynccl": "vLLM's PyNCCL",
     "vllm.distributed.device_communicators.custom_all_reduce": "vLLM's custom all-reduce",
@@ -32,23 +35,26 @@ _UNSEEN = {
 
 
 class Sampler:
+    """Writes the rank's heartbeat, samples it when it is blocked, and serves dump requests."""
+
     def __init__(self) -> None:
         # Held while it is inside torch, where the interpreter's shutdown would abort it.
         self._working = _thread.allocate_lock()
         self._stopped = False
-        self._activity: tuple[Journal | None, int] = (None, 0)
+        self._journal: Journal | None = None
+        self._position = 0  # the journal's last activity at the previous tick
         self._waits: dict[int, object] = {}
-        # Not the whole process's: Gloo's threads can spin while the job waits.
+        # The main thread's CPU clock only, as Gloo's threads can spin while the job waits.
         has_clock = hasattr(time, "pthread_getcpuclockid")
         self._main_clock = (
             time.pthread_getcpuclockid(session.main_thread)
             if has_clock
             else time.CLOCK_PROCESS_CPUTIME_ID
         )
-        self._clocks = (time.monotonic(), time.clock_gettime(self._main_clock))
+        self._ticked_at, self._cpu_time = time.monotonic(), time.clock_gettime(self._main_clock)
         self._last_sample: object = None
-        self._quiet_looks = 0
-        self._dumps_made = (0, 0)
+        self._quiet_ticks = 0
+        self._dumps_made = DumpRequests()
         self._device: dict[str, object] = {}
         self._last_error: BaseException | None = None
         _thread.start_new_thread(self._run, ())  # not a Thread, so that the job never lists it
@@ -63,20 +69,20 @@ class Sampler:
             time.sleep(_PERIOD_S)
             with self._working:
                 if session.journal and not self._stopped:
-                    self._look(session.journal)
+                    self._tick(session.journal)
 
-    def note_surroundings(self, journal: Journal) -> None:
+    def note_process_state(self, journal: Journal) -> None:
         self._note_unseen()
         self._note_uncaught(journal)
 
-    @contained(THREADS)  # so that no wait is sampled, or proven, without it
+    @contained(THREADS)  # if this fails, sampling stops, so that no hang is proven without it
     def _note_unseen(self) -> None:
         for module, traffic in _UNSEEN.items():
             if sys.modules.get(module):
-                session.unseen(traffic)
+                session.note_unseen(traffic)
         rpc = getattr(torch._C, "_distributed_rpc", None)
         if rpc and rpc._is_current_rpc_agent_set():  # its native threads run the job's code
-            session.unseen("torch.distributed.rpc")
+            session.note_unseen("torch.distributed.rpc")
 
     @contained(ENDINGS)
     def _note_uncaught(self, journal: Journal) -> None:
@@ -84,37 +90,39 @@ class Sampler:
         if error is not None and error is not self._last_error and not hasattr(sys, "ps1"):
             self._last_error = error
             if not any(name in sys.modules for name in ("_pytest", "IPython")):
-                journal.event("raised", error=journal.describe(error))
+                journal.event("raised", error=journal.encode_error(error))
 
     @contained(None)
-    def _look(self, journal: Journal) -> None:
-        self.note_surroundings(journal)
+    def _tick(self, journal: Journal) -> None:
+        self.note_process_state(journal)
         fingerprints.flush(journal, final=False)
-        activity, self._activity = self._activity, (journal, journal.last_activity)
-        began, spent = self._clocks
-        self._clocks = (time.monotonic(), time.clock_gettime(self._main_clock))
-        calls = list(session.calls.items())
-        waits, self._waits = self._waits, {thread: c.waiting for thread, c in calls if c.waiting}
-        quiet = activity == self._activity
-        self._quiet_looks = self._quiet_looks + 1 if quiet else 0
-        if self._quiet_looks < _LOOKS_BEFORE_DEVICE:
+        position = journal.last_activity
+        quiet = journal is self._journal and position == self._position
+        self._journal, self._position = journal, position
+        now, cpu_time = time.monotonic(), time.clock_gettime(self._main_clock)
+        is_idle = cpu_time - self._cpu_time < _IDLE_SHARE * (now - self._ticked_at)
+        self._ticked_at, self._cpu_time = now, cpu_time
+        states = list(thread_states.items())
+        waits, self._waits = self._waits, {ident: s.waiting for ident, s in states if s.waiting}
+        self._quiet_ticks = self._quiet_ticks + 1 if quiet else 0
+        if self._quiet_ticks < _TICKS_BEFORE_DEVICE:
             self._device = {"device_busy": [], "device_bytes": None}
-        elif self._quiet_looks % _LOOKS_BEFORE_DEVICE == 0:
-            busy = device.busy_groups(self._activity[1]) or []
+        elif self._quiet_ticks % _TICKS_BEFORE_DEVICE == 0:
+            busy = device.busy_groups(position) or []
             self._device = {"device_busy": busy, "device_bytes": device.reserved_bytes()}
-        is_held = quiet or any(waits.get(thread) is now for thread, now in self._waits.items())
-        if is_held and (described := threads.describe(journal)) is not None:
+        is_blocked = quiet or any(waits.get(ident) is refs for ident, refs in self._waits.items())
+        if is_blocked and (described := threads.describe(journal)) is not None:
             sample = {
-                "after": self._activity[1] if quiet else None,
-                "idle": self._clocks[1] - spent < _IDLE_SHARE * (self._clocks[0] - began),
+                "after": position if quiet else None,
+                "idle": is_idle,
                 "threads": described,
                 **self._device,
             }
             if sample != self._last_sample:
                 self._last_sample = sample
                 journal.idle_event("sample", **sample)
-        requested, made = journal.ring.dumps_requested(), self._dumps_made
+        requested, made = journal.ring.dump_requests(), self._dumps_made
         if requested != made:
             self._dumps_made = requested
-            device.dump_flight_recorder(is_stopping=requested[1] > made[1])
-        journal.ring.beat()
+            device.dump_flight_recorder(is_stopping=requested.before_stop > made.before_stop)
+        journal.ring.write_heartbeat()

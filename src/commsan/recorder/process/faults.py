@@ -9,14 +9,14 @@ import signal
 import threading
 import weakref
 
-from . import format
+from .. import format
 
 _is_enabled = faulthandler.is_enabled
 _descriptors: list[int] = []
 
 
 class _File:
-    """Only faulthandler holds one of these, and lets go of it when the job gives it another."""
+    """Only faulthandler holds one, so it is freed when the job gives faulthandler another file."""
 
     def __init__(self, path: str) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -32,7 +32,7 @@ class _File:
 _in_use: weakref.WeakValueDictionary[str, _File] = weakref.WeakValueDictionary()
 
 
-def direct(path: str) -> None:
+def redirect(path: str) -> None:
     release()
     if not _is_enabled():
         _in_use["faults"] = file = _File(path + format.FAULT_SUFFIX)
@@ -59,7 +59,7 @@ def release() -> None:
 
 @functools.wraps(_is_enabled)
 def _is_enabled_by_job() -> bool:
-    """A job that turns it on only where it is off must still get its own."""
+    """Hide our use of faulthandler from a job that enables it only if it is disabled."""
     return _is_enabled() and "faults" not in _in_use
 
 

@@ -1,4 +1,4 @@
-"""Process groups: who is in them, and which backend really serves them."""
+"""Process groups: who is in them, and which backend serves them."""
 
 from __future__ import annotations
 
@@ -11,18 +11,22 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from ..model.backends import Traits, traits_of
-from .journal import Journal, Signature
-from .session import session
+from ...model.backends import Traits, traits_of
+from ..session import session
+from ..writer.journal import Journal, Signature
 
-# Groups that were made beside the default one with a store of their own, and where they met.
-meeting_places: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+known_groups: dict[int, GroupInfo] = {}  # by the id of the Python object
+# Groups that were made beside the default one with a store of their own, and that store's port.
+store_ports: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 eager_uids: set[int] = set()  # of NCCL backends that were told to connect before their first call
-_retired: Counter[str] = Counter()
+_destroyed: Counter[str] = Counter()  # how many earlier groups had each key
 
 
 class GroupInfo:
-    """`key` is empty for a group whose calls are not recorded, and `unseen` then names it."""
+    """What the recorder knows of one process group, which it does not keep alive.
+
+    `key` is empty for a group whose calls are not recorded, and `unseen` then says what kind it is.
+    """
 
     def __init__(self, group: Any) -> None:
         self.reference = weakref.ref(group)
@@ -37,26 +41,26 @@ class GroupInfo:
         self.signatures: dict[tuple[Any, ...], Signature] = {}
         if type(group) is not dist.ProcessGroup:
             self.unseen = "process groups written in Python"
-        elif group not in c10d._world.pg_group_ranks and group not in meeting_places:
+        elif group not in c10d._world.pg_group_ranks and group not in store_ports:
             self.unseen = "process groups made outside torch.distributed's registry"
         else:
             self._describe(group)
 
     def _describe(self, group: Any) -> None:
-        places = c10d._world.pg_group_ranks.get(group, {})
+        group_ranks = c10d._world.pg_group_ranks.get(group, {})
         default = c10d._world.default_pg
         if group is not default:
-            own_place = None if default is None else places.get(default.rank())
-            self.spans_worlds = group in meeting_places or own_place != group.rank()
-        # The registry's numbers are made up for such a group, and old ones for a shrunk world.
-        self.ranks = sorted(places, key=places.__getitem__)
+            own_group_rank = None if default is None else group_ranks.get(default.rank())
+            self.spans_worlds = group in store_ports or own_group_rank != group.rank()
+        # torch's table holds invented ranks for such a group, and stale ones for a shrunk world.
+        self.ranks = sorted(group_ranks, key=group_ranks.__getitem__)
         if self.spans_worlds or group is default:
             self.ranks = list(range(group.size()))
         self.own_rank, self.name = self.ranks[group.rank()], group.group_name
         # Disjoint groups can share a name.
-        identity = (self.ranks, meeting_places.get(group)) if self.spans_worlds else self.ranks
+        identity = (self.ranks, store_ports.get(group)) if self.spans_worlds else self.ranks
         self.base_key = f"{self.name}/{zlib.crc32(repr(identity).encode()):08x}"
-        earlier = _retired[self.base_key]
+        earlier = _destroyed[self.base_key]
         self.key = f"{self.base_key}/{earlier}" if earlier else self.base_key
         for device, backend in backends_of(group).items():
             self.backends[device] = _name(backend)
@@ -64,9 +68,9 @@ class GroupInfo:
             self._has_lazy_init |= bool(_option(backend, "lazy_init"))
 
     def key_on(self, device: str) -> str:
-        """Two backends of one group order their calls apart, as async checkpoints rely on."""
-        is_aside = device == "cpu" and len(set(self.backends.values())) > 1
-        return f"{self.key}/cpu" if is_aside else self.key
+        """Each backend of a group orders its calls separately, which async checkpoints rely on."""
+        is_separate = device == "cpu" and len(set(self.backends.values())) > 1
+        return f"{self.key}/cpu" if is_separate else self.key
 
     @property
     def keys(self) -> set[str]:
@@ -86,22 +90,22 @@ class GroupInfo:
 
 
 def info_of(group: Any, journal: Journal) -> GroupInfo:
-    info = session.groups.get(id(group))
+    info = known_groups.get(id(group))
     if info is None or info.reference() is not group:
         info = GroupInfo(group)
         if info.key:
-            session.groups[id(group)] = info
-            announce(group, journal)
+            known_groups[id(group)] = info
+            record_group(group, journal)
         else:
-            session.unseen(info.unseen)
+            session.note_unseen(info.unseen)
     return info
 
 
-def announce(group: Any, journal: Journal, device: str = "") -> None:
+def record_group(group: Any, journal: Journal, device: str = "") -> None:
     info = info_of(group, journal)
     key = info.key_on(device)
     if info.key:
-        journal.stand(
+        journal.set_sticky(
             ("group", key),
             "group",
             key=key,
@@ -114,17 +118,17 @@ def announce(group: Any, journal: Journal, device: str = "") -> None:
         )
 
 
-def retire(group: Any, journal: Journal) -> None:
-    if info := session.groups.pop(id(group), None):
-        if not info.name.isdecimal():  # torch numbers groups anew, but gives other names again
-            _retired[info.base_key] += 1
+def close_group(group: Any, journal: Journal) -> None:
+    if info := known_groups.pop(id(group), None):
+        if not info.name.isdecimal():  # torch reuses a name, but never a number
+            _destroyed[info.base_key] += 1
         for key in info.keys:
-            journal.retire_group(key)
+            journal.close_group(key)
 
 
 def forget() -> None:
-    session.groups.clear()
-    _retired.clear()
+    known_groups.clear()
+    _destroyed.clear()
 
 
 def backends_of(group: Any) -> dict[str, Any]:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import flights, stacks
+from ..session import BUFFERS, contained
+from ..writer import stacks
 from .buffers import Span, has_memory
-from .session import BUFFERS, contained
-from .watch import WRITING_METHODS, written_span
+from .pending import pending
+from .watch import WRITING_METHODS, report, written_span
 
 # The functions that read values and yet return no tensor.
 _READ_INTO_PYTHON = {
@@ -24,13 +25,13 @@ _ALIASING = ("numpy", "__array__", "__dlpack__")
 class _EveryUse(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling() and flights.airborne:
+        if not torch.compiler.is_compiling() and pending:
             _after_use(getattr(func, "__name__", ""), args, kwargs or {}, result)
         return result
 
 
 def install() -> None:
-    """Enter the mode for good: leaving it out of turn would pop one of the job's own."""
+    """Never leave the mode: leaving it out of order would pop one of the job's own."""
     _EveryUse().__enter__()
 
 
@@ -47,12 +48,12 @@ def _after_use(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result:
         elif name == "__getitem__":
             read = [tensor for tensor in read if tensor is not args[0] or _is_inside(tensor)]
         spans = [Span(tensor) for tensor in read]
-        for flight in list(flights.airborne):
-            buffers = [buffer for buffer in flight.buffers if not buffer.is_gone]
+        for op in list(pending):
+            buffers = [buffer for buffer in op.buffers if not buffer.is_freed]
             if any(b.span.surely_overlaps(s) for b in buffers if b.is_result for s in spans):
-                flight.report("read", stacks.here())
+                report(op, "read", stacks.here())
             elif any(b.span.surely_overlaps(s) for b in buffers for s in written):
-                flight.report("written", stacks.here())
+                report(op, "written", stacks.here())
 
 
 def _computes(name: str, inputs: list[Any], result: Any) -> bool:
@@ -70,8 +71,8 @@ def _is_inside(tensor: Any) -> bool:
     span = Span(tensor)
     return any(
         buffer.span.start <= span.start and span.end <= buffer.span.end
-        for flight in flights.airborne
-        for buffer in flight.buffers
+        for op in pending
+        for buffer in op.buffers
     )
 
 

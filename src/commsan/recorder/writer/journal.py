@@ -7,19 +7,19 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from ..model.backends import traits_of
-from ..model.lanes import SHARED_TAG, owning_group
-from . import format
-from .raised import Raised, summarise
+from ...model.backends import traits_of
+from ...model.lanes import SHARED_TAG, LaneKey, owning_group
+from .. import format
+from .exceptions import ExceptionSummary, summarise
 from .ring import Ring
 from .stacks import Line, Stack
 
-_EVENTS_OF_A_KIND = 4
-_KINDS_OF_EVENT = 256
+_EVENTS_PER_KEY = 4
+_EVENT_KEYS = 256
 _TAGS_PER_PEER = 64  # a job may use the step as the tag, so later ones share a lane
 
 
-class Lane:
+class LaneCounter:
     """Counts a group's collectives, or the messages of one direction, peer and tag."""
 
     __slots__ = ("count",)
@@ -29,13 +29,13 @@ class Lane:
 
 
 class Signature:
-    """Everything about a call but its place and its stack. `fields` are written as they are."""
+    """All of a call but its sequence number and its stack. `fields` are written as they are."""
 
     __slots__ = (
         "communicator", "fields", "id", "is_root", "lane", "may_be_captured", "segment", "traits",
     )  # fmt: skip
 
-    def __init__(self, fields: dict[str, Any], lane: Lane | None) -> None:
+    def __init__(self, fields: dict[str, Any], lane: LaneCounter | None) -> None:
         self.fields = fields
         self.lane = lane
         self.traits = traits_of(fields.get("backend", ""))
@@ -45,63 +45,82 @@ class Signature:
         self.segment: object = None
 
 
-Ticket = tuple[int, Signature, Stack, int]  # an issued operation: slot, signature, stack, place
+class OpRef:
+    """An issued operation. One is made for every call, and a NamedTuple takes twice as long."""
+
+    __slots__ = ("seq", "signature", "slot", "stack")
+
+    def __init__(self, slot: int, signature: Signature, stack: Stack, seq: int) -> None:
+        self.slot = slot  # of its issue in the ring
+        self.signature = signature
+        self.stack = stack
+        self.seq = seq  # in its lane, or 0 for a receive from any source
 
 
 class Journal:
+    """Encodes operations and events into a ring, and numbers each operation in its lane.
+
+    The ring is divided into segments, each of which can be read alone: signatures, stacks and
+    sticky events are written again in every segment that needs them.
+    """
+
     def __init__(self, path: str) -> None:
         self.ring = Ring(path)
         self.last_activity = -1  # the slot of the latest issue or completion
-        self.on_finish: Callable[[Journal, Ticket, int], None] | None = None
+        self.on_finish: Callable[[Journal, OpRef, int], None] | None = None
         self.refusals: Counter[str] = Counter()  # by group
         self._ids = itertools.count(1)
-        self._standing: dict[object, dict[str, object]] = {}
-        self._lanes: dict[tuple[str, str, int, int], Lane] = {}
+        self._sticky: dict[object, dict[str, object]] = {}
+        self._lanes: dict[LaneKey, LaneCounter] = {}
         self._tags: Counter[tuple[str, str, int]] = Counter()
-        self._reported: dict[object, int] = {}
+        self._event_counts: dict[object, int] = {}
         self._start_segment()
 
     def signature(self, **fields: Any) -> Signature:
         kind, peer = fields["kind"], fields.get("peer")
         if peer == format.ANY_SOURCE:
             return Signature(fields, None)
-        key = (fields["group"], "", 0, 0)
+        key = LaneKey(fields["group"])
         if kind in ("send", "recv"):
             route = fields["group"], kind, fields["peer"]
-            key = (*route, fields.get("tag", 0))
+            key = LaneKey(*route, fields.get("tag", 0))
             if key not in self._lanes:
                 if self._tags[route] < _TAGS_PER_PEER:
                     self._tags[route] += 1
                 else:
-                    key, fields["shares_lane"] = (*route, SHARED_TAG), True
-        return Signature(fields, self._lanes.setdefault(key, Lane()))
+                    key, fields["shares_lane"] = LaneKey(*route, SHARED_TAG), True
+        return Signature(fields, self._lanes.setdefault(key, LaneCounter()))
 
-    def issue(self, signature: Signature, stack: Stack, kind: int = format.ISSUE) -> Ticket:
+    def issue(self, signature: Signature, stack: Stack, kind: int = format.ISSUE) -> OpRef:
         if self.last_activity >= self._segment_end:
             self._start_segment()
         if signature.segment is not self._segment or stack.segment is not self._segment:
             self._define_signature(signature)
             self.stack_id(stack)
-        place = 0
+        seq = 0
         lane = signature.lane
         if lane is not None:
-            place = lane.count = lane.count + 1
-        slot = self.last_activity = self.ring.put(kind, place, signature.id, stack.id)
-        return slot, signature, stack, place
+            seq = lane.count = lane.count + 1
+        slot = self.last_activity = self.ring.put(kind, seq, signature.id, stack.id)
+        return OpRef(slot, signature, stack, seq)
 
-    def finish(self, ticket: Ticket, kind: int = format.DONE) -> None:
-        self.last_activity = self.ring.put(kind, ticket[0])
+    def finish(self, ref: OpRef, kind: int = format.DONE) -> None:
+        self.last_activity = self.ring.put(kind, ref.slot)
         if self.on_finish is not None:
-            self.on_finish(self, ticket, kind)
+            self.on_finish(self, ref, kind)
 
-    def refuse(self, ticket: Ticket, error: Exception) -> None:
-        """Take back an operation that torch would not issue, as the job may carry on without it."""
-        lane = ticket[1].lane
+    def on_issue_error(self, ref: OpRef, error: Exception) -> None:
+        """Record that issuing an operation summary.
+
+        If torch rejected the call, no other rank has seen it and the job may carry on, so its
+        sequence number is used again.
+        """
+        lane = ref.signature.lane
         if summarise(error).is_from_peers:
-            self.finish(ticket, format.FAILED)
+            self.finish(ref, format.FAILED)
         else:
-            self.finish(ticket, format.REFUSED)
-            self.refusals[ticket[1].fields["group"]] += 1
+            self.finish(ref, format.REFUSED)
+            self.refusals[ref.signature.fields["group"]] += 1
             if lane is not None:
                 lane.count -= 1
 
@@ -113,46 +132,47 @@ class Journal:
         if self.ring.put_event({"event": name, **fields}) >= self._segment_end:
             self._start_segment()
 
-    def stand(self, key: object, name: str, /, **fields: object) -> None:
+    def set_sticky(self, key: object, name: str, /, **fields: object) -> None:
         """Write an event that every later segment repeats, until another takes its key."""
         event: dict[str, object] = {"event": name, **fields}
-        if self._standing.get(key) != event:
-            self._standing[key] = event
+        if self._sticky.get(key) != event:
+            self._sticky[key] = event
             self.ring.put_event(event)
 
-    def retire_group(self, group: str) -> None:
+    def close_group(self, group: str) -> None:
         """Forget a group that was destroyed or aborted, with the lanes of its connections."""
-        self._standing.pop(("group", group), None)
+        self._sticky.pop(("group", group), None)
         self.refusals.pop(group, None)
         for key in list(self._lanes):
-            if owning_group(key[0]) == group:
+            if owning_group(key.group) == group:
                 del self._lanes[key]
-                self._tags.pop(key[:3], None)
+                self._tags.pop((key.group, key.direction, key.peer), None)
         self.event("closed", group=group)
 
-    def is_news(self, key: object) -> bool:
-        """Tell whether an event of this kind is still worth writing."""
-        count = self._reported.get(key, 0)
-        if count >= _EVENTS_OF_A_KIND or (not count and len(self._reported) >= _KINDS_OF_EVENT):
+    def under_rate_limit(self, key: object) -> bool:
+        """Count an event under `key`, and tell whether few enough like it have been written."""
+        count = self._event_counts.get(key, 0)
+        if count >= _EVENTS_PER_KEY or (not count and len(self._event_counts) >= _EVENT_KEYS):
             return False
-        self._reported[key] = count + 1
+        self._event_counts[key] = count + 1
         return True
 
-    def refer(self, ticket: Ticket) -> list[int]:
-        slot, signature, stack, place = ticket
-        self._define_signature(signature)
-        return [slot, signature.id, self.stack_id(stack), place]
+    def encode_ref(self, ref: OpRef) -> list[int]:
+        """Return the form in which an event refers to an operation."""
+        self._define_signature(ref.signature)
+        return [ref.slot, ref.signature.id, self.stack_id(ref.stack), ref.seq]
 
-    def describe(self, error: BaseException | Raised) -> dict[str, object]:
-        raised = error if isinstance(error, Raised) else summarise(error)
+    def encode_error(self, error: BaseException | ExceptionSummary) -> dict[str, object]:
+        summary = error if isinstance(error, ExceptionSummary) else summarise(error)
         return {
-            "type": raised.type,
-            "message": raised.message,
-            "stack": self.stack_id(raised.stack),
-            "from_peers": raised.is_from_peers,
+            "type": summary.type,
+            "message": summary.message,
+            "stack": self.stack_id(summary.stack),
+            "from_peers": summary.is_from_peers,
         }
 
     def stack_id(self, stack: Stack) -> int:
+        """Return a stack's id, writing its definition if this segment has none yet."""
         if stack.segment is not self._segment:
             lines = [self._line_id(line) for line in stack.lines]
             number = next(self._ids) & format.STAMP_MASK
@@ -164,7 +184,7 @@ class Journal:
         number = self._lines.get(line)
         if number is None:
             number = next(self._ids) & format.STAMP_MASK
-            self.event("frame", id=number, file=line[0], line=line[1], function=line[2])
+            self.event("frame", id=number, file=line.file, line=line.number, function=line.function)
             self._lines[line] = number
         return number
 
@@ -178,7 +198,7 @@ class Journal:
         self._segment = object()
         self._lines: dict[Line, int] = {}
         self._segment_end = self.ring.put(format.CHECKPOINT) + format.SEGMENT_SLOTS
-        for event in list(self._standing.values()):
+        for event in list(self._sticky.values()):
             self.ring.put_event(event)
         counts = [[*key, lane.count] for key, lane in list(self._lanes.items())]
         slot = self.ring.put_event({"event": "counts", "lanes": counts})

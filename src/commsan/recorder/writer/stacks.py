@@ -8,15 +8,22 @@ import os
 import sys
 import traceback
 from types import CodeType, FrameType, TracebackType
+from typing import NamedTuple
 
-Line = tuple[str, int, str]  # file, line, function
-
-OUR_FOLDER = os.path.dirname(__file__) + os.sep
+RECORDER_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CACHE_LIMIT = 4096
 _DEPTH_LIMIT = 200
 
 
+class Line(NamedTuple):
+    file: str
+    number: int
+    function: str
+
+
 class Stack:
+    """The job's frames at a call. `capture` returns the same object for the same call site."""
+
     __slots__ = ("codes", "id", "lines", "segment", "watches_left")
 
     def __init__(self, lines: list[Line], codes: tuple[CodeType, ...] = ()) -> None:
@@ -24,7 +31,7 @@ class Stack:
         self.codes = codes  # held so that the ids in the cache key stay unique
         self.id = 0
         self.segment: object = None  # the segment that `id` was defined in
-        self.watches_left = 3
+        self.watches_left = 3  # how many more operations from here get their buffers watched
 
 
 _cache: dict[tuple[int, ...], Stack] = {}
@@ -60,12 +67,12 @@ def of_traceback(outermost: TracebackType | None) -> Stack:
 
 
 def is_leaving_handler() -> bool:
-    """Tell whether the job's current instruction lets go of an exception that it has caught.
+    """Tell whether the job's current instruction releases an exception that it has caught.
 
     That frees the frames that the exception unwound, and whatever only they held.
     """
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_filename.startswith(OUR_FOLDER):
+    while frame is not None and frame.f_code.co_filename.startswith(RECORDER_FOLDER):
         frame = frame.f_back
     if frame is None:
         return False
@@ -79,9 +86,9 @@ def is_leaving_handler() -> bool:
 
 def _lines(walked: list[tuple[FrameType, int]]) -> list[Line]:
     return [
-        (_absolute(frame.f_code.co_filename), line or 0, frame.f_code.co_name)
+        Line(_absolute(frame.f_code.co_filename), line or 0, frame.f_code.co_name)
         for frame, line in walked[:_DEPTH_LIMIT]
-        if not frame.f_code.co_filename.startswith(OUR_FOLDER)
+        if not frame.f_code.co_filename.startswith(RECORDER_FOLDER)
     ]
 
 

@@ -15,31 +15,33 @@ import torch
 from torch._C import DispatchKey
 from torch.distributed import ProcessGroup
 
-from ..model.lanes import GRAPH_REPLAYS
-from . import connections, fingerprints, format, groups, stacks
-from .journal import Journal, Signature, Ticket
-from .operators import Operator, c10d_operators, flatten
-from .raised import summarise
-from .session import CALLS, Call, contained, session, uncompiled
+from ...model.lanes import GRAPH_REPLAYS
+from .. import format
+from ..async_ops import tracking
+from ..fingerprints import operations as fingerprints
+from ..groups import connections, registry
+from ..groups.registry import known_groups
+from ..operators import Operator, c10d_operators, flatten
+from ..session import CALLS, contained, session, uncompiled
+from ..thread_state import ThreadState, thread_states
+from ..writer import stacks
+from ..writer.exceptions import summarise
+from ..writer.journal import Journal, OpRef, Signature
 
 _SIGNATURES_PER_GROUP = 2048
 _AWAITED_LIMIT = 1024
 _AFTER = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 
-# Told of each operation that Python holds a handle for, before it is issued. It may return
-# other arguments for the operator.
-Observer = Callable[[Call, Operator, Ticket, tuple[Any, ...]], "tuple[Any, ...] | None"]
-
 _libraries: list[Any] = []  # their kernels last as long as they do
-_routes: dict[int, tuple[Any, bool]] = {}
-_awaited: dict[int, Ticket] = {}  # functional collectives, by the address of their result
+_routes: dict[int, tuple[Any, bool]] = {}  # what _route returned, by key set
+_awaited: dict[int, OpRef] = {}  # functional collectives, by the address of their result
 
 
-def install(observe: Observer) -> None:
+def install() -> None:
     library, functional = (torch.library.Library(n, "IMPL") for n in ("c10d", "_c10d_functional"))
     _libraries.extend((library, functional))
     for operator in c10d_operators():
-        library.impl(operator.name, _kernel(operator, observe), "BackendSelect", with_keyset=True)
+        library.impl(operator.name, _kernel(operator), "BackendSelect", with_keyset=True)
     functional.impl("wait_tensor", _wait_tensor, "BackendSelect", with_keyset=True)
 
 
@@ -50,10 +52,10 @@ def _route(keyset: Any) -> tuple[Any, bool]:
     return route
 
 
-def _kernel(operator: Operator, observe: Observer) -> Callable[..., Any]:
+def _kernel(operator: Operator) -> Callable[..., Any]:
     redispatch = recorded = operator.overload._handle.redispatch_boxed
     if session.options.fingerprint:
-        recorded = fingerprints.around(operator, redispatch)
+        recorded = fingerprints.wrap(operator, redispatch)
     async_at = operator.at.get("async_op", sys.maxsize)
     has_handle = bool(operator.overload._schema.returns)
 
@@ -63,58 +65,60 @@ def _kernel(operator: Operator, observe: Observer) -> Callable[..., Any]:
         journal = session.journal
         if journal is None or not real:
             return redispatch(remaining, *args)
-        call = session.calls[get_ident()]
-        ticket = None
+        thread = thread_states[get_ident()]
+        ref = None
         try:
-            from_python = call.group is not None
-            ticket = _record(journal, call, operator, dispatch, args)
-            if ticket and from_python and has_handle:
-                call.ticket = ticket
-                if len(args) <= async_at or args[async_at] or call.batch is not None:
-                    args = observe(call, operator, ticket, args) or args
+            from_python = thread.group is not None
+            ref = _record(journal, thread, operator, dispatch, args)
+            if ref and from_python and has_handle:
+                thread.issued = ref
+                if len(args) <= async_at or args[async_at] or thread.batch is not None:
+                    op = thread.pending = tracking.before_issue(operator, ref, args)
+                    if op and op.send_copy:
+                        args = (op.send_copy.copies, *args[1:])
         except Exception:
-            session.fail(CALLS)
-        if ticket is None:
-            if call.connection is not None:
-                _end_connection(journal, call, None)
+            session.stop_part(CALLS)
+        if ref is None:
+            if thread.connection is not None:
+                _end_connection(journal, thread, None)
             return redispatch(remaining, *args)
         # Issuing can block: NCCL connects lazily, and a monitored barrier has no handle.
-        call.waiting, call.may_time_out = (ticket,), not has_handle
+        thread.waiting, thread.may_time_out = (ref,), not has_handle
         try:
             result = recorded(remaining, *args)
         except Exception as error:
-            if call.connection is not None:
-                _end_connection(journal, call, error)
-            journal.refuse(ticket, error)
+            if thread.connection is not None:
+                _end_connection(journal, thread, error)
+            journal.on_issue_error(ref, error)
             raise
         finally:
-            call.waiting = ()
-            if call.connection is not None:
-                _end_connection(journal, call, None)
+            thread.waiting = ()
+            if thread.connection is not None:
+                _end_connection(journal, thread, None)
         if not has_handle:
-            journal.finish(ticket)
+            journal.finish(ref)
         return result
 
     return uncompiled(kernel)
 
 
-def _end_connection(journal: Journal, call: Call, error: Exception | None) -> None:
-    connection, call.connection = call.connection, None
+def _end_connection(journal: Journal, thread: ThreadState, error: Exception | None) -> None:
+    connection, thread.connection = thread.connection, None
     if connection is not None:
         has_failed = error and connection.may_block and summarise(error).is_from_peers
-        journal.finish(connection.ticket, format.FAILED if has_failed else format.DONE)
+        journal.finish(connection.ref, format.FAILED if has_failed else format.DONE)
 
 
 def _record(
-    journal: Journal, call: Call, operator: Operator, dispatch: int, args: tuple[Any, ...]
-) -> Ticket | None:
-    group, options, call.group = call.group, call.options, None
+    journal: Journal, thread: ThreadState, operator: Operator, dispatch: int, args: tuple[Any, ...]
+) -> OpRef | None:
+    group, options, thread.group = thread.group, thread.options, None
     from_python = group is not None
     if not from_python:
         group, options = ProcessGroup.unbox(args[operator.group_at or 0]), None
-    info = session.groups.get(id(group))
+    info = known_groups.get(id(group))
     if info is None or info.reference() is not group:
-        info = groups.info_of(group, journal)
+        info = registry.info_of(group, journal)
     if not info.key:
         return None
     reduce_op = None
@@ -128,7 +132,7 @@ def _record(
         caller = sys._getframe(1).f_back
         stack = stacks.capture(caller or sys._current_frames().get(session.main_thread))
     key = operator.key(args, dispatch, reduce_op)
-    is_batched = call.batch is not None and call.batch_group == id(group)
+    is_batched = thread.batch is not None and thread.batch_group == id(group)
     if is_batched:
         key += ("batched",)
     signature = info.signatures.get(key)
@@ -137,28 +141,28 @@ def _record(
             info.signatures.clear()
         fields = operator.fields(args, info, reduce_op, is_batched)
         signature = info.signatures[key] = _new_signature(journal, group, info, fields)
-        call.connection = connections.begin(journal, info, signature, stack)
+        thread.connection = connections.begin(journal, info, signature, stack)
     if signature.may_be_captured and torch._C._cuda_isCurrentStreamCapturing():
-        session.unseen(GRAPH_REPLAYS)
-        session.uncounted(signature.fields["group"])
+        session.note_unseen(GRAPH_REPLAYS)
+        session.note_uncounted(signature.fields["group"])
         return None
     if from_python:
-        ticket = journal.issue(signature, stack)
+        ref = journal.issue(signature, stack)
     else:
-        ticket = journal.issue(signature, stack, format.ISSUE_NATIVE)
-        _expect_wait(ticket, flatten(args[0]))
+        ref = journal.issue(signature, stack, format.ISSUE_NATIVE)
+        _expect_wait(ref, flatten(args[0]))
     error = sys.exc_info()[1]
-    if error is not None and journal.is_news(("handling", id(error), type(error))):
-        journal.event("handling", op=ticket[0], error=journal.describe(error))
-    return ticket
+    if error is not None and journal.under_rate_limit(("handling", id(error), type(error))):
+        journal.event("handling", op=ref.slot, error=journal.encode_error(error))
+    return ref
 
 
 def _new_signature(
-    journal: Journal, group: Any, info: groups.GroupInfo, fields: dict[str, Any]
+    journal: Journal, group: Any, info: registry.GroupInfo, fields: dict[str, Any]
 ) -> Signature:
     if fields["device"] not in info.devices_used:
         info.devices_used.add(fields["device"])
-        groups.announce(group, journal, fields["device"])  # a mesh may have described it since
+        registry.record_group(group, journal, fields["device"])  # a DeviceMesh may have renamed it
     signature = journal.signature(**fields)
     signature.is_root = fields.get("peer") == info.own_rank
     signature.communicator = connections.communicator_of(info, fields)
@@ -175,16 +179,16 @@ def _unboxed(reduce_op: Any) -> int | None:
     return int(unbox(reduce_op).op.value) if unbox else None
 
 
-def _expect_wait(ticket: Ticket, results: list[Any]) -> None:
+def _expect_wait(ref: OpRef, results: list[Any]) -> None:
     for tensor in results:
         if tensor.layout is torch.strided:
             if len(_awaited) >= _AWAITED_LIMIT:
                 _awaited.clear()
-            _awaited[tensor.data_ptr()] = ticket
+            _awaited[tensor.data_ptr()] = ref
 
 
 @contained(CALLS)
-def _awaited_by(tensor: Any) -> Ticket | None:
+def _awaited_by(tensor: Any) -> OpRef | None:
     return _awaited.pop(tensor.data_ptr(), None) if tensor.layout is torch.strided else None
 
 
@@ -193,15 +197,15 @@ def _wait_tensor(keyset: Any, tensor: Any) -> Any:
     redispatch = torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed
     remaining, real = _routes.get(keyset.raw_repr()) or _route(keyset)
     journal = session.journal
-    ticket = _awaited_by(tensor) if real and journal else None
-    if ticket is None or journal is None:
+    ref = _awaited_by(tensor) if real and journal else None
+    if ref is None or journal is None:
         return redispatch(remaining, tensor)
-    return wait_for(journal, (ticket,), False, redispatch, remaining, tensor)
+    return wait_for(journal, (ref,), False, redispatch, remaining, tensor)
 
 
 def wait_for(
     journal: Journal,
-    tickets: tuple[Ticket, ...],
+    refs: tuple[OpRef, ...],
     may_time_out: bool,
     wait: Callable[..., Any],
     /,
@@ -209,18 +213,18 @@ def wait_for(
     **kwargs: Any,
 ) -> Any:
     """Call `wait`, showing the sampler meanwhile what this thread is blocked in."""
-    call = session.calls[get_ident()]
-    call.waiting, call.may_time_out = tickets, may_time_out
+    thread = thread_states[get_ident()]
+    thread.waiting, thread.may_time_out = refs, may_time_out
     try:
         result = wait(*args, **kwargs)
     except Exception:
-        for ticket in tickets:
-            journal.finish(ticket, format.FAILED)
+        for ref in refs:
+            journal.finish(ref, format.FAILED)
             if may_time_out:
-                journal.event("timed_out", op=ticket[0])
+                journal.event("timed_out", op=ref.slot)
         raise
     finally:
-        call.waiting = ()
-    for ticket in tickets:
-        journal.finish(ticket)
+        thread.waiting = ()
+    for ref in refs:
+        journal.finish(ref)
     return result

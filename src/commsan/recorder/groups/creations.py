@@ -1,4 +1,4 @@
-"""Records the making of groups as operations, each with the ranks that it waits for."""
+"""Records the creation of groups as operations, each with the ranks that it waits for."""
 
 from __future__ import annotations
 
@@ -7,16 +7,18 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from ..model.backends import traits_of
-from . import format, groups, identity, stacks
-from .journal import Journal, Ticket
-from .session import GROUPS, contained, session
+from ...model.backends import traits_of
+from .. import format, identity
+from ..session import GROUPS, contained, session
+from ..writer import stacks
+from ..writer.journal import Journal, OpRef
+from . import registry
 
 _Arguments = dict[str, Any]
 
 
 @contained(GROUPS)
-def before_new_group(arguments: _Arguments) -> Ticket | None:
+def before_new_group(arguments: _Arguments) -> OpRef | None:
     journal = session.journal
     if journal is None or not dist.is_initialized():
         return None
@@ -32,17 +34,17 @@ def before_new_group(arguments: _Arguments) -> Ticket | None:
 
 def _splits_world(journal: Journal, arguments: _Arguments) -> bool:
     """With a device_id, NCCL splits a new group off the world, which takes non-members too."""
-    world = groups.info_of(dist.group.WORLD, journal)
+    world = registry.info_of(dist.group.WORLD, journal)
     is_lazy = getattr(arguments.get("backend_options"), "lazy_init", False)
     is_eager = dist.group.WORLD.bound_device_id is not None and world.is_eager("")
-    if not is_eager or is_lazy or not _is_on_nccl(world):
+    if not is_eager or is_lazy or not _has_communicators(world):
         return False
     asked = str(arguments.get("backend") or "").lower()
     return not asked or any(traits_of(b.split(":")[-1]).connects_lazily for b in asked.split(","))
 
 
 @contained(GROUPS)
-def before_split(arguments: _Arguments) -> Ticket | None:
+def before_split(arguments: _Arguments) -> OpRef | None:
     journal = session.journal
     if journal is None or not dist.is_initialized():
         return None
@@ -50,9 +52,12 @@ def before_split(arguments: _Arguments) -> Ticket | None:
     if parent is None:
         return None
     members = parent.ranks  # NCCL's split is a collective of the parent
-    if not _is_on_nccl(parent):  # while Gloo only connects each part
+    if not _has_communicators(parent):  # while Gloo only connects each part
         try:
-            parts = ([parent.ranks[place] for place in part] for part in arguments["split_ranks"])
+            parts = (
+                [parent.ranks[group_rank] for group_rank in part]
+                for part in arguments["split_ranks"]
+            )
             members = next((part for part in parts if parent.own_rank in part), [])
         except (LookupError, TypeError):
             return None  # torch refuses it
@@ -60,21 +65,21 @@ def before_split(arguments: _Arguments) -> Ticket | None:
 
 
 @contained(GROUPS)
-def before_shrink(arguments: _Arguments) -> Ticket | None:
+def before_shrink(arguments: _Arguments) -> OpRef | None:
     journal, excluded = session.journal, arguments["ranks_to_exclude"]
     if journal is None or not dist.is_initialized() or not isinstance(excluded, list):
         return None
     parent = _info_in_world(journal, arguments.get("group"))
     if parent is None:
         return None
-    staying = [rank for place, rank in enumerate(parent.ranks) if place not in excluded]
+    staying = [rank for group_rank, rank in enumerate(parent.ranks) if group_rank not in excluded]
     return _issue_among(journal, "shrink_group", sorted(staying), parent.key)
 
 
 @contained(GROUPS)
 def after_creation(arguments: _Arguments, group: Any) -> None:
     if session.journal and isinstance(group, dist.ProcessGroup):
-        groups.announce(group, session.journal)
+        registry.record_group(group, session.journal)
 
 
 @contained(GROUPS)
@@ -83,32 +88,32 @@ def after_helper(arguments: _Arguments, result: Any) -> None:
     group = result[0]
     is_like_default = not arguments["global_ranks_in_group"] and c10d._world.default_pg is not None
     if is_like_default and isinstance(group, dist.ProcessGroup):
-        address = identity.of_rank({"store": arguments["store"], "rank": 0, "world_size": 1})[2]
-        groups.meeting_places[group] = address.rpartition(":")[2]  # hosts agree only on the port
+        own = identity.rendezvous({"store": arguments["store"], "rank": 0, "world_size": 1})
+        registry.store_ports[group] = own.address.rpartition(":")[2]  # hosts agree only on the port
 
 
-def _info_in_world(journal: Journal, group: Any) -> groups.GroupInfo | None:
+def _info_in_world(journal: Journal, group: Any) -> registry.GroupInfo | None:
     group = group or dist.group.WORLD
-    info = groups.info_of(group, journal) if isinstance(group, dist.ProcessGroup) else None
+    info = registry.info_of(group, journal) if isinstance(group, dist.ProcessGroup) else None
     return info if info and info.key and not info.spans_worlds else None
 
 
-def _is_on_nccl(info: groups.GroupInfo) -> bool:
+def _has_communicators(info: registry.GroupInfo) -> bool:
     return any(traits_of(name).connects_lazily for name in info.backends.values())
 
 
-def _issue_among(journal: Journal, kind: str, ranks: list[int], parent: str = "") -> Ticket | None:
+def _issue_among(journal: Journal, kind: str, ranks: list[int], parent: str = "") -> OpRef | None:
     """Only these ranks make the call, so each set of them is a sequence of its own."""
     if dist.get_rank() not in ranks:
         return None
     scope = f"/{kind}/{parent}" if parent else ""
-    return _issue(journal, kind, ranks, f"{scope}/{groups.runs_of(ranks)}")
+    return _issue(journal, kind, ranks, f"{scope}/{registry.runs_of(ranks)}")
 
 
 def _issue(
     journal: Journal, kind: str, ranks: list[int] | None, scope: str = "", awaits_all: bool = False
-) -> Ticket:
-    members = None if ranks is None else groups.runs_of(ranks)
+) -> OpRef:
+    members = None if ranks is None else registry.runs_of(ranks)
     group = format.CREATION_GROUP + scope
     call = journal.signature(group=group, kind=kind, members=members, awaits_all=awaits_all)
     return journal.issue(call, stacks.here())

@@ -20,31 +20,37 @@ class Span:
 
     def __init__(self, tensor: Any) -> None:
         count, size = tensor.numel(), tensor.element_size()
-        reach = count
+        extent = count
         if count and not tensor.is_contiguous():
-            reach = 1 + sum((tensor.size(d) - 1) * tensor.stride(d) for d in range(tensor.dim()))
+            extent = 1 + sum((tensor.size(d) - 1) * tensor.stride(d) for d in range(tensor.dim()))
         self.start: int = tensor.data_ptr()
-        self.end: int = self.start + reach * size
-        self.dense: bool = reach == count
+        self.end: int = self.start + extent * size
+        self.dense: bool = extent == count
 
     def surely_overlaps(self, other: Span) -> bool:
         """Strided views, such as two columns of a matrix, can interleave without touching."""
         if max(self.start, other.start) >= min(self.end, other.end):
             return False
-        return self.start == other.start or self._holds_an_end(other) or other._holds_an_end(self)
+        return (
+            self.start == other.start
+            or self._contains_an_end(other)
+            or other._contains_an_end(self)
+        )
 
-    def _holds_an_end(self, other: Span) -> bool:
+    def _contains_an_end(self, other: Span) -> bool:
         return self.dense and (
             self.start <= other.start < self.end or self.start < other.end <= self.end
         )
 
 
 class Buffer:
+    """One tensor of a pending operation, with enough of its state to detect a change."""
+
     def __init__(self, tensor: Any, is_result: bool, backend_writes_version: bool) -> None:
         storage = tensor.untyped_storage()
         self.is_result = is_result
         self.span = Span(tensor)
-        # Views share a version, so only for the whole of a storage does it tell of a write.
+        # Views share a version, so it proves a write only if the tensor covers its storage.
         self.is_whole = self.span.dense and self.span.end - self.span.start == storage.nbytes()
         self._tensor = weakref.ref(tensor)
         self._storage = StorageWeakRef(storage)
@@ -58,46 +64,50 @@ class Buffer:
     def remember_contents(self) -> None:
         """Writes through `.data`, NumPy or native code leave the version as it was."""
         if self._is_readable:
-            self._checksum = self._sample()
+            self._checksum = self._checksum_now()
 
-    def _sample(self) -> int:
+    def _checksum_now(self) -> int:
         size = min(self.span.end - self.span.start, _SAMPLED_BYTES)
         return zlib.crc32(ctypes.string_at(self.span.start, size))
 
-    def _held(self) -> Any:
+    def _live_tensor(self) -> Any:
         tensor = self._tensor()
         if tensor is not None:
-            tensor._fix_weakref()  # torch asks this of whoever revives a tensor that C++ owns
+            tensor._fix_weakref()  # torch requires this after reviving a tensor that C++ owns
         return tensor
 
     def sync_version(self) -> None:
-        tensor = self._held()
+        tensor = self._live_tensor()
         if self._has_version and tensor is not None:
             self._version = tensor._version
 
     @property
-    def is_gone(self) -> bool:
+    def is_freed(self) -> bool:
         return bool(self._storage.expired())
 
     def change(self) -> str | None:
-        """Return what was done to the buffer: "stirred" where a sibling view may explain it."""
-        tensor = self._held()
+        """Return what was done to the buffer since the last check, if anything.
+
+        "maybe_written" means that its version has changed, which a write to another view of the
+        same storage also does.
+        """
+        tensor = self._live_tensor()
         if tensor is None:
-            return None  # not even the backend holds it, so it has no more need of it
+            return None  # even the backend has released it, so it is done with it
         if self._storage.expired():
             return "freed"
         if tensor.data_ptr() != self.span.start:
             same_storage = tensor.untyped_storage()._cdata == self._storage.cdata
             return "resized" if same_storage else "swapped"
-        if self._checksum is not None and self._checksum != self._sample():
+        if self._checksum is not None and self._checksum != self._checksum_now():
             return "written"
         if not self._has_version or tensor._version == self._version:
             return None
         self._version = tensor._version
-        if tensor.shape != self._shape:  # squeeze_() and its kin move no data
+        if tensor.shape != self._shape:  # squeeze_() and the like move no data
             self._shape = tensor.shape
             return None
-        return "written" if self.is_whole else "stirred"
+        return "written" if self.is_whole else "maybe_written"
 
 
 def has_memory(value: Any) -> bool:

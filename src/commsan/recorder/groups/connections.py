@@ -1,4 +1,4 @@
-"""NCCL makes a communicator in its first call, which blocks until all its ranks have come.
+"""NCCL makes a communicator in its first call, which blocks until all its ranks have called.
 
 Each communicator is recorded as one more operation, "connect", so that the wait-for graph finds the
 rank that is missing from it as it would for any collective.
@@ -8,15 +8,17 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..model.lanes import BATCH_TAG, CONNECT, connection_key
-from . import format
-from .groups import GroupInfo, runs_of
-from .journal import Journal, Signature, Ticket
-from .stacks import Stack
+from ...model.lanes import BATCH_TAG, CONNECT, connection_key
+from .. import format
+from ..writer.journal import Journal, OpRef, Signature
+from ..writer.stacks import Stack
+from .registry import GroupInfo, runs_of
 
 
 class Connection(NamedTuple):
-    ticket: Ticket
+    """The "connect" operation of a communicator whose first call is running."""
+
+    ref: OpRef
     # A thread that is blocked in the call waits for this, before the call's own partner.
     may_block: bool
 
@@ -44,6 +46,6 @@ def begin(journal: Journal, info: GroupInfo, call: Signature, stack: Stack) -> C
 
 def _pair(info: GroupInfo, fields: dict[str, Any]) -> list[int]:
     """Return the two ends of a message that has a communicator to itself."""
-    is_plain_message = fields.get("tag", BATCH_TAG) != BATCH_TAG
-    is_apart = is_plain_message and info.has_pair_communicators(fields["device"])
-    return sorted({info.own_rank, fields["peer"]}) if is_apart else []
+    is_unbatched_p2p = fields.get("tag", BATCH_TAG) != BATCH_TAG
+    has_own_communicator = is_unbatched_p2p and info.has_pair_communicators(fields["device"])
+    return sorted({info.own_rank, fields["peer"]}) if has_own_communicator else []

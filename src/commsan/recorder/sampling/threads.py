@@ -7,9 +7,11 @@ import linecache
 import sys
 import threading
 
-from . import protect, stacks
-from .journal import Journal
-from .session import THREADS, Call, contained, session
+from ..async_ops import protect
+from ..session import THREADS, contained, session
+from ..thread_state import ThreadState, thread_states
+from ..writer import stacks
+from ..writer.journal import Journal
 
 # Threads that never communicate: (the end of a file name, a function on the stack).
 _HELPERS = (
@@ -36,12 +38,12 @@ def describe(journal: Journal) -> list[dict[str, object]] | None:
             frames.pop(thread.ident or 0, None)
     described: list[dict[str, object]] = []
     for ident, frame in frames.items():
-        stack, call = stacks.capture(frame), session.calls.get(ident) or Call()
-        waiting, connection = call.waiting, call.connection
-        # Blocked in a batch that is half issued, it has calls to come that may release its peers.
-        may_end = call.may_time_out or call.batch is not None
+        stack, state = stacks.capture(frame), thread_states.get(ident) or ThreadState()
+        waiting, connection = state.waiting, state.connection
+        # A thread that is blocked in a half-issued batch may still make calls that release peers.
+        may_end = state.may_time_out or state.batch is not None
         if waiting and connection and connection.may_block:
-            waiting, may_end = (connection.ticket, *waiting), False
+            waiting, may_end = (connection.ref, *waiting), False
         is_main = ident == session.main_thread
         if waiting or is_main or not _is_idle(stack):
             described.append(
@@ -49,7 +51,7 @@ def describe(journal: Journal) -> list[dict[str, object]] | None:
                     "main": is_main,
                     "native": not is_main and not _was_started_by_python(stack),
                     "stack": journal.stack_id(stack),
-                    "waiting": [journal.refer(ticket) for ticket in waiting],
+                    "waiting": [journal.encode_ref(ref) for ref in waiting],
                     "may_time_out": bool(waiting and may_end),
                 }
             )
@@ -68,11 +70,11 @@ def _is_idle(stack: stacks.Stack) -> bool:
         if file.endswith("concurrent/futures/thread.py"):
             return function == "_worker" and "work_queue.get(" in linecache.getline(file, line)
     return any(
-        function == name and file.endswith(ending)
-        for file, _, function in stack.lines
+        line.function == name and line.file.endswith(ending)
+        for line in stack.lines
         for ending, name in _HELPERS
     )
 
 
 def _was_started_by_python(stack: stacks.Stack) -> bool:
-    return any(file.endswith("/threading.py") for file, _, _ in stack.lines[-1:])
+    return any(line.file.endswith("/threading.py") for line in stack.lines[-1:])

@@ -1,0 +1,1 @@
+"""Follows asynchronous operations and their buffers from their issue to their wait."""

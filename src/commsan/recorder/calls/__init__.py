@@ -1,0 +1,1 @@
+"""Intercepts the job's communication calls, and the waits on their handles."""

@@ -1,0 +1,56 @@
+"""Writes fingerprints to the recording in the order that they were taken, as they become known."""
+
+from __future__ import annotations
+
+import _thread
+import time
+from collections import deque
+from typing import NamedTuple
+
+from ..writer.journal import Journal, OpRef
+from .measure import Measurement
+
+_LAST_WAIT_S = 2.0  # a device that is stuck must not keep the job from exiting
+
+
+class _Event(NamedTuple):
+    journal: Journal
+    ref: OpRef
+    side: str  # "in" or "out"
+    measurement: Measurement
+    marks: str
+
+
+class EventQueue:
+    """Holds fingerprint events until the device has computed their values."""
+
+    def __init__(self) -> None:
+        self.has_seen_non_finite = False
+        self._events: deque[_Event] = deque()
+        self._writing = _thread.allocate_lock()
+
+    def put(
+        self, journal: Journal, ref: OpRef, side: str, measurement: Measurement, marks: str = ""
+    ) -> None:
+        self._events.append(_Event(journal, ref, side, measurement, marks))
+        self.write_ready()
+
+    def write_ready(self) -> None:
+        if not self._writing.acquire(blocking=False):
+            return
+        try:
+            while self._events and self._events[0].measurement.is_ready():
+                journal, ref, side, measurement, marks = self._events.popleft()
+                value = measurement.value
+                self.has_seen_non_finite |= bool(value and value.non_finite)
+                fields = {side: value, "marks": marks} if marks else {side: value}
+                journal.event("fingerprint", op=journal.encode_ref(ref), **fields)
+        finally:
+            self._writing.release()
+
+    def drain(self) -> None:
+        deadline = time.monotonic() + _LAST_WAIT_S
+        self.write_ready()
+        while self._events and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self.write_ready()

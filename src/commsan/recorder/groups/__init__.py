@@ -1,0 +1,1 @@
+"""Process groups: their members and backends, their creation and their NCCL communicators."""

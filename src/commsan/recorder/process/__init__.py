@@ -1,0 +1,1 @@
+"""Records how the process ends: exits, uncaught exceptions and fatal signals."""

@@ -1,0 +1,39 @@
+"""What each thread is doing inside torch.distributed, shared by the wrappers and the kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .async_ops.pending import PendingOp
+from .groups.connections import Connection
+from .writer.journal import OpRef
+
+
+class ThreadState:
+    """Carries a call's details from its ProcessGroup wrapper down to its kernel, and back."""
+
+    def __init__(self) -> None:
+        # Both are set while a ProcessGroup method runs, so that the kernel need not unbox them.
+        self.group: Any = None
+        self.options: Any = None
+        self.issued: OpRef | None = None  # the operation that the method has issued
+        self.pending: PendingOp | None = None  # the same operation, if it is asynchronous
+        # A blocking operation, and the id of the Work on which torch is about to wait for it.
+        self.blocking: OpRef | None = None
+        self.blocking_work = 0
+        self.batch: list[PendingOp] | None = None  # operations being coalesced into one handle
+        self.batch_group = 0  # the id of the group that coalesces them
+        self.connection: Connection | None = None  # set while a communicator's first call runs
+        self.waiting: tuple[OpRef, ...] = ()  # the operations that the thread is blocked in
+        self.may_time_out = False  # that wait has a timeout of its own
+
+
+class _ThreadStates(dict[int, ThreadState]):
+    """The states by thread id. Unlike a thread-local, the sampler's thread can read it."""
+
+    def __missing__(self, thread: int) -> ThreadState:
+        state = self[thread] = ThreadState()
+        return state
+
+
+thread_states = _ThreadStates()

@@ -1,0 +1,1 @@
+"""Writes a rank's records to its ring buffer. It needs no torch."""

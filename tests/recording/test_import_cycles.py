@@ -1,0 +1,31 @@
+"""No module of the package imports itself through others, even for type checking only."""
+
+import grimp
+import networkx
+
+ALLOWED = {
+    ("commsan.collect.fabric.member", "commsan"),  # for __version__
+    ("commsan.testing.session", "commsan.testing.daemon"),  # for an annotation
+}
+
+
+def cycles(imports):
+    components = networkx.strongly_connected_components(networkx.DiGraph(list(imports)))
+    return sorted(sorted(component) for component in components if len(component) > 1)
+
+
+def imports_of(package):
+    graph = grimp.build_graph("commsan", cache_dir=None)
+    modules = {package, *graph.find_descendants(package)}
+    return [(m, to) for m in modules for to in graph.find_modules_directly_imported_by(m) & modules]
+
+
+def test_modules_form_no_cycle():
+    assert cycles(each for each in imports_of("commsan") if each not in ALLOWED) == []
+
+
+def test_the_recorders_subpackages_form_no_cycle():
+    parts = [[name.split(".")[2] for name in pair] for pair in imports_of("commsan.recorder")]
+
+    assert len(parts) > 100
+    assert cycles(map(tuple, parts)) == []
