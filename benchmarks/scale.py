@@ -23,7 +23,7 @@ from commsan.model.recording import (
     RecordedGroup,
     RecordedThread,
 )
-from commsan.readers.recording.lanes import Tally
+from commsan.readers.recording.lanes import LaneTotals
 from commsan.supervisor.nodes.leader import Leader
 from commsan.supervisor.nodes.node import beat_period
 from commsan.supervisor.nodes.publisher import Publisher, abridged
@@ -39,15 +39,15 @@ LOADER = (Frame("/job/data.py", 88, "__next__", "return self.queue.get()"), *STA
 
 
 def lane_after(calls: int) -> Lane:
-    tally = Tally()
-    for place in range(1, calls + 1):
-        tally.add(place, hash_of("the same everywhere"), 0, 10**18 + place * 10**6)
+    totals = LaneTotals()
+    for seq in range(1, calls + 1):
+        totals.add(seq, hash_of("the same everywhere"), 0, 10**18 + seq * 10**6)
     return Lane(
         key=("", "", 0, 0),
         count=calls,
         finished=calls,
-        digests={mark[0]: mark[1] for mark in tally.marks()},
-        arrivals={mark[0]: mark[3] for mark in tally.dense},
+        digests={mark.seq: mark.digest for mark in totals.marks()},
+        arrivals={mark.seq: mark.time for mark in totals.dense},
         backend="nccl",
     )
 

@@ -10,7 +10,7 @@ from commsan.model.recording import NodeState
 from commsan.readers.recording import stored
 from commsan.readers.recording.history import History
 from commsan.readers.recording.ring import RingReader
-from commsan.readers.recording.slots import expand
+from commsan.readers.recording.slots import expand_runs
 from commsan.recorder import format
 from commsan.recorder.groups.registry import runs_of
 from commsan.recorder.writer.journal import Journal
@@ -107,4 +107,4 @@ def test_a_damaged_segment_never_blames_an_innocent_rank(place, junk):
 @QUICK
 @given(st.lists(st.integers(0, 50), unique=True))
 def test_members_survive_being_written_as_runs(ranks):
-    assert expand(runs_of(ranks)) == tuple(ranks)
+    assert expand_runs(runs_of(ranks)) == tuple(ranks)

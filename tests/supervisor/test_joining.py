@@ -11,7 +11,7 @@ from commsan.readers.inputs.sources import open_sources
 from commsan.readers.recording.reader import RecordingReader
 from commsan.supervisor.job.rendezvous_watch import planned_address
 from commsan.supervisor.nodes.joining import Membership, join
-from commsan.supervisor.ranks.attempts import Attempts
+from commsan.supervisor.ranks.generations import Generations
 
 FIRST = Membership(address="10.0.0.1:29500", host="a")
 SECOND = replace(FIRST, host="b")
@@ -100,7 +100,7 @@ def test_planned_address(command, address):
 
 def test_a_node_that_did_not_fail_counts_the_restart_too():
     recording = {1}
-    attempts = Attempts(recording.__contains__)
+    attempts = Generations(recording.__contains__)
 
     def generation(pid, rank, **fields):
         return attempts.generation_of(summary(rank, pid=pid, max_restarts=3, **fields))

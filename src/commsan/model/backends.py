@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 
 class Traits(NamedTuple):
-    """The defaults are those of an unknown backend: whichever lets the least be proven."""
+    """A backend's behaviour. The defaults, for an unknown one, allow the fewest proofs."""
 
     is_known: bool = False
     alias: str = ""  # the name by which a job may have asked for it

@@ -11,16 +11,17 @@ from commsan.model.ops import Op, TensorMeta
 MODULUS = 1 << 61
 
 
-def weight(place: int) -> int:
-    return 2 * place + 1
+def weight(seq: int) -> int:
+    """Return the factor that makes a digest depend on the order of its terms."""
+    return 2 * seq + 1
 
 
 def hash_of(*parts: object) -> int:
     return int.from_bytes(blake2b(repr(parts).encode(), digest_size=7).digest(), "little")
 
 
-def contract(op: Op) -> int:
-    """Return a number for what every party to an operation must agree on."""
+def signature_hash(op: Op) -> int:
+    """Hash what every rank in an operation must agree on."""
     if op.is_p2p:
         return hash_of(_layout(op.inputs if op.kind == "send" else op.outputs))
     if op.kind == "all_to_all":
@@ -32,11 +33,12 @@ def contract(op: Op) -> int:
     return hash_of(op.kind, _layout(tensors), total, op.peer, op.reduce_op, members)
 
 
-def balance(op: Op, place_in_group: int) -> int:
-    """Return a number that an all_to_all's members' numbers cancel, if its splits fit."""
-    me = place_in_group
-    sent = sum(_pair(me, peer) * count for peer, count in enumerate(op.sends or ()))
-    return sent - sum(_pair(peer, me) * count for peer, count in enumerate(op.receives or ()))
+def balance(op: Op, group_rank: int) -> int:
+    """Hash one rank's splits in an all_to_all. The members' hashes sum to zero if they fit."""
+    sent = sum(_pair(group_rank, peer) * count for peer, count in enumerate(op.sends or ()))
+    return sent - sum(
+        _pair(peer, group_rank) * count for peer, count in enumerate(op.receives or ())
+    )
 
 
 def _pair(sender: int, receiver: int) -> int:

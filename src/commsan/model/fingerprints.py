@@ -6,8 +6,8 @@ from msgspec import Struct, field
 
 from commsan.model.ops import Op
 
-# The kinds in which every party ends up with the same values.
-AGREED = frozenset({"send", "recv", "all_reduce", "all_gather", "broadcast"})
+# The kinds in which every rank ends up with the same values.
+SAME_RESULT_KINDS = frozenset({"send", "recv", "all_reduce", "all_gather", "broadcast"})
 
 
 class Fingerprint(Struct, frozen=True, array_like=True, gc=False):
@@ -31,19 +31,21 @@ class FingerprintedOp(Struct, kw_only=True, gc=False):
     finished: int | None = None  # the index, among those of operations, at which its wait ended
     is_closed: bool = False  # no more fingerprints are to come
     is_pickled: bool = False
-    is_doubtful: bool = False  # the job may have written over `given` by right
+    is_doubtful: bool = False  # the job was free to overwrite the result before it was read
 
     @property
-    def claim(self) -> Fingerprint | None:
-        """Return what the other parties must have too."""
+    def shared_value(self) -> Fingerprint | None:
+        """Return the fingerprint that the other ranks in the operation must have too."""
         return self.taken if self.op.kind == "send" else None if self.is_doubtful else self.given
 
 
 class LaneFingerprints(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """Running sums of the hashes that a rank must have in common with its peers in a lane."""
+
     key: tuple[str, str, int, int]
-    reach: int  # the highest place with a claim
-    digests: dict[int, int]  # of the claims up to some places
-    is_unordered: bool = False
+    last_seq: int = field(name="reach")  # of the last operation whose values were read
+    digests: dict[int, int]  # by the sequence number up to which each one sums
+    is_unordered: bool = False  # threads raced in this lane
 
 
 class NonFiniteSpan(Struct, frozen=True, kw_only=True):
@@ -52,16 +54,19 @@ class NonFiniteSpan(Struct, frozen=True, kw_only=True):
     op: Op
     first: Fingerprint
     was_received: bool = False
-    places: tuple[tuple[tuple[str, str, int, int], int], ...] = ()  # how far each lane was by then
+    # The sequence number that each lane had reached by then.
+    lane_seqs: tuple[tuple[tuple[str, str, int, int], int], ...] = field(name="places", default=())
     streak: int = 1  # the most calls that any one line has made with such values
     is_over: bool = False
 
 
 class FingerprintSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One rank's fingerprints, summed up in bounded space."""
+
     lanes: tuple[LaneFingerprints, ...] = ()
-    first_episode: NonFiniteSpan | None = None
-    last_episode: NonFiniteSpan | None = None
-    episodes: int = 0
+    first_span: NonFiniteSpan | None = field(name="first_episode", default=None)
+    last_span: NonFiniteSpan | None = field(name="last_episode", default=None)
+    span_count: int = field(name="episodes", default=0)
     mask: NonFiniteSpan | None = None  # infinity that a line has passed on from its very first call
     has_scaler: bool = False
     unread: dict[str, int] = field(default_factory=dict)  # results, by the kind of operation

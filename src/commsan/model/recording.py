@@ -19,7 +19,7 @@ StopReason = Literal["hang", "stall", "error"]
 
 
 def world_name(address: str, nth: int) -> str:
-    """Hosts spell the address differently, but agree on its port."""
+    """Name a world by its port, since hosts may spell the address differently."""
     return f"{address.rpartition(':')[2]}/{nth}"
 
 
@@ -28,24 +28,27 @@ def lane_of(op: Op) -> LaneKey:
 
 
 class Lane(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
-    """A rank's part in a sequence that other ranks must repeat, in a few numbers."""
+    """A summary of one rank's calls in a lane, which its peers must make in the same order."""
 
     key: LaneKey
     count: int
-    finished: int = 0  # the highest place whose wait has returned
-    digests: dict[int, int] = field(default_factory=dict)  # by the place that they reach to
-    balances: dict[int, int] = field(default_factory=dict)  # all_to_all: members' sum to zero
-    arrivals: dict[int, int] = field(default_factory=dict)  # nanoseconds, by place
-    departure: tuple[int, int] | None = None  # the last collective that all left together, and when
+    finished: int = 0  # the highest sequence number whose wait has returned
+    digests: dict[int, int] = field(default_factory=dict)  # by the last call that each covers
+    balances: dict[int, int] = field(default_factory=dict)  # of all_to_all; see digest.balance
+    arrivals: dict[int, int] = field(default_factory=dict)  # nanoseconds, by sequence number
+    # The sequence number of the last synchronising collective, and when this rank left it.
+    departure: tuple[int, int] | None = None
     backend: str = ""
     last: Op | None = None  # unless it is known to have finished
     last_is_unwatched: bool = False  # it is waited for in C++ or through a future, if at all
-    with_future: int = 0  # the first place that a future took over, with no later wait returned
+    with_future: int = 0  # the first call that a future took over, if no later wait has returned
     dropped: Op | None = None  # the first whose handle was dropped
     is_unordered: bool = False  # receives from any source have overtaken each other
 
 
 class RecordedGroup(Struct, frozen=True, kw_only=True):
+    """A process group, as one of its members recorded it."""
+
     key: str
     name: str
     description: str
@@ -58,6 +61,8 @@ class RecordedGroup(Struct, frozen=True, kw_only=True):
 
 
 class RecordedException(Struct, frozen=True, kw_only=True):
+    """An exception that a rank raised or was handling."""
+
     type: str
     message: str
     frames: tuple[Frame, ...]
@@ -78,6 +83,8 @@ class Hazard(Struct, frozen=True, kw_only=True):
 
 
 class IgnoredTimeout(Struct, frozen=True, kw_only=True):
+    """A timeout that the job set on a group, and that one of its backends did not take."""
+
     group: str
     backend: str
     seconds: float
@@ -85,6 +92,8 @@ class IgnoredTimeout(Struct, frozen=True, kw_only=True):
 
 
 class RecordedThread(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A thread of a quiet rank, with the operations that it is blocked in."""
+
     is_main: bool
     frames: tuple[Frame, ...]
     waiting: tuple[Op, ...] = ()
@@ -94,7 +103,7 @@ class RecordedThread(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Ending(Struct, frozen=True, kw_only=True):
-    """`how` is "vanished" for a process that ended without a trace, as SIGKILL ends one."""
+    """How a rank's process ended. "vanished" means without a trace, as after SIGKILL."""
 
     how: Literal["exited", "crashed", "terminated", "vanished", "moved-on"]
     time_ns: int
@@ -110,7 +119,7 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     recording: str  # the name that its segments begin with
     rank: int
     size: int
-    address: str  # where the ranks met
+    address: str  # of the world's store
     nth: int = 0  # how many worlds this process had made there before
     generation: int = 0  # how many processes had this rank there before, on this node
     host: str = ""
@@ -165,11 +174,13 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return world_name(self.address, self.nth)
 
     def addressee(self, node: str) -> str:
-        """Name a node's share of a world. A node that joins later reuses the other numbers."""
+        """Name this node's ranks of this world, for a leader's message that stops them."""
         return f"{node}/{self.world_name}/{self.generation}"
 
 
 class Limits(Struct, frozen=True, kw_only=True):
+    """The options of `commsan run` that the analysis needs."""
+
     stall_after_s: float = 60.0
     stall_limit_s: float | None = None
     expect_backend: str | None = None

@@ -14,6 +14,8 @@ from commsan.model.recording import ANY_TAG, Limits
 from commsan.model.report import Group
 from commsan.model.words import listed
 
+_DEFAULT_TIMEOUTS_S = (600, 1800)  # torch's, for NCCL and for other backends
+
 
 def review_backends(recorded: RecordedWorld, limits: Limits) -> list[Finding]:
     return [*_binding(recorded, limits), *_timeouts(recorded), *_portability(recorded)]
@@ -40,7 +42,7 @@ def _binding(recorded: RecordedWorld, limits: Limits) -> list[Finding]:
         bound = " and ".join(sorted(set().union(*others.values())))
         is_total = len(others) == len(busy)
         whom = "every group" if is_total else _named([recorded.groups[key] for key in others])
-        # A Gloo group beside the others, for objects and barriers, is common and meant.
+        # A Gloo group beside the others, for objects and barriers, is common and intended.
         severity: Severity = "error" if is_total else "note" if bound == "gloo" else "warning"
         summary = f"{source} asks for {wanted}, but {bound} serves {whom}"
         findings.append(_finding(recorded, "backend.not-bound", severity, summary, fix))
@@ -56,7 +58,7 @@ def _timeouts(recorded: RecordedWorld) -> list[Finding]:
         findings.append(
             Finding(
                 cause="backend.timeout-ignored",
-                severity="warning" if _communicates(first.backend) else "note",  # that never waits
+                severity="warning" if _communicates(first.backend) else "note",  # it never waits
                 certainty="proven",
                 summary=f"the timeout of {first.seconds:g} s does not reach {first.backend}, "
                 f"which serves {_named(groups)}",
@@ -71,7 +73,7 @@ def _timeouts(recorded: RecordedWorld) -> list[Finding]:
         defaults = [
             group
             for group in recorded.groups.values()
-            if group.ops and group.timeout_s in (600, 1800) and group.timeout_s != chosen
+            if group.ops and group.timeout_s in _DEFAULT_TIMEOUTS_S and group.timeout_s != chosen
         ]
         if defaults:
             summary = f"init_process_group's timeout of {chosen:g} s is not inherited by "

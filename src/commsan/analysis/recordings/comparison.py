@@ -8,18 +8,18 @@ from msgspec.structs import replace
 
 from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.backends import traits_of
-from commsan.model.digest import MODULUS, balance, contract
+from commsan.model.digest import MODULUS, balance, signature_hash
 from commsan.model.finding import Gap
 from commsan.model.lanes import SHARED_TAG, owning_group
 from commsan.model.ops import Op, RankState, World
 from commsan.model.recording import ANY_TAG, Lane, LaneKey, NodeState, RankSummary, lane_of
 
-# A rank's operations past the given places, and the slot at which each finished.
+# A rank's operations after the given sequence numbers, and the slot at which each finished.
 Fetch = Callable[[NodeState, RankSummary, Mapping[LaneKey, int]], tuple[list[Op], dict[int, int]]]
 
 _RANKS_READ = 64
-_LEAD_UP, _DIFFERENCES_KEPT = 32, 32
-_LONGEST_REST_S = 30.0
+_CONTEXT_OPS, _DIFFERENCES_KEPT = 32, 32
+_LONGEST_BACKOFF_S = 30.0
 _STUCK_S = 1.0
 
 Parties = dict[int, Lane]
@@ -27,20 +27,24 @@ Parties = dict[int, Lane]
 
 @dataclass
 class _Progress:
-    settled: int = 0  # up to this place all parties agree, or have been examined
+    checked: int = 0  # up to this sequence number all ranks agree, or have been examined
     examined: tuple[int, ...] = ()  # the parties' counts at the last examination
-    rest_s: float = 0.5
+    backoff_s: float = 0.5
     due: float = 0.0
     is_unread: bool = False
 
 
 class Comparison:
-    """Follows one world. What it keeps stays small, and outlives the records that it came from."""
+    """Compares the ranks of one world as they run, reading records only where digests differ.
+
+    It keeps the few operations that differ, so they outlive the segments that they came from.
+    """
 
     def __init__(self, fetch: Fetch) -> None:
         self._fetch = fetch
         self._progress: dict[tuple[LaneKey, int], _Progress] = defaultdict(_Progress)
-        self._kinds: dict[tuple[LaneKey, int], dict[object, int]] = defaultdict(dict)
+        # The sequence number of the first instance of each distinct difference.
+        self._differences: dict[tuple[LaneKey, int], dict[object, int]] = defaultdict(dict)
         self._kept: dict[int, dict[int, Op]] = defaultdict(dict)
         self._doubtful: dict[int, dict[int, Op]] = defaultdict(dict)
 
@@ -50,16 +54,16 @@ class Comparison:
         for name, parties in sequences(recorded):
             progress = self._progress[name]
             counts = tuple(lane.count for lane in parties.values())
-            if min(counts) <= progress.settled and sorted(counts)[-2] <= progress.settled:
+            if min(counts) <= progress.checked and sorted(counts)[-2] <= progress.checked:
                 continue
-            at_rest = final or any(recorded.ranks[rank].quiet_s > _STUCK_S for rank in parties)
+            is_quiet = final or any(recorded.ranks[rank].quiet_s > _STUCK_S for rank in parties)
             whole = name[0][1] or len(parties) == _size(recorded, name[0])
-            odd, agreed = _odd_ranks(parties, progress.settled, at_rest, bool(whole))
+            odd, agreed = _odd_ranks(parties, progress.checked, is_quiet, bool(whole))
             if not odd:
-                progress.settled = max(progress.settled, agreed if whole else 0)
-            elif counts != progress.examined and (at_rest or now >= progress.due):
-                progress.examined, progress.due = counts, now + progress.rest_s
-                progress.rest_s = min(2 * progress.rest_s, _LONGEST_REST_S)
+                progress.checked = max(progress.checked, agreed if whole else 0)
+            elif counts != progress.examined and (is_quiet or now >= progress.due):
+                progress.examined, progress.due = counts, now + progress.backoff_s
+                progress.backoff_s = min(2 * progress.backoff_s, _LONGEST_BACKOFF_S)
                 suspects.append((name, _sample(parties, odd), bool(whole)))
         if suspects:
             self._examine(recorded, suspects)
@@ -72,18 +76,20 @@ class Comparison:
         return _world(recorded, self._doubtful)
 
     def mismatched_at(self, recorded: RecordedWorld) -> dict[LaneKey, int]:
-        """Return, by lane, the place of an operation that differs and that a rank is still in."""
+        """Return, by lane, the number of an operation that differs and that a rank is still in."""
         lanes: dict[LaneKey, int] = {}
         for name, parties in sequences(recorded) if self._kept else ():
-            for place in self._kinds[name].values() if name in self._kinds else ():
+            for seq in self._differences[name].values() if name in self._differences else ():
                 for rank, lane in parties.items():
                     summary = recorded.ranks[rank]
                     waiting = (op for thread in summary.threads for op in thread.waiting)
-                    is_inside = any((lane_of(op), op.seq) == (lane.key, place) for op in waiting)
-                    on_device = lane.key[0] in summary.device_busy and lane.count - place < _LEAD_UP
-                    in_cpp = lane.last_is_unwatched and lane.finished < place == lane.count
+                    is_inside = any((lane_of(op), op.seq) == (lane.key, seq) for op in waiting)
+                    on_device = (
+                        lane.key[0] in summary.device_busy and lane.count - seq < _CONTEXT_OPS
+                    )
+                    in_cpp = lane.last_is_unwatched and lane.finished < seq == lane.count
                     if is_inside or on_device or (in_cpp and summary.is_idle):
-                        lanes.update({each.key: place for each in parties.values()})
+                        lanes.update({each.key: seq for each in parties.values()})
         return lanes
 
     def gaps(self, recorded: RecordedWorld) -> list[Gap]:
@@ -112,23 +118,23 @@ class Comparison:
         wanted: dict[int, dict[LaneKey, int]] = defaultdict(dict)
         for name, parties, _ in suspects:
             for rank, lane in parties.items():
-                wanted[rank][lane.key] = max(self._progress[name].settled - _LEAD_UP, 0)
+                wanted[rank][lane.key] = max(self._progress[name].checked - _CONTEXT_OPS, 0)
         fetched: dict[tuple[int, LaneKey], dict[int, Op]] = defaultdict(dict)
         for rank, after in wanted.items():
             for op in self._fetch(recorded.nodes[rank], recorded.ranks[rank], after)[0]:
-                # In a group that spans worlds, a rank goes by its place in the group.
-                placed = op if op.rank == rank else replace(op, rank=rank)
-                fetched[rank, lane_of(op)][op.seq or 0] = placed
+                # In a group that spans worlds, a rank is known by its group rank.
+                own = op if op.rank == rank else replace(op, rank=rank)
+                fetched[rank, lane_of(op)][op.seq or 0] = own
         for name, parties, whole in suspects:
             histories = [fetched[rank, lane.key] for rank, lane in parties.items()]
             progress = self._progress[name]
-            first, reach = progress.settled + 1, min(lane.count for lane in parties.values())
+            first, last_seq = progress.checked + 1, min(lane.count for lane in parties.values())
             self._keep_differences(recorded, name, histories, first)
-            if _odd_ranks(parties, progress.settled, at_rest=False, whole=whole)[0]:
-                progress.is_unread = not self._kinds[name]
+            if _odd_ranks(parties, progress.checked, is_quiet=False, whole=whole)[0]:
+                progress.is_unread = not self._differences[name]
             if whole:
                 read = min(max(each, default=0) for each in histories)
-                progress.settled = max(progress.settled, min(reach, read))
+                progress.checked = max(progress.checked, min(last_seq, read))
 
     def _keep_differences(
         self,
@@ -138,26 +144,26 @@ class Comparison:
         first: int,
     ) -> None:
         """Keep the first instance of each distinct difference, as a harmless one may come first."""
-        kinds = self._kinds[name]
-        contracts: dict[object, int] = {}
+        differences = self._differences[name]
+        hashes: dict[object, int] = {}
 
-        def contract_of(op: Op) -> int:
+        def hash_of(op: Op) -> int:
             key = op.kind, op.inputs, op.outputs, op.peer, op.reduce_op, op.members
-            if key not in contracts:
-                contracts[key] = contract(op)
-            return contracts[key]
+            if key not in hashes:
+                hashes[key] = signature_hash(op)
+            return hashes[key]
 
-        for place in sorted({place for each in histories for place in each if place >= first}):
-            ops = [each[place] for each in histories if place in each]
-            kind = frozenset(map(contract_of, ops))
+        for seq in sorted({seq for each in histories for seq in each if seq >= first}):
+            ops = [each[seq] for each in histories if seq in each]
+            kind = frozenset(map(hash_of, ops))
             if len(kind) == 1 and not _splits_clash(recorded, ops):
                 continue
-            if kinds.get(kind, place) != place or len(kinds) >= _DIFFERENCES_KEPT:
+            if differences.get(kind, seq) != seq or len(differences) >= _DIFFERENCES_KEPT:
                 continue
-            kinds[kind] = place
+            differences[kind] = seq
             kept = self._kept if all(map(recorded.has_exact_place, ops)) else self._doubtful
             for each in histories:
-                for op in filter(None, map(each.get, range(place - _LEAD_UP, place + 1))):
+                for op in filter(None, map(each.get, range(seq - _CONTEXT_OPS, seq + 1))):
                     kept[op.rank][op.index] = op
 
 
@@ -206,12 +212,12 @@ def keeps_tag_order(
 
 
 def first_common_difference(one: Lane, other: Lane, after: int = 0) -> tuple[bool, int]:
-    """Return whether two lanes differ past `after`, and the last place that both have marked."""
+    """Return whether two lanes differ past `after`, and the end of their last shared digest."""
     common = one.digests.keys() & other.digests.keys()
     if not common:
         return False, 0
     end = max(common)
-    start = max((place for place in common if place <= after), default=min(common))
+    start = max((seq for seq in common if seq <= after), default=min(common))
     spans = {(lane.digests[end] - lane.digests[start]) % MODULUS for lane in (one, other)}
     return len(spans) > 1, end
 
@@ -221,21 +227,21 @@ def _size(recorded: RecordedWorld, key: LaneKey) -> int:
     return len(group.ranks) if group else recorded.size
 
 
-def _odd_ranks(parties: Parties, settled: int, at_rest: bool, whole: bool) -> tuple[set[int], int]:
-    """Return who needs a closer look, and up to which place everybody else agrees."""
-    leader = max(parties.values(), key=lambda lane: lane.count)
+def _odd_ranks(parties: Parties, checked: int, is_quiet: bool, whole: bool) -> tuple[set[int], int]:
+    """Return who needs a closer look, and up to which sequence number the rest agree."""
+    furthest = max(parties.values(), key=lambda lane: lane.count)
     odd: set[int] = set()
-    agreed = leader.count
+    agreed = furthest.count
     for rank, lane in parties.items():
-        if lane.digests != leader.digests:
-            differs, end = first_common_difference(leader, lane, settled)
+        if lane.digests != furthest.digests:
+            differs, end = first_common_difference(furthest, lane, checked)
             agreed = min(agreed, end)
-            if differs or (at_rest and max(end, settled) < lane.count):
+            if differs or (is_quiet and max(end, checked) < lane.count):
                 odd.add(rank)
     if whole and not odd and any(lane.balances for lane in parties.values()):
         common = set.intersection(*(set(lane.digests) for lane in parties.values()))
         agreed = max(common, default=0)
-        start = max((place for place in common if place <= settled), default=min(common, default=0))
+        start = max((seq for seq in common if seq <= checked), default=min(common, default=0))
         total = sum(p.balances.get(agreed, 0) - p.balances.get(start, 0) for p in parties.values())
         if total % MODULUS:
             odd = set(parties)

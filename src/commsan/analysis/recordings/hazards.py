@@ -1,4 +1,4 @@
-"""Judges what a job did to operations in flight, by the semantics of their backend."""
+"""Assesses what a job did to operations in flight, by the semantics of their backend."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from commsan.analysis.hangs.search import hang_fallout
 from commsan.analysis.recordings.comparison import Fetch
 from commsan.analysis.recordings.failures import skipped_wait
 from commsan.analysis.recordings.worlds import RecordedWorld
+from commsan.knowledge.known_bugs.catalogue import early_reuse
 from commsan.model.backends import traits_of
 from commsan.model.finding import Certainty, Finding, Severity, Side, Site
 from commsan.model.frames import TORCH, Frame, owner, user_frames
@@ -40,7 +41,9 @@ _KEEP_HANDLE = "Keep every handle, in a list if need be, and call wait() on each
 
 
 @dataclass(frozen=True)
-class _Ruling:
+class _Assessment:
+    """What one recorded hazard means on its backend."""
+
     hazard: Hazard
     cause: str
     severity: Severity
@@ -48,44 +51,46 @@ class _Ruling:
     consequence: str
 
     @property
-    def rank(self) -> tuple[int, bool, int]:
-        gravity, doubt = SEVERITIES.index(self.severity), CERTAINTIES.index(self.certainty)
-        return gravity, not self.hazard.frames, doubt
+    def order(self) -> tuple[int, bool, int]:
+        severity, certainty = SEVERITIES.index(self.severity), CERTAINTIES.index(self.certainty)
+        return severity, not self.hazard.frames, certainty
 
 
 class HazardReview:
+    """Makes findings of the buffers and handles that a world's ranks misused before a wait."""
+
     def __init__(self, fetch: Fetch) -> None:
         self._fetch = fetch
         self._delivered: dict[tuple[int, int], bool] = {}
 
     def findings(self, recorded: RecordedWorld, world: World) -> list[Finding]:
         """Return one finding for each cause and line, however many ranks and steps repeat it."""
-        faults: dict[object, list[_Ruling]] = {}
+        faults: dict[object, list[_Assessment]] = {}
         lost = {(op.rank, lane_of(op)) for op in lost_messages(recorded, world)}
-        rulings = [
-            ruling
+        assessments = [
+            each
             for summary in recorded.ranks.values()
             for hazard in summary.hazards
-            if (ruling := self._rule(recorded, summary, hazard, lost))
+            if (each := self._assess(recorded, summary, hazard, lost))
         ]
-        for ruling in sorted(rulings, key=lambda ruling: ruling.rank):
+        for each in sorted(assessments, key=lambda each: each.order):
             # One line that touches many buffers is one fault, and so is one buffer's many touches.
-            keys: list[object] = [(ruling.cause, line) for line in _lines(ruling.hazard)]
-            keys.append((ruling.hazard.op.rank, ruling.hazard.op.index))
+            keys: list[object] = [(each.cause, line) for line in _lines(each.hazard)]
+            keys.append((each.hazard.op.rank, each.hazard.op.index))
             fault = next((faults[key] for key in keys if key in faults), [])
-            fault.append(ruling)
+            fault.append(each)
             for key in keys:
                 faults.setdefault(key, fault)
         distinct = {id(fault): fault for fault in faults.values()}.values()
-        return [_behind_exception(recorded, world, f) or _finding(world, f) for f in distinct]
+        return [_caused_by_exception(recorded, world, f) or _finding(world, f) for f in distinct]
 
-    def _rule(
+    def _assess(
         self,
         recorded: RecordedWorld,
         summary: RankSummary,
         hazard: Hazard,
         lost: set[tuple[int, LaneKey]],
-    ) -> _Ruling | None:
+    ) -> _Assessment | None:
         op = hazard.op
         group = recorded.groups.get(op.group)
         if not traits_of(op.backend).communicates or (group and len(group.ranks) == 1):
@@ -97,15 +102,15 @@ class HazardReview:
         if hazard.dropped:
             used = hazard.kind == "read" or op.kind != "send"
             text = "Nothing made the result ready before it was used."
-            return _Ruling(hazard, "async.unwaited", "error", "likely", text) if used else None
+            return _Assessment(hazard, "async.unwaited", "error", "likely", text) if used else None
         if hazard.kind == "read":
             text = "The values read depend on timing."
-            return _Ruling(hazard, "async.read-before-wait", "error", _sure(hazard), text)
+            return _Assessment(hazard, "async.read-before-wait", "error", _certainty(hazard), text)
         if _is_second_receive(hazard):
             return _received_twice(hazard)
         if hazard.answer and self._was_delivered(recorded, hazard.op, hazard.answer):
             return None
-        return _Ruling(hazard, "async.buffer-modified", *_modified(summary, hazard))
+        return _Assessment(hazard, "async.buffer-modified", *_modified(summary, hazard))
 
     def _was_delivered(self, recorded: RecordedWorld, send: Op, answer: Op) -> bool:
         """Tell whether the receiver had the message before it took its part in `answer`."""
@@ -113,13 +118,13 @@ class HazardReview:
         if key not in self._delivered and peer is not None and peer in recorded.ranks:
             receiving = (send.group, "recv", send.rank, send.lane_tag)
             answering = (answer.group, "send", send.rank, answer.lane_tag)
-            places = {
+            seqs = {
                 receiving: send.seq,
                 answering if answer.is_p2p else lane_of(answer): answer.seq,
             }
-            after = {lane: (seq or 1) - 1 for lane, seq in places.items()}
+            after = {lane: (seq or 1) - 1 for lane, seq in seqs.items()}
             ops, finished = self._fetch(recorded.nodes[peer], recorded.ranks[peer], after)
-            theirs = {lane_of(op): op.index for op in ops if places[lane_of(op)] == op.seq}
+            theirs = {lane_of(op): op.index for op in ops if seqs[lane_of(op)] == op.seq}
             received = finished.get(theirs.pop(receiving, -1))
             if theirs or recorded.ranks[peer].ending:
                 answered = min(theirs.values(), default=-1)
@@ -131,18 +136,18 @@ class HazardReview:
 
 
 def lost_messages(recorded: RecordedWorld, world: World) -> Iterator[Op]:
-    """Yield the dropped sends and receives whose partners wait for them in vain."""
+    """Yield the dropped sends and receives for which their peers are still waiting."""
     for rank, state in world.ranks.items():
         summary = recorded.ranks[rank]
         has_waited = summary.is_sampled and summary.waited_s >= _LOST_AFTER_S
         for op in state.blocked_in:
             partner = recorded.partner_lane(rank, lane_of(op)) if op.is_p2p else None
-            in_vain = (has_waited or op.state == "failed") and not _runs_ahead(op)
-            if in_vain and partner and partner.dropped and partner.count >= (op.seq or 0):
+            is_stuck = (has_waited or op.state == "failed") and not _runs_ahead(op)
+            if is_stuck and partner and partner.dropped and partner.count >= (op.seq or 0):
                 other = recorded.ranks[op.peer or 0]  # it may only just have done its part
                 if other.ending or other.has_left or other.quiet_s >= _LOST_AFTER_S:
                     yield partner.dropped
-        # A message with nowhere to go also blocks all that follows it on its connection.
+        # A message whose receive was dropped also blocks all that follows it on its connection.
         stuck = {op.group for op in state.blocked_in if has_waited and not _runs_ahead(op)}
         for hazard in summary.hazards:
             op = hazard.op
@@ -169,17 +174,17 @@ def _followed_a_failure(summary: RankSummary, hazard: Hazard) -> bool:
 
 def _was_issued_by_torch(op: Op) -> bool:
     """Tell whether the job called a part of torch, such as Join, that made the call for it."""
-    way_in = takewhile(lambda frame: owner(frame.file) >= TORCH, op.frames)
-    files = [frame.file for frame in way_in if owner(frame.file) == TORCH][-1:]
+    torch_frames = takewhile(lambda frame: owner(frame.file) >= TORCH, op.frames)
+    files = [frame.file for frame in torch_frames if owner(frame.file) == TORCH][-1:]
     return any("/torch/distributed/" in file and not file.endswith(_PLAIN_CALLS) for file in files)
 
 
-def _dropped(hazard: Hazard, is_lost: bool) -> _Ruling | None:
+def _dropped(hazard: Hazard, is_lost: bool) -> _Assessment | None:
     op, cause = hazard.op, "async.unwaited"
     if hazard.covered:
-        return _Ruling(hazard, cause, "warning", "proven", "--protect covered it.")
+        return _Assessment(hazard, cause, "warning", "proven", "--protect covered it.")
     if is_lost:
-        return _Ruling(
+        return _Assessment(
             hazard, cause, "error", "proven", "On Gloo that cancels it: the data is lost."
         )
     if not hazard.frames or owner(hazard.frames[0].file) >= TORCH:
@@ -188,15 +193,15 @@ def _dropped(hazard: Hazard, is_lost: bool) -> _Ruling | None:
         return None  # it still runs, and its tensor is torch's own
     if _runs_ahead(op):
         text = "NCCL still runs it, but nothing orders its result before later work."
-        return None if op.kind == "send" else _Ruling(hazard, cause, "note", "possible", text)
+        return None if op.kind == "send" else _Assessment(hazard, cause, "note", "possible", text)
     if op.kind == "recv" and not hazard.others_completed:
         text = "On Gloo that cancels it: the message is thrown away."
-        return _Ruling(hazard, cause, "error", "likely", text)
+        return _Assessment(hazard, cause, "error", "likely", text)
     if op.is_p2p:
         text = "On Gloo that cancels it whenever the other rank is slower."
-        return _Ruling(hazard, cause, "warning", "likely", text)
+        return _Assessment(hazard, cause, "warning", "likely", text)
     text = "Its result may be used before it is ready; --strict would tell."
-    return _Ruling(hazard, cause, "warning", "possible", text)
+    return _Assessment(hazard, cause, "warning", "possible", text)
 
 
 def _is_second_receive(hazard: Hazard) -> bool:
@@ -206,14 +211,14 @@ def _is_second_receive(hazard: Hazard) -> bool:
     )
 
 
-def _received_twice(hazard: Hazard) -> _Ruling | None:
+def _received_twice(hazard: Hazard) -> _Assessment | None:
     """Only the buffer's own contents suffer, and nobody reads those of a handshake."""
     if _was_issued_by_torch(hazard.op):
         return None  # pipelining connects its stages so
     text = "Which message it ends up holding depends on timing."
     if sum(tensor.numel for tensor in share(hazard.op)) <= 1:
-        return _Ruling(hazard, "async.buffer-modified", "warning", "possible", text)
-    return _Ruling(hazard, "async.buffer-modified", "error", "likely", text)
+        return _Assessment(hazard, "async.buffer-modified", "warning", "possible", text)
+    return _Assessment(hazard, "async.buffer-modified", "error", "likely", text)
 
 
 def _modified(summary: RankSummary, hazard: Hazard) -> tuple[Severity, Certainty, str]:
@@ -224,7 +229,7 @@ def _modified(summary: RankSummary, hazard: Hazard) -> tuple[Severity, Certainty
         return "warning", "possible", "Only another reference kept the old memory alive."
     if not _runs_ahead(op):
         what = "the buffer ends up holding" if op.kind == "recv" else "the other ranks get"
-        return "error", _sure(hazard), f"What {what} depends on timing."
+        return "error", _certainty(hazard), f"What {what} depends on timing."
     if hazard.kind == "written":
         if hazard.frames:
             return "error", "likely", "The write races with NCCL's stream."
@@ -233,15 +238,13 @@ def _modified(summary: RankSummary, hazard: Hazard) -> tuple[Severity, Certainty
             "possible",
             "It races with NCCL, unless the device was synchronised first.",
         )
-    variables = summary.variables
-    ngc = variables.get("NVIDIA_PYTORCH_VERSION", "").startswith("25.04")
-    if ngc and variables.get("TORCH_NCCL_AVOID_RECORD_STREAMS") == "1" and op.is_p2p:
-        return "error", "likely", "With TORCH_NCCL_AVOID_RECORD_STREAMS=1, NGC 25.04 reuses it."
+    if op.is_p2p and (consequence := early_reuse(summary.variables)):
+        return "error", "likely", consequence
     return "warning", "proven", "Stock NCCL keeps the memory until it is done; others do not."
 
 
-def _sure(hazard: Hazard) -> Certainty:
-    """After another operation has ended, something unseen may have told the job that this had."""
+def _certainty(hazard: Hazard) -> Certainty:
+    """Once another operation has completed, the job may have known that this one had too."""
     return "likely" if hazard.others_completed else "proven"
 
 
@@ -255,30 +258,30 @@ def _label(hazard: Hazard) -> str:
     return f"{hazard.kind.replace('swapped', 'replaced')} here"
 
 
-def _deed(frames: tuple[Frame, ...], rank: int, label: str) -> tuple[Site, ...]:
-    """Put first the line that does the deed, even inside a framework: it is the one to change."""
+def _sites(frames: tuple[Frame, ...], rank: int, label: str) -> tuple[Site, ...]:
+    """Put the innermost line first, even inside a framework: it is the one to change."""
     lines = user_frames(frames)[::-1]
     return tuple(frame.site(rank, "" if n else label) for n, frame in enumerate(lines))
 
 
-def _behind_exception(
-    recorded: RecordedWorld, world: World, rulings: list[_Ruling]
+def _caused_by_exception(
+    recorded: RecordedWorld, world: World, assessments: list[_Assessment]
 ) -> Finding | None:
     """Where an exception unwound past the wait, the lost handle is only its consequence."""
-    first = rulings[0]
+    first = assessments[0]
     error = first.hazard.error
     if error is None or first.hazard.kind != "dropped":
         return None
-    ranks = {ruling.hazard.op.rank for ruling in rulings if ruling.hazard.error}
+    ranks = {each.hazard.op.rank for each in assessments if each.hazard.error}
     summaries = [recorded.ranks[rank] for rank in sorted(ranks, key=first.hazard.op.rank.__ne__)]
     finding = skipped_wait(world, summaries, error, first.hazard.op)
     return replace(finding, severity=first.severity, context=(first.consequence,))
 
 
-def _finding(world: World, rulings: list[_Ruling]) -> Finding:
-    first = rulings[0]
+def _finding(world: World, assessments: list[_Assessment]) -> Finding:
+    first = assessments[0]
     hazard, op = first.hazard, first.hazard.op
-    ranks = tuple(sorted({r.hazard.op.rank for r in rulings if r.severity == first.severity}))
+    ranks = tuple(sorted({r.hazard.op.rank for r in assessments if r.severity == first.severity}))
     call = {"send": "a send", "recv": "a receive"}.get(op.kind, f"an async {op.kind}")
     if hazard.kind == "dropped":
         summary = f"{name_ranks(ranks, 'drops', 'drop')} the handle of {call} without wait()"
@@ -295,7 +298,10 @@ def _finding(world: World, rulings: list[_Ruling]) -> Finding:
         if op.kind == "send" and not hazard.covered:
             fix += " Until then, `commsan run --protect` sends a private copy."
     label = _label(hazard)
-    touched, issued = _deed(hazard.frames, op.rank, label), _deed(op.frames, op.rank, "issued here")
+    touched, issued = (
+        _sites(hazard.frames, op.rank, label),
+        _sites(op.frames, op.rank, "issued here"),
+    )
     sides = [
         Side(
             ranks=(op.rank,),
@@ -306,7 +312,9 @@ def _finding(world: World, rulings: list[_Ruling]) -> Finding:
     ]
     if touched:
         sides.append(Side(ranks=(op.rank,), action=label.removesuffix(" here"), site=touched[0]))
-    others = [_deed(r.hazard.frames, r.hazard.op.rank, _label(r.hazard))[:1] for r in rulings[1:]]
+    others = [
+        _sites(r.hazard.frames, r.hazard.op.rank, _label(r.hazard))[:1] for r in assessments[1:]
+    ]
     theirs = [frame for frame in hazard.frames if owner(frame.file) < TORCH]
     in_helper = {frame.function for frame in theirs[:1]} - {f.function for f in op.frames}
     callers = [frame.site(op.rank, "called from here") for frame in theirs[1:2] if in_helper]

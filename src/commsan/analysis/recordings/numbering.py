@@ -11,7 +11,7 @@ _WorldKey = tuple[str, int]  # its name and its size
 
 @dataclass(eq=False)
 class _Counter:
-    """One node's count."""
+    """One node's generations, and the attempts that they have been matched to so far."""
 
     node: NodeState
     by_generation: dict[int, list[RankSummary]]
@@ -47,7 +47,7 @@ def _by_generation(node: NodeState) -> dict[int, list[RankSummary]]:
 
 
 def _latecomers(present: list[_Counter], attempt: int) -> set[_Counter]:
-    """Return the nodes whose ranks have no place in this attempt, and have one in a later one."""
+    """Return the nodes whose ranks belong not to this attempt but to a later one."""
     members: dict[_WorldKey, set[_Counter]] = defaultdict(set)
     taken: dict[_WorldKey, set[int]] = defaultdict(set)
     joins_later: dict[_WorldKey, set[_Counter]] = defaultdict(set)

@@ -1,7 +1,7 @@
-"""Combinations of versions and settings that go wrong. One more is one entry in one file."""
+"""Combinations of versions and settings that go wrong. Each is one entry in one file."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from commsan.knowledge.known_bugs import frameworks, nccl, pytorch
 from commsan.knowledge.versions import in_range, versions_of
@@ -25,3 +25,11 @@ def advice_for(cause: str, config: JobConfig, files: Iterable[str]) -> tuple[str
             elif in_range(found.value or "", wanted.since, wanted.before):
                 texts.append(advice.text)
     return tuple(texts)
+
+
+def early_reuse(variables: Mapping[str, str]) -> str:
+    """Say what happens to a message's freed buffer under these variables, if it is unsafe."""
+    for bug in pytorch.EARLY_REUSE:
+        if all(re.fullmatch(var.value, variables.get(var.name, "")) for var in bug.when):
+            return bug.consequence
+    return ""

@@ -1,12 +1,31 @@
 """torch's watchdog, Flight Recorder, allocator and debug modes."""
 
-from commsan.knowledge.known_bugs.schema import OFF, ON, Differ, Entry, Var, Version, any_of
+from commsan.knowledge.known_bugs.schema import (
+    OFF,
+    ON,
+    Differ,
+    EarlyReuse,
+    Entry,
+    Var,
+    Version,
+    any_of,
+)
 from commsan.knowledge.signatures.remedies import NO_EXTRA_DUMP
 from commsan.knowledge.variables import CUDA_VARIABLES, TORCH_VARIABLES
 
 _BLOCKING_WAIT = Var("(TORCH_)?NCCL_BLOCKING_WAIT", ON)
 _DUMPS = Var("TORCH_NCCL_DUMP_ON_TIMEOUT", ON)
 _BUFFER = "TORCH_FR_BUFFER_SIZE|TORCH_NCCL_TRACE_BUFFER_SIZE"
+
+EARLY_REUSE = (
+    EarlyReuse(  # https://github.com/NVIDIA/Megatron-LM/issues/1586
+        when=(
+            Var("NVIDIA_PYTORCH_VERSION", r"25\.04.*"),
+            Var("TORCH_NCCL_AVOID_RECORD_STREAMS", ON),
+        ),
+        consequence="With TORCH_NCCL_AVOID_RECORD_STREAMS=1, NGC 25.04 reuses it.",
+    ),
+)
 
 ENTRIES = (
     Entry(

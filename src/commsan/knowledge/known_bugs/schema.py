@@ -94,6 +94,13 @@ class Advice(Struct, frozen=True):
     text: str
 
 
+class EarlyReuse(Struct, frozen=True):
+    """A build and settings in which NCCL does not keep a freed send or receive buffer alive."""
+
+    when: tuple[Var, ...]  # all are true of a recorded rank's variables
+    consequence: str
+
+
 class Entry(Struct, frozen=True, kw_only=True):
     """A bad combination. Of the entries that share a `topic`, only the first that holds counts."""
 

@@ -1,20 +1,18 @@
 """Follows one rank's recording as it grows, and sums it up in bounded space."""
 
 from collections import Counter, deque
-from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from commsan.model import digest
 from commsan.model.backends import traits_of
-from commsan.model.finding import Gap
 from commsan.model.lanes import BATCH_TAG, CONNECT, owning_group
 from commsan.model.ops import ANY_SOURCE, SYNCHRONISING, Op, OpState
 from commsan.model.recording import (
     ANY_TAG,
     Hazard,
-    IgnoredTimeout,
     Lane,
     LaneKey,
     RankSummary,
@@ -23,30 +21,39 @@ from commsan.model.recording import (
     RecordedThread,
     lane_of,
 )
+from commsan.readers.recording.facts import RankFacts
 from commsan.readers.recording.fingerprints.log import FingerprintLog
 from commsan.readers.recording.handlers import handler_of
-from commsan.readers.recording.lanes import Issue, Tally
-from commsan.readers.recording.slots import Decoder, Event, expand
+from commsan.readers.recording.lanes import Issue, LaneTotals
+from commsan.readers.recording.slots import Decoder, Event, expand_runs, lane_counts
 from commsan.recorder import format
 
 _RECENT, _OPEN_LIMIT, _KEPT_EVENTS = 12, 4096, 64
 _CLOSED_GROUPS_KEPT = 128
 _STATES: dict[int, OpState] = {format.DONE: "completed", format.FAILED: "failed"}
 
-# What is the same for every call of one signature: template, tally, contract, balance, tag order.
-_Plan = tuple[Op, Tally | None, int, int, Tally | None]
+
+class _Signature(Struct, frozen=True, gc=False):
+    """What is the same for every call of one signature."""
+
+    template: Op
+    hash: int
+    balance: int
+    totals: LaneTotals | None  # None for a receive from any source
+    tag_order: LaneTotals | None  # for a message: the lane of all tags between the two ranks
 
 
 class History:
+    """Turns a rank's slots, as they arrive, into the RankSummary that its node publishes."""
+
     def __init__(self, name: str, read_source: bool = False) -> None:
         self.decoder = Decoder(self._on_event, read_source)
-        self.facts: dict[str, Any] = {"recording": name}  # the summary's fields that events set
-        self.local_size = 0
-        self.has_exited = self.is_superseded = False
-        self._plans: dict[int, _Plan] = {}
-        self._tallies: dict[LaneKey, Tally] = {}
+        self.name = name
+        self.facts = RankFacts(self.decoder)
+        self._signatures: dict[int, _Signature] = {}
+        self._totals: dict[LaneKey, LaneTotals] = {}
         self._groups: dict[str, RecordedGroup] = {}
-        self._open: dict[int, tuple[Issue, Tally | None]] = {}
+        self._open: dict[int, tuple[Issue, LaneTotals | None]] = {}  # unfinished, by slot
         self._open_in: Counter[str] = Counter()  # by group
         self._overlaps: dict[str, bool] = {}
         self._closed: deque[str] = deque()
@@ -59,12 +66,11 @@ class History:
         self._fingerprints = FingerprintLog()
         self._sample: Event = {}
         self._threads: tuple[RecordedThread, ...] = ()
+        self._first_any_source: Op | None = None
+        self._timed_out: int | None = None
+        self._lost_records = 0
         self._position = -1
         self._active_at = 0
-
-    @property
-    def has_rank(self) -> bool:
-        return "rank" in self.facts
 
     def feed(self, first_slot: int, data: bytes) -> list[int]:
         """Take in slots, and return those among them that start a segment."""
@@ -72,161 +78,137 @@ class History:
         for slot, kind, signature, stack, value, time in self.decoder.records(first_slot, data):
             if kind == format.CHECKPOINT:
                 checkpoints.append(slot)
-                self._plans.clear()
+                self._signatures.clear()
                 self._active_at = self._active_at or time
                 continue
             self._position, self._active_at = slot, time
             if kind > format.ISSUE_NATIVE:
                 self._finish(kind, value, time)
-            elif plan := self._plans.get(signature) or self._plan(signature):
-                issue = plan[0], self.decoder.frames(stack), slot, value, time
-                self._issue(plan, issue, kind == format.ISSUE_NATIVE)
+            elif known := self._signatures.get(signature) or self._define(signature):
+                issue = Issue(slot, known.template, self.decoder.frames(stack), value, time)
+                self._issue(known, issue, kind == format.ISSUE_NATIVE)
         return checkpoints
 
     def note_loss(self, slots: int) -> None:
-        self.facts["lost_records"] = self.facts.get("lost_records", 0) + slots
+        self._lost_records += slots
         self._open.clear()
         self._recent.clear()
-        for key, tally in list(self._tallies.items()):
-            tally.last = None
+        for key, totals in list(self._totals.items()):
+            totals.last = None
             if key[3] == ANY_TAG:
-                tally.is_unordered = True
+                totals.is_unordered = True
 
-    def _plan(self, signature: int) -> _Plan | None:
+    def _define(self, signature: int) -> _Signature | None:
         op = self.decoder.template(signature)
         if op is None:
             return None
-        tally = order = None
+        totals = order = None
         if op.peer != ANY_SOURCE:
             key = lane_of(op)
-            tally = self._tallies.setdefault(key, Tally())
-            tally.backend = op.backend
+            totals = self._totals.setdefault(key, LaneTotals())
+            totals.backend = op.backend
             if op.is_p2p:
-                order = self._tallies.setdefault((*key[:3], ANY_TAG), Tally())
+                order = self._totals.setdefault((*key[:3], ANY_TAG), LaneTotals())
         balance = 0
         if op.kind == "all_to_all" and (group := self._groups.get(op.group)):
             own_rank = self.decoder.rank if group.member is None else group.member
-            balance = digest.balance(op, expand(group.ranks).index(own_rank))
-        plan = self._plans[signature] = op, tally, digest.contract(op), balance, order
-        return plan
+            balance = digest.balance(op, expand_runs(group.ranks).index(own_rank))
+        self._signatures[signature] = _Signature(
+            op, digest.signature_hash(op), balance, totals, order
+        )
+        return self._signatures[signature]
 
-    def _issue(self, plan: _Plan, issue: Issue, is_native: bool) -> None:
-        op, tally, contract, balance, order = plan
+    def _issue(self, signature: _Signature, issue: Issue, is_native: bool) -> None:
+        op, totals, order = signature.template, signature.totals, signature.tag_order
         self._recent.append(issue)
-        self._open[issue[2]] = issue, tally
+        self._open[issue.slot] = issue, totals
         self._overlaps[op.group] = self._open_in[op.group] > 0
         self._open_in[op.group] += 1
         if len(self._open) > _OPEN_LIMIT:
             self._open = dict(list(self._open.items())[-_OPEN_LIMIT // 2 :])
-        if tally is None:
+        if totals is None:
             if len(self._any_source) < _RECENT:
-                self._any_source[issue[2]] = issue
-            self.facts.setdefault("first_any_source", self.decoder.op(*issue))
+                self._any_source[issue.slot] = issue
+            self._first_any_source = self._first_any_source or self.decoder.op(*astuple(issue))
             return
-        tally.add(issue[3], contract, balance, issue[4])
-        tally.last, tally.last_is_unwatched, tally.last_state = issue, is_native, "issued"
+        totals.add(issue.seq, signature.hash, signature.balance, issue.time)
+        totals.last, totals.last_is_unwatched, totals.last_state = issue, is_native, "issued"
         if order:
             order.add(order.count + 1, 0 if op.tag == BATCH_TAG else op.tag, 0, 0)
             if self._any_source and op.kind == "recv":
-                tally.is_unordered = True
+                totals.is_unordered = True
 
     def _finish(self, kind: int, slot: int, time: int) -> None:
-        issue, tally = self._open.get(slot) or (None, None)
+        issue, totals = self._open.get(slot) or (None, None)
         if issue is None:
             return
         if kind == format.HANDED_OVER:
-            if tally and tally.last is issue:
-                tally.last_is_unwatched = True
-            if tally and not tally.with_future:
-                tally.with_future = issue[3]
+            if totals and totals.last is issue:
+                totals.last_is_unwatched = True
+            if totals and not totals.with_future:
+                totals.with_future = issue.seq
             return
         del self._open[slot]
-        self._open_in[issue[0].group] -= 1
+        self._open_in[issue.template.group] -= 1
         if kind == format.FAILED:
             self._failed.append(slot)
-        if tally is None or kind == format.REFUSED:
+        if totals is None or kind == format.REFUSED:
             self._any_source.pop(slot, None)
             if kind != format.FAILED and issue in self._recent:
                 self._recent.remove(issue)  # it is issued again under its sender, or never was
-            if tally and tally.last is issue:
-                tally.take_back()
+            if totals and totals.last is issue:
+                totals.undo_last()
             return
-        if tally.last is issue:
-            tally.last_state = _STATES[kind]
+        if totals.last is issue:
+            totals.last_state = _STATES[kind]
         if kind == format.DONE:
-            tally.finished = max(tally.finished, issue[3])
-            if tally.with_future < issue[3]:
-                tally.with_future = 0
-            if issue[0].kind == CONNECT and issue in self._recent:
-                self._recent.remove(issue)  # it is no call of the job's
-            if issue[0].kind in SYNCHRONISING or issue[0].group == format.INIT_GROUP:
-                tally.departure = issue[3], time
+            totals.finished = max(totals.finished, issue.seq)
+            if totals.with_future < issue.seq:
+                totals.with_future = 0
+            if issue.template.kind == CONNECT and issue in self._recent:
+                self._recent.remove(issue)  # the job did not call it itself
+            if issue.template.kind in SYNCHRONISING or issue.template.group == format.INIT_GROUP:
+                totals.departure = issue.seq, time + self.decoder.clock_offset_ns
 
     def _on_event(self, event: Event) -> None:
-        name, facts, frames = event["event"], self.facts, self.decoder.frames
-        if name.startswith("fingerprint"):
-            self._fingerprints.take(event, self.decoder)
-        elif name in ("world", "settings"):
-            facts.update({key: value for key, value in event.items() if key != "event"})
-            facts["arguments"] = tuple(facts.get("arguments", ()))
-        elif name == "process":
-            facts.update({key: event[key] for key in ("pid", "restart", "max_restarts")})
-            facts["host"] = event["node_name"] or event["host"]
-            facts["pod"] = event["host"] if event["in_pod"] else ""
-            self.local_size = event["local_size"]
-        elif name == "group":
-            self._groups[event["key"]] = msgspec.convert(event, RecordedGroup)
-        elif name == "counts":
-            for *key, count in event["lanes"]:
-                tally = self._tallies.setdefault(tuple(key), Tally(count))
-                if tally.count != count:
-                    tally.restart(count)
-        elif name == "sample":
-            self._take_sample(event)
-        elif name == "batch":
-            kept = list(self._batches.items())[-_KEPT_EVENTS:]
-            self._batches = dict(kept) | dict.fromkeys(event["ops"], event["ops"][0])
-        elif name == "hazard":
-            self._take_hazard(event)
-        elif name == "handling":
-            self._handling[event["op"]] = self._failure(event["error"])
-            if len(self._handling) > _KEPT_EVENTS:
-                del self._handling[next(iter(self._handling))]
-        elif name in ("left", "exiting", "raised", "task_failed"):
-            self._take_parting(event)
-        elif name == "timeout_ignored":
-            fields = {key: event[key] for key in ("group", "backend", "seconds")}
-            ignored = IgnoredTimeout(frames=frames(event["stack"]), **fields)
-            facts["ignored_timeouts"] = (*facts.get("ignored_timeouts", ()), ignored)
-        elif name == "world_timeout":
-            facts["world_timeout_s"] = event["seconds"]
-        elif name == "unseen":
-            facts["unseen"] = tuple(dict.fromkeys([*facts.get("unseen", ()), event["traffic"]]))
-        elif name == "uncounted":
-            facts["uncounted"] = {event["group"]: self._position, **facts.get("uncounted", {})}
-        elif name == "gap":
-            gap = Gap(summary=event["summary"], remedy=event["remedy"])
-            facts["gaps"] = tuple(dict.fromkeys([*facts.get("gaps", ()), gap]))
-        elif name == "timed_out":
-            facts["timed_out"] = event["op"]
-        elif name == "closed":
-            self._close(event["group"])
-        elif name == "destroyed":
-            facts["is_leaving"] = False
-        elif name == "broken":
-            facts["broken"] = event["reason"]
-        self.has_exited |= name == "exited"
-        self.is_superseded |= name == "superseded"
+        match event["event"]:
+            case "fingerprint" | "fingerprint_scaler":
+                self._fingerprints.take(event, self.decoder)
+            case "group":
+                self._groups[event["key"]] = msgspec.convert(event, RecordedGroup)
+            case "closed":
+                self._close(event["group"])
+            case "counts":
+                for key, count in lane_counts(event).items():
+                    totals = self._totals.setdefault(key, LaneTotals(count))
+                    if totals.count != count:
+                        totals.restart(count)
+            case "sample":
+                self._take_sample(event)
+            case "batch":
+                kept = list(self._batches.items())[-_KEPT_EVENTS:]
+                self._batches = dict(kept) | dict.fromkeys(event["ops"], event["ops"][0])
+            case "hazard":
+                self._take_hazard(event)
+            case "timed_out":
+                self._timed_out = event["op"]
+            case "handling":
+                self._handling[event["op"]] = self.decoder.exception(event["error"])
+                if len(self._handling) > _KEPT_EVENTS:
+                    del self._handling[next(iter(self._handling))]
+            case "left" | "task_failed" if failure := self.decoder.failure_of(event):
+                self._handling[self._position + 1] = failure  # the job may yet catch it
+        self.facts.take(event, self._position)
 
     def _close(self, group: str) -> None:
         """Nothing waits in a group once it is gone, and a job may make a new one in each step."""
         self._closed.append(group)
         oldest = self._closed.popleft() if len(self._closed) > _CLOSED_GROUPS_KEPT else None
-        for key, tally in list(self._tallies.items()):
+        for key, totals in list(self._totals.items()):
             if owning_group(key[0]) == group:
-                tally.last, tally.with_future = None, 0
+                totals.last, totals.with_future = None, 0
             elif owning_group(key[0]) == oldest:
-                del self._tallies[key]
+                del self._totals[key]
                 self._open_in.pop(key[0], None)
                 self._overlaps.pop(key[0], None)
         self._groups.pop(oldest or "", None)
@@ -237,7 +219,7 @@ class History:
             RecordedThread(
                 is_main=thread["main"],
                 frames=self.decoder.frames(thread["stack"]),
-                waiting=tuple(filter(None, map(self.decoder.referred, thread["waiting"]))),
+                waiting=tuple(filter(None, map(self.decoder.referenced_op, thread["waiting"]))),
                 may_time_out=thread["may_time_out"],
                 is_native=thread.get("native", False),
                 handler=handler_of(self.decoder.whole_stack(thread["stack"])),
@@ -246,37 +228,21 @@ class History:
         )
 
     def _take_hazard(self, event: Event) -> None:
-        op = self.decoder.referred(event["op"])
+        op = self.decoder.referenced_op(event["op"])
         if op is None:
             return
         flags = {key: event[key] for key in ("kind", "dropped", "covered", "others_completed")}
-        frames, answer = self.decoder.frames(event["stack"]), self.decoder.referred(event["answer"])
-        error = self._failure(event["error"]) if event.get("error") else None
+        frames, answer = (
+            self.decoder.frames(event["stack"]),
+            self.decoder.referenced_op(event["answer"]),
+        )
+        error = self.decoder.exception(event["error"]) if event.get("error") else None
         hazard = Hazard(op=op, frames=frames, answer=answer, error=error, **flags)
         if len(self._hazards) < _KEPT_EVENTS * (1 if hazard.kind == "dropped" else 2):
             self._hazards.append(hazard)
-        tally = self._tallies.get(lane_of(op))
-        if tally and hazard.kind == "dropped" and not hazard.covered:
-            tally.dropped = tally.dropped or op
-
-    def _take_parting(self, event: Event) -> None:
-        facts = self.facts
-        if event["event"] == "left":
-            facts["has_left"], facts["is_leaving"] = True, event.get("is_waiting", False)
-        elif event["event"] == "exiting":
-            facts["exit_code"] = event["code"]
-        if "stack" in event and (event["event"] == "left" or not facts.get("has_left")):
-            facts["exit_frames"] = self.decoder.frames(event["stack"])
-        if event["error"] and event["error"]["type"] != "SystemExit":
-            failure = self._failure(event["error"])
-            if event["event"] in ("left", "task_failed"):  # the job may yet catch it
-                self._handling[self._position + 1] = failure
-            elif "failure" not in facts:
-                facts["failure"] = failure
-
-    def _failure(self, described: Event) -> RecordedException:
-        fields = {key: described[key] for key in ("type", "message", "from_peers")}
-        return RecordedException(frames=self.decoder.frames(described["stack"]), **fields)
+        totals = self._totals.get(lane_of(op))
+        if totals and hazard.kind == "dropped" and not hazard.covered:
+            totals.dropped = totals.dropped or op
 
     def summary(self, now_ns: int) -> RankSummary:
         """`now_ns` is by the monotonic clock of the rank's host."""
@@ -286,63 +252,68 @@ class History:
             for thread in self._threads
         )
         waited = [op.index for thread in threads for op in thread.waiting]
-        # A thread that listens while the main one works is no stall.
-        held = [op.index for thread in threads if thread.is_main for op in thread.waiting]
-        since = self._open[held[0]][0][4] if held else now_ns
-        if is_sampled or self.has_exited:
+        # It is no stall if another thread waits while the main one works.
+        main_waits = [op.index for thread in threads if thread.is_main for op in thread.waiting]
+        since = now_ns
+        if is_sampled or self.facts.has_exited:
             since = self._active_at
+        elif main_waits:
+            issue, _ = self._open[main_waits[0]]
+            since = issue.time
         busy = tuple(self._sample["device_busy"]) if is_sampled else ()
-        issues = {issue[2]: issue for issue in (*self._any_source.values(), *self._recent)}
-        return RankSummary(
-            **self.facts,
+        issues = {issue.slot: issue for issue in (*self._any_source.values(), *self._recent)}
+        return replace(
+            self.facts.summary(self.name),
             position=self._position,
             quiet_s=max(now_ns - self._active_at, 0) / 1e9,
             waited_s=max(now_ns - since, 0) / 1e9,
             is_sampled=is_sampled,
             is_idle=is_sampled and self._sample["idle"],
             groups=tuple(self._groups.values()),
-            lanes=tuple(self._lane(key, tally) for key, tally in self._tallies.items()),
+            lanes=tuple(self._lane(key, totals) for key, totals in self._totals.items()),
             recent=tuple(self._op(issues[slot]) for slot in sorted(issues)),
             threads=threads if is_sampled or waited else (),
             device_busy=busy,
             overlapping=tuple(group for group in busy if self._overlaps.get(group)),
             device_bytes=self._sample.get("device_bytes"),
+            first_any_source=self._first_any_source,
+            timed_out=self._timed_out,
+            lost_records=self._lost_records,
             hazards=tuple(self._hazards),
             handling=dict(self._handling),
             fingerprints=self._fingerprints.summary(),
         )
 
     def _still_open(self, ops: tuple[Op, ...]) -> list[Op]:
-        return [self._op(self._open[op.index][0]) for op in ops if op.index in self._open]
+        found = filter(None, (self._open.get(op.index) for op in ops))
+        return [self._op(issue) for issue, _ in found]
 
     def _op(self, issue: Issue) -> Op:
-        slot, members = issue[2], issue[0].members
+        slot, members = issue.slot, issue.template.members
         state: OpState = "issued" if slot in self._open else "completed"
         return replace(
-            self.decoder.op(*issue),
+            self.decoder.op(*astuple(issue)),
             state="failed" if slot in self._failed else state,
             batch=self._batches.get(slot),
-            members=None if members and len(members) == self.facts["size"] else members,
+            members=None if members and len(members) == self.facts.world.size else members,
         )
 
-    def _lane(self, key: LaneKey, tally: Tally) -> Lane:
-        marks, offset, last = tally.marks(), self.decoder.clock_offset_ns, tally.last
-        has_finished = tally.last_state == "completed" and not traits_of(tally.backend).runs_ahead
-        departure = tally.departure
+    def _lane(self, key: LaneKey, totals: LaneTotals) -> Lane:
+        marks, offset, last = totals.marks(), self.decoder.clock_offset_ns, totals.last
+        has_finished = totals.last_state == "completed" and not traits_of(totals.backend).runs_ahead
+        timed = () if key[1] else (*totals.around_pauses, *totals.dense)
         return Lane(
             key=key,
-            count=tally.count,
-            finished=tally.finished,
-            digests={place: value for place, value, _, _ in marks},
-            balances={place: value for place, _, value, _ in marks if value},
-            arrivals={}
-            if key[1]
-            else {m[0]: m[3] + offset for m in (*tally.around_pauses, *tally.dense)},
-            departure=departure and (departure[0], departure[1] + offset),
-            backend=tally.backend,
+            count=totals.count,
+            finished=totals.finished,
+            digests={mark.seq: mark.digest for mark in marks},
+            balances={mark.seq: mark.balance for mark in marks if mark.balance},
+            arrivals={mark.seq: mark.time + offset for mark in timed},
+            departure=totals.departure,
+            backend=totals.backend,
             last=self._op(last) if last and not has_finished else None,
-            last_is_unwatched=tally.last_is_unwatched,
-            with_future=tally.with_future,
-            dropped=tally.dropped,
-            is_unordered=tally.is_unordered,
+            last_is_unwatched=totals.last_is_unwatched,
+            with_future=totals.with_future,
+            dropped=totals.dropped,
+            is_unordered=totals.is_unordered,
         )

@@ -2,20 +2,39 @@
 
 from collections import deque
 
+from msgspec import Struct
+
 from commsan.model.digest import MODULUS, weight
 from commsan.model.frames import Frame
 from commsan.model.ops import Op
-
-# An operation before it is worth an Op: template, frames, slot, place, time.
-Issue = tuple[Op, tuple[Frame, ...], int, int, int]
-Mark = tuple[int, int, int, int]  # place, digest, balance, time
 
 _DENSE_MARKS, _SPARSE_MARKS = 24, 6
 _NEAR_STRIDE, _FAR_STRIDE = 64, 4096
 _PAUSE_NS, _PAUSE_MARKS = 20_000_000, 16
 
 
-class Tally:
+class Issue(Struct, frozen=True, gc=False):
+    """An issued operation. It is cheaper than an Op, which few of them ever need."""
+
+    slot: int
+    template: Op
+    frames: tuple[Frame, ...]
+    seq: int
+    time: int
+
+
+class Mark(Struct, frozen=True, gc=False):
+    """A lane's running totals just after one operation."""
+
+    seq: int
+    digest: int = 0
+    balance: int = 0
+    time: int = 0
+
+
+class LaneTotals:
+    """Keeps a lane's digest at the latest operations, and at a few earlier ones."""
+
     def __init__(self, count: int = 0) -> None:
         self.finished = 0
         self.departure: tuple[int, int] | None = None
@@ -29,39 +48,39 @@ class Tally:
         self.restart(count)
 
     def restart(self, count: int) -> None:
-        """Begin anew after records were lost. Differences of later digests still compare."""
+        """Start again after records were lost. Ranks can still compare later stretches."""
         self.count, self.digest, self.balance = count, 0, 0
-        self._base: Mark = (count, 0, 0, 0)
+        self._base = Mark(count)
         self.dense: deque[Mark] = deque(maxlen=_DENSE_MARKS)
         self.around_pauses: deque[Mark] = deque(maxlen=_PAUSE_MARKS)  # where a rank may be late
         self._near: deque[Mark] = deque(maxlen=_SPARSE_MARKS)
         self._far: deque[Mark] = deque(maxlen=_SPARSE_MARKS)
 
-    def add(self, place: int, contract: int, balance: int, time: int) -> None:
-        if place != self.count + 1:
-            self.restart(place - 1)
-        self.count = place
-        factor = weight(place)
-        self.digest = (self.digest + contract * factor) % MODULUS
+    def add(self, seq: int, signature_hash: int, balance: int, time: int) -> None:
+        if seq != self.count + 1:
+            self.restart(seq - 1)
+        self.count = seq
+        factor = weight(seq)
+        self.digest = (self.digest + signature_hash * factor) % MODULUS
         if balance:
             self.balance = (self.balance + balance * factor) % MODULUS
-        mark = place, self.digest, self.balance, time
-        if self.dense and time - self.dense[-1][3] > _PAUSE_NS:
+        mark = Mark(seq, self.digest, self.balance, time)
+        if self.dense and time - self.dense[-1].time > _PAUSE_NS:
             self.around_pauses.extend((self.dense[-1], mark))
         self.dense.append(mark)
-        if not place % _NEAR_STRIDE:
+        if not seq % _NEAR_STRIDE:
             self._near.append(mark)
-            if not place % _FAR_STRIDE:
+            if not seq % _FAR_STRIDE:
                 self._far.append(mark)
 
-    def take_back(self) -> None:
+    def undo_last(self) -> None:
         for marks in (self.dense, self._near, self._far):
-            if marks and marks[-1][0] == self.count:
+            if marks and marks[-1].seq == self.count:
                 marks.pop()
         self.last = None
         previous = self.dense[-1] if self.dense else self._base
-        if previous[0] == self.count - 1:
-            self.count, self.digest, self.balance, _ = previous
+        if previous.seq == self.count - 1:
+            self.count, self.digest, self.balance = previous.seq, previous.digest, previous.balance
         else:
             self.restart(self.count - 1)
 

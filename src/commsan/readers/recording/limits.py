@@ -14,7 +14,7 @@ Runs = Sequence[Sequence[int]]  # first, count, step
 
 
 class OverLimit(Unreadable):
-    pass
+    """A file holds a number too large to be true."""
 
 
 def check(number: int, limit: int, what: str) -> None:
@@ -50,8 +50,8 @@ def check_state(state: NodeState) -> None:
         _check_ranks(rank for first, n, step in runs for rank in (first, first + (n - 1) * step))
 
 
-def check_verdict(verdict: LeaderMessage) -> None:
-    for finding in verdict.findings:
+def check_message(message: LeaderMessage) -> None:
+    for finding in message.findings:
         check(abs(finding.attempt), MAX_ATTEMPTS, "an attempt")
         _check_ranks(finding.ranks)
         _check_ranks(rank for side in finding.sides for rank in side.ranks)

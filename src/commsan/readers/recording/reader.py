@@ -17,18 +17,22 @@ from commsan.readers.recording import limits, stored
 from commsan.readers.source import Source, Unreadable
 
 FILE_LIMIT = 256 << 20
-BIRTH_FILE, BIRTH_MAGIC = "started", b"commsanB"  # by which supervisors know their run's folder
+BIRTH_FILE, BIRTH_MAGIC = "started", b"commsanB"  # tells supervisors which folder is their run's
 _SAME_START_NS = 600 * 10**9
 
 
 @dataclass(frozen=True)
 class Recorded:
+    """One run: each node's state, the leaders' messages, and access to the segments."""
+
     nodes: list[NodeState]
     verdicts: list[LeaderMessage]
     files: stored.Files
 
 
 class RecordingReader:
+    """Collects the files of recorded runs from among the inputs of a command."""
+
     def __init__(self) -> None:
         self._states: dict[PurePath, list[NodeState]] = defaultdict(list)
         self._verdicts: dict[PurePath, list[LeaderMessage]] = defaultdict(list)
@@ -47,7 +51,7 @@ class RecordingReader:
         self._first_name = self._first_name or source.name
         if source.head.startswith(stored.VERDICT_MAGIC):
             verdict = stored.decode(_whole(source), LeaderMessage)
-            limits.check_verdict(verdict)
+            limits.check_message(verdict)
             self._verdicts[path.parent].append(verdict)
         elif path.name == stored.STATE_FILE or source.head.startswith(stored.STATE_MAGIC):
             state = stored.decode(_whole(source), NodeState)
@@ -81,7 +85,7 @@ class RecordingReader:
         return self._files.get(node, {})
 
     def _newest_run(self) -> list[PurePath]:
-        """Return its folder, and those that other nodes kept of it apart."""
+        """Return its folder, and any separate folders in which other nodes kept the same run."""
         states = self._states
         starts = {f: max(state.started_ns for state in each) for f, each in states.items()}
         newest, *older = sorted(states, key=lambda folder: -starts[folder])
@@ -105,7 +109,7 @@ class RecordingReader:
 
 
 def _without_secrets(summary: RankSummary) -> RankSummary:
-    """Release 0.1.0 recorded more than is recorded now."""
+    """Older recordings may hold values that the recorder now masks."""
     variables = dict(_known_values_only(tuple(summary.variables.items())))
     return replace(
         summary, variables=variables, failure=summary.failure and masked(summary.failure)

@@ -3,13 +3,14 @@
 import json
 import linecache
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from commsan.model.frames import FRAMEWORK, INTERPRETER, TORCH, Frame, owner
 from commsan.model.ops import Op, TensorMeta
+from commsan.model.recording import LaneKey, RecordedException
 from commsan.model.secrets import mask
 from commsan.readers.recording import limits
 from commsan.recorder import format
@@ -21,8 +22,20 @@ _FRAMES_KEPT = 24
 _SOURCE_LINE_LIMIT = 200
 
 
+class Reference(NamedTuple):
+    """How an event refers to an operation."""
+
+    slot: int
+    signature: int
+    stack: int
+    seq: int
+
+
 class Decoder:
-    """Holds the definitions of the last two segments, which is all that any record refers to."""
+    """Turns slots into records and events, and resolves the ids in them.
+
+    It keeps the definitions of the last two segments, which is all that any record refers to.
+    """
 
     def __init__(self, on_event: Callable[[Event], None], read_source: bool = False) -> None:
         self._on_event = on_event
@@ -44,7 +57,8 @@ class Decoder:
             if stamp != slot + 1 & format.STAMP_MASK:
                 self._text = None  # its writer was killed before filling it
             elif kind >= format.TEXT_START:
-                self._take_text(kind, format.TEXT.unpack_from(data, (slot - first_slot) * size))
+                _, length, part, _ = format.TEXT.unpack_from(data, (slot - first_slot) * size)
+                self._take_text(kind, part[:length])
             else:
                 if kind == format.CHECKPOINT:
                     self._defined_before, self._defined = self._defined, {}
@@ -60,27 +74,39 @@ class Decoder:
         return found if isinstance(found, tuple) else ()
 
     def whole_stack(self, stack: int) -> tuple[Frame, ...]:
+        """Return every frame, where `frames` returns a shortened stack."""
         return self.frames(-stack)
 
-    def op(self, template: Op, frames: tuple[Frame, ...], slot: int, place: int, time: int) -> Op:
+    def op(self, slot: int, template: Op, frames: tuple[Frame, ...], seq: int, time: int) -> Op:
         time_ns = time + self.clock_offset_ns if time else None
         return replace(
-            template, rank=self.rank, index=slot, seq=place or None, frames=frames, time_ns=time_ns
+            template, rank=self.rank, index=slot, seq=seq or None, frames=frames, time_ns=time_ns
         )
 
-    def referred(self, reference: Sequence[int] | None) -> Op | None:
-        if reference is None or (template := self.template(reference[1])) is None:
+    def referenced_op(self, reference: Sequence[int] | None) -> Op | None:
+        if reference is None:
             return None
-        return self.op(template, self.frames(reference[2]), reference[0], reference[3], 0)
+        slot, signature, stack, seq = reference
+        template = self.template(signature)
+        return template and self.op(slot, template, self.frames(stack), seq, 0)
+
+    def exception(self, encoded: Event) -> RecordedException:
+        fields = {key: encoded[key] for key in ("type", "message", "from_peers")}
+        return RecordedException(frames=self.frames(encoded["stack"]), **fields)
+
+    def failure_of(self, event: Event) -> RecordedException | None:
+        """Return the exception, if any, with which a rank exits or leaves its world."""
+        error = event["error"]
+        return self.exception(error) if error and error["type"] != "SystemExit" else None
 
     def _lookup(self, number: int) -> Any:
         return self._defined.get(number) or self._defined_before.get(number)
 
-    def _take_text(self, kind: int, fields: tuple[int, int, bytes, int]) -> None:
+    def _take_text(self, kind: int, part: bytes) -> None:
         if kind == format.TEXT_START:
             self._text = []
         if self._text is not None:
-            self._text.append(fields[2][: fields[1]])
+            self._text.append(part)
             if kind == format.TEXT_END:
                 text, self._text = b"".join(self._text), None
                 self._take_event(json.loads(text))
@@ -92,7 +118,7 @@ class Decoder:
         elif name == "stack":
             found = (self._lookup(number) for number in event["frames"])
             frames = self._defined[-event["id"]] = tuple(f for f in found if isinstance(f, Frame))
-            self._defined[event["id"]] = telling(frames)
+            self._defined[event["id"]] = shorten_stack(frames)
         elif name == "signature":
             self._members += limits.count_members(event.get("members") or ())
             limits.check(self._members, limits.MAX_MEMBERS, "a total membership")
@@ -112,10 +138,10 @@ class Decoder:
         return Frame(file, line, function, code)
 
 
-def telling(frames: Sequence[Frame]) -> tuple[Frame, ...]:
-    """Shorten a stack to its innermost frame, the job's and its frameworks', and their way in.
+def shorten_stack(frames: Sequence[Frame]) -> tuple[Frame, ...]:
+    """Keep a stack's innermost frame, the job's and its frameworks', and their entry into torch.
 
-    The way in is the part of torch that they called, such as pipelining, which has its own bugs.
+    That entry names the part of torch that they called, such as pipelining, which has its own bugs.
     """
     kept = [frame for frame in frames[1:] if owner(frame.file) <= FRAMEWORK]
     below = frames[1 : frames.index(kept[0], 1)] if kept else ()
@@ -127,8 +153,13 @@ def telling(frames: Sequence[Frame]) -> tuple[Frame, ...]:
     return (*frames[:1], *kept)
 
 
-def expand(runs: Sequence[Sequence[int]]) -> tuple[int, ...]:
+def expand_runs(runs: Sequence[Sequence[int]]) -> tuple[int, ...]:
     return tuple(first + step * n for first, count, step in runs for n in range(count))
+
+
+def lane_counts(event: Event) -> dict[LaneKey, int]:
+    """Return how many operations each lane had at the start of a segment, from its "counts"."""
+    return {tuple(key): count for *key, count in event.get("lanes", ())}
 
 
 def _template(event: Event) -> Op:
@@ -136,7 +167,7 @@ def _template(event: Event) -> Op:
         listed = event.get(name)
         return None if listed is None else tuple(TensorMeta(d, tuple(s)) for d, s in listed)
 
-    members = expand(event["members"]) if event.get("members") else None
+    members = expand_runs(event["members"]) if event.get("members") else None
     plain = ("group", "kind", "peer", "tag", "reduce_op", "sends", "receives", "backend")
     fields = {name: event[name] for name in (*plain, "shares_lane", "awaits_all") if name in event}
     template = msgspec.convert({"rank": -1, "index": 0, "seq": None, **fields}, Op)

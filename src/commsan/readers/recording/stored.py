@@ -14,7 +14,7 @@ from commsan.model.errors import InputError
 from commsan.model.ops import Op
 from commsan.model.recording import LaneKey, LeaderMessage, NodeState, lane_of
 from commsan.readers.recording.limits import OverLimit
-from commsan.readers.recording.slots import Decoder
+from commsan.readers.recording.slots import Decoder, lane_counts
 from commsan.readers.source import Unreadable
 from commsan.recorder import format
 
@@ -33,7 +33,7 @@ _SEGMENT = re.compile(r"(.+)\.(\d+)\.segment")
 
 
 class Unpacked(bytes):
-    """A file of an archive, which an error can name."""
+    """The content of a file from an archive, with its name for error messages."""
 
     name: str
 
@@ -74,6 +74,12 @@ def content(stored: Stored) -> bytes:
     return stored if isinstance(stored, bytes) else stored.read_bytes()
 
 
+def slots_of(segment: Stored) -> tuple[int, bytes]:
+    """Return the number of a segment's first slot, and all its slots."""
+    data = content(segment)
+    return _check_header(data, SEGMENT_MAGIC), data[HEADER.size :]
+
+
 def segments_of(files: Mapping[str, Stored], recording: str) -> list[Stored]:
     """Return what is kept of one recording, oldest first."""
     named = ((_SEGMENT.fullmatch(name), stored) for name, stored in files.items())
@@ -84,7 +90,7 @@ def segments_of(files: Mapping[str, Stored], recording: str) -> list[Stored]:
 def read_ops(
     segments: Iterable[Stored], after: Mapping[LaneKey, int], read_source: bool = False
 ) -> tuple[list[Op], dict[int, int]]:
-    """Return the operations past the given place in each given lane, in the order of issue.
+    """Return the operations of the given lanes after the given sequence numbers, in order.
 
     With them comes the slot at which each was seen to finish, by its index.
     """
@@ -94,38 +100,32 @@ def read_ops(
         counts: dict[LaneKey, int] = {}
         try:
             with within_limits(stored):
-                ops[:0] = _segment_ops(content(stored), after, counts, finished, read_source)
+                ops[:0] = _segment_ops(stored, after, counts, finished, read_source)
         except (OSError, Unreadable, ValueError, LookupError, TypeError):
-            continue  # the caller sees which places are missing
-        if all(counts.get(lane, 0) <= place for lane, place in after.items()):
+            continue  # the caller sees which sequence numbers are missing
+        if all(counts.get(lane, 0) <= seq for lane, seq in after.items()):
             break
     return [replace(op, state="completed") if op.index in finished else op for op in ops], finished
 
 
 def _segment_ops(
-    data: bytes,
+    segment: Stored,
     after: Mapping[LaneKey, int],
     counts: dict[LaneKey, int],
     finished: dict[int, int],
     read_source: bool,
 ) -> Iterator[Op]:
-    decoder = Decoder(
-        lambda event: counts.update({tuple(key): n for *key, n in event.get("lanes", ())}),
-        read_source,
-    )
-    first_slot = _check_header(data, SEGMENT_MAGIC)
+    decoder = Decoder(lambda event: counts.update(lane_counts(event)), read_source)
     ops: dict[int, Op] = {}
     floors: dict[int, int | None] = {}
-    for slot, kind, signature, stack, value, time in decoder.records(
-        first_slot, data[HEADER.size :]
-    ):
+    for slot, kind, signature, stack, value, time in decoder.records(*slots_of(segment)):
         if kind in (format.ISSUE, format.ISSUE_NATIVE):
             template = decoder.template(signature)
             if template and signature not in floors:
                 floors[signature] = after.get(lane_of(template))
             floor = floors.get(signature)
             if template and floor is not None and value > floor:
-                ops[slot] = decoder.op(template, decoder.frames(stack), slot, value, time)
+                ops[slot] = decoder.op(slot, template, decoder.frames(stack), value, time)
         elif kind == format.DONE:
             finished[value] = slot
         elif kind == format.REFUSED:

@@ -18,12 +18,15 @@ from commsan.model.finding import Gap
 from commsan.supervisor.job import relay
 
 _ANSWER_S = 10.0
-_LEAVING_S = 2.0
-_STARTING_S, _RESTARTS = 1.0, 5  # so many relays in a row may die so soon after their start
+_SHUTDOWN_S = 2.0
+_STARTING_S, _RESTARTS = 1.0, 5  # give up after this many relays in a row die this soon
 
 
 class Output:
-    """Where the relay cannot start, the job writes straight to the streams and nothing is kept."""
+    """Starts the relay process, restarts it if it dies, and sends it requests.
+
+    Where the relay cannot start, the job writes straight to the streams and nothing is kept.
+    """
 
     def __init__(self, folder: Path | None) -> None:
         self.ends: dict[int, int] = {}  # what the job is to write to, by the stream it stands for
@@ -32,18 +35,18 @@ class Output:
         self._spares: dict[int, _Spare] = {}
         self._watcher: threading.Thread | None = None
         self._started_at, self._early_deaths = 0.0, 0
-        self._line: socket.socket | None = None
+        self._control: socket.socket | None = None
         self._process: subprocess.Popen[bytes] | None = None
-        self._asking = threading.Lock()
+        self._requesting = threading.Lock()
         if folder:
             try:
-                # Read once, as the installation may change while the job runs.
+                # Read once, as the installed files may change while the job runs.
                 self._source_text = inspect.getsource(relay).encode()
                 self._open_streams()
-                with self._asking:
+                with self._requesting:
                     self._start_relay()
             except OSError:
-                self._hang_up()
+                self._disconnect()
                 self.release_ends()
                 self.close()
 
@@ -60,43 +63,44 @@ class Output:
         return b"".join(parts)
 
     def bytes_so_far(self) -> int | None:
-        return self._ask(relay.HOW_MUCH)
+        return self._request(relay.BYTES_COPIED)
 
     def is_drained(self) -> bool:
-        return self._ask(relay.IS_DRAINED) != 0
+        return self._request(relay.IS_DRAINED) != 0
 
-    def went_to_all(self, number: int) -> bool:
-        seen = self._ask(number)
+    def went_to_group(self, number: int) -> bool:
+        """Tell whether a signal that we got was sent to the whole process group."""
+        seen = self._request(number)
         return number == signal.SIGINT and os.isatty(0) if seen is None else bool(seen)
 
     def close(self) -> None:
-        self._ask(relay.GOODBYE)
-        with self._asking:
+        self._request(relay.SHUTDOWN)
+        with self._requesting:
             self._drop_spares()
         if self._watcher:
-            self._watcher.join(_LEAVING_S)  # longer only while its reader takes nothing
+            self._watcher.join(_SHUTDOWN_S)  # longer only while its reader takes nothing
 
-    def _ask(self, question: int) -> int | None:
-        with self._asking:
-            while self._line:
+    def _request(self, request: int) -> int | None:
+        with self._requesting:
+            while self._control:
                 try:
-                    self._line.sendall(bytes([question]))
-                    if question == relay.GOODBYE:
+                    self._control.sendall(bytes([request]))
+                    if request == relay.SHUTDOWN:
                         break
-                    if answer := self._line.recv(relay.ANSWER_BYTES):
+                    if answer := self._control.recv(relay.ANSWER_BYTES):
                         return int.from_bytes(answer, "little")
                 except TimeoutError:
                     break
                 except OSError:
                     pass
                 self._replace_relay()
-            self._hang_up()
+            self._disconnect()
             return None
 
-    def _hang_up(self) -> None:
-        if self._line:
-            self._line.close()
-            self._line = None
+    def _disconnect(self) -> None:
+        if self._control:
+            self._control.close()
+            self._control = None
 
     def _open_streams(self) -> None:
         _hold_closed_streams()
@@ -118,8 +122,8 @@ class Output:
                 if (source := spare.copy()) is not None:
                     passed.callback(os.close, source)
                     streams.append(relay.Ends(source, target, spare.holder.fileno()))
-            self._line, theirs = socket.socketpair()
-            self._line.settimeout(_ANSWER_S)
+            self._control, theirs = socket.socketpair()
+            self._control.settimeout(_ANSWER_S)
             passed.enter_context(theirs)
             folder = os.path.abspath(self._folder or "")
             settings = {"streams": streams, "supervisor": theirs.fileno(), "folder": folder}
@@ -141,13 +145,13 @@ class Output:
 
     def _watch(self, process: "subprocess.Popen[bytes]") -> None:
         process.wait()
-        with self._asking:
+        with self._requesting:
             if process is self._process and process.returncode and self._spares:
                 self._replace_relay()
 
     def _replace_relay(self) -> None:
         assert self._process
-        self._hang_up()
+        self._disconnect()
         self._process.kill()
         status = self._process.wait()
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
@@ -159,7 +163,7 @@ class Output:
                 raise OSError
             self._start_relay()
         except OSError:
-            self._hang_up()
+            self._disconnect()
             self._drop_spares()  # or the job would wait for ever on a full pipe
             outcome = "and could not be restarted: the job's later writes to its output failed"
         self.gaps.append(Gap(summary=f"commsan's output relay {how} {outcome}"))

@@ -21,6 +21,8 @@ _KILLING_ROUNDS = 5
 
 
 class JobProcess:
+    """Starts the command, forwards signals to it, waits for it and can stop it."""
+
     def __init__(
         self, command: Sequence[str], environ: Mapping[str, str], output: Output, signals: Signals
     ) -> None:
@@ -42,7 +44,7 @@ class JobProcess:
             raise InputError(f"cannot run {command[0]}: {reason}") from None
         finally:
             output.release_ends()
-        self._missed = set(signals.so_far)  # the job was not there to hear these
+        self._missed = set(signals.so_far)  # these came before the job had started
         signals.pass_to(self._deliver)
 
     @property
@@ -54,14 +56,14 @@ class JobProcess:
         # Only this thread runs signal handlers, and a signal does not always end a blocking wait.
         while (status := self._process.poll()) is None:
             time.sleep(_POLL_S)
-        with self._stopping:  # whoever is stopping the job has yet to see all of it gone
+        with self._stopping:  # wait for a stop() in progress to end every process
             endings = self.signals.endings
         while not self.output.is_drained() and self.signals.endings == endings:
             time.sleep(_POLL_S)
         return 128 - status if status < 0 else status
 
     def evidence(self) -> bytes:
-        """Return its output, without the noise of our stopping it."""
+        """Return its output, without what it printed once we began to stop it."""
         return self.output.kept() if self._output_at_stop is None else self._output_at_stop
 
     def processes(self) -> list[psutil.Process]:
@@ -73,21 +75,21 @@ class JobProcess:
         return []
 
     def stop(self, delay_s: float = 0.0) -> None:
-        """End the command and all that it started. A launcher gets to take its ranks along.
+        """End the command and all that it started. A launcher first gets to end its ranks.
 
         A job that ends during the delay counts as stopped, since other nodes are stopping too.
         """
         with self._stopping:
-            if not (family := self.processes()):
+            if not (tree := self.processes()):
                 return
             self._output_at_stop = self.output.kept()
             time.sleep(delay_s)
-            family = [*family, *self.processes()]
-            _signal_and_wait(family[:1], signal.SIGTERM)
+            tree = [*tree, *self.processes()]
+            _signal_and_wait(tree[:1], signal.SIGTERM)
             for number in (signal.SIGTERM, *[signal.SIGKILL] * _KILLING_ROUNDS):
-                if not (family := _with_descendants([*family, *self._strays()])):
+                if not (tree := _with_descendants([*tree, *self._orphans()])):
                     break
-                _signal_and_wait(family, number)
+                _signal_and_wait(tree, number)
 
     def stop_ranks(self, pids: Iterable[int]) -> None:
         """End only these, and leave it to the launcher to start them again."""
@@ -96,7 +98,7 @@ class JobProcess:
         for number in (signal.SIGTERM, signal.SIGKILL):
             _signal_and_wait(ranks, number)
 
-    def _strays(self) -> list[psutil.Process]:
+    def _orphans(self) -> list[psutil.Process]:
         """Find those whose parents have gone, by the variable that only this job was given."""
         found = []
         for process in psutil.process_iter() if self._mark else ():
@@ -106,12 +108,12 @@ class JobProcess:
         return found
 
     def _deliver(self, number: int) -> None:
-        """Ctrl-C and a scheduler reach the job by themselves, and it must not hear them twice."""
+        """Ctrl-C and a scheduler reach the job by themselves, and it must not get them twice."""
         with contextlib.suppress(OSError):
-            went_to_all = self.output.went_to_all(number) and number not in self._missed
+            went_to_group = self.output.went_to_group(number) and number not in self._missed
             self._missed.discard(number)
             is_running = self._process.returncode is None
-            if is_running and not (went_to_all and os.getpgid(self._process.pid) == os.getpgrp()):
+            if is_running and not (went_to_group and os.getpgid(self._process.pid) == os.getpgrp()):
                 os.kill(self._process.pid, number)
 
 
@@ -136,6 +138,7 @@ def _signal_and_wait(processes: Sequence[psutil.Process], number: int) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
+    # psutil.wait_procs would reap the command, whose exit status Popen then reports as 0.
     deadline = time.monotonic() + _GRACE_S
     while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.05)

@@ -1,8 +1,8 @@
 """Copies the job's output to where it was going, and keeps its start and its end.
 
 This runs as a process of its own, from its source text and on the standard library alone, so
-that the job's output flows whatever becomes of the supervisor. It is also a witness: a signal
-that it got too went to everybody, and must not be passed on again.
+that the job's output flows whatever becomes of the supervisor. It also shows how a signal was sent:
+one that reached this process too went to the whole group, and must not be forwarded to the job.
 
 Each stream has a spare read end, which lies unreceived in a socket that the supervisor shares.
 If this process is killed, the spare keeps the job's writes from failing, and the next relay reads
@@ -28,14 +28,16 @@ SIGNALS = (
     *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU),
 )
-# The supervisor asks in one byte: a signal's number, or one of these.
-HOW_MUCH, IS_DRAINED, GOODBYE = 0, 254, 255
+# A request from the supervisor is one byte: a signal's number, or one of these.
+BYTES_COPIED, IS_DRAINED, SHUTDOWN = 0, 254, 255
 ANSWER_BYTES = 8
 _LINE_LIMIT = 1 << 16
 _LARGEST_PIPE = 1 << 20
 
 
-class Keeper:
+class OutputLog:
+    """Keeps the start of the output in one file, and its end in two that take turns."""
+
     def __init__(self, folder: str) -> None:
         self._head, self._older, self._newer = (os.path.join(folder, part) for part in PARTS)
         self._lock = threading.Lock()
@@ -44,7 +46,7 @@ class Keeper:
             with contextlib.suppress(OSError):  # they exist where an earlier relay has died
                 self._path, self._room = path, room - os.path.getsize(path)
 
-    def keep(self, data: bytes) -> None:
+    def append(self, data: bytes) -> None:
         with self._lock, contextlib.suppress(OSError):
             if self._room <= 0:
                 if self._path == self._newer:
@@ -56,21 +58,25 @@ class Keeper:
 
 
 class Ends(NamedTuple):
+    """The descriptors of one stream."""
+
     source: int
     target: int
-    spare: int  # the socket that holds it
+    spare: int  # the socket that holds the spare read end
 
 
 class Stream(threading.Thread):
-    def __init__(self, ends: Ends, keeper: Keeper, leaving: int) -> None:
-        """`leaving` becomes readable when the supervisor has taken its leave."""
+    """Copies the job's stdout or its stderr to where it was going, and to the log."""
+
+    def __init__(self, ends: Ends, log: OutputLog, shutdown: int) -> None:
+        """`shutdown` becomes readable when the supervisor has sent SHUTDOWN."""
         super().__init__()
         self._source, self._target, self._spare = ends
-        self._keeper, self._leaving = keeper, leaving
-        self._may_hand_over = True
+        self._log, self._shutdown = log, shutdown
+        self._may_use_cat = True
         self.copied = 0
         self._is_busy = False
-        self._enough: int | None = None
+        self._drained_at: int | None = None
 
     def run(self) -> None:
         unfinished = b""  # only whole lines are kept, so that streams do not cut into each other
@@ -80,22 +86,22 @@ class Stream(threading.Thread):
                 if len(unfinished) > _LINE_LIMIT:
                     lines, newline, unfinished = lines + newline + unfinished, b"", b""
                 if lines or newline:
-                    self._keeper.keep(lines + newline)
+                    self._log.append(lines + newline)
                 _write_all(self._target, data)
                 self.copied += len(data)
         if unfinished:
-            self._keeper.keep(unfinished + b"\n")
+            self._log.append(unfinished + b"\n")
         with contextlib.suppress(OSError):
             os.read(self._spare, 1)
         os.close(self._source)
 
     def is_drained(self) -> bool:
-        """Tell whether all that was written before the first such question has been passed on.
+        """Tell whether all that was written before the first such request has been passed on.
 
         A daemon that the job left behind may hold the stream open, or write to it, for ever.
         """
-        self._enough = self._enough or self.copied + 2 * _LARGEST_PIPE
-        if not self.is_alive() or self.copied >= self._enough:
+        self._drained_at = self._drained_at or self.copied + 2 * _LARGEST_PIPE
+        if not self.is_alive() or self.copied >= self._drained_at:
             return True
         try:
             return not select.select([self._source], [], [], 0)[0] and not self._is_busy
@@ -107,22 +113,22 @@ class Stream(threading.Thread):
 
     def _read(self) -> bytes:
         self._is_busy = False
-        awaited = [self._source, self._leaving] if self._may_hand_over else [self._source]
-        if self._leaving in select.select(awaited, [], [])[0] and self._is_held():
-            self._may_hand_over = False
-            if _hand_over(self._source, self._target):
+        awaited = [self._source, self._shutdown] if self._may_use_cat else [self._source]
+        if self._shutdown in select.select(awaited, [], [])[0] and self._has_writer():
+            self._may_use_cat = False
+            if _leave_to_cat(self._source, self._target):
                 return b""
         self._is_busy = True
         return os.read(self._source, 1 << 16)
 
-    def _is_held(self) -> bool:
+    def _has_writer(self) -> bool:
         """Tell whether any process can still write to it."""
         poll = select.poll()
         poll.register(self._source, select.POLLHUP)
         return not any(events & select.POLLHUP for _, events in poll.poll(0))
 
 
-def _hand_over(source: int, target: int) -> bool:
+def _leave_to_cat(source: int, target: int) -> bool:
     """Leave a daemon's stream to `cat`, which ends with it. With no reader it would get SIGPIPE."""
     try:
         os.posix_spawn(
@@ -153,40 +159,40 @@ def _write_all(target: int, data: bytes) -> None:
             return  # a full disk loses this output, and must not also close the job's stream
 
 
-def copy_window_size(terminal: int, stand_in: int) -> bool:
+def copy_window_size(terminal: int, pty: int) -> bool:
     """Return whether the size has changed."""
     try:
-        size, old = (fcntl.ioctl(fd, termios.TIOCGWINSZ, bytes(8)) for fd in (terminal, stand_in))
-        fcntl.ioctl(stand_in, termios.TIOCSWINSZ, size)
+        size, old = (fcntl.ioctl(fd, termios.TIOCGWINSZ, bytes(8)) for fd in (terminal, pty))
+        fcntl.ioctl(pty, termios.TIOCSWINSZ, size)
     except OSError:
         return False
     return size != old
 
 
-def _answer(question: int, streams: list[Stream]) -> int:
-    if question == HOW_MUCH:
+def _answer(request: int, streams: list[Stream]) -> int:
+    if request == BYTES_COPIED:
         return sum(stream.copied for stream in streams)
-    if question == IS_DRAINED:
+    if request == IS_DRAINED:
         return sum(stream.is_drained() for stream in streams) == len(streams)
-    return question in signal.sigpending() and bool(signal.sigwait([question]))
+    return request in signal.sigpending() and bool(signal.sigwait([request]))
 
 
 def _serve(supervisor: socket.socket, streams: list[Stream]) -> bool:
-    """Return whether the supervisor took its leave, rather than died."""
+    """Answer requests. Return True on SHUTDOWN, and False if the supervisor has died."""
     with contextlib.suppress(OSError):
-        while question := supervisor.recv(1):
-            if question[0] == GOODBYE:
+        while request := supervisor.recv(1):
+            if request[0] == SHUTDOWN:
                 return True
-            supervisor.sendall(_answer(question[0], streams).to_bytes(ANSWER_BYTES, "little"))
+            supervisor.sendall(_answer(request[0], streams).to_bytes(ANSWER_BYTES, "little"))
     return False
 
 
 def _main() -> None:
     """SIGNALS are blocked from the start, and stay pending until the supervisor asks for them."""
     settings = json.loads(os.environ[SETTINGS])
-    keeper = Keeper(settings["folder"])
-    leaving, leave = os.pipe()
-    streams = [Stream(Ends(*ends), keeper, leaving) for ends in settings["streams"]]
+    log = OutputLog(settings["folder"])
+    shutdown, shutdown_writer = os.pipe()
+    streams = [Stream(Ends(*ends), log, shutdown) for ends in settings["streams"]]
     for source, _, spare in settings["streams"]:
         os.set_inheritable(source, False)
         os.set_inheritable(spare, False)
@@ -202,16 +208,16 @@ def _main() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGWINCH])
     resize()
     with socket.socket(fileno=settings["supervisor"]) as supervisor:
-        has_left = _serve(supervisor, streams)
-    if has_left:
-        # What stays with a daemon is not to hold a folder, or to end with our terminal.
+        is_shut_down = _serve(supervisor, streams)
+    if is_shut_down:
+        # A `cat` that stays with a daemon must not hold a folder open, or end with our terminal.
         os.chdir("/")
         with contextlib.suppress(OSError):
             os.setsid()
-        os.close(leave)
+        os.close(shutdown_writer)
     for stream in streams:
         stream.join()
-    if not has_left:
+    if not is_shut_down:
         shutil.rmtree(settings["folder"], ignore_errors=True)
 
 

@@ -14,6 +14,8 @@ _ROUND_S = 0.1  # a scheduler signals processes one by one
 
 
 class Signals:
+    """Catches the supervisor's signals, and hands them to a thread that forwards them."""
+
     def __init__(self) -> None:
         self.ending = ""  # the name of the latest that asked the job to end
         self.endings = 0
@@ -52,7 +54,7 @@ class Signals:
             time.sleep(_ROUND_S)
             while not self._caught.empty():
                 numbers.append(self._caught.get())
-            # Like signals in one round count once, as they do for the witness.
+            # Repeats within one round count once, as the relay sees only one pending signal.
             for number in dict.fromkeys(numbers):
                 if number is None:
                     return

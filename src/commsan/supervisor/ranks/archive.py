@@ -14,15 +14,17 @@ FIRST_KEPT_FOR_COMPARING = 128  # two runs are compared from their start
 
 
 class Archive:
+    """Writes this node's segment files under --out, and deletes those that are not kept."""
+
     def __init__(self, folder: Path, for_comparing: bool = False) -> None:
         self._folder = folder
         self._first_kept = FIRST_KEPT_FOR_COMPARING if for_comparing else FIRST_KEPT
         self._segments: dict[str, list[int]] = defaultdict(list)  # their first slots
         self._pinned: dict[str, set[int]] = defaultdict(set)
 
-    def append(self, pieces: list[tuple[str, Piece]]) -> None:
-        """Each piece is written at its own place, so a failed call can be repeated."""
-        for recording, (first_slot, data, starts_segment) in pieces:
+    def append(self, pieces: list[Piece]) -> None:
+        """Each piece is written at its own offset, so a failed call can be repeated."""
+        for recording, first_slot, data, starts_segment in pieces:
             firsts = self._segments[recording]
             if (starts_segment or not firsts) and first_slot not in firsts:
                 self._path(recording, first_slot).touch()
@@ -33,7 +35,7 @@ class Archive:
                 file.write(stored.HEADER.pack(stored.SEGMENT_MAGIC, format.VERSION, first))
                 file.seek(stored.HEADER.size + offset)
                 file.write(data)
-        for recording in {recording for recording, _ in pieces}:
+        for recording in {piece.recording for piece in pieces}:
             self._trim(recording)
 
     def adopt(self, folder: Path) -> None:
@@ -45,6 +47,7 @@ class Archive:
                 self._segments[recording].append(int(first))
 
     def pin(self) -> None:
+        """Keep the latest segments for good, because a finding has just been made."""
         for recording, firsts in self._segments.items():
             if len(self._pinned[recording]) < PINNED_KEPT:
                 self._pinned[recording].update(firsts[-LAST_KEPT // 2 :])

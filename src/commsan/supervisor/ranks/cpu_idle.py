@@ -1,4 +1,4 @@
-"""Tells a deadlocked process from one that holds the GIL because it is hard at work."""
+"""Tells a deadlocked process from one that holds the GIL because it is busy."""
 
 import psutil
 
@@ -17,11 +17,12 @@ class CpuIdleWatch:
     """Measures how long a process has used next to no processor time."""
 
     def __init__(self) -> None:
-        self._mark: tuple[int, float] | None = None
-        self._since = 0
+        self._window_start: int | None = None
+        self._spent_before = 0.0  # processor seconds, at the start of the window
+        self._idle_since = 0
 
     def reset(self) -> None:
-        self._mark = None
+        self._window_start = None
 
     def seconds(self, pid: int, now_ns: int) -> float:
         try:
@@ -30,10 +31,10 @@ class CpuIdleWatch:
             self.reset()
             return 0.0
         spent = times.user + times.system
-        if self._mark is None:
-            self._mark, self._since = (now_ns, spent), now_ns
-        elif (elapsed := now_ns - self._mark[0]) >= _WINDOW_NS:
-            if spent - self._mark[1] > _IDLE_SHARE * elapsed / 1e9:
-                self._since = now_ns
-            self._mark = now_ns, spent
-        return (self._mark[0] - self._since) / 1e9
+        if self._window_start is None:
+            self._window_start, self._spent_before, self._idle_since = now_ns, spent, now_ns
+        elif (elapsed := now_ns - self._window_start) >= _WINDOW_NS:
+            if spent - self._spent_before > _IDLE_SHARE * elapsed / 1e9:
+                self._idle_since = now_ns
+            self._window_start, self._spent_before = now_ns, spent
+        return (self._window_start - self._idle_since) / 1e9

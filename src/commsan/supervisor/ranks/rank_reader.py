@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import psutil
 from msgspec.structs import replace
@@ -12,21 +12,39 @@ from msgspec.structs import replace
 from commsan.model.recording import Ending, RankSummary, StopReason
 from commsan.readers.recording.history import History
 from commsan.readers.recording.ring import RingReader, read_fault
-from commsan.readers.recording.slots import telling
+from commsan.readers.recording.slots import shorten_stack
 from commsan.recorder import format
 from commsan.supervisor.ranks.cpu_idle import CpuIdleWatch, is_stopped
 
 _SILENT_NS, _FRESH_NS = 1_000_000_000, 3_000_000_000
+_CAUGHT_UP_SLOTS = 1024  # a shorter read has caught up with the writer
+_MEMORY_AFTER_QUIET_S = 2
 _RECORDER_FOLDER = str(Path(format.__file__).parent)
 
-Pause = tuple[int, int]  # from when to when the supervisor itself did not run
-Piece = tuple[int, bytes, bool]  # first slot, slots, whether it starts a segment
+
+class Pause(NamedTuple):
+    """A time during which the supervisor itself did not run."""
+
+    start_ns: int
+    end_ns: int
+
+
+class Piece(NamedTuple):
+    """Consecutive slots of one segment, on their way to the archive."""
+
+    recording: str
+    first_slot: int
+    data: bytes
+    starts_segment: bool
 
 
 class RankReader:
+    """Drains one ring into a History, and adds what only shows from outside the process."""
+
     def __init__(self, path: Path, pauses: Sequence[Pause]) -> None:
         self.name = path.stem
         self.history = History(self.name, read_source=True)
+        self.facts = self.history.facts
         self.generation = 0
         self.final: RankSummary | None = None  # once it has ended, or been stopped
         self.is_closed = False
@@ -34,7 +52,7 @@ class RankReader:
         self._failed_early = False
         self._pauses = pauses
         self._read_at = self._heartbeat = 0
-        self._stillness = CpuIdleWatch()
+        self._cpu_idle = CpuIdleWatch()
         self._frozen_s = 0.0
         self._is_stopped = False
 
@@ -53,16 +71,17 @@ class RankReader:
                 self.history.note_loss(lost)
             if not data:
                 break
-            pieces += _split(first, data, self.history.feed(first, data))
-            if not is_over and len(data) < 1024 * format.SLOT.size:
+            pieces += _split(self.name, first, data, self.history.feed(first, data))
+            if not is_over and len(data) < _CAUGHT_UP_SLOTS * format.SLOT.size:
                 break
         self._watch_process(is_over)
         return pieces
 
-    def settle(self, is_over: bool, in_teardown: bool) -> None:
-        self._failed_early |= "failure" in self.history.facts and not in_teardown
+    def update_ending(self, is_over: bool, in_teardown: bool) -> None:
+        """`in_teardown` says that a signal, or the failure of another rank, came earlier."""
+        self._failed_early |= self.facts.failure is not None and not in_teardown
         if is_over:
-            if self.final is None and self.history.has_rank:
+            if self.final is None and self.facts.has_rank:
                 self.final = replace(self.summary(), ending=self._ending(in_teardown))
             self._close()
 
@@ -73,12 +92,12 @@ class RankReader:
         return replace(
             summary,
             generation=self.generation,
-            quiet_s=self._while_awake(summary.quiet_s),
-            waited_s=self._while_awake(summary.waited_s),
+            quiet_s=self._less_pauses(summary.quiet_s),
+            waited_s=self._less_pauses(summary.waited_s),
             is_fresh=self._is_fresh and not self._is_stopped,
-            frozen_s=0.0 if self._is_fresh else self._while_awake(self._frozen_s),
+            frozen_s=0.0 if self._is_fresh else self._less_pauses(self._frozen_s),
             is_stopped=self._is_stopped,
-            host_bytes=self._host_bytes() if summary.quiet_s > 2 else None,
+            host_bytes=self._host_bytes() if summary.quiet_s > _MEMORY_AFTER_QUIET_S else None,
         )
 
     def freeze(self, reason: StopReason) -> None:
@@ -90,12 +109,11 @@ class RankReader:
             self._ring.request_dump(is_stopping)
 
     def abandon(self, reason: str) -> None:
+        """Stop reading a damaged ring, and keep only which rank it was."""
         self.is_closed = True
-        if self.history.has_rank:
-            known = {key: self.history.facts[key] for key in ("rank", "size", "address", "nth")}
-            self.final = RankSummary(
-                recording=self.name, generation=self.generation, broken=reason, **known
-            )
+        if self.facts.has_rank:
+            identity = self.facts.identity(self.name)
+            self.final = replace(identity, generation=self.generation, broken=reason)
 
     @property
     def _is_fresh(self) -> bool:
@@ -103,25 +121,25 @@ class RankReader:
 
     def _watch_process(self, is_over: bool) -> None:
         """A rank whose sampler has gone quiet can only be watched from outside."""
-        history = self.history
-        has_sampler = not (history.has_exited or history.is_superseded or "broken" in history.facts)
+        facts, pid = self.facts, self.facts.process.pid
+        has_sampler = not (facts.has_exited or facts.is_superseded or facts.broken)
         is_silent = self._read_at - self._heartbeat > _SILENT_NS
-        if not is_silent or not has_sampler or "pid" not in history.facts:
-            self._stillness.reset()
+        if not is_silent or not has_sampler or not pid:
+            self._cpu_idle.reset()
             self._frozen_s, self._is_stopped = 0.0, False
         elif not is_over:
-            self._frozen_s = self._stillness.seconds(history.facts["pid"], self._read_at)
-            self._is_stopped = is_stopped(history.facts["pid"])
+            self._frozen_s = self._cpu_idle.seconds(pid, self._read_at)
+            self._is_stopped = is_stopped(pid)
 
-    def _while_awake(self, seconds: float) -> float:
+    def _less_pauses(self, seconds: float) -> float:
         """A job that was suspended along with us, by Ctrl-Z or a scheduler, was not waiting."""
         since = self._read_at - seconds * 1e9
-        asleep = sum(max(end - max(start, since), 0) for start, end in self._pauses)
-        return max(seconds - asleep / 1e9, 0.0)
+        paused = sum(max(end - max(start, since), 0) for start, end in self._pauses)
+        return max(seconds - paused / 1e9, 0.0)
 
     def _host_bytes(self) -> int | None:
         try:
-            return int(psutil.Process(self.history.facts["pid"]).memory_info().rss)
+            return int(psutil.Process(self.facts.process.pid).memory_info().rss)
         except psutil.Error:
             return None
 
@@ -131,17 +149,17 @@ class RankReader:
         how: Literal["exited", "crashed", "terminated", "vanished", "moved-on"] = "vanished"
         if crash or stop:
             how = "crashed" if crash else "terminated"
-        elif self.history.is_superseded or self.history.has_exited:
-            how = "moved-on" if self.history.is_superseded else "exited"
+        elif self.facts.is_superseded or self.facts.has_exited:
+            how = "moved-on" if self.facts.is_superseded else "exited"
         detail, lines = crash or stop or ("", [])
         theirs = [line for line in lines if not line[0].startswith(_RECORDER_FOLDER)]
         return Ending(
             how=how,
             time_ns=time.time_ns(),
             detail=detail,
-            frames=telling([self.history.decoder.frame(*line) for line in theirs]),
+            frames=shorten_stack([self.history.decoder.frame(*line) for line in theirs]),
             in_teardown=in_teardown and not self._failed_early,
-            at_shutdown=bool(crash) and self.history.has_exited,
+            at_shutdown=bool(crash) and self.facts.has_exited,
         )
 
     def _close(self) -> None:
@@ -152,11 +170,13 @@ class RankReader:
                 self._ring.path.with_suffix(suffix).unlink()
 
 
-def _split(first: int, data: bytes, checkpoints: list[int]) -> list[Piece]:
+def _split(name: str, first: int, data: bytes, checkpoints: list[int]) -> list[Piece]:
     size = format.SLOT.size
     starts = sorted({first, *checkpoints})
     ends = [*starts[1:], first + len(data) // size]
     return [
-        (start, data[(start - first) * size : (end - first) * size], start in checkpoints)
+        Piece(
+            name, start, data[(start - first) * size : (end - first) * size], start in checkpoints
+        )
         for start, end in zip(starts, ends, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""Finds the operations whose parties do not hold the same values afterwards."""
+"""Finds the operations whose ranks do not hold the same values afterwards."""
 
 import math
 from collections import defaultdict
@@ -14,20 +14,20 @@ from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.backends import traits_of
 from commsan.model.digest import MODULUS
 from commsan.model.finding import Finding, Gap
-from commsan.model.fingerprints import AGREED, FingerprintedOp, LaneFingerprints
+from commsan.model.fingerprints import SAME_RESULT_KINDS, FingerprintedOp, LaneFingerprints
 from commsan.model.ops import World
 from commsan.model.ranks import name_ranks
 from commsan.model.recording import LaneKey, NodeState, RankSummary
 from commsan.model.words import counted
 
-# A rank's operations past the given places in the given lanes; all of them for None.
+# A rank's operations after the given sequence numbers in the given lanes; all of them for None.
 FetchFingerprints = Callable[
     [NodeState, RankSummary, Mapping[LaneKey, int] | None], Iterator[FingerprintedOp]
 ]
 
 _RANKS_READ = 16
-_LONGEST_REST_S = 30.0
-_LONGEST_FLIGHT = 4096  # a result that is this many operations late will not come
+_LONGEST_BACKOFF_S = 30.0
+_LONGEST_DELAY = 4096  # a result that is this many operations late will not come
 _ROUNDING = 1e-2
 
 Parties = dict[int, LaneFingerprints]
@@ -35,16 +35,16 @@ Parties = dict[int, LaneFingerprints]
 
 @dataclass
 class _Progress:
-    settled: int = 0  # up to this place all parties agree, or have been examined
+    checked: int = 0  # up to this sequence number all ranks agree, or have been examined
     examined: tuple[int, ...] = ()
-    rest_s: float = 0.5
+    backoff_s: float = 0.5
     due: float = 0.0
     first: list[FingerprintedOp] = field(default_factory=list)
-    spoiled: int = 0
+    corrupted: int = 0
     unread: tuple[int, ...] = ()  # the ranks, where they differ in records that are gone
 
 
-class Corruptions:
+class CorruptionSearch:
     """Follows one world, reading full records only where the ranks' digests differ."""
 
     def __init__(self, fetch: FetchFingerprints) -> None:
@@ -59,7 +59,7 @@ class Corruptions:
             for rank, summary in recorded.ranks.items()
             for lane in (summary.fingerprints.lanes if summary.fingerprints else ())
         }
-        spoiled = []
+        corrupted = []
         for name, members in sequences(recorded):
             parties = {r: lanes[r, m.key] for r, m in members.items() if (r, m.key) in lanes}
             if len(parties) > 1 and not any(lane.is_unordered for lane in parties.values()):
@@ -68,11 +68,11 @@ class Corruptions:
                 progress = self._progress[name]
                 if is_whole:
                     self._update(recorded, progress, parties, now, final)
-                spoiled += [progress] if progress.first else []
-        if not spoiled:
+                corrupted += [progress] if progress.first else []
+        if not corrupted:
             return []
-        first = min(spoiled, key=lambda each: each.first[0].op.time_ns or 0).first
-        return [_finding(recorded, world, first, sum(each.spoiled for each in spoiled))]
+        first = min(corrupted, key=lambda each: each.first[0].op.time_ns or 0).first
+        return [_finding(recorded, world, first, sum(each.corrupted for each in corrupted))]
 
     def gaps(self) -> list[Gap]:
         return [
@@ -93,65 +93,67 @@ class Corruptions:
         now: float,
         final: bool,
     ) -> None:
-        reaches = tuple(lane.reach for lane in parties.values())
-        if min(reaches) <= progress.settled:
+        last_seqs = tuple(lane.last_seq for lane in parties.values())
+        if min(last_seqs) <= progress.checked:
             return
-        camps, end = _camps(parties, progress.settled)
-        if len(camps) == 1:
-            progress.settled = max(progress.settled, end)
-            if not final or end == min(reaches):
+        classes, end = _by_digest(parties, progress.checked)
+        if len(classes) == 1:
+            progress.checked = max(progress.checked, end)
+            if not final or end == min(last_seqs):
                 return
-        if final or (reaches != progress.examined and now >= progress.due):
-            progress.examined, progress.due = reaches, now + progress.rest_s
-            progress.rest_s = min(2 * progress.rest_s, _LONGEST_REST_S)
-            read = {rank: parties[rank] for rank in _sample(camps)}
-            self._examine(recorded, progress, read, min(reaches), final)
+        if final or (last_seqs != progress.examined and now >= progress.due):
+            progress.examined, progress.due = last_seqs, now + progress.backoff_s
+            progress.backoff_s = min(2 * progress.backoff_s, _LONGEST_BACKOFF_S)
+            read = {rank: parties[rank] for rank in _sample(classes)}
+            self._examine(recorded, progress, read, min(last_seqs), final)
 
     def _examine(
         self,
         recorded: RecordedWorld,
         progress: _Progress,
         parties: Parties,
-        reach: int,
+        last_seq: int,
         final: bool,
     ) -> None:
         streams = [
-            self._fetch(recorded.nodes[rank], recorded.ranks[rank], {lane.key: progress.settled})
+            self._fetch(recorded.nodes[rank], recorded.ranks[rank], {lane.key: progress.checked})
             for rank, lane in parties.items()
         ]
-        for position, found in groupby(merge(*streams, key=_place), key=_place):
+        for seq, found in groupby(merge(*streams, key=_seq), key=_seq):
             calls = list(found)
-            is_late = any(each.op.kind in AGREED and not each.is_closed for each in calls)
+            is_late = any(
+                each.op.kind in SAME_RESULT_KINDS and not each.is_closed for each in calls
+            )
             is_late |= len(calls) < len(parties)
-            if position > reach or (is_late and not final and reach - position < _LONGEST_FLIGHT):
+            if seq > last_seq or (is_late and not final and last_seq - seq < _LONGEST_DELAY):
                 return
-            if position > progress.settled + 1 or len(calls) < 2:
+            if seq > progress.checked + 1 or len(calls) < 2:
                 progress.unread = tuple(parties)
-            progress.settled = position
-            if claimants := _disagreeing(calls):
-                progress.first = progress.first or claimants
-                progress.spoiled += 1
-        if final and progress.settled < reach:
+            progress.checked = seq
+            if known := _disagreeing(calls):
+                progress.first = progress.first or known
+                progress.corrupted += 1
+        if final and progress.checked < last_seq:
             progress.unread = tuple(parties)
 
 
-def _place(each: FingerprintedOp) -> int:
+def _seq(each: FingerprintedOp) -> int:
     return each.op.seq or 0
 
 
-def _camps(parties: Parties, settled: int) -> tuple[list[list[int]], int]:
-    """Sort ranks by their digests past `settled`, and say how far those reach."""
+def _by_digest(parties: Parties, checked: int) -> tuple[list[list[int]], int]:
+    """Group ranks by their digests after `checked`, and return where those digests end."""
     common = set.intersection(*(set(lane.digests) for lane in parties.values()))
-    start, end = max((p for p in common if p <= settled), default=0), max(common, default=0)
-    camps: dict[int, list[int]] = defaultdict(list)
+    start, end = max((p for p in common if p <= checked), default=0), max(common, default=0)
+    classes: dict[int, list[int]] = defaultdict(list)
     for rank, lane in parties.items():
-        camps[(lane.digests.get(end, 0) - lane.digests.get(start, 0)) % MODULUS].append(rank)
-    return sorted(camps.values(), key=len), end
+        classes[(lane.digests.get(end, 0) - lane.digests.get(start, 0)) % MODULUS].append(rank)
+    return sorted(classes.values(), key=len), end
 
 
-def _sample(camps: list[list[int]]) -> list[int]:
+def _sample(classes: list[list[int]]) -> list[int]:
     """Read everybody in a small group; else the minority, and enough others to outvote it."""
-    ranks = [rank for camp in camps for rank in camp]
+    ranks = [rank for same in classes for rank in same]
     if len(ranks) <= _RANKS_READ:
         return ranks
     few = ranks[: _RANKS_READ // 4]
@@ -159,20 +161,20 @@ def _sample(camps: list[list[int]]) -> list[int]:
 
 
 def _disagreeing(calls: list[FingerprintedOp]) -> list[FingerprintedOp]:
-    """Return the parties with a claim, if those differ in a way that no backend's may."""
-    claimants = [each for each in calls if each.op.kind in AGREED and each.claim]
-    claims = [each.claim for each in claimants if each.claim]
-    if len({claim.hash for claim in claims}) < 2 or len(set(map(_layout, claimants))) > 1:
+    """Return the ranks' calls if their values differ in a way that no backend allows."""
+    known = [each for each in calls if each.op.kind in SAME_RESULT_KINDS and each.shared_value]
+    values = [each.shared_value for each in known if each.shared_value]
+    if len({value.hash for value in values}) < 2 or len(set(map(_layout, known))) > 1:
         return []  # calls that do not fit each other are the matcher's to report
-    op = claimants[0].op
+    op = known[0].op
     if op.kind == "all_reduce":
-        # NaN has many spellings, and other libraries let each rank add up in its own order.
-        if len({claim.non_finite for claim in claims}) == 1 and claims[0].has_nan:
+        # NaN has many bit patterns, and other libraries let each rank add up in its own order.
+        if len({value.non_finite for value in values}) == 1 and values[0].has_nan:
             return []
-        is_close = all(math.isclose(c.norm, claims[0].norm, rel_tol=_ROUNDING) for c in claims)
+        is_close = all(math.isclose(c.norm, values[0].norm, rel_tol=_ROUNDING) for c in values)
         if is_close and not traits_of(op.backend).has_known_arithmetic:
             return []
-    return sorted(claimants, key=lambda each: (each.op.kind != "send", each.op.rank))
+    return sorted(known, key=lambda each: (each.op.kind != "send", each.op.rank))
 
 
 def _layout(each: FingerprintedOp) -> object:
@@ -188,13 +190,13 @@ def _finding(
     op = calls[0].op
     alike: dict[str, list[FingerprintedOp]] = defaultdict(list)
     for each in calls:
-        alike[each.claim.hash if each.claim else ""].append(each)
-    camps = sorted(alike.values(), key=len)
+        alike[each.shared_value.hash if each.shared_value else ""].append(each)
+    classes = sorted(alike.values(), key=len)
     odd = calls
     if op.is_p2p:
         summary = f"{message(op)} arrived with other values than were sent"
-    elif len(camps[-1]) > len(camps[-2]):
-        odd = [each for camp in camps[:-1] for each in camp]
+    elif len(classes[-1]) > len(classes[-2]):
+        odd = [each for same in classes[:-1] for each in same]
         who = name_ranks((each.op.rank for each in odd), "holds", "hold")
         summary = f"{who} another result of {message(op)} than the other ranks"
     else:
@@ -219,8 +221,8 @@ def _finding(
         context=(place(world, op), *others),
         sites=sites_for([each.op for each in (*odd, *calls)]),
         sides=tuple(
-            side(camp[0].op, camp[0].claim, ranks=tuple(each.op.rank for each in camp))
-            for camp in camps
+            side(same[0].op, same[0].shared_value, ranks=tuple(each.op.rank for each in same))
+            for same in classes
         ),
         fix=(
             "Look for anything that writes, frees or reuses these buffers between the call and "

@@ -15,7 +15,7 @@ from commsan.model.recording import LaneKey, lane_of
 from commsan.model.words import counted
 
 # A scaler that starts at 2**32 may halve this often before the gradients fit.
-_SCALERS_TRIES = 32
+_SCALER_STEPS = 32
 
 _FIND_IT = (
     "Look at what that rank computed just before this line: its batch, a division, a log or a "
@@ -28,63 +28,67 @@ def review_non_finite(
     recorded: RecordedWorld, world: World, final: bool, corrupted: list[Finding]
 ) -> list[Finding]:
     """Return `corrupted` together with what there is to say of NaN, which it may explain."""
-    prints = {r: s.fingerprints for r, s in sorted(recorded.ranks.items()) if s.fingerprints}
-    last = [each.last_episode for each in prints.values() if each.last_episode]
-    masks = [each.mask for each in prints.values() if each.mask]
+    summaries = {r: s.fingerprints for r, s in sorted(recorded.ranks.items()) if s.fingerprints}
+    last = [each.last_span for each in summaries.values() if each.last_span]
+    masks = [each.mask for each in summaries.values() if each.mask]
     if not last:
         return [*corrupted, *([_mask(world, masks)] if masks else [])]
-    lasting = [episode for episode in last if not episode.is_over]
+    lasting = [span for span in last if not span.is_over]
     if lasting:
         origins = _origins(lasting) or _origins(last)
     else:
-        origins = _origins(each.first_episode for each in prints.values() if each.first_episode)
+        origins = _origins(each.first_span for each in summaries.values() if each.first_span)
     if not origins and corrupted:
         fallout = Fallout(summary="received NaN or infinity", ranks=_ranks(last))
         return [replace(corrupted[0], fallout=(fallout,))]
     if not origins and not final:
-        return []  # the rank that it came from may not have been heard yet
-    finding = _entry(recorded, world, origins) if origins else _unsourced(world, lasting or last)
+        return []  # the rank that it came from may not have been read yet
+    finding = (
+        _origin_finding(recorded, world, origins)
+        if origins
+        else _without_origin(world, lasting or last)
+    )
     if masks:
         earlier = f"rank {masks[0].op.rank} had passed on infinity in {message(masks[0].op)}"
         finding = replace(finding, context=(*finding.context, earlier), certainty="likely")
     spread = tuple(rank for rank in _ranks(last) if rank not in finding.ranks)
     if origins and spread:
         finding = replace(finding, fallout=(Fallout(summary="got it in turn", ranks=spread),))
-    return [*corrupted, _weighed(finding, list(prints.values()), lasting, final)]
+    return [*corrupted, _with_outcome(finding, list(summaries.values()), lasting, final)]
 
 
-def _ranks(episodes: Iterable[NonFiniteSpan]) -> tuple[int, ...]:
-    return tuple(sorted({episode.op.rank for episode in episodes}))
+def _ranks(spans: Iterable[NonFiniteSpan]) -> tuple[int, ...]:
+    return tuple(sorted({span.op.rank for span in spans}))
 
 
-def _origins(episodes: Iterable[NonFiniteSpan]) -> list[NonFiniteSpan]:
-    """Return those that began with a rank's own input, before it could have got any such."""
-    own = [episode for episode in episodes if not episode.was_received]
-    first: dict[tuple[LaneKey, int | None], int] = {}  # by the lane, and the one rank that hears
-    for op in (episode.op for episode in own):
+def _origins(spans: Iterable[NonFiniteSpan]) -> list[NonFiniteSpan]:
+    """Return the spans that began in a rank's own input, before it could have received one."""
+    own = [span for span in spans if not span.was_received]
+    first: dict[tuple[LaneKey, int | None], int] = {}  # by the lane, and a message's receiver
+    for op in (span.op for span in own):
         key = ((op.group, "recv", op.rank, op.tag), op.peer) if op.is_p2p else (lane_of(op), None)
         first[key] = min(first.get(key, op.seq or 0), op.seq or 0)
 
-    def has_heard(episode: NonFiniteSpan) -> bool:
+    def has_received(span: NonFiniteSpan) -> bool:
         return any(
-            first.get((lane, episode.op.rank if lane[1] else None), reached + 1) <= reached
-            for lane, reached in episode.places
+            first.get((lane, span.op.rank if lane[1] else None), reached + 1) <= reached
+            for lane, reached in span.lane_seqs
         )
 
-    earliest = [episode for episode in own if not has_heard(episode)] or own
+    earliest = [span for span in own if not has_received(span)] or own
     lead = earliest[0].op if earliest else None
     return [
-        episode
-        for episode in earliest
-        if lead and (lane_of(episode.op), episode.op.seq) == (lane_of(lead), lead.seq)
+        span
+        for span in earliest
+        if lead and (lane_of(span.op), span.op.seq) == (lane_of(lead), lead.seq)
     ]
 
 
-def _what(episode: NonFiniteSpan) -> str:
-    return "NaN" if episode.first.has_nan else "infinity"
+def _what(span: NonFiniteSpan) -> str:
+    return "NaN" if span.first.has_nan else "infinity"
 
 
-def _entry(recorded: RecordedWorld, world: World, origins: list[NonFiniteSpan]) -> Finding:
+def _origin_finding(recorded: RecordedWorld, world: World, origins: list[NonFiniteSpan]) -> Finding:
     first, ranks = origins[0], _ranks(origins)
     is_whole = len(recorded.ranks) == recorded.size and not any(
         summary.lost_records or summary.broken or not summary.fingerprints
@@ -100,14 +104,14 @@ def _entry(recorded: RecordedWorld, world: World, origins: list[NonFiniteSpan]) 
         hosts=hosts_of(world, ranks),
         attempt=world.attempt,
         context=(place(world, first.op),),
-        sites=sites_for([episode.op for episode in origins]),
-        sides=tuple(side(episode.op, episode.first) for episode in origins[:8]),
+        sites=sites_for([span.op for span in origins]),
+        sides=tuple(side(span.op, span.first) for span in origins[:8]),
         fix=_FIND_IT,
     )
 
 
-def _unsourced(world: World, episodes: list[NonFiniteSpan]) -> Finding:
-    first = next((episode for episode in episodes if episode.op.reduce_op), episodes[0])
+def _without_origin(world: World, spans: list[NonFiniteSpan]) -> Finding:
+    first = next((span for span in spans if span.op.reduce_op), spans[0])
     advice = "Divide before summing, or reduce in a wider dtype: the sum itself may overflow."
     return Finding(
         cause="data.non-finite",
@@ -139,16 +143,16 @@ def _mask(world: World, masks: list[NonFiniteSpan]) -> Finding:
     )
 
 
-def _weighed(
-    finding: Finding, prints: list[FingerprintSummary], lasting: list[NonFiniteSpan], final: bool
+def _with_outcome(
+    finding: Finding, summaries: list[FingerprintSummary], lasting: list[NonFiniteSpan], final: bool
 ) -> Finding:
-    """Lower a finding to a warning where the job got over it, or still may."""
-    has_scaler = any(each.has_scaler for each in prints)
-    times = max(each.episodes for each in prints)
+    """Lower a finding to a warning where the job recovered, or still may."""
+    has_scaler = any(each.has_scaler for each in summaries)
+    times = max(each.span_count for each in summaries)
     again = f", {counted(times, 'time')} in all" if times > 1 else ""
     if not lasting:
         outcome = f"{'the loss scaler' if has_scaler else 'the job'} recovered{again}"
-    elif max(episode.streak for episode in lasting) > _SCALERS_TRIES or (final and not has_scaler):
+    elif max(span.streak for span in lasting) > _SCALER_STEPS or (final and not has_scaler):
         return replace(finding, context=(*finding.context, "the job never got over it"))
     else:
         outcome = "the loss scaler may recover" if has_scaler else "the job may yet recover"

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from commsan.analysis.recordings.fingerprints.corruption import Corruptions, FetchFingerprints
+from commsan.analysis.recordings.fingerprints.corruption import CorruptionSearch, FetchFingerprints
 from commsan.analysis.recordings.fingerprints.non_finite import review_non_finite
 from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.finding import Finding, Gap
@@ -13,8 +13,10 @@ __all__ = ["FetchFingerprints", "FingerprintReview"]
 
 
 class FingerprintReview:
+    """Makes the findings and the gaps of one world's fingerprints."""
+
     def __init__(self, fetch: FetchFingerprints) -> None:
-        self._corruptions = Corruptions(fetch)
+        self._corruptions = CorruptionSearch(fetch)
 
     def findings(
         self, recorded: RecordedWorld, world: World, now: float, final: bool

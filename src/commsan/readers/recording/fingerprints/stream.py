@@ -7,8 +7,8 @@ from contextlib import suppress
 from commsan.model.fingerprints import FingerprintedOp
 from commsan.model.recording import LaneKey
 from commsan.readers.recording import stored
-from commsan.readers.recording.fingerprints.events import reading_of
-from commsan.readers.recording.slots import Decoder, Event
+from commsan.readers.recording.fingerprints.events import decode_event
+from commsan.readers.recording.slots import Decoder, Event, lane_counts
 from commsan.readers.source import Unreadable
 from commsan.recorder import format
 
@@ -16,28 +16,33 @@ _WINDOW = 4096  # how many operations may be issued before one's result is no lo
 _DAMAGE = (OSError, Unreadable, ValueError, LookupError, TypeError, AttributeError)
 
 
-def printed_ops(segments: Sequence[stored.Stored], read_source: bool) -> Iterator[FingerprintedOp]:
-    """Yield operations in the order of issue. Those in a damaged segment's rest are left out."""
+def fingerprinted_ops(
+    segments: Sequence[stored.Stored], read_source: bool
+) -> Iterator[FingerprintedOp]:
+    """Yield operations in the order of issue. The rest of a damaged segment is left out."""
     window: OrderedDict[int, FingerprintedOp] = OrderedDict()
 
     def take(event: Event) -> None:
-        if event["event"] == "fingerprint" and (each := window.get(event["op"][0])):
-            reading = reading_of(event)
-            each.is_pickled = reading.is_pickled
-            each.is_closed |= reading.is_result or each.op.kind == "send"
-            if reading.is_result:
-                each.given, each.is_doubtful = reading.value, reading.is_doubtful
+        if event["event"] != "fingerprint":
+            return
+        found = decode_event(event)
+        if each := window.get(found.op.slot):
+            each.is_pickled = found.is_pickled
+            each.is_closed |= found.is_result or each.op.kind == "send"
+            if found.is_result:
+                each.given, each.is_doubtful = found.value, found.may_be_overwritten
             else:
-                each.taken = reading.value
+                each.taken = found.value
 
     decoder = Decoder(take, read_source)
     for segment in segments:
         with suppress(*_DAMAGE), stored.within_limits(segment):
-            for slot, kind, signature, stack, value, time in decoder.records(*_slots(segment)):
+            records = decoder.records(*stored.slots_of(segment))
+            for slot, kind, signature, stack, value, time in records:
                 if kind in (format.ISSUE, format.ISSUE_NATIVE):
                     template = decoder.template(signature)
                     if template and value and not template.group.startswith("@"):
-                        op = decoder.op(template, decoder.frames(stack), slot, value, time)
+                        op = decoder.op(slot, template, decoder.frames(stack), value, time)
                         window[slot] = FingerprintedOp(op=op)
                         if len(window) > _WINDOW:
                             yield window.popitem(last=False)[1]
@@ -51,7 +56,7 @@ def printed_ops(segments: Sequence[stored.Stored], read_source: bool) -> Iterato
 def segments_from(
     segments: Sequence[stored.Stored], after: Mapping[LaneKey, int]
 ) -> Sequence[stored.Stored]:
-    """Leave out the segments that end before any of the given places."""
+    """Leave out the segments that end before any of the given sequence numbers."""
     for index in range(len(segments) - 1, 0, -1):
         counts = _opening_counts(segments[index])
         if counts is not None and all(counts.get(key, 0) <= n for key, n in after.items()):
@@ -62,17 +67,9 @@ def segments_from(
 def _opening_counts(segment: stored.Stored) -> dict[LaneKey, int] | None:
     events: list[Event] = []
     with suppress(*_DAMAGE):
-        for _ in Decoder(events.append).records(*_slots(segment)):
+        for _ in Decoder(events.append).records(*stored.slots_of(segment)):
             for event in events:
                 if event["event"] == "counts":
-                    return {tuple(key): count for *key, count in event["lanes"]}
+                    return lane_counts(event)
             events.clear()
     return None
-
-
-def _slots(segment: stored.Stored) -> tuple[int, bytes]:
-    data = stored.content(segment)
-    magic, version, first_slot = stored.HEADER.unpack_from(data.ljust(stored.HEADER.size))
-    if magic != stored.SEGMENT_MAGIC or version > format.VERSION:
-        raise Unreadable("is no segment that this release can read")
-    return first_slot, data[stored.HEADER.size :]

@@ -1,0 +1,137 @@
+"""What a recording's events say about the rank itself: who it is, its settings and how it ended."""
+
+import msgspec
+from msgspec import Struct, field
+
+from commsan.model.finding import Gap
+from commsan.model.frames import Frame
+from commsan.model.recording import IgnoredTimeout, RankSummary, RecordedException, world_name
+from commsan.readers.recording.slots import Decoder, Event
+
+
+class WorldEvent(Struct, frozen=True):
+    """Which rank of which world this is. The fields are those of RankSummary."""
+
+    rank: int = -1
+    size: int = 0
+    address: str = ""
+    nth: int = 0
+
+    @property
+    def name(self) -> str:
+        return world_name(self.address, self.nth)
+
+
+class ProcessEvent(Struct, frozen=True):
+    """The process, its host, and what its launcher has told it."""
+
+    pid: int = 0
+    host: str = ""
+    node_name: str = ""  # of the Kubernetes node, where `host` names a pod
+    in_pod: bool = False
+    restart: int = 0
+    max_restarts: int = 0
+    local_size: int = 0
+
+
+class _SettingsEvent(Struct, frozen=True):
+    variables: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    arguments: tuple[str, ...] = ()
+    wants_torchcomms: bool = False
+
+
+class RankFacts:
+    """Collects the fields of a rank's summary that do not come from its operations."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self.world, self.process, self._settings = WorldEvent(), ProcessEvent(), _SettingsEvent()
+        self.has_rank = self.has_settings = False
+        self.has_left = self.has_exited = self.is_superseded = self._is_leaving = False
+        self.failure: RecordedException | None = None
+        self.broken = ""
+        self.uncounted: dict[str, int] = {}
+        self._exit_code: int | None = None
+        self._exit_frames: tuple[Frame, ...] = ()
+        self._ignored_timeouts: list[IgnoredTimeout] = []
+        self._world_timeout_s: float | None = None
+        self._unseen: dict[str, None] = {}
+        self._gaps: dict[Gap, None] = {}
+
+    def take(self, event: Event, position: int) -> None:
+        """`position` is the slot of the rank's last issue or completion."""
+        match event["event"]:
+            case "world":
+                self.world, self.has_rank = msgspec.convert(event, WorldEvent), True
+            case "process":
+                self.process = msgspec.convert(event, ProcessEvent)
+            case "settings":
+                self._settings, self.has_settings = msgspec.convert(event, _SettingsEvent), True
+            case "world_timeout":
+                self._world_timeout_s = event["seconds"]
+            case "timeout_ignored":
+                fields = {key: event[key] for key in ("group", "backend", "seconds")}
+                frames = self._decoder.frames(event["stack"])
+                self._ignored_timeouts.append(IgnoredTimeout(frames=frames, **fields))
+            case "unseen":
+                self._unseen[event["traffic"]] = None
+            case "uncounted":
+                self.uncounted.setdefault(event["group"], position)
+            case "gap":
+                self._gaps[Gap(summary=event["summary"], remedy=event["remedy"])] = None
+            case "left":
+                self.has_left, self._is_leaving = True, event.get("is_waiting", False)
+                self._exit_frames = self._decoder.frames(event["stack"])
+            case "destroyed":
+                self._is_leaving = False
+            case "exiting":
+                self._exit_code = event["code"]
+                if not self.has_left:
+                    self._exit_frames = self._decoder.frames(event["stack"])
+                self.failure = self.failure or self._decoder.failure_of(event)
+            case "raised":
+                self.failure = self.failure or self._decoder.failure_of(event)
+            case "exited":
+                self.has_exited = True
+            case "superseded":
+                self.is_superseded = True
+            case "broken":
+                self.broken = event["reason"]
+
+    def identity(self, recording: str) -> RankSummary:
+        """Return a summary that only says which rank this is."""
+        world = self.world
+        return RankSummary(
+            recording=recording,
+            rank=world.rank,
+            size=world.size,
+            address=world.address,
+            nth=world.nth,
+        )
+
+    def summary(self, recording: str) -> RankSummary:
+        process, settings = self.process, self._settings
+        return msgspec.structs.replace(
+            self.identity(recording),
+            host=process.node_name or process.host,
+            pod=process.host if process.in_pod else "",
+            pid=process.pid,
+            restart=process.restart,
+            max_restarts=process.max_restarts,
+            ignored_timeouts=tuple(self._ignored_timeouts),
+            world_timeout_s=self._world_timeout_s,
+            has_left=self.has_left,
+            is_leaving=self._is_leaving,
+            exit_code=self._exit_code,
+            exit_frames=self._exit_frames,
+            failure=self.failure,
+            unseen=tuple(self._unseen),
+            uncounted=dict(self.uncounted),
+            gaps=tuple(self._gaps),
+            broken=self.broken,
+            variables=settings.variables,
+            versions=settings.versions,
+            arguments=settings.arguments,
+            wants_torchcomms=settings.wants_torchcomms,
+        )
