@@ -22,6 +22,13 @@ _CONTEXT_OPS, _DIFFERENCES_KEPT = 32, 32
 _LONGEST_BACKOFF_S = 30.0
 _STUCK_S = 1.0
 
+_MOVES_NO_DATA = "made calls on {backend}, a backend that moves no data, so they were not compared"
+_ANY_SOURCE_RACE = "overlapped receives from any source, so those messages were not compared"
+_TO_ITSELF = "sent messages to itself, which were not compared"
+_TOO_MANY_TAGS = (
+    "used too many tags out of order, so only messages with the first few were compared"
+)
+
 Parties = dict[int, Lane]
 
 
@@ -94,14 +101,10 @@ class Comparison:
 
     def gaps(self, recorded: RecordedWorld) -> list[Gap]:
         groups = {key[0] for (key, _), progress in self._progress.items() if progress.is_unread}
-        unordered = {
-            rank
-            for key, lanes in recorded.lanes.items()
-            for rank in (lanes if key[3] == SHARED_TAG else ())
-            if not keeps_tag_order(recorded, rank, key, but_for_last=True)
-        }
-        text = "used too many tags out of order, so only messages with the first few were compared"
-        return [Gap(summary=text, ranks=tuple(sorted(unordered)))] * bool(unordered) + [
+        skipped: dict[str, set[int]] = defaultdict(set)
+        for rank, reason in _not_compared(recorded):
+            skipped[reason].add(rank)
+        return [Gap(summary=why, ranks=tuple(sorted(ranks))) for why, ranks in skipped.items()] + [
             Gap(
                 summary=f"may differ in group {group.description or group.name}, in operations "
                 "whose records are gone",
@@ -191,6 +194,26 @@ def sequences(recorded: RecordedWorld) -> Iterator[tuple[tuple[LaneKey, int], Pa
             is_paired = key[3] != SHARED_TAG or keeps_tag_order(recorded, rank, key)
             if partner and is_paired and not partner.is_unordered and rank != key[2]:
                 yield (key, rank), {rank: lane, key[2]: partner}
+
+
+def _not_compared(recorded: RecordedWorld) -> Iterator[tuple[int, str]]:
+    """Yield each rank whose calls `sequences` leaves out, with the reason."""
+    for key, lanes in recorded.lanes.items():
+        group, direction, peer, tag = key
+        if tag == ANY_TAG or owning_group(group) != group:
+            continue
+        for rank, lane in lanes.items():
+            if not traits_of(lane.backend).communicates:
+                if direction or _size(recorded, key) > 1:
+                    yield rank, _MOVES_NO_DATA.format(backend=lane.backend)
+            elif not direction:
+                continue
+            elif lane.is_unordered:
+                yield rank, _ANY_SOURCE_RACE
+            elif rank == peer:
+                yield rank, _TO_ITSELF
+            elif tag == SHARED_TAG and not keeps_tag_order(recorded, rank, key, but_for_last=True):
+                yield rank, _TOO_MANY_TAGS
 
 
 def keeps_tag_order(

@@ -36,4 +36,13 @@ class FingerprintReview:
         listed = ", ".join(counted(count, kind) for kind, count in unread.most_common())
         text = f"had results that could not be read at their wait, and were not checked: {listed}"
         own = [Gap(summary=text, ranks=tuple(ranks))] if ranks else []
+        racing = tuple(
+            rank
+            for rank, summary in sorted(recorded.ranks.items())
+            if summary.fingerprints
+            and any(lane.is_unordered for lane in summary.fingerprints.lanes)
+        )
+        if racing:
+            text = "called one group from several threads at once, so its values were not compared"
+            own.append(Gap(summary=text, ranks=racing))
         return [*self._corruptions.gaps(), *own]
