@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from commsan.analysis.describe import distinct, sites_for
-from commsan.analysis.recordings.comparison import first_common_difference
+from commsan.analysis.recordings.comparison import digests_differ
 from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.backends import traits_of
 from commsan.model.finding import Finding, Severity
@@ -53,7 +53,7 @@ def _timeouts(recorded: RecordedWorld) -> list[Finding]:
     findings = []
     ignored = [(s.rank, each) for s in recorded.ranks.values() for each in s.ignored_timeouts]
     if ignored:
-        rank, first = min(ignored, key=lambda pair: not _communicates(pair[1].backend))
+        rank, first = next(((r, e) for r, e in ignored if _communicates(e.backend)), ignored[0])
         groups = [recorded.groups[e.group] for _, e in ignored if e.backend == first.backend]
         findings.append(
             Finding(
@@ -98,7 +98,7 @@ def _portability(recorded: RecordedWorld) -> list[Finding]:
             partner = recorded.partner_lane(rank, key)
             if not partner or partner.is_unordered or lane.is_unordered:
                 continue
-            if first_common_difference(lane, partner)[0]:
+            if digests_differ(lane, partner):
                 ends = (op for each in (rank, key[2]) for op in recorded.ranks[each].recent)
                 ops = [op for op in ends if op.tag and op.peer in (rank, key[2])]
                 summary = f"rank {key[2]} relies on tags to take rank {rank}'s messages out of "

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -32,13 +33,36 @@ _TOO_MANY_TAGS = (
 Parties = dict[int, Lane]
 
 
+class SequenceKey(NamedTuple):
+    """Names what its parties must agree on: a group's collectives, or one sender's messages."""
+
+    lane: LaneKey  # for messages, the sender's
+    sender: int | None = None
+
+
+class _Suspect(NamedTuple):
+    name: SequenceKey
+    parties: Parties  # those whose records are to be read
+    is_whole: bool  # every party has a recording
+
+
 @dataclass
-class _Progress:
+class Progress:
+    """How far a sequence has been compared, and when its records may next be read."""
+
     checked: int = 0  # up to this sequence number all ranks agree, or have been examined
     examined: tuple[int, ...] = ()  # the parties' counts at the last examination
     backoff_s: float = 0.5
     due: float = 0.0
-    is_unread: bool = False
+
+    def note_examination(self, counts: tuple[int, ...], now: float) -> None:
+        self.examined, self.due = counts, now + self.backoff_s
+        self.backoff_s = min(2 * self.backoff_s, _LONGEST_BACKOFF_S)
+
+
+@dataclass
+class _Progress(Progress):
+    is_unread: bool = False  # the digests differ in records that are gone
 
 
 class Comparison:
@@ -49,9 +73,9 @@ class Comparison:
 
     def __init__(self, fetch: Fetch) -> None:
         self._fetch = fetch
-        self._progress: dict[tuple[LaneKey, int], _Progress] = defaultdict(_Progress)
+        self._progress: dict[SequenceKey, _Progress] = defaultdict(_Progress)
         # The sequence number of the first instance of each distinct difference.
-        self._differences: dict[tuple[LaneKey, int], dict[object, int]] = defaultdict(dict)
+        self._differences: dict[SequenceKey, dict[object, int]] = defaultdict(dict)
         self._kept: dict[int, dict[int, Op]] = defaultdict(dict)
         self._doubtful: dict[int, dict[int, Op]] = defaultdict(dict)
 
@@ -64,17 +88,16 @@ class Comparison:
             if min(counts) <= progress.checked and sorted(counts)[-2] <= progress.checked:
                 continue
             is_quiet = final or any(recorded.ranks[rank].quiet_s > _STUCK_S for rank in parties)
-            whole = name[0][1] or len(parties) == _size(recorded, name[0])
-            odd, agreed = _odd_ranks(parties, progress.checked, is_quiet, bool(whole))
+            whole = name.sender is not None or len(parties) == _size(recorded, name.lane)
+            odd, agreed = _odd_ranks(parties, progress.checked, is_quiet, whole)
             if not odd:
                 progress.checked = max(progress.checked, agreed if whole else 0)
             elif counts != progress.examined and (is_quiet or now >= progress.due):
-                progress.examined, progress.due = counts, now + progress.backoff_s
-                progress.backoff_s = min(2 * progress.backoff_s, _LONGEST_BACKOFF_S)
-                suspects.append((name, _sample(parties, odd), bool(whole)))
+                progress.note_examination(counts, now)
+                suspects.append(_Suspect(name, _sample(parties, odd), whole))
         if suspects:
             self._examine(recorded, suspects)
-        for name in [name for name in self._progress if name[0] not in recorded.lanes]:
+        for name in [name for name in self._progress if name.lane not in recorded.lanes]:
             del self._progress[name]  # its group is long gone
         return _world(recorded, self._kept)
 
@@ -115,16 +138,15 @@ class Comparison:
             if key in groups
         ]
 
-    def _examine(
-        self, recorded: RecordedWorld, suspects: list[tuple[tuple[LaneKey, int], Parties, bool]]
-    ) -> None:
+    def _examine(self, recorded: RecordedWorld, suspects: list[_Suspect]) -> None:
         wanted: dict[int, dict[LaneKey, int]] = defaultdict(dict)
         for name, parties, _ in suspects:
             for rank, lane in parties.items():
                 wanted[rank][lane.key] = max(self._progress[name].checked - _CONTEXT_OPS, 0)
         fetched: dict[tuple[int, LaneKey], dict[int, Op]] = defaultdict(dict)
         for rank, after in wanted.items():
-            for op in self._fetch(recorded.nodes[rank], recorded.ranks[rank], after)[0]:
+            ops, _ = self._fetch(recorded.nodes[rank], recorded.ranks[rank], after)
+            for op in ops:
                 # In a group that spans worlds, a rank is known by its group rank.
                 own = op if op.rank == rank else replace(op, rank=rank)
                 fetched[rank, lane_of(op)][op.seq or 0] = own
@@ -133,7 +155,8 @@ class Comparison:
             progress = self._progress[name]
             first, last_seq = progress.checked + 1, min(lane.count for lane in parties.values())
             self._keep_differences(recorded, name, histories, first)
-            if _odd_ranks(parties, progress.checked, is_quiet=False, whole=whole)[0]:
+            odd, _ = _odd_ranks(parties, progress.checked, is_quiet=False, whole=whole)
+            if odd:
                 progress.is_unread = not self._differences[name]
             if whole:
                 read = min(max(each, default=0) for each in histories)
@@ -142,7 +165,7 @@ class Comparison:
     def _keep_differences(
         self,
         recorded: RecordedWorld,
-        name: tuple[LaneKey, int],
+        name: SequenceKey,
         histories: list[dict[int, Op]],
         first: int,
     ) -> None:
@@ -180,7 +203,7 @@ def _world(recorded: RecordedWorld, kept: dict[int, dict[int, Op]]) -> World:
     return recorded.world(states)
 
 
-def sequences(recorded: RecordedWorld) -> Iterator[tuple[tuple[LaneKey, int], Parties]]:
+def sequences(recorded: RecordedWorld) -> Iterator[tuple[SequenceKey, Parties]]:
     """Yield each group's collectives and each channel, with the lanes of those who take part."""
     for key, lanes in recorded.lanes.items():
         if key[3] == ANY_TAG or owning_group(key[0]) != key[0]:
@@ -188,12 +211,12 @@ def sequences(recorded: RecordedWorld) -> Iterator[tuple[tuple[LaneKey, int], Pa
         if not all(traits_of(lane.backend).communicates for lane in lanes.values()):
             continue
         if not key[1] and len(lanes) > 1:
-            yield (key, 0), lanes
+            yield SequenceKey(key), lanes
         for rank, lane in lanes.items() if key[1] == "send" else ():
             partner = recorded.partner_lane(rank, key)
             is_paired = key[3] != SHARED_TAG or keeps_tag_order(recorded, rank, key)
             if partner and is_paired and not partner.is_unordered and rank != key[2]:
-                yield (key, rank), {rank: lane, key[2]: partner}
+                yield SequenceKey(key, rank), {rank: lane, key[2]: partner}
 
 
 def _not_compared(recorded: RecordedWorld) -> Iterator[tuple[int, str]]:
@@ -231,10 +254,15 @@ def keeps_tag_order(
     if but_for_last:
         last = min(mine.count, theirs.count)
         mine = replace(mine, digests={at: each for at, each in mine.digests.items() if at < last})
-    return not first_common_difference(mine, theirs)[0]
+    return not digests_differ(mine, theirs)
 
 
-def first_common_difference(one: Lane, other: Lane, after: int = 0) -> tuple[bool, int]:
+def digests_differ(one: Lane, other: Lane) -> bool:
+    differs, _ = _compare_digests(one, other, after=0)
+    return differs
+
+
+def _compare_digests(one: Lane, other: Lane, after: int) -> tuple[bool, int]:
     """Return whether two lanes differ past `after`, and the end of their last shared digest."""
     common = one.digests.keys() & other.digests.keys()
     if not common:
@@ -257,7 +285,7 @@ def _odd_ranks(parties: Parties, checked: int, is_quiet: bool, whole: bool) -> t
     agreed = furthest.count
     for rank, lane in parties.items():
         if lane.digests != furthest.digests:
-            differs, end = first_common_difference(furthest, lane, checked)
+            differs, end = _compare_digests(furthest, lane, checked)
             agreed = min(agreed, end)
             if differs or (is_quiet and max(end, checked) < lane.count):
                 odd.add(rank)

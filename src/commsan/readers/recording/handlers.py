@@ -92,8 +92,8 @@ def _of_try(node: ast.Try, line: int) -> Iterator[Handler]:
     for handler in node.handlers if _holds(node.body, line) else ():
         kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
         for kind in kinds:
-            takes_it = _of_class(_name(kind)) if kind else "present"
-            yield min(takes_it, _of_outcome(handler), key=_ORDER.index)
+            catches_it = _of_class(_name(kind)) if kind else "present"
+            yield min(catches_it, _of_outcome(handler), key=_ORDER.index)
 
 
 def _of_class(name: str) -> Handler:
@@ -105,7 +105,7 @@ def _of_class(name: str) -> Handler:
 
 
 def _of_outcome(handler: ast.ExceptHandler) -> Handler:
-    """Return whether the job goes on from a handler that has taken the error."""
+    """Return whether the job goes on from a handler that has caught the error."""
     last = handler.body[-1]
     value = last.exc if isinstance(last, ast.Raise) else getattr(last, "value", None)
     name = _name(value.func if isinstance(value, ast.Call) else value) if value else ""

@@ -21,9 +21,7 @@ _PAUSE_NS = 5_000_000_000
 _BACKLOG_BYTES = 64 << 20
 _WORLDS_KEPT = 512
 _TEARDOWN_AFTER_S = 0.5
-_DUPLICATE_WORLD = (
-    "two worlds meet at one address and cannot be told apart, so they are not checked"
-)
+_DUPLICATE = "two worlds meet at one address and cannot be told apart, so they are not checked"
 
 
 class Spool:
@@ -37,9 +35,7 @@ class Spool:
         self._backlog: list[Piece] = []
         self._backlog_bytes = 0
         self._skipping: set[str] = set()
-        self._world_names: dict[
-            str, str
-        ] = {}  # the world in which each recording was given its generation
+        self._world_names: dict[str, str] = {}  # under which each got its generation
         self._checked: set[str] = set()  # for another world at the same address
         self._generations = Generations(self._is_recording)
         self._first_failure: dict[tuple[str, int], float] = {}
@@ -169,7 +165,7 @@ class Spool:
             if other is not reader and is_active and identity(other) == identity(reader):
                 for each in (reader, other) if not other.is_over else ():
                     each.facts.uncounted = {EVERY_GROUP: -1}
-                    self._problems[_DUPLICATE_WORLD] = None
+                    self._problems[_DUPLICATE] = None
 
     def _queue(self, reader: RankReader, pieces: list[Piece]) -> int:
         """Past the limit, leave the rest of a segment out of the archive. Digests stay whole."""

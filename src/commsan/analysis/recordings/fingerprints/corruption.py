@@ -8,7 +8,7 @@ from heapq import merge
 from itertools import groupby
 
 from commsan.analysis.describe import hosts_of, place, sites_for
-from commsan.analysis.recordings.comparison import sequences
+from commsan.analysis.recordings.comparison import Progress, SequenceKey, sequences
 from commsan.analysis.recordings.fingerprints.wording import message, side
 from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.backends import traits_of
@@ -26,7 +26,6 @@ FetchFingerprints = Callable[
 ]
 
 _RANKS_READ = 16
-_LONGEST_BACKOFF_S = 30.0
 _LONGEST_DELAY = 4096  # a result that is this many operations late will not come
 _ROUNDING = 1e-2
 
@@ -34,12 +33,8 @@ Parties = dict[int, LaneFingerprints]
 
 
 @dataclass
-class _Progress:
-    checked: int = 0  # up to this sequence number all ranks agree, or have been examined
-    examined: tuple[int, ...] = ()
-    backoff_s: float = 0.5
-    due: float = 0.0
-    first: list[FingerprintedOp] = field(default_factory=list)
+class _Progress(Progress):
+    first: list[FingerprintedOp] = field(default_factory=list)  # the first that differs, by rank
     corrupted: int = 0
     unread: tuple[int, ...] = ()  # the ranks, where they differ in records that are gone
 
@@ -49,7 +44,7 @@ class CorruptionSearch:
 
     def __init__(self, fetch: FetchFingerprints) -> None:
         self._fetch = fetch
-        self._progress: dict[tuple[LaneKey, int], _Progress] = defaultdict(_Progress)
+        self._progress: dict[SequenceKey, _Progress] = defaultdict(_Progress)
 
     def findings(
         self, recorded: RecordedWorld, world: World, now: float, final: bool
@@ -63,10 +58,10 @@ class CorruptionSearch:
         for name, members in sequences(recorded):
             parties = {r: lanes[r, m.key] for r, m in members.items() if (r, m.key) in lanes}
             if len(parties) > 1 and not any(lane.is_unordered for lane in parties.values()):
-                group = recorded.groups.get(name[0][0])
-                is_whole = name[0][1] or final or not group or len(parties) == len(group.ranks)
+                group = recorded.groups.get(name.lane[0])
+                is_whole = name.sender is not None or not group or len(parties) == len(group.ranks)
                 progress = self._progress[name]
-                if is_whole:
+                if is_whole or final:
                     self._update(recorded, progress, parties, now, final)
                 corrupted += [progress] if progress.first else []
         if not corrupted:
@@ -102,8 +97,7 @@ class CorruptionSearch:
             if not final or end == min(last_seqs):
                 return
         if final or (last_seqs != progress.examined and now >= progress.due):
-            progress.examined, progress.due = last_seqs, now + progress.backoff_s
-            progress.backoff_s = min(2 * progress.backoff_s, _LONGEST_BACKOFF_S)
+            progress.note_examination(last_seqs, now)
             read = {rank: parties[rank] for rank in _sample(classes)}
             self._examine(recorded, progress, read, min(last_seqs), final)
 
