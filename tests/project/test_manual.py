@@ -1,8 +1,7 @@
-"""The manual against the product: its commands run, its flags exist and its links hold."""
+"""The manual against the product: its examples are true, its flags exist and its links hold."""
 
 import os
 import re
-import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -29,6 +28,25 @@ def documented_commands():
                 yield page, match[0]
 
 
+def transcripts():
+    """Yield the commands and the output of each example that needs only the bundled inputs."""
+    for page, text in blocks("console"):
+        script = "\n".join(re.findall(r"(?m)^\$ (.*)", text))
+        if re.search("examples/|commsan explain", script):
+            yield pytest.param(script, re.sub(r"(?m)^\$ .*\n", "", text), id=page)
+
+
+def shell(script, folder):
+    """Run lines as a reader would, with stderr merged into stdout."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return execute(["sh", "-c", f"exec 2>&1\n{script}"], folder, {"PATH": path})
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", BLOCK.sub("", page.read_text()))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.fixture
 def checkout(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
@@ -44,33 +62,66 @@ def test_documented_flags_exist(page, line):
     assert {word.split("=")[0] for word in words if word.startswith("--")} <= known | {"--help"}
 
 
+@pytest.mark.parametrize(("script", "shown"), list(transcripts()))
+def test_examples_of_output_are_true(script, shown, checkout):
+    job = shell(script, checkout)
+
+    lines = [
+        r"(?:.*\n)*?" if line.strip() == "..." else re.escape(" ".join(line.split())) + "\n"
+        for line in shown.splitlines()
+    ]
+    # The manual's paths are relative, which also changes the padding and the wrapping after them.
+    printed = job.stdout.replace(f"{checkout}/", "")
+    printed = re.sub(r"\n +(?=examples/pipeline\.py)", " ", printed)
+    printed = "".join(" ".join(line.split()) + "\n" for line in printed.splitlines())
+    assert re.fullmatch("".join(lines), printed), job.stdout
+    assert job.status == (0 if "commsan explain" in script else 1)
+
+
 @pytest.mark.parametrize(
-    "line", sorted({line for _, line in documented_commands() if " examples/" in line})
+    "line",
+    [
+        line
+        for page, line in documented_commands()
+        if page == "walkthroughs.md" and "examples/" in line
+    ],
 )
-def test_commands_on_the_bundled_examples_run(line, checkout):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    words = shlex.split(re.split(r" > | \| ", line)[0], comments=True)
-    job = execute(words, checkout, {"PATH": path})
+def test_walkthroughs_find_the_cause_in_their_comment(line, checkout):
+    cause = line.rpartition("# ")[2]
+    severity, status = ("warning", 0) if line.startswith("commsan check") else ("error", 1)
 
-    assert job.status in (0, 1), job.stderr
-    assert re.search(r"(error|warning)\[|no error|findings|<html|^#", job.stdout + job.stderr)
+    job = shell(line, checkout)
+
+    assert f"{severity}[{cause}]" in job.stdout
+    assert job.status == status
 
 
 @pytest.mark.parametrize(
-    "code", [text for page, text in blocks("python") if page == "python-api.md"]
+    ("index", "expected"), [(0, "process.device-oom (11,)"), (1, "Flight Recorder")]
 )
-def test_the_python_examples_run(code, checkout):
-    job = execute([sys.executable, "-c", code], checkout)
+def test_the_python_examples_run(index, expected, checkout):
+    examples = [text for page, text in blocks("python") if page == "python-api.md"]
+    job = execute([sys.executable, "-c", examples[index]], checkout)
 
     assert job.status == 0, job.stderr
-    assert re.search("process.device-oom|Flight Recorder", job.stdout + job.stderr)
+    assert expected in job.stdout + job.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", BLOCK.sub("", page.read_text()))
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", BLOCK.sub("", page.read_text()))
 
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in links:
+        target = page.parent / (name or page.name)
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_command_page_opens_with_its_output(name):
+    opening = (ROOT / "docs" / f"{name}.md").read_text().split("\n## ")[0]
+
+    assert re.search(rf"(?m)^\$ commsan {name}.*\n[^$`]", opening)
 
 
 @pytest.mark.parametrize("name", COMMANDS)

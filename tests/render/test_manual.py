@@ -4,25 +4,20 @@ import re
 from pathlib import Path
 
 from click.testing import CliRunner
-from sample_reports import MISMATCH, pipeline
+from sample_reports import pipeline
 
 from commsan import render_report
 from commsan.cli import main
 from commsan.readers.config import load_suppressions
-from commsan.render.text import render_finding
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = dict(re.findall(r"(?s)```(\w+)\n(.*?)\n```", (ROOT / "docs/reports.md").read_text()))
 
 
-def test_the_text_example_is_real():
-    assert EXAMPLES["text"] == render_finding(MISMATCH)
-
-
 def test_the_config_example_loads(tmp_path):
     (tmp_path / "commsan.toml").write_text(EXAMPLES["toml"])
     causes = [rule.cause for rule in load_suppressions(tmp_path / "commsan.toml")]
-    assert causes == ["async.unwaited", "config.slow-path"]
+    assert causes == ["async.unwaited"]
 
 
 def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
@@ -34,7 +29,7 @@ def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
 
 def test_the_explain_examples_run():
     commands = re.findall(r"`commsan (explain.*?)`", (ROOT / "docs/explain.md").read_text())
-    assert [CliRunner().invoke(main, command).exit_code for command in commands] == [0, 0, 0]
+    assert [CliRunner().invoke(main, command).exit_code for command in commands] == [0, 0]
 
 
 def test_a_failed_job_becomes_a_page(tmp_path):
