@@ -332,6 +332,25 @@ def test_known_bad_difference_comes_first_and_secrets_never():
 
 
 @pytest.mark.parametrize(
+    ("good", "bad", "suspects"),
+    [
+        # The fault's summary names NCCL, whose version has no part in it.
+        ("NCCL version 2.26.2\n", "NCCL version 2.27.3\nNCCL_DEBUG=INFOO\n", ["NCCL_DEBUG"]),
+        ("NCCL_IB_HCA=mlx5\n", "NCCL_IB_HAC=mlx5\n", ["NCCL_IB_HAC", "NCCL_IB_HCA"]),
+        (
+            arguments(sequence_parallel=True, tensor_model_parallel_size=2, lr=1),
+            arguments(sequence_parallel=True, tensor_model_parallel_size=1, lr=2),
+            ["tensor_model_parallel_size"],
+        ),
+    ],
+    ids=["value", "spelling", "flag"],
+)
+def test_only_the_changes_behind_a_fault_are_suspected(good, bad, suspects):
+    listed = changes(compared(good + plain(losses()), bad + plain(losses())))
+    assert [line.split(":")[0] for line in listed if "known to cause" in line] == suspects
+
+
+@pytest.mark.parametrize(
     ("template", "name"),
     [
         ("[default0]:args TrainingArguments(\n[default0]:a=1,\n[default0]:seed=@,\n)\n", "seed"),

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from commsan import compare
-from commsan.readers.curves.column import CHUNK, Column, Overflow
+from commsan.readers.curves.column import CHUNK, Column, SpillFile
 
 
 def lines(steps, shift=0.0, ranks=(0,)):
@@ -17,7 +17,7 @@ def lines(steps, shift=0.0, ranks=(0,)):
 @settings(derandomize=True, deadline=None, database=None, max_examples=30)
 @given(st.lists(st.tuples(st.integers(0, 3 * CHUNK), st.floats(0, 1)), max_size=5))
 def test_a_column_behaves_as_a_list(rounds):
-    column, expected = Column("q", Overflow()), []
+    column, expected = Column("q", SpillFile()), []
     for added, kept in rounds:
         for number in range(added):
             column.tail.append(number)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from commsan.model.config import JobConfig, Setting
 from commsan.model.launch import Written, shape_of
 
-PACKAGES = ("torch", "nccl", "megatron-core", "vllm", "ngc", "cuda-driver")  # that entries ask of
+PACKAGES = ("torch", "nccl", "megatron-core", "vllm", "ngc", "cuda-driver")  # used by known bugs
 _ALIASES = {
     "pytorch": "torch",
     "megatron": "megatron-core",
@@ -58,7 +58,11 @@ def package_name(name: str) -> str:
 
 
 def release(version: str | None) -> tuple[int, ...]:
-    """Return (2, 9, 0) for "2.9.0a0+git", and () for what is no version."""
+    """Return (2, 9, 0) for "2.9.0a0+git", and () for what is no version.
+
+    `packaging` does not fit. It refuses versions that logs and images give, such as 25.04-py3, and
+    it puts 2.9.0a0 before 2.9, whereas NGC's and nightly builds behave as the release they lead to.
+    """
     found = re.match(r"v?(\d{1,9}(?:\.\d{1,9})*)", version or "")
     return tuple(map(int, found[1].split("."))) if found else ()
 
@@ -96,7 +100,7 @@ def versions_of(config: JobConfig) -> dict[str, Setting]:
 
 
 def nccl_backend(torch: str, environ: Mapping[str, str]) -> str:
-    """Return the name of the backend that "nccl" makes. torch 2.16's wheels have only the new."""
+    """Return the name of the backend that "nccl" makes. torch 2.16's wheels have only nccl2."""
     choice = environ.get("TORCH_DIST_USE_NCCL2")
     first = "2.14" if choice == "1" else "2.16" if choice == "0" else "2.15"
     return "nccl2" if in_range(torch, first) else "nccl"

@@ -2,24 +2,27 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
-from commsan.analysis.settings.view import JobView, finding
+from commsan.analysis.settings.faults import SettingFault, make_fault
+from commsan.analysis.settings.view import JobView
 from commsan.knowledge.known_bugs import schema as when
 from commsan.knowledge.known_bugs.catalogue import ENTRIES
 from commsan.knowledge.versions import in_range
 from commsan.model.config import Setting
-from commsan.model.finding import Finding
 from commsan.model.launch import HOLES, is_tentative, number_in, shape_of
 
 
 class _Outcome(NamedTuple):
+    """Whether a condition holds, or None where that is unknown, and the settings that show it."""
+
     truth: bool | None
     blamed: Sequence[Setting] = ()
     hints: Sequence[Setting] = ()
 
 
-def review_combinations(view: JobView) -> Iterator[Finding]:
+def review_combinations(view: JobView) -> Iterator[SettingFault]:
     settled = set()
     for entry in ENTRIES:
         if entry.topic not in settled and (found := _apply(entry, view)):
@@ -27,7 +30,7 @@ def review_combinations(view: JobView) -> Iterator[Finding]:
             yield found
 
 
-def _apply(entry: when.Entry, view: JobView) -> Finding | None:
+def _apply(entry: when.Entry, view: JobView) -> SettingFault | None:
     outcomes = []
     for condition in entry.when:
         outcomes.append(_test(condition, view))
@@ -44,7 +47,7 @@ def _apply(entry: when.Entry, view: JobView) -> Finding | None:
         packages.append("nccl")
     asks = [f"To be sure, give the version: commsan check --assume {p}==VERSION" for p in packages]
     doubtful = bool(unsure or packages)
-    return finding(
+    fault = make_fault(
         entry.cause,
         entry.if_unsure if doubtful else entry.severity,
         "possible" if doubtful else entry.certainty,
@@ -55,6 +58,24 @@ def _apply(entry: when.Entry, view: JobView) -> Finding | None:
         fix=(*entry.fix, *asks),
         sources=entry.sources,
     )
+    tested = list(_leaves((*entry.when, *entry.presumes, *entry.unless)))
+    pairs = [(c.first, c.second) for c in tested if isinstance(c, when.Differ | when.Exceeds)]
+    return fault._replace(
+        variables=(*(c.name for c in tested if isinstance(c, when.Var)), *chain(*pairs)),
+        flags=tuple(c.name for c in tested if isinstance(c, when.Flag)),
+        packages=tuple(c.package for c in tested if isinstance(c, when.Version)),
+    )
+
+
+def _leaves(conditions: Sequence[when.Condition]) -> Iterator[when.Condition]:
+    """Yield the simple conditions within these, apart from hints, which are not at fault."""
+    for condition in conditions:
+        if isinstance(condition, when.AnyOf):
+            yield from _leaves(condition.options)
+        elif isinstance(condition, when.Not):
+            yield from _leaves([condition.condition])
+        elif not isinstance(condition, when.Hint):
+            yield condition
 
 
 def _test(condition: when.Condition, view: JobView) -> _Outcome:

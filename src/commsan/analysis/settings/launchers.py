@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from commsan.analysis.settings.view import JobView, finding
+from commsan.analysis.settings.faults import SettingFault, make_fault
+from commsan.analysis.settings.view import JobView
 from commsan.model.config import Setting
-from commsan.model.finding import Finding, Severity
+from commsan.model.finding import Severity
 from commsan.model.launch import OWN_INDEX, is_tentative, number_in, shape_of
 from commsan.model.torchrun import UNKNOWN_OPTIONS
 
@@ -15,7 +16,7 @@ _NEVER_FORMS = "The rendezvous never completes, and the job waits until it times
 _ON_EACH_NODE = "Let each node expand it: srun bash -c 'torchrun --node-rank $SLURM_NODEID ...'"
 
 
-def review_launcher(view: JobView) -> Iterator[Finding]:
+def review_launcher(view: JobView) -> Iterator[SettingFault]:
     yield from _node_counts(view)
     yield from _processes(view)
     if (view.nodes or 0) > 1:
@@ -31,8 +32,9 @@ def _mistake(
     fix: str,
     consequence: str = _NEVER_FORMS,
     severity: Severity = "warning",
-) -> Finding:
-    return finding(
+    variables: Sequence[str] = (),
+) -> SettingFault:
+    return make_fault(
         cause,
         severity,
         "likely",
@@ -41,6 +43,7 @@ def _mistake(
         consequence=consequence,
         fix=[fix],
         sources=[_TORCHRUN],
+        variables=variables,
     )
 
 
@@ -53,7 +56,7 @@ def _is_static(view: JobView) -> bool:
     return backend.value == "static" if backend else UNKNOWN_OPTIONS not in view.launcher
 
 
-def _node_counts(view: JobView) -> Iterator[Finding]:
+def _node_counts(view: JobView) -> Iterator[SettingFault]:
     asked, given = view.launcher.get("nnodes"), view.facts.get("allocated-nodes")
     allocated = _certain_number(given)
     bounds = re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", asked.value or "") if asked else None
@@ -91,7 +94,7 @@ def _node_counts(view: JobView) -> Iterator[Finding]:
         )
 
 
-def _processes(view: JobView) -> Iterator[Finding]:
+def _processes(view: JobView) -> Iterator[SettingFault]:
     asked = view.launcher.get("nproc-per-node")
     processes = _certain_number(asked) or 0
     per_node = view.facts.get("tasks-per-node")
@@ -120,7 +123,7 @@ def _processes(view: JobView) -> Iterator[Finding]:
         )
 
 
-def _master(view: JobView) -> Iterator[Finding]:
+def _master(view: JobView) -> Iterator[SettingFault]:
     options, everywhere = view.launcher, "fan-out" in view.facts
     master = options.get("rdzv-endpoint") or options.get("master-addr")
     if not options and everywhere and _runs_python(view):
@@ -148,7 +151,7 @@ def _runs_python(view: JobView) -> bool:
     return not view.torchrun and any(name.endswith(".py") for name, _ in view.names)
 
 
-def _node_rank(view: JobView) -> Iterator[Finding]:
+def _node_rank(view: JobView) -> Iterator[SettingFault]:
     rank = view.launcher.get("node-rank")
     several = (_certain_number(view.facts.get("allocated-nodes")) or 0) > 1 and view.nodes != 1
     if rank and OWN_INDEX in shape_of(rank):
@@ -176,4 +179,5 @@ def _node_rank(view: JobView) -> Iterator[Finding]:
                     [setting],
                     f"Let each task set it: srun bash -c '{name}=$SLURM_... python ...'",
                     "Unless the program reads Slurm's own variables, all tasks claim one rank.",
+                    variables=[name],
                 )

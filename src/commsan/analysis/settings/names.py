@@ -1,10 +1,11 @@
 """Variables that are misspelt, renamed, removed, too new, or never exported."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from commsan.analysis.settings.faults import SettingFault, make_fault
 from commsan.analysis.settings.spelling import nearest
-from commsan.analysis.settings.view import JobView, finding
+from commsan.analysis.settings.view import JobView
 from commsan.knowledge.variables import (
     FOLKLORE,
     FOREIGN,
@@ -16,7 +17,7 @@ from commsan.knowledge.variables import (
 )
 from commsan.knowledge.versions import in_range, release
 from commsan.model.config import Setting
-from commsan.model.finding import Certainty, Finding, Severity
+from commsan.model.finding import Certainty, Severity
 from commsan.model.launch import is_tentative
 
 _OURS = re.compile(r"(TORCH_)?(NCCL|GLOO|FR)_")
@@ -24,7 +25,7 @@ _NEARLY_OURS = re.compile(r"(?i)(N[CL]{1,4}|GLO+|(PY)?T[ORCH]{3,5}|CUDA|MASTER)_
 _LONG_GONE = {"nccl": "2.12", "torch": "2.0"}  # with no version given, these are surely behind us
 
 
-def review_names(view: JobView) -> Iterator[Finding]:
+def review_names(view: JobView) -> Iterator[SettingFault]:
     known = known_variables()
     for name, setting in view.each_value():
         if (setting.value is None and setting.site is None) or FOREIGN.match(name):
@@ -35,7 +36,7 @@ def review_names(view: JobView) -> Iterator[Finding]:
             yield from _review_spelling(name, setting, view)
     for name, setting in view.job.unexported.items():
         if name in known and name.startswith(("NCCL", "TORCH", "GLOO", "PYTORCH")):
-            yield finding(
+            yield make_fault(
                 "config.conflict",
                 "note",
                 "likely",
@@ -44,6 +45,7 @@ def review_names(view: JobView) -> Iterator[Finding]:
                 consequence="The job does not see it, unless the calling shell had exported it.",
                 fix=[f"Write: export {name}=..."],
                 sources=[known[name].source],
+                variables=[name],
             )
 
 
@@ -51,12 +53,13 @@ def _unread(
     severity: Severity,
     certainty: Certainty,
     summary: str,
+    names: Sequence[str],
     setting: Setting,
     fix: str,
     source: str,
     consequence: str = "The setting has no effect.",
-) -> Finding:
-    return finding(
+) -> SettingFault:
+    return make_fault(
         "config.unknown-variable",
         severity,
         certainty,
@@ -65,25 +68,28 @@ def _unread(
         consequence=consequence,
         fix=[fix],
         sources=[source],
+        variables=[re.escape(name) for name in names if name],
     )
 
 
-def _review_spelling(name: str, setting: Setting, view: JobView) -> Iterator[Finding]:
+def _review_spelling(name: str, setting: Setting, view: JobView) -> Iterator[SettingFault]:
     if name in FOLKLORE:
         summary = f"neither NCCL nor torch reads {name}"
         effect = "It has no effect, unless your framework reads it."
-        yield _unread("note", "likely", summary, setting, FOLKLORE[name], TORCH_VARIABLES, effect)
+        yield _unread(
+            "note", "likely", summary, [name], setting, FOLKLORE[name], TORCH_VARIABLES, effect
+        )
     elif meant := _meant(name):
         severity: Severity = "note" if meant.name in view.variables else "warning"
         summary = f"{meant.reader} does not read {name}; did you mean {meant.name}?"
         opposite = _flipped(name) == meant.name
         fix = f"Rename it to {meant.name}{', and reverse its value' * opposite}."
-        yield _unread(severity, "likely", summary, setting, fix, meant.source)
+        yield _unread(severity, "likely", summary, [name, meant.name], setting, fix, meant.source)
     elif _OURS.match(name) and setting.site:
         summary = f"{name} is not a variable of NCCL, torch or Gloo"
         effect = "It has no effect, unless a plugin, a fork or your own code reads it."
         fix = "Remove it if nothing does."
-        yield _unread("note", "possible", summary, setting, fix, NCCL_VARIABLES, effect)
+        yield _unread("note", "possible", summary, [name], setting, fix, NCCL_VARIABLES, effect)
 
 
 def _flipped(name: str) -> str:
@@ -126,8 +132,9 @@ def _meant(name: str) -> Variable | None:
     return known[close]
 
 
-def _review_versions(variable: Variable, setting: Setting, view: JobView) -> Iterator[Finding]:
+def _review_versions(variable: Variable, setting: Setting, view: JobView) -> Iterator[SettingFault]:
     name, reader, source = variable.name, variable.reader, variable.source
+    names = [name, variable.successor]
     version = view.versions.get(variable.package)
     number = version.value or "" if version else ""
     exact = bool(version and not is_tentative(version))
@@ -138,13 +145,15 @@ def _review_versions(variable: Variable, setting: Setting, view: JobView) -> Ite
         sure = exact or not in_range(variable.last, _LONG_GONE[variable.package])
         summary = f"{reader} has not read {name} since version {variable.last}"
         fix = f"Use {variable.successor} instead." if variable.successor else "Remove it."
-        yield _unread("warning" if sure else "note", "likely", summary, setting, fix, source)
+        yield _unread("warning" if sure else "note", "likely", summary, names, setting, fix, source)
     elif number and variable.first and not in_range(f"{number}.99", variable.first):
         older = [v.name for v in known_variables().values() if v.successor == name]
         if setting.site and not any(old in view.variables for old in older):
             summary = f"{reader} {number} does not read {name}, which came in {variable.first}"
             fix = f"Set {older[0]} instead." if older else f"Upgrade {reader}, or remove it."
-            yield _unread("warning" if exact else "note", "likely", summary, setting, fix, source)
+            yield _unread(
+                "warning" if exact else "note", "likely", summary, names, setting, fix, source
+            )
     elif variable.successor == f"TORCH_{name}" and variable.successor not in view.variables:
         renamed = in_range(number, "2.2") if number else setting.site is not None
         if renamed:
@@ -155,4 +164,4 @@ def _review_versions(variable: Variable, setting: Setting, view: JobView) -> Ite
                 else "The old name still works, and warns on every rank."
             )
             fix = f"Rename it to {variable.successor}."
-            yield _unread("warning", "likely", summary, setting, fix, source, effect)
+            yield _unread("warning", "likely", summary, names, setting, fix, source, effect)

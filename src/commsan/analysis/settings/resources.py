@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from commsan.analysis.settings.view import JobView, finding
+from commsan.analysis.settings.faults import SettingFault, make_fault
+from commsan.analysis.settings.view import JobView
 from commsan.knowledge.known_bugs.nccl import TROUBLESHOOTING
 from commsan.knowledge.variables import NCCL_VARIABLES, known_variables
 from commsan.model.finding import Finding
@@ -16,14 +17,14 @@ _LEAST_MEMLOCK = 1024 * _MIB
 _LEAST_OPEN_FILES = 4096
 
 
-def review_resources(view: JobView) -> Iterator[Finding]:
+def review_resources(view: JobView) -> Iterator[SettingFault]:
     yield from _shared_memory(view)
     yield from _locked_memory(view)
     if host := view.job.host:
         yield from _interfaces(view, host)
         yield from _adapters(view, host)
         if host.open_files is not None and host.open_files < _LEAST_OPEN_FILES:
-            yield finding(
+            yield make_fault(
                 "host.limits",
                 "warning" if "gpus" in view.facts else "note",
                 "possible",
@@ -35,7 +36,7 @@ def review_resources(view: JobView) -> Iterator[Finding]:
             )
 
 
-def _shared_memory(view: JobView) -> Iterator[Finding]:
+def _shared_memory(view: JobView) -> Iterator[SettingFault]:
     setting = view.facts.get("shm-bytes")
     size = number_in(setting)
     disabled = view.variables.get("NCCL_SHM_DISABLE")
@@ -52,7 +53,7 @@ def _shared_memory(view: JobView) -> Iterator[Finding]:
         "kubernetes": "Mount an emptyDir with medium: Memory, of 1Gi or more, at /dev/shm.",
     }
     runtime = container.value if container else None
-    yield finding(
+    yield make_fault(
         "host.shared-memory",
         "warning" if "gpus" in view.facts or chosen else "note",
         "possible",
@@ -65,14 +66,14 @@ def _shared_memory(view: JobView) -> Iterator[Finding]:
     )
 
 
-def _locked_memory(view: JobView) -> Iterator[Finding]:
+def _locked_memory(view: JobView) -> Iterator[SettingFault]:
     setting = view.facts.get("memlock-bytes")
     size = number_in(setting)
     if setting is None or size is None or size >= _LEAST_MEMLOCK:
         return
     if view.job.host and not view.job.host.rdma_devices:
         return
-    yield finding(
+    yield make_fault(
         "host.limits",
         "warning",
         "possible",
@@ -92,7 +93,7 @@ def _selected(choice: str, names: Iterable[str]) -> list[str]:
     return [n for n in names if (n in wanted if exact else n.startswith(tuple(wanted))) != exclude]
 
 
-def _interfaces(view: JobView, host: Host) -> Iterator[Finding]:
+def _interfaces(view: JobView, host: Host) -> Iterator[SettingFault]:
     usable = [name for name, is_up in host.interfaces.items() if is_up]
     for name, failure in (
         ("NCCL_SOCKET_IFNAME", "NCCL fails with 'no socket interface found'."),
@@ -104,7 +105,7 @@ def _interfaces(view: JobView, host: Host) -> Iterator[Finding]:
         is_nccl = name.startswith("NCCL")
         if _selected(choice, usable) if is_nccl else set(choice.split(",")) <= set(usable):
             continue
-        yield finding(
+        yield make_fault(
             "network.interface",
             "error",
             "likely",
@@ -115,10 +116,11 @@ def _interfaces(view: JobView, host: Host) -> Iterator[Finding]:
                 f"Name one that is up and has an address: {', '.join(usable) or 'there is none'}."
             ],
             sources=[known_variables()[name].source],
+            variables=[name],
         )
 
 
-def _adapters(view: JobView, host: Host) -> Iterator[Finding]:
+def _adapters(view: JobView, host: Host) -> Iterator[SettingFault]:
     if number_in(view.variables.get("NCCL_IB_DISABLE")):
         return
     active = [name for name, is_active in host.rdma_devices.items() if is_active]
@@ -144,7 +146,7 @@ def _adapters(view: JobView, host: Host) -> Iterator[Finding]:
         fix = "Put '=' before the first name, for exact names."
     else:
         return
-    yield finding(
+    yield make_fault(
         "network.rdma",
         "warning",
         "likely",
@@ -153,6 +155,7 @@ def _adapters(view: JobView, host: Host) -> Iterator[Finding]:
         consequence=effect,
         fix=[fix],
         sources=[NCCL_VARIABLES],
+        variables=["NCCL_IB_HCA"] if setting else [],
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from commsan.analysis.settings.combinations import review_combinations
+from commsan.analysis.settings.faults import SettingFault
 from commsan.analysis.settings.launchers import review_launcher
 from commsan.analysis.settings.names import review_names
 from commsan.analysis.settings.resources import review_resources
@@ -17,26 +18,37 @@ from commsan.model.launch import JobSpec
 
 
 def review_settings(config: JobConfig) -> list[Finding]:
-    """Review a job that has started. What it did is the verdict, so none of these is an error."""
+    return [fault.finding for fault in faults_of_started_job(config)]
+
+
+def faults_of_started_job(config: JobConfig) -> list[SettingFault]:
+    """What the job went on to do decides the verdict, so none of these is an error."""
     return [
-        replace(finding, severity="warning") if finding.severity == "error" else finding
-        for finding in review_jobs([JobSpec(config=config)])
+        fault._replace(finding=replace(fault.finding, severity="warning"))
+        if fault.finding.severity == "error"
+        else fault
+        for fault in find_faults([JobSpec(config=config)])
     ]
 
 
 def review_jobs(jobs: Iterable[JobSpec]) -> list[Finding]:
-    """Review launches. A fault that several of them share is one finding."""
+    return [fault.finding for fault in find_faults(jobs)]
+
+
+def find_faults(jobs: Iterable[JobSpec]) -> list[SettingFault]:
+    """Review launches. A fault that several of them share is given once."""
     reviews = (review_values, review_names, review_combinations, review_launcher, review_resources)
     found = [one for view in map(JobView, jobs) for review in reviews for one in review(view)]
-    distinct: dict[object, Finding] = {}
-    for finding in in_order(found):
-        distinct.setdefault((finding.summary, finding.sites[:1]), finding)
+    distinct: dict[object, SettingFault] = {}
+    for fault in sorted(found, key=lambda fault: _order(fault.finding)):
+        distinct.setdefault((fault.finding.summary, fault.finding.sites[:1]), fault)
     return list(distinct.values())
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
-    """Put the gravest first, and equals in the order of their lines."""
-    return sorted(
-        findings,
-        key=lambda f: (SEVERITIES.index(f.severity), [(s.file, s.line) for s in f.sites[:1]]),
-    )
+    """Put the most severe first, and equals in the order of their lines."""
+    return sorted(findings, key=_order)
+
+
+def _order(finding: Finding) -> tuple[int, list[tuple[str, int]]]:
+    return SEVERITIES.index(finding.severity), [(s.file, s.line) for s in finding.sites[:1]]

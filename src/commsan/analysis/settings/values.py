@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from commsan.analysis.settings.faults import SettingFault, make_fault
 from commsan.analysis.settings.spelling import nearest
-from commsan.analysis.settings.view import JobView, finding
+from commsan.analysis.settings.view import JobView
 from commsan.knowledge.variables import (
     ALLOCATOR_OPTIONS,
     ALLOCATOR_SWITCHES,
@@ -15,7 +16,7 @@ from commsan.knowledge.variables import (
     known_variables,
 )
 from commsan.knowledge.versions import in_range, release
-from commsan.model.finding import Finding, Severity
+from commsan.model.finding import Severity
 from commsan.model.launch import is_tentative
 
 _YES, _NO = ("y", "yes", "t", "true", "1"), ("n", "no", "f", "false", "0")
@@ -25,14 +26,21 @@ _IN_BYTES = re.compile("SIZE$|BYTES$|THRESHOLD$|BUF$")
 _UNITS = {"k": 2**10, "m": 2**20, "g": 2**30}
 
 
-class _Fault(NamedTuple):
+class _BadValue(NamedTuple):
+    """What is wrong with one value."""
+
     what: str  # reads on after NAME=value
     consequence: str
     fix: str
     severity: Severity = "warning"
 
 
-def review_values(view: JobView) -> Iterator[Finding]:
+class _UnknownWord(NamedTuple):
+    word: str
+    fix: str
+
+
+def review_values(view: JobView) -> Iterator[SettingFault]:
     known = known_variables()
     for name, setting in view.each_value():
         variable, value = known.get(name), setting.value
@@ -40,18 +48,19 @@ def review_values(view: JobView) -> Iterator[Finding]:
             continue
         if not value and (variable.reader != "torch" or name == "MASTER_PORT"):
             continue  # the others take an empty value for none
-        if fault := _READERS[variable.kind](variable, value[:1000], view):
+        if bad := _READERS[variable.kind](variable, value[:1000], view):
             is_guess = bool(variable.allowed) and _is_newer_than_table(variable, view)
             shown = value if re.fullmatch(r"\S{1,60}", value) else repr(value[:60])
-            yield finding(
+            yield make_fault(
                 "config.invalid-value",
-                "note" if is_guess else fault.severity,
-                "possible" if is_guess else "likely" if fault.severity == "error" else "proven",
-                f"{name}={shown} {fault.what}",
+                "note" if is_guess else bad.severity,
+                "possible" if is_guess else "likely" if bad.severity == "error" else "proven",
+                f"{name}={shown} {bad.what}",
                 at=[setting],
-                consequence=fault.consequence,
-                fix=[fault.fix],
+                consequence=bad.consequence,
+                fix=[bad.fix],
                 sources=[variable.source],
+                variables=[name],
             )
 
 
@@ -70,7 +79,7 @@ def _leading_integer(value: str, any_base: bool) -> tuple[int | None, str]:
     return int(found[1] + found[2], base), value[found.end() :].strip()
 
 
-def _integer(variable: Variable, value: str, view: JobView) -> _Fault | None:
+def _integer(variable: Variable, value: str, view: JobView) -> _BadValue | None:
     name, reader = variable.name, variable.reader
     number, rest = _leading_integer(value, any_base=reader == "NCCL")
     if number is None:
@@ -78,120 +87,126 @@ def _integer(variable: Variable, value: str, view: JobView) -> _Fault | None:
         meant = "1" if word in _MEANT_ON else "0" if word in _MEANT_OFF else ""
         fix = f"Set {name}={meant}." if meant else f"Set {name} to a whole number, unquoted."
         if reader == "torch":
-            return _Fault("is not a number", "torch raises an error at start-up.", fix, "error")
+            return _BadValue("is not a number", "torch raises an error at start-up.", fix, "error")
         if meant == "0":
-            return _Fault("is read as 0", "That is what was meant, but only by luck.", fix, "note")
-        return _Fault("is read as 0", f"{reader} takes only a number here, and says nothing.", fix)
+            return _BadValue(
+                "is read as 0", "That is what was meant, but only by luck.", fix, "note"
+            )
+        return _BadValue(
+            "is read as 0", f"{reader} takes only a number here, and says nothing.", fix
+        )
     if rest:
         unit = re.fullmatch(r"(?i)([kmg])i?b?", rest)
         whole = number * _UNITS[unit[1].lower()] if unit and _IN_BYTES.search(name) else None
         fix = f"Set {name}={whole}." if whole else f"Set {name} to a plain whole number."
-        return _Fault(f"is read as {number}", f"{reader} ignores all from {rest[:20]!r} on.", fix)
+        return _BadValue(
+            f"is read as {number}", f"{reader} ignores all from {rest[:20]!r} on.", fix
+        )
     if not variable.allowed or (reader == "NCCL" and number in (-1, -2)):  # NCCL's "not set"
         return None
     low, high = map(int, variable.allowed)
     if low <= number <= high:
         return None
     general = (f"{reader} defines no meaning for it.", f"Set {name} within that range.")
-    return _Fault(f"is outside {low} to {high}", *OUT_OF_RANGE.get(name, general))
+    return _BadValue(f"is outside {low} to {high}", *OUT_OF_RANGE.get(name, general))
 
 
-def _boolean(variable: Variable, value: str, view: JobView) -> _Fault | None:
+def _boolean(variable: Variable, value: str, view: JobView) -> _BadValue | None:
     if value.lower() in (*_YES, *_NO):
         return None
     meant = "1" if value.lower() in _MEANT_ON else "0" if value.lower() in _MEANT_OFF else "0 or 1"
     fix = f"Set {variable.name} to {meant}, or unset it."
-    return _Fault("is not one of torch's booleans", _RAISES, fix, "error")
+    return _BadValue("is not one of torch's booleans", _RAISES, fix, "error")
 
 
-def _strangers(variable: Variable, words: list[str]) -> tuple[str, str] | None:
+def _unknown_word(variable: Variable, words: list[str]) -> _UnknownWord | None:
     """Return the first word that the variable does not take, and what to write for it."""
     allowed = [word.lower() for word in variable.allowed]
     for word in words:
         if word.lower() not in allowed:
             close = nearest(word, variable.allowed, 1 if len(word) < 6 else 3)
             choice = close if close and len(word) > 2 else f"one of {', '.join(variable.allowed)}"
-            return word, f"Replace {word[:40]!r} with {choice}."
+            return _UnknownWord(word[:40], f"Replace {word[:40]!r} with {choice}.")
     return None
 
 
-def _word(variable: Variable, value: str, view: JobView) -> _Fault | None:
+def _word(variable: Variable, value: str, view: JobView) -> _BadValue | None:
     if not value or (variable.name == "NCCL_DEBUG" and value.lower() in _MEANT_OFF):
         return None
     nccl = view.versions.get("nccl")
     is_old = nccl and not is_tentative(nccl) and not in_range(nccl.value or "", "2.32")
     if nccl and is_old and (variable.name, value.upper()) == ("NCCL_DEBUG", "ATTN"):
         what = f"is not a value that NCCL {nccl.value} knows"
-        return _Fault(what, "NCCL logs nothing.", "Set NCCL_DEBUG=WARN.")
-    if not (stranger := _strangers(variable, [value])):
+        return _BadValue(what, "NCCL logs nothing.", "Set NCCL_DEBUG=WARN.")
+    if not (unknown := _unknown_word(variable, [value])):
         return None
     what = f"is not a value that {variable.reader} knows"
     if variable.name == "TORCH_DISTRIBUTED_DEBUG":
-        return _Fault(what, "Importing torch fails.", stranger[1], "error")
+        return _BadValue(what, "Importing torch fails.", unknown.fix, "error")
     effect = "NCCL logs nothing." if variable.name == "NCCL_DEBUG" else "It is not acted on."
-    return _Fault(what, effect, stranger[1])
+    return _BadValue(what, effect, unknown.fix)
 
 
-def _level(variable: Variable, value: str, view: JobView) -> _Fault | None:
+def _level(variable: Variable, value: str, view: JobView) -> _BadValue | None:
     return None if value.isdigit() else _word(variable, value, view)
 
 
-def _words(variable: Variable, value: str, view: JobView) -> _Fault | None:
-    stranger = _strangers(variable, [word for word in value.removeprefix("^").split(",") if word])
-    if not stranger:
+def _words(variable: Variable, value: str, view: JobView) -> _BadValue | None:
+    unknown = _unknown_word(variable, [word for word in value.removeprefix("^").split(",") if word])
+    if not unknown:
         return None
-    return _Fault(f"has the unknown word {stranger[0][:40]!r}", "NCCL skips it.", stranger[1])
+    return _BadValue(f"has the unknown word {unknown.word!r}", "NCCL skips it.", unknown.fix)
 
 
-def _tuning(variable: Variable, value: str, view: JobView) -> _Fault | None:
+def _tuning(variable: Variable, value: str, view: JobView) -> _BadValue | None:
     """Read NCCL_ALGO and NCCL_PROTO, as in "Ring,Tree;allreduce:^Tree"."""
     lists = [part.rpartition(":")[2].removeprefix("^") for part in value.split(";")]
-    stranger = _strangers(variable, [word for word in ",".join(lists).split(",") if word])
-    if not stranger:
+    unknown = _unknown_word(variable, [word for word in ",".join(lists).split(",") if word])
+    if not unknown:
         return None
     nccl = view.versions.get("nccl")
     fatal = nccl and in_range(nccl.value or "", "2.24")
-    return _Fault(
-        f"has the unknown word {stranger[0][:40]!r}",
+    return _BadValue(
+        f"has the unknown word {unknown.word!r}",
         "From 2.24 NCCL fails to start; before, it skipped the word.",
-        stranger[1],
+        unknown.fix,
         "error" if fatal else "warning",
     )
 
 
-def _allocator(variable: Variable, value: str, view: JobView) -> _Fault | None:
+def _allocator(variable: Variable, value: str, view: JobView) -> _BadValue | None:
     raises = "torch raises an error when it first allocates on a GPU."
     for option in filter(None, re.sub(r"\[[^]]*\]|\s", "", value).split(",")):
         key, colon, choice = option.partition(":")
         if not colon:
             fix = "Write each option as name:value, unquoted, such as expandable_segments:True."
-            return _Fault("has an option with no ':'", raises, fix, "error")
+            return _BadValue("has an option with no ':'", raises, fix, "error")
         if key in ALLOCATOR_SWITCHES and choice not in ("True", "False"):
             fix = f"Write {key}:{choice.lower() in _MEANT_ON}."
-            return _Fault("needs exactly True or False", raises, fix, "error")
+            return _BadValue("needs exactly True or False", raises, fix, "error")
         if key not in ALLOCATOR_OPTIONS and (close := nearest(key, ALLOCATOR_OPTIONS, 3)):
-            return _Fault(f"has the unknown option {key!r}", raises, f"Write {close}.", "error")
+            return _BadValue(f"has the unknown option {key!r}", raises, f"Write {close}.", "error")
     return None
 
 
-def _interfaces(variable: Variable, value: str, view: JobView) -> _Fault | None:
+def _interfaces(variable: Variable, value: str, view: JobView) -> _BadValue | None:
     if not value.startswith(("^", "=")):
         return None
-    return _Fault(
+    return _BadValue(
         "uses NCCL's syntax, but Gloo takes only exact names",
         "Making a Gloo group fails with 'Unable to find address'.",
         "Give the interface's whole name, such as eth0.",
     )
 
 
-def _devices(variable: Variable, value: str, view: JobView) -> _Fault | None:
+def _devices(variable: Variable, value: str, view: JobView) -> _BadValue | None:
     devices = value.split(",")
     if len(set(devices)) == len(devices):
         return None
-    return _Fault("names a GPU twice", "CUDA refuses the list.", "Name each GPU once.")
+    return _BadValue("names a GPU twice", "CUDA refuses the list.", "Name each GPU once.")
 
 
-_READERS: dict[str, Callable[[Variable, str, JobView], _Fault | None]] = {
+_READERS: dict[str, Callable[[Variable, str, JobView], _BadValue | None]] = {
     "int": _integer,
     "bool": _boolean,
     "word": _word,

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from commsan.knowledge.versions import versions_of
 from commsan.model.config import Setting
-from commsan.model.finding import Certainty, Evidence, Finding, Severity
 from commsan.model.launch import (
     HOLES,
     JobSpec,
@@ -93,6 +92,11 @@ class JobView:
         return [*self.variables.items(), *self.job.alternatives]
 
 
+def flag_name(option: str) -> str:
+    """Return "tp-size" for --tp_size, as for model.tp_size."""
+    return option.lstrip("-").rpartition(".")[2].replace("_", "-")
+
+
 def _options(words: Sequence[Setting]) -> Options:
     """Index `--name value`, `--name=value` and `a.name=value`. A switch has the value ""."""
     options: Options = {}
@@ -102,7 +106,7 @@ def _options(words: Sequence[Setting]) -> Options:
         if is_value or not found:
             is_value = False
             continue
-        name = found[2].rpartition(".")[2].replace("_", "-")
+        name = flag_name(found[2])
         shape, parts = found[3], [word]
         if shape is None:
             shape, following = "", words[index + 1 : index + 2]
@@ -117,34 +121,3 @@ def _written(shape: str, words: Sequence[Setting]) -> Written:
     """Return an option's value, with the lines of the words that it was made from."""
     value = None if any(hole in shape for hole in HOLES) else shape
     return Written(value, words[0].site, shape, lines_of(*words), any(map(is_tentative, words)))
-
-
-def finding(
-    cause: str,
-    severity: Severity,
-    certainty: Certainty,
-    summary: str,
-    *,
-    at: Sequence[Setting],
-    consequence: str,
-    fix: Sequence[str],
-    sources: Sequence[str],
-    hints: Sequence[Setting] = (),
-) -> Finding:
-    """Build a finding on the settings `at`. One that may not apply is neither error nor proven."""
-    if any(map(is_tentative, at)):
-        severity = "warning" if severity == "error" else severity
-        certainty = "likely" if certainty == "proven" else certainty
-    sites = lines_of(*at)
-    quoted = [site for site in lines_of(*hints) if site not in sites]
-    return Finding(
-        cause=cause,
-        severity=severity,
-        certainty=certainty,
-        summary=summary,
-        context=(consequence,),
-        sites=sites,
-        evidence=tuple(Evidence(file=s.file, line=s.line, text=s.code) for s in quoted[:2]),
-        fix=tuple(fix),
-        references=tuple(sources),
-    )

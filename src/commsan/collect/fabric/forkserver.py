@@ -2,6 +2,10 @@
 
 It never starts a thread or touches CUDA, so forking is safe, and a worker that had to be killed
 is replaced in milliseconds. When the probe goes, however it goes, all the workers go too.
+
+multiprocessing's fork server does not fit. A program has only one, whose environment and preloads
+the first user fixes; it imports the caller's main module, hides a failed preload, has no deadline
+for it, and leaves hung workers running when the caller is killed.
 """
 
 import os

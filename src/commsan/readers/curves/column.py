@@ -1,4 +1,8 @@
-"""A list of numbers that keeps only its end in memory, so that a log of any length fits."""
+"""A list of numbers that keeps only its end in memory, so that a log of any length fits.
+
+Plain arrays would take 24 bytes for each step, metric and rank: 2.5 GB for a run of 100,000 steps
+in which 512 ranks each print a loss and a gradient norm.
+"""
 
 import os
 import tempfile
@@ -13,7 +17,7 @@ CHUNK = 1024
 Number = TypeVar("Number", int, float)
 
 
-class Overflow:
+class SpillFile:
     """One unnamed temporary file for many columns, made once the first of them needs it."""
 
     def __init__(self) -> None:
@@ -35,9 +39,11 @@ class Overflow:
 
 
 class Column(Sequence[Number]):
-    def __init__(self, typecode: str, overflow: Overflow) -> None:
+    """Numbers are appended to `tail`, and `spill` moves the older ones to a temporary file."""
+
+    def __init__(self, typecode: str, spill_file: SpillFile) -> None:
         self.tail: array[Any] = array(typecode)  # never empty unless the column is
-        self._overflow = overflow
+        self._spill_file = spill_file
         self._offsets: list[int] = []
         self._cached: tuple[int, array[Any]] | None = None
 
@@ -45,7 +51,7 @@ class Column(Sequence[Number]):
         """Move a chunk from the tail to the file. With nowhere to write, it stays in memory."""
         if len(self.tail) > CHUNK:
             with suppress(OSError):
-                self._offsets.append(self._overflow.write(self.tail[:CHUNK].tobytes()))
+                self._offsets.append(self._spill_file.write(self.tail[:CHUNK].tobytes()))
                 del self.tail[:CHUNK]
 
     def truncate(self, length: int) -> None:
@@ -62,7 +68,7 @@ class Column(Sequence[Number]):
     def _chunk(self, number: int) -> "array[Any]":
         offset = self._offsets[number]
         if self._cached is None or self._cached[0] != offset:
-            self._cached = offset, array(self.tail.typecode, self._overflow.read(offset))
+            self._cached = offset, array(self.tail.typecode, self._spill_file.read(offset))
         return self._cached[1]
 
     def __len__(self) -> int:

@@ -8,7 +8,7 @@ from itertools import chain, pairwise
 from operator import itemgetter
 
 from commsan.model.curves import EPOCH, LOSS, Precision, Series, Track
-from commsan.readers.curves.column import CHUNK, Column, Overflow
+from commsan.readers.curves.column import CHUNK, Column, SpillFile
 from commsan.readers.curves.formats import Style
 
 
@@ -24,11 +24,11 @@ def finest(one: Precision, other: Precision) -> Precision:
 
 
 class _Track:
-    def __init__(self, overflow: Overflow) -> None:
-        self._overflow = overflow
-        self.positions = Column[int]("q", overflow)
-        self.values = Column[float]("d", overflow)
-        self.places = Column[int]("q", overflow)
+    def __init__(self, spill_file: SpillFile) -> None:
+        self._spill_file = spill_file
+        self.positions = Column[int]("q", spill_file)
+        self.values = Column[float]("d", spill_file)
+        self.places = Column[int]("q", spill_file)
         self.first = 0  # of the positions
         self.shared = False  # by several ranks or microbatches, so that steps come in any order
 
@@ -55,7 +55,7 @@ class _Track:
     def finish(self, rank: int | None, mask: int) -> Track:
         done = self
         if not all(a <= b == b & mask for a, b in pairwise(chain([0], self.positions))):
-            done = _Track(self._overflow)
+            done = _Track(self._spill_file)
             for position, _, value, place in self._in_order(mask):
                 done.append(position, value, place)
         return Track(rank=rank, positions=done.positions, values=done.values, places=done.places)
@@ -83,7 +83,7 @@ class SeriesBuilder:
         self._tracks: dict[int | None, _Track] = {}
         self._resumed_at: set[int] = set()
         self._restarted = False
-        self._overflow = Overflow()
+        self._spill_file = SpillFile()
 
     def restart(self) -> None:
         """Take the next value for the first of a run that was resumed."""
@@ -95,7 +95,7 @@ class SeriesBuilder:
             self.precision = finest(self.precision, precision_of(number))
         speaker = None if self.style.agreed else rank
         track = self._tracks.get(speaker) or self._tracks.setdefault(
-            speaker, _Track(self._overflow)
+            speaker, _Track(self._spill_file)
         )
         position = epoch * EPOCH + step
         if track.positions.tail:

@@ -1,4 +1,8 @@
-"""The files in a tar archive, read in one pass."""
+"""The files in a tar archive, read in one pass.
+
+`tarfile.open(mode="r|")` alone loads a header of any size, keeps every member in memory, takes a
+bad or missing header for the archive's end, and reads through checkpoints that it could seek past.
+"""
 
 import io
 import tarfile
@@ -11,8 +15,8 @@ from commsan.readers.inputs.streams import CHUNK_BYTES, CUT_SHORT, ChunkStream
 from commsan.readers.source import Unreadable
 
 
-class _Tape:
-    """What `tarfile` reads from. It would load a header of any size, and hide a bad one."""
+class _ForwardReader:
+    """What `tarfile` reads from. It bounds each read, seeks only forwards, and keeps the last."""
 
     def __init__(self, stream: io.BufferedIOBase) -> None:
         self._stream = stream
@@ -38,32 +42,32 @@ class _Tape:
 def tar_members(
     stream: io.BufferedIOBase, budget: limits.Budget
 ) -> Iterator[tuple[str, Iterator[bytes]]]:
-    tape = _Tape(stream)
+    reader = _ForwardReader(stream)
     try:
-        archive = tarfile.TarFile(fileobj=cast(IO[bytes], tape), errors="replace")
+        archive = tarfile.TarFile(fileobj=cast(IO[bytes], reader), errors="replace")
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
             budget.add_member()
             if member.issparse():
                 yield member.name, _sparse_chunks(archive, member, budget)
             elif member.isfile():
-                yield member.name, _chunks(tape, member.size)
+                yield member.name, _chunks(reader, member.size)
     except (tarfile.TarError, ValueError, OverflowError, OSError, IndexError) as error:
-        raise (damaged(error) if tape.last_read else Unreadable(CUT_SHORT)) from error
+        raise (damaged(error) if reader.last_read else Unreadable(CUT_SHORT)) from error
     except RecursionError as error:
         raise Unreadable("is damaged (a header leads only to further headers)") from error
-    if len(tape.last_read) < tarfile.BLOCKSIZE:
+    if len(reader.last_read) < tarfile.BLOCKSIZE:
         raise Unreadable(CUT_SHORT)
     # Reading to the end also has the compression around the archive test its checksum.
-    while tape.last_read:
-        if tape.last_read.strip(b"\0"):
+    while reader.last_read:
+        if reader.last_read.strip(b"\0"):
             raise Unreadable("is damaged (a member has a bad header)")
-        tape.read(CHUNK_BYTES)
+        reader.read(CHUNK_BYTES)
 
 
-def _chunks(tape: _Tape, size: int) -> Iterator[bytes]:
+def _chunks(reader: _ForwardReader, size: int) -> Iterator[bytes]:
     while size > 0:
-        chunk = tape.read(min(size, CHUNK_BYTES))
+        chunk = reader.read(min(size, CHUNK_BYTES))
         if not chunk:
             raise Unreadable(CUT_SHORT)
         size -= len(chunk)

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from commsan.analysis.settings.review import review_settings
+from commsan.analysis.settings.faults import SettingFault
+from commsan.analysis.settings.review import faults_of_started_job
+from commsan.analysis.settings.view import flag_name
 from commsan.model.config import Setting
 from commsan.model.curves import TrainingRun
 from commsan.model.finding import Finding, Gap
@@ -19,36 +21,54 @@ _INCIDENTAL = re.compile(
 )
 
 
+Kind = Literal["variable", "argument", "version"]
+
+
 class Change(NamedTuple):
-    name: str
+    """A setting whose value differs between the runs. None is one that a run does not show."""
+
+    kind: Kind
+    key: str  # the name of the variable, the argument or the package
     a: Setting | None
     b: Setting | None
     known_bad: bool = False
 
+    @property
+    def name(self) -> str:
+        return f"{self.key} version" if self.kind == "version" else self.key
+
 
 def setup_findings(a: TrainingRun, b: TrainingRun) -> tuple[list[Finding], list[Change]]:
     """Return what is known to be wrong with either run, then a note that lists the changes."""
-    ours, theirs = review_settings(a.config), review_settings(b.config)
-    shared = {finding.summary for finding in ours} & {finding.summary for finding in theirs}
+    ours, theirs = faults_of_started_job(a.config), faults_of_started_job(b.config)
+    shared = {f.finding.summary for f in ours} & {f.finding.summary for f in theirs}
     own = [
-        replace(finding, summary=f"in {run.name} only: {finding.summary}")
-        for run, findings in ((b, theirs), (a, ours))
-        for finding in findings
-        if finding.summary not in shared
+        fault._replace(finding=_prefixed(f"in {run.name} only", fault.finding))
+        for run, faults in ((b, theirs), (a, ours))
+        for fault in faults
+        if fault.finding.summary not in shared
     ]
     both = [
-        replace(finding, summary=f"in both runs: {finding.summary}")
-        for finding in theirs
-        if finding.summary in shared and finding.cause == "config.known-bug"
+        _prefixed("in both runs", fault.finding)
+        for fault in theirs
+        if fault.finding.summary in shared and fault.finding.cause == "config.known-bug"
     ]
-    own.sort(key=lambda finding: (finding.severity == "note", finding.cause != "config.known-bug"))
+    own.sort(key=lambda f: (f.finding.severity == "note", f.finding.cause != "config.known-bug"))
+
+    changes = list(_changes(a, b))
+    blamed = [_blamed(fault, changes) for fault in own]
 
     def suspicion(change: Change) -> int:
-        return next((i for i, found in enumerate(own) if _concerns(found, change)), len(own))
+        return next((i for i, names in enumerate(blamed) if change.name in names), len(own))
 
-    changes = [c._replace(known_bad=suspicion(c) < len(own)) for c in _changes(a, b)]
+    changes = [change._replace(known_bad=suspicion(change) < len(own)) for change in changes]
     changes.sort(key=lambda c: (suspicion(c), is_incidental(c), None in (c.a, c.b)))
-    return [*own, *([_listing(changes, a, b)] if changes else []), *both], changes
+    listing = [_listing(changes, a, b)] if changes else []
+    return [*(fault.finding for fault in own), *listing, *both], changes
+
+
+def _prefixed(where: str, finding: Finding) -> Finding:
+    return replace(finding, summary=f"{where}: {finding.summary}")
 
 
 def is_incidental(change: Change) -> bool:
@@ -64,26 +84,35 @@ def setup_gaps(a: TrainingRun, b: TrainingRun) -> list[Gap]:
 
 
 def _changes(a: TrainingRun, b: TrainingRun) -> Iterator[Change]:
-    # A variable that is not set is not printed. A version or an argument is merely unknown.
-    for ours, theirs, suffix, absence_counts in (
-        (a.config.variables, b.config.variables, "", True),
-        (a.arguments, b.arguments, "", bool(a.arguments and b.arguments)),
-        (a.config.versions, b.config.versions, " version", False),
-    ):
-        for name in sorted(ours.keys() | theirs.keys()):
-            x, y = ours.get(name), theirs.get(name)
-            if (x.value != y.value) if x and y else absence_counts:
-                yield Change(name + suffix, x, y)
+    yield from _differing("variable", a.config.variables, b.config.variables)
+    # A variable that is not printed is not set. A version or an argument is merely unknown.
+    if a.arguments and b.arguments:
+        yield from _differing("argument", a.arguments, b.arguments)
+    versions = _differing("version", a.config.versions, b.config.versions)
+    yield from (change for change in versions if change.a and change.b)
 
 
-def _concerns(finding: Finding, change: Change) -> bool:
-    name = re.escape(change.name.removesuffix(" version")).replace("_", "[_-]")
-    if re.search(rf"(?i)(?<!\w){name}(?![\w-])", finding.summary.partition(" only: ")[2]):
-        return True
-    # Arguments that were printed together have one line, which then says nothing of any of them.
-    places = {(site.file, site.line) for site in finding.sites}
-    own = {(s.site.file, s.site.line) for s in (change.a, change.b) if s and s.site}
-    return change.name[0].isupper() and not places.isdisjoint(own)
+def _differing(
+    kind: Kind, ours: dict[str, Setting], theirs: dict[str, Setting]
+) -> Iterator[Change]:
+    for key in sorted(ours.keys() | theirs.keys()):
+        x, y = ours.get(key), theirs.get(key)
+        if not (x and y and x.value == y.value):
+            yield Change(kind, key, x, y)
+
+
+def _blamed(fault: SettingFault, changes: list[Change]) -> set[str]:
+    """Return the names of the changes that give one run a fault which the other lacks.
+
+    The flags and versions of a known bug mostly say where it applies, so a variable comes first.
+    """
+    variables = {c.name for c in changes if c.kind == "variable" and fault.has_variable(c.key)}
+    return variables or {
+        change.name
+        for change in changes
+        if (change.kind == "argument" and fault.has_flag(flag_name(change.key)))
+        or (change.kind == "version" and change.key in fault.packages)
+    }
 
 
 def _listing(changes: list[Change], a: TrainingRun, b: TrainingRun) -> Finding:
