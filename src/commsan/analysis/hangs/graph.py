@@ -13,6 +13,7 @@ from commsan.model.ops import ANY_SOURCE, CREATIONS, ROOTED, SYNCHRONISING, Op, 
 Progress = Literal["absent", "queued", "present", "passed"]
 
 _OPEN = ("issued", "started")
+_COMPARED_MEMBERS = 32
 
 
 @dataclass(slots=True, eq=False)
@@ -74,13 +75,13 @@ class WaitGraph:
         self.waits_in: dict[int, list[BlockedOp]] = defaultdict(list)
         self.awaited_in: dict[int, list[BlockedOp]] = defaultdict(list)
         self._backlogs: dict[int, dict[Hashable, Op]] = {}
-        by_slot: dict[Hashable, BlockedOp] = {}
+        by_slot: dict[Hashable, BlockedOp] = defaultdict(lambda: BlockedOp([]))
         for rank, state in sorted(world.ranks.items()):
             if state.status in ("exited", "died"):
                 continue
             for op in state.blocked_in:
                 own = rank if op.is_p2p or op.seq is None else _outline(op.members or ())
-                blocked = by_slot.setdefault((_slot(op), op.is_p2p and op.kind, own), BlockedOp([]))
+                blocked = by_slot[_slot(op), op.is_p2p and op.kind, own]
                 if not blocked.ops or blocked.ops[-1].rank != rank:
                     blocked.ops.append(op)
                     self.waits_in[rank].append(blocked)
@@ -287,4 +288,4 @@ class WaitGraph:
 
 def _outline(members: Sequence[int]) -> Hashable:
     """Tell lists of ranks apart, without hashing thousands of them once for each."""
-    return len(members), *members[:32], *members[-1:]
+    return len(members), *members[:_COMPARED_MEMBERS], *members[-1:]

@@ -131,7 +131,5 @@ def _shifts_calls(mismatch: Mismatch) -> bool:
 
 def _identity(world: World, mismatch: Mismatch) -> Hashable:
     behaviours = frozenset((party[0].kind, payload(party[0])) for party in mismatch.parties)
-    return mismatch.aspect, _lines(mismatch) or (
-        description_of(world, mismatch.first.group),
-        behaviours,
-    )
+    group = description_of(world, mismatch.first.group)
+    return mismatch.aspect, _lines(mismatch) or (group, behaviours)
