@@ -5,7 +5,7 @@ from sample_reports import MISMATCH, SEND, pipeline
 from commsan import InputError, render_report
 from commsan.analysis.verdict.suppressions import suppress
 from commsan.model.suppression import Suppression
-from commsan.readers.config import load_suppressions
+from commsan.readers.config import load_config
 
 FINDING = replace(MISMATCH, sites=(replace(SEND, file="/opt/megatron/core/schedules.py"),))
 REPORT = replace(pipeline(), findings=(FINDING,))
@@ -54,7 +54,7 @@ def test_a_config_as_editors_save_it(tmp_path, encoding):
     path = tmp_path / "commsan.toml"
     path.write_text(RULE + 'file = "train.py:26"\n', encoding, newline="\r\n")
     expected = Suppression(cause="p2p.*", reason="déjà vu", file="train.py", line=26)
-    assert load_suppressions(path) == (expected,)
+    assert load_config(path).suppressions == (expected,)
 
 
 @pytest.mark.parametrize(
@@ -75,4 +75,4 @@ def test_a_bad_config_names_the_file_and_the_cause(tmp_path, text, message):
     path = tmp_path / "commsan.toml"
     path.write_text(text, "utf-8")
     with pytest.raises(InputError, match=f"commsan.toml: .*{message}"):
-        load_suppressions(path)
+        load_config(path)

@@ -14,6 +14,7 @@ from commsan.knowledge.masking import without_secrets
 from commsan.model.errors import InputError
 from commsan.model.finding import Gap
 from commsan.model.report import Report
+from commsan.readers.config import ConfigSource, use_config
 from commsan.readers.dumps.reader import DumpReader
 from commsan.readers.inputs.sources import open_sources
 from commsan.readers.inspections.reader import InspectionReader
@@ -23,13 +24,18 @@ from commsan.readers.source import Reader, Unreadable
 
 
 def diagnose(
-    paths: StrPath | Iterable[StrPath], *, progress: Callable[[int, int], None] | None = None
+    paths: StrPath | Iterable[StrPath],
+    *,
+    progress: Callable[[int, int], None] | None = None,
+    config: ConfigSource = None,
 ) -> Report:
     """Explain one job from files, folders or archives; "-" is standard input.
 
-    `progress` is called with the bytes read and the total. Raises `InputError` where a path is
-    missing or nothing is readable.
+    `progress` is called with the bytes read and the total. `config` is the file with the site's
+    signatures, by default the nearest commsan.toml. Raises `InputError` where a path is missing,
+    nothing is readable, or that file has a mistake.
     """
+    use_config(config)
     names = names_of(paths)
     recordings, dumps = RecordingReader(), DumpReader()
     inspections, logs = InspectionReader(), LogReader()

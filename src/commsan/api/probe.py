@@ -15,6 +15,7 @@ from commsan.knowledge.masking import without_secrets
 from commsan.model.errors import InputError
 from commsan.model.probe import Backend, Launch, RendezvousError
 from commsan.model.report import Report
+from commsan.readers.config import ConfigSource, use_config
 
 TIMEOUT_S = 60
 ROUNDS = 15
@@ -22,14 +23,19 @@ _LONGEST_S = 3600
 
 
 def probe(
-    *, backend: Backend | None = None, timeout: float = TIMEOUT_S, rounds: int = ROUNDS
+    *,
+    backend: Backend | None = None,
+    timeout: float = TIMEOUT_S,
+    rounds: int = ROUNDS,
+    config: ConfigSource = None,
 ) -> Report | None:
     """Test the job's devices and links. Call it on every rank, before `init_process_group`.
 
     Rank 0 gets the report and the others get None, unless they cannot reach rank 0: then each
     gets a report that says so. `backend` defaults to NCCL where there are GPUs. `timeout` is the
     seconds allowed for each step, and `rounds` the most partners that a node is tested with.
-    Raises `InputError` where an argument is out of range or torch cannot be imported.
+    `config` is the file with the site's signatures, by default the nearest commsan.toml.
+    Raises `InputError` where an argument or that file is wrong, or torch cannot be imported.
     """
     if backend not in (None, "nccl", "gloo"):
         raise InputError(f"backend: {backend!r} is neither 'nccl' nor 'gloo'")
@@ -37,6 +43,7 @@ def probe(
         raise InputError(f"timeout: {timeout:g} is not between 1 and {_LONGEST_S} seconds")
     if rounds < 1:
         raise InputError(f"rounds: {rounds} is less than 1")
+    use_config(config)
     launch = Launch()
     try:
         launch = read_launch(os.environ)

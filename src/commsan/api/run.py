@@ -8,7 +8,7 @@ from typing import Literal
 from commsan.model.errors import InputError
 from commsan.model.recording import Limits
 from commsan.model.report import Report
-from commsan.readers.config import load_suppressions
+from commsan.readers.config import use_config
 from commsan.recorder.flight_recorder import FlightRecorderConfig
 from commsan.recorder.options import PROTECT_BYTES, Options
 from commsan.supervisor.options import RunOptions
@@ -55,7 +55,7 @@ def run(
         halt=halt,
         fingerprint=fingerprint,
         on_finding=tuple(on_finding),
-        suppressions=tuple(load_suppressions(Path(config) if config else None)),
+        suppressions=use_config(config).suppressions,
     )
     recording = Options("", strict, protect_limit << 20 if protect else 0, fingerprint)
     words = [os.fspath(word) for word in command]

@@ -43,7 +43,7 @@ def command(output: Output, paths: tuple[str, ...], field: str | None, each: boo
     if each:
         _sum_up(paths, output)
     with reading_progress() as progress:
-        report = diagnose(paths, progress=progress)
+        report = diagnose(paths, progress=progress, config=output.config)
     if not field:
         output.finish(report)
     report = output.prepare(report)
@@ -59,7 +59,7 @@ def _sum_up(paths: tuple[str, ...], output: Output) -> NoReturn:
     if output.format not in ("text", "json"):
         raise click.UsageError("--each prints text or json.")
     with reading_progress() as progress:
-        summary = diagnose_each(paths, output.prepare, progress)
+        summary = diagnose_each(paths, output.config, output.prepare, progress)
     if output.format == "json":
         output.write(render_json(summary))
     else:

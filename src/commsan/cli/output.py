@@ -11,7 +11,7 @@ import click
 from commsan.analysis.verdict.suppressions import suppress
 from commsan.model.errors import InputError
 from commsan.model.report import Report
-from commsan.readers.config import load_suppressions
+from commsan.readers.config import use_config
 from commsan.render.formats import FORMATS, Format, render_report
 from commsan.render.plain import terminal_width, wants_colour, write_line
 from commsan.render.text import render_text
@@ -20,7 +20,7 @@ config_option = click.option(
     "--config",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="Suppressions. Default: the nearest commsan.toml, here or in a parent folder.",
+    help="Suppressions and signatures. Default: the nearest commsan.toml, here or above.",
 )
 
 
@@ -29,7 +29,7 @@ class Output:
 
     def __init__(self, format: Format, redact: bool, config: Path | None) -> None:
         self.format = format
-        self._suppressions = load_suppressions(config)
+        self.config = use_config(config)
         self._redact: Callable[[Report], Report] | None = None
         if redact:
             from commsan.render.redaction import Redactor
@@ -38,7 +38,7 @@ class Output:
 
     def prepare(self, report: Report) -> Report:
         """Suppress and redact. A name gets the same stand-in in every report that passes here."""
-        report = suppress(report, self._suppressions)
+        report = suppress(report, self.config.suppressions)
         return self._redact(report) if self._redact else report
 
     def write(self, text: str) -> None:
@@ -79,14 +79,12 @@ def takes_output(run: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def prints_report(produce: Callable[..., Report | None]) -> Callable[..., None]:
+def prints_report(produce: Callable[..., Report]) -> Callable[..., None]:
     """Give a command the shared options, print the report that it returns, and exit by it."""
 
     @takes_output
     @functools.wraps(produce)
     def command(output: Output, **options: Any) -> None:
-        report = produce(**options)
-        if report is not None:
-            output.finish(report)
+        output.finish(produce(**options))
 
     return command

@@ -3,9 +3,8 @@
 import click
 
 from commsan.api.probe import ROUNDS, TIMEOUT_S, probe
-from commsan.cli.output import prints_report
+from commsan.cli.output import Output, takes_output
 from commsan.model.probe import Backend
-from commsan.model.report import Report
 
 
 @click.command("probe")
@@ -30,8 +29,8 @@ from commsan.model.report import Report
     metavar="N",
     help="Test each node with at most this many others.",
 )
-@prints_report
-def command(backend: Backend | None, timeout: float, rounds: int) -> Report | None:
+@takes_output
+def command(output: Output, backend: Backend | None, timeout: float, rounds: int) -> None:
     """Test the fabric and the devices, under the job's launcher.
 
     Start it as you start the job, with the same variables. Rank 0 prints the report.
@@ -42,4 +41,6 @@ def command(backend: Backend | None, timeout: float, rounds: int) -> Report | No
       srun --ntasks-per-node 8 commsan probe
       commsan probe    # this host's first GPU and CUDA IPC
     """
-    return probe(backend=backend, timeout=timeout, rounds=rounds)
+    report = probe(backend=backend, timeout=timeout, rounds=rounds, config=output.config)
+    if report is not None:
+        output.finish(report)

@@ -5,7 +5,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+import click
+
 _QUIET_FOR_S = 0.7
+_REDRAW_S = 0.1
 
 
 @contextmanager
@@ -20,7 +23,7 @@ def reading_progress() -> Iterator[Callable[[int, int], None] | None]:
     def progress(done: int, total: int) -> None:
         nonlocal update
         if update is None and time.monotonic() - start > _QUIET_FOR_S:
-            update = shown.enter_context(_bar())
+            update = shown.enter_context(_bar(has_total=total > 0))
         if update:
             update(done, total)
 
@@ -29,30 +32,26 @@ def reading_progress() -> Iterator[Callable[[int, int], None] | None]:
 
 
 @contextmanager
-def _bar() -> Iterator[Callable[[int, int], None]]:
-    from rich import progress
-    from rich.console import Console
-
-    # No refresh thread: a reader may fork workers while the bar is up.
-    bar = progress.Progress(
-        progress.TextColumn("reading"),
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
+def _bar(has_total: bool) -> Iterator[Callable[[int, int], None]]:
+    """A pipe has no total, and so gets only the count."""
+    bar = click.progressbar(
+        length=100,
+        label="reading",
+        bar_template="%(label)s [%(bar)s] %(info)s" if has_total else "%(label)s",
+        show_percent=False,
+        file=sys.stderr,
     )
-    task = bar.add_task("", total=None)
     drawn = 0.0
 
     def update(done: int, total: int) -> None:
         nonlocal drawn
-        if time.monotonic() - drawn > 0.1:
+        if time.monotonic() - drawn > _REDRAW_S:
             drawn = time.monotonic()
-            bar.update(task, completed=done, total=total or None, refresh=True)
+            of_total = f"/{total / 1e6:.1f}" if total else ""
+            bar.label = f"reading {done / 1e6:.1f}{of_total} MB"
+            # Set rather than advanced, since `compare` starts again with its second run.
+            bar.pos = min(98, 100 * done // total) if total else 0
+            bar.update(1)
 
     with bar:
         yield update

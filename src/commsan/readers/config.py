@@ -1,13 +1,15 @@
 """Reads commsan.toml."""
 
 import os
-import sys
 from fnmatch import filter as matching
 from pathlib import Path
 
 import msgspec
+import rtoml
 
+from commsan.knowledge.signatures.classifier import use_site_signatures
 from commsan.model.errors import InputError
+from commsan.model.log_signature import Signature
 from commsan.model.suppression import Suppression
 from commsan.readers.documents import read_document
 
@@ -15,21 +17,51 @@ FILE_NAME = "commsan.toml"
 LIMIT_MIB = 1
 
 
-def load_suppressions(path: Path | None) -> tuple[Suppression, ...]:
+class Config(msgspec.Struct, frozen=True):
+    """What a site has written in commsan.toml."""
+
+    suppressions: tuple[Suppression, ...] = ()
+    signatures: tuple[Signature, ...] = ()
+
+
+ConfigSource = Config | str | os.PathLike[str] | None
+
+
+def use_config(source: ConfigSource) -> Config:
+    """Load the file unless that has been done, and put its signatures to use in this process."""
+    config = source if isinstance(source, Config) else load_config(Path(source) if source else None)
+    use_site_signatures(config.signatures)
+    return config
+
+
+def load_config(path: Path | None) -> Config:
     """Read `path`, or else the nearest commsan.toml in the working folder or its parents."""
     path = path or _nearest()
     if path is None:
-        return ()
-    document = _parse(path)
-    tables = document.pop("suppress", [])
-    if document:
-        raise InputError(f"{path}: unknown key '{next(iter(document))}'; expected [[suppress]]")
-    if not isinstance(tables, list):
-        raise InputError(f"{path}: write [[suppress]], with two brackets, above each suppression")
-    return tuple(
-        _suppression(table, f"{path}: suppression {number}")
-        for number, table in enumerate(tables, 1)
+        return Config()
+    try:
+        document = rtoml.loads(read_document(path, LIMIT_MIB))
+    except rtoml.TomlParsingError as error:
+        raise InputError(f"{path}: is not valid TOML: {error}") from None
+    for key, tables in document.items():
+        if key not in ("suppress", "signature"):
+            raise InputError(f"{path}: unknown key '{key}'; expected [[suppress]] or [[signature]]")
+        if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            raise InputError(f"{path}: write [[{key}]], with two brackets, above each entry")
+    return Config(
+        suppressions=tuple(
+            _suppression(table, f"{path}: suppression {number}")
+            for number, table in enumerate(document.get("suppress", ()), 1)
+        ),
+        signatures=tuple(
+            _signature(table, f"{path}: signature {number}")
+            for number, table in enumerate(document.get("signature", ()), 1)
+        ),
     )
+
+
+def load_suppressions(path: Path | None) -> tuple[Suppression, ...]:
+    return use_config(path).suppressions
 
 
 def _nearest() -> Path | None:
@@ -41,22 +73,19 @@ def _nearest() -> Path | None:
     return next((path for path in candidates if os.path.isfile(path)), None)
 
 
-def _parse(path: Path) -> dict[str, object]:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
+def _signature(table: dict[str, object], where: str) -> Signature:
+    from commsan.readers.site_signatures import BadField, site_signature
 
     try:
-        return tomllib.loads(read_document(path, LIMIT_MIB))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: is not valid TOML: {error}") from None
+        return site_signature(table)
+    except BadField as error:
+        raise InputError(f"{where}: {error}") from None
 
 
-def _suppression(table: object, where: str) -> Suppression:
+def _suppression(table: dict[str, object], where: str) -> Suppression:
     from commsan.knowledge.causes.catalogue import CAUSES, unknown_cause
 
-    if isinstance(table, dict) and not str(table.get("reason", "")).strip():
+    if not str(table.get("reason", "")).strip():
         raise InputError(f'{where} needs a reason, as in reason = "fixed upstream in 0.18"')
     try:
         rule = msgspec.convert(table, Suppression, strict=False)

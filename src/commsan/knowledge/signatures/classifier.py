@@ -3,8 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cache
-from typing import Literal, NamedTuple
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
 
@@ -12,6 +12,9 @@ from commsan.knowledge.literals import Literals
 from commsan.knowledge.signatures.catalogue import SIGNATURES, read_table
 from commsan.model.frames import Frame
 from commsan.model.log_signature import Signature
+
+if TYPE_CHECKING:
+    from commsan.knowledge.signatures.site_patterns import TimedPattern
 
 Trait = Literal[
     "communication",
@@ -30,7 +33,22 @@ _ENDINGS = ("process.crash", "process.exception", "error.unexplained")
 
 PATTERN_REACH = 1000  # either side of the literal, which bounds the time that a pattern can take
 
+# The analysis gives a meaning to many more group names than a site can know of, such as `code`
+# and `seq`. So a site's groups get a prefix, and only these also keep their name, if well formed.
+SITE_PREFIX = "site_"
+_SITE_GROUPS = {
+    "rank": "[0-9]{1,6}",
+    "group_rank": "[0-9]{1,6}",
+    "pid": "[0-9]{1,9}",
+    "culprits": "[0-9]{1,6}(?:[, ]+[0-9]{1,6})*[, ]*",
+    "host": r"\S+",
+    "gpu": r"\S+",
+    "own": ".+",
+}
+
+_Groups = dict[str, str | None]
 _compiled = cache(re.compile)
+_site_signatures: tuple[Signature, ...] = ()
 
 
 class Match(NamedTuple):
@@ -49,12 +67,24 @@ class Match(NamedTuple):
         return template.format_map(defaultdict(lambda: "?", self.fields, who=who))
 
 
+def use_site_signatures(signatures: Iterable[Signature]) -> None:
+    """Set the site's signatures for this whole process, in place of any earlier ones.
+
+    Each entry point does so as it starts, and the readers, analyses and threads under it all ask
+    `current_classifier`.
+    """
+    global _site_signatures
+    _site_signatures = tuple(signatures)
+
+
+def current_classifier(cues: tuple[str, ...] = ()) -> "Classifier":
+    """Return the classifier for the catalogue's signatures and the site's."""
+    return _classifier(_site_signatures, cues)
+
+
 def classify(text: str, frames: Sequence[Frame] = ()) -> Match | None:
     """Return the most telling match among the lines of `text`, and of equals the first."""
-    classifier = _classifier()
-    lines = text.splitlines()
-    matches = (classifier.match(line, classifier.literals(line), frames) for line in lines)
-    return min(filter(None, matches), key=_precedence_among_lines, default=None)
+    return current_classifier().classify(text, frames)
 
 
 def traits_of(text: str) -> frozenset[Trait]:
@@ -72,28 +102,35 @@ class Classifier:
     `cues` are literals that mark a line for some other parser.
     """
 
-    def __init__(self, signatures: Iterable[Signature], cues: Iterable[str] = ()) -> None:
+    def __init__(self, signatures: Sequence[Signature], cues: Sequence[str] = ()) -> None:
         by_literal: dict[str, list[Signature]] = defaultdict(list, {cue: [] for cue in cues})
         for signature in signatures:
             for literal in signature.literals:
                 by_literal[literal].append(signature)
         self._signatures, self._literals = by_literal, list(by_literal)
-        # These only keep a line from being taken for something else.
-        self._idle = {
+        # The literals of harmless lines only keep a line from being taken for something else.
+        self._harmless = {
             index
-            for index, found in enumerate(by_literal.values())
-            if found and not any(each.cause for each in found)
+            for index, (literal, found) in enumerate(by_literal.items())
+            if literal not in cues and not any(each.cause for each in found)
         }
         self._automaton = Literals([literal.encode() for literal in by_literal])
+        self._site = [signature for signature in signatures if signature.from_site]
+        self._site_patterns = _timed_patterns(self._site) if self._site else {}
 
     def hits(self, chunk: bytes) -> list[int]:
         """Return the offset of each literal that makes its line worth reading."""
-        matches = self._automaton.find(chunk)
-        return [start for index, start, _ in matches if index not in self._idle]
+        # Reporting overlaps is slower, but a harmless literal could otherwise hide a site's.
+        matches = self._automaton.find(chunk, overlapping=bool(self._site))
+        return [start for index, start, _ in matches if index not in self._harmless]
 
     def literals(self, text: str) -> set[str]:
         matches = self._automaton.find(text.encode(errors="replace"), overlapping=True)
         return {self._literals[index] for index, _, _ in matches}
+
+    def classify(self, text: str, frames: Sequence[Frame] = ()) -> Match | None:
+        matches = (self.match(line, self.literals(line), frames) for line in text.splitlines())
+        return min(filter(None, matches), key=_precedence_among_lines, default=None)
 
     def match(self, text: str, literals: set[str], frames: Sequence[Frame]) -> Match | None:
         """Return the most telling match of one line, which holds `literals`."""
@@ -101,18 +138,45 @@ class Classifier:
         for signature, literal in sorted(candidates, key=_precedence):
             if signature.within:
                 stack = " ".join(f"{frame.file} {frame.function}" for frame in frames)
-                if not _compiled(signature.within).search(stack):
+                if self._search(signature, signature.within, stack) is None:
                     continue
             start = max(0, text.find(literal) - PATTERN_REACH) if len(text) > PATTERN_REACH else 0
-            if found := _compiled(signature.pattern).search(text[start:][: 2 * PATTERN_REACH]):
-                fields = {key: value for key, value in found.groupdict().items() if value}
-                return Match(signature, fields)
+            groups = self._search(signature, signature.pattern, text[start:][: 2 * PATTERN_REACH])
+            if groups is not None:
+                fields = {name: value for name, value in groups.items() if value}
+                return Match(signature, _site_fields(fields) if signature.from_site else fields)
         return None
 
+    def timeouts(self) -> dict[str, int]:
+        """Return the site's patterns that have run out of time, and on how many lines."""
+        return {text: each.timeouts for text, each in self._site_patterns.items() if each.timeouts}
 
-@cache
-def _classifier() -> Classifier:
-    return Classifier(SIGNATURES)
+    def _search(self, signature: Signature, pattern: str, text: str) -> _Groups | None:
+        if signature.from_site and pattern:
+            return self._site_patterns[pattern].search(text)
+        found = _compiled(pattern).search(text)
+        return found.groupdict() if found else None
+
+
+def _timed_patterns(signatures: Iterable[Signature]) -> dict[str, "TimedPattern"]:
+    from commsan.knowledge.signatures.site_patterns import TimedPattern  # slow to import
+
+    patterns = (pattern for each in signatures for pattern in (each.pattern, each.within))
+    return {pattern: TimedPattern(pattern) for pattern in patterns if pattern}
+
+
+def _site_fields(groups: dict[str, str]) -> dict[str, str]:
+    meaningful = {
+        name: value
+        for name, value in groups.items()
+        if name in _SITE_GROUPS and _compiled(_SITE_GROUPS[name]).fullmatch(value)
+    }
+    return meaningful | {SITE_PREFIX + name: value for name, value in groups.items()}
+
+
+@lru_cache(maxsize=4)
+def _classifier(site: tuple[Signature, ...], cues: tuple[str, ...]) -> Classifier:
+    return Classifier((*site, *SIGNATURES), cues)
 
 
 @cache
@@ -128,8 +192,10 @@ def _precedence_among_lines(match: Match) -> tuple[int, ...]:
 
 
 def _precedence(candidate: tuple[Signature, str]) -> tuple[int, ...]:
+    """Order a line's signatures, each with the literal that was found, the most specific first."""
     signature, literal = candidate
     return (
+        not signature.from_site,
         signature.broad + (signature.broad and signature.role == "suspect"),
         not signature.within or signature.within.startswith("^(?!"),
         _PRECEDENCE.index(signature.role),

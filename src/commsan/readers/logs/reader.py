@@ -2,10 +2,8 @@
 
 from collections import deque
 from collections.abc import Iterator
-from functools import cache
 
-from commsan.knowledge.signatures.catalogue import SIGNATURES
-from commsan.knowledge.signatures.classifier import Classifier
+from commsan.knowledge.signatures.classifier import Classifier, current_classifier
 from commsan.model.finding import Gap
 from commsan.model.logs import JobLogs
 from commsan.readers.logs.attempts import assemble, origin_of_path
@@ -17,15 +15,10 @@ from commsan.readers.source import Source, Unreadable
 _SCANNERS = 2
 
 
-@cache
-def catalogue() -> Classifier:
-    return Classifier(SIGNATURES, CUES)
-
-
-def _scanned(text: Iterator[bytes]) -> Iterator[tuple[bytes, list[int]]]:
+def _scanned(text: Iterator[bytes], classifier: Classifier) -> Iterator[tuple[bytes, list[int]]]:
     """Yield each chunk with its hits. Past the first, a thread scans ahead, free of the GIL."""
     for chunk in text:
-        yield chunk, catalogue().hits(chunk)
+        yield chunk, classifier.hits(chunk)
         if len(chunk) > CHUNK_BYTES // 2:
             break
     else:
@@ -37,7 +30,7 @@ def _scanned(text: Iterator[bytes]) -> Iterator[tuple[bytes, list[int]]]:
     with ThreadPoolExecutor(_SCANNERS) as pool:
         try:
             for chunk in text:
-                ahead.append((chunk, pool.submit(catalogue().hits, chunk)))
+                ahead.append((chunk, pool.submit(classifier.hits, chunk)))
                 if len(ahead) > _SCANNERS:
                     chunk, hits = ahead.popleft()
                     yield chunk, hits.result()
@@ -49,6 +42,8 @@ def _scanned(text: Iterator[bytes]) -> Iterator[tuple[bytes, list[int]]]:
 
 
 class LogReader:
+    """Reads a job's logs into events, and joins the files into attempts."""
+
     def __init__(self) -> None:
         self._files: list[LogFile] = []
         self._calls = CallLines()
@@ -57,10 +52,10 @@ class LogReader:
         return True
 
     def read(self, source: Source) -> None:
-        file, ended = None, True
-        for chunk, hits in _scanned(chunks(source)):
+        file, ended, classifier = None, True, current_classifier(CUES)
+        for chunk, hits in _scanned(chunks(source), classifier):
             if file is None:
-                file = LogFile(source.name, origin_of_path(source.name), catalogue())
+                file = LogFile(source.name, origin_of_path(source.name), classifier)
                 self._files.append(file)
             self._calls.keep(source.name, file.lines + 1, chunk)
             file.read(chunk, hits)
@@ -79,6 +74,12 @@ class LogReader:
             if file.overflowed:
                 summary = f"has over {MAX_EVENTS:,} different errors, and the rest were not kept"
                 gaps.append(Gap(file=file.name, summary=summary))
+        for pattern in current_classifier(CUES).timeouts():
+            summary = (
+                f"the site's pattern '{pattern}' took too long, and some lines went without it"
+            )
+            remedy = "Rewrite it in commsan.toml without nested repeats, such as (a+)+."
+            gaps.append(Gap(summary=summary, remedy=remedy))
         if self._calls.partial:
             summary = (
                 f"NCCL's call lines fill over {MAX_BYTES >> 20} MiB: only the last were matched"
