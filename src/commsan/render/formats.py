@@ -13,10 +13,10 @@ def render_report(report: Report, format: Format = "text", *, redact: bool = Fal
     """Return a report as "text" without colour, "json", "markdown" or one page of "html".
 
     Credentials are always masked.
-    `redact` replaces user names, host names, addresses and home paths with stand-ins.
+    `redact` replaces user names, host names, addresses and home paths with aliases.
     """
     report = masked(report)
-    # Each format is imported when asked for, so that a small log is answered at once.
+    # Each format is imported when asked for, to keep start-up quick.
     if redact:
         from commsan.render.redaction import Redactor
 

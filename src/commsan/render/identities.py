@@ -1,9 +1,9 @@
-"""Where user names, host names and addresses show in a job's text."""
+"""Patterns that find user names, host names and addresses in a job's text."""
 
 import re
 from collections.abc import Iterator
 
-# These identify nobody, and are often the very point of a finding or an ordinary word in it.
+# These identify nobody, and replacing them would make a finding harder to read.
 ANONYMOUS = frozenset(
     """localhost localdomain root user users admin nobody ubuntu runner app main master worker node
     host rank gpu cpu nccl gloo cuda torch python train test none unknown shared data datasets
@@ -33,7 +33,7 @@ ADDRESS = re.compile(
     r"|(?<![A-Za-z0-9])ip(?:-\d{1,3}){4}(?!\d)"
 )
 
-_CLUES = {
+_CONTEXTS = {
     "user": (
         HOME.pattern,
         rf"\b(?:USER|USERNAME|LOGNAME|\w{{1,40}}_(?:USER|ACCOUNT))=({_USER})",
@@ -61,11 +61,13 @@ _CLUES = {
         rf"{_START}((?!threading\.|self\.)(?:[A-Za-z0-9-]{{1,63}}\.){{1,8}}(?:{_DOMAINS}))(?![\w.-]*\w)",
     ),
 }
-_PATTERNS = [(kind, re.compile(clue)) for kind, clues in _CLUES.items() for clue in clues]
+_PATTERNS = [
+    (kind, re.compile(context)) for kind, contexts in _CONTEXTS.items() for context in contexts
+]
 
 
 def names_in(text: str) -> Iterator[tuple[str, str]]:
-    """Yield "user" or "host", and the name, for each that the text around it gives away."""
+    """Yield "user" or "host", and the name, for each name that its context identifies."""
     for kind, pattern in _PATTERNS:
         for name in pattern.findall(text):
             if len(name) > 1 and not name.endswith(_FILE_ENDINGS):

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Sequence
 
 from commsan.knowledge.causes.catalogue import CAUSES
-from commsan.render.page import Page
+from commsan.render.terminal import TerminalPage
 
 _PREAMBLE = """\
 # Causes
@@ -19,24 +19,24 @@ Every finding carries one of these identifiers. New ones may be added, and none 
 
 
 def render_cause(identifier: str, colour: bool, width: int | None) -> str:
-    cause, page = CAUSES[identifier], Page(colour, width)
+    cause, page = CAUSES[identifier], TerminalPage(colour, width)
     page.wrap((identifier, "note"), (f": {cause.title}", "strong"), rest=[("    ", "")])
     page.blank()
     page.wrap((cause.meaning, ""), first=[("  ", "")], rest=[("  ", "")])
     for label, style, steps in (("confirm", "strong", cause.confirm), ("fix", "good", cause.fix)):
         page.blank()
         for index, step in enumerate(steps):
-            page.item(("" if index else label, style), (step, ""), hang=2)
+            page.item(("" if index else label, style), (step, ""), indent=2)
     return str(page)
 
 
 def render_index(identifiers: Sequence[str], colour: bool, width: int | None) -> str:
-    page = Page(colour, width or 120)
+    page = TerminalPage(colour, width or 120)
     column = max(map(len, identifiers)) + 2
     for identifier in identifiers:
         page.wrap(
             (CAUSES[identifier].title, ""),
-            first=[(identifier.ljust(column), "place")],
+            first=[(identifier.ljust(column), "location")],
             rest=[(" " * column, "")],
         )
     return str(page)

@@ -8,10 +8,10 @@ from commsan.model.ranks import name_ranks, rank_ranges
 from commsan.model.report import Report
 from commsan.model.words import counted
 from commsan.render import phrases
-from commsan.render.curves import by_metric, parting_table
+from commsan.render.curves import by_metric, difference_table
 from commsan.render.plain import clip, printable
 
-# GitHub takes 65,536 characters in an issue, and a maintainer reads far fewer.
+# These keep a report well under GitHub's limit of 65,536 characters for an issue.
 _ROWS = 8
 _FINDINGS = 10
 _SETTINGS = 40
@@ -26,15 +26,18 @@ def render_markdown(report: Report) -> str:
     findings = phrases.by_importance(report)
     blocks = []
     if report.root_cause is None:
-        blocks.append(f"## {phrases.all_clear(report).capitalize()}{phrases.reservations(report)}")
+        headline = phrases.no_error_headline(report).capitalize()
+        blocks.append(f"## {headline}{phrases.caveats(report)}")
     for finding in findings[:_FINDINGS]:
         blocks += _finding(finding, finding is report.root_cause)
         if finding is report.root_cause and (action := phrases.action_phrase(report)):
             blocks.append(f"**Action:** {_prose(action)}")
     if len(findings) > _FINDINGS:
-        blocks.append(f"The JSON report also has {phrases.tally(findings[_FINDINGS:])}.")
+        blocks.append(
+            f"The JSON report also has {phrases.count_by_severity(findings[_FINDINGS:])}."
+        )
     for runs in by_metric(report.curves)[:2]:
-        if rows := parting_table(runs):
+        if rows := difference_table(runs):
             blocks += _section(f"Values of {_prose(runs[0].metric)}", _table(rows[0], rows[1:]))
     stages = [(stage.name, stage.status, stage.detail) for stage in report.stages]
     blocks += _section("Stages", _table(("Stage", "Result", "Detail"), stages, 24))
@@ -51,12 +54,12 @@ def render_markdown(report: Report) -> str:
     return "\n\n".join(block for block in blocks if block)
 
 
-def _finding(finding: Finding, leading: bool) -> list[str]:
-    rows = _ROWS if leading else _ROWS // 2
+def _finding(finding: Finding, is_root: bool) -> list[str]:
+    rows = _ROWS if is_root else _ROWS // 2
     facts = [f"**{finding.severity}** {_code(finding.cause)}", finding.certainty]
     facts += [name_ranks(finding.ranks)] if finding.ranks else []
     facts += [f"{label}: {_prose(names)}" for label, names in phrases.machines(finding, 6)]
-    heading = f"{'##' if leading else '###'} {_prose(finding.summary)}"
+    heading = f"{'##' if is_root else '###'} {_prose(finding.summary)}"
     if finding.suppressed:
         return [heading, " · ".join(facts), f"Suppressed: {_prose(finding.suppressed)}"]
     sides = [
@@ -145,7 +148,7 @@ def _table(
         [(_code if index in literal else _prose)(clip(row[index], 200)) for index in used]
         for row in rows[:limit]
     ]
-    # A table's bars are found before its code spans, so those inside them need escaping too.
+    # Markdown splits cells before it parses code spans, so bars inside code need escaping too.
     lines = [" | ".join(re.sub(r"(?<!\\)\|", r"\\|", cell) for cell in row) for row in cells]
     rest = f"\n\nThe JSON report has {len(rows) - limit:,} more." if len(rows) > limit else ""
     return "\n".join(f"| {line} |" for line in lines) + rest
@@ -153,17 +156,17 @@ def _table(
 
 def _fenced(lines: Sequence[str]) -> str:
     body = "\n".join(clip(printable(line), 600) for line in lines)
-    fence = _ticks(body, 3)
+    fence = _backticks(body, 3)
     return f"{fence}text\n{body}\n{fence}" if lines else ""
 
 
 def _code(text: str) -> str:
     text = printable(text).strip()
-    ticks, pad = _ticks(text, 1), " " if "`" in text else ""
+    ticks, pad = _backticks(text, 1), " " if "`" in text else ""
     return f"{ticks}{pad}{text}{pad}{ticks}" if text else ""
 
 
-def _ticks(text: str, least: int) -> str:
+def _backticks(text: str, least: int) -> str:
     return "`" * max(least, max(map(len, re.findall("`+", text)), default=0) + 1)
 
 

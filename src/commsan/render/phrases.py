@@ -23,6 +23,7 @@ ROLES = {
 }
 _PREFIXES = re.compile(r"^.{0,200}?(?: (?=NCCL (?:WARN|INFO) )|\.\w{1,3}:\d+\] )")
 _FEW_GROUPS = 6
+_SHORT_RANGES = 16  # characters
 
 
 class GroupRow(NamedTuple):
@@ -42,31 +43,31 @@ def by_importance(report: Report) -> list[Finding]:
     )
 
 
-def tally(findings: Iterable[Finding]) -> str:
+def count_by_severity(findings: Iterable[Finding]) -> str:
     """Return "2 warnings, 1 suppressed finding"."""
     kinds = Counter("suppressed finding" if f.suppressed else f.severity for f in findings)
     return ", ".join(counted(number, kind) for kind, number in kinds.items())
 
 
-def all_clear(report: Report) -> str:
-    """Return the headline of a report without an error. A snapshot gives no verdict at all."""
+def no_error_headline(report: Report) -> str:
+    """Return the headline of a report without an error. A snapshot only collects evidence."""
     return (
         "evidence saved for commsan diagnose" if report.command == "snapshot" else "no error found"
     )
 
 
-def reservations(report: Report) -> str:
-    """Return what follows `all_clear`, so that one line never claims too much."""
+def caveats(report: Report) -> str:
+    """Return the counts of findings and gaps that qualify `no_error_headline`."""
     gaps = len(merged_gaps(report.gaps))
     parts = (
-        tally(by_importance(report)),
+        count_by_severity(by_importance(report)),
         f"{counted(gaps, 'gap')} in the evidence" if gaps else "",
     )
     return "".join(f", {part}" for part in parts if part)
 
 
-def location(place: Site | Evidence) -> str:
-    return f"{place.file}:{place.line}" if place.line and place.file else place.file
+def location(source: Site | Evidence) -> str:
+    return f"{source.file}:{source.line}" if source.line and source.file else source.file
 
 
 def site_remark(site: Site) -> str:
@@ -90,7 +91,7 @@ def merged_sides(finding: Finding) -> list[Side]:
 
 
 def other_sites(finding: Finding) -> list[Site]:
-    """Return the sites that say more than the finding's sides do."""
+    """Return the sites that the finding's sides do not already show."""
     shown = {(side.site.file, side.site.line) for side in finding.sides if side.site}
     labels = {side.site.label for side in finding.sides if side.site}
     return [
@@ -107,7 +108,7 @@ def other_evidence(finding: Finding) -> list[Evidence]:
 
 
 def quotation(text: str, limit: int) -> str:
-    """Fit a log line into `limit` characters, giving up its prefixes before its message."""
+    """Fit a log line into `limit` characters, dropping its prefixes first."""
     text = " ".join(text.split())
     if len(text) > limit:
         text = _PREFIXES.sub("... ", text, count=1)
@@ -132,7 +133,7 @@ def gap_phrase(gap: Gap) -> str:
 
 
 def merged_gaps(gaps: Iterable[Gap]) -> list[Gap]:
-    """Say once what is wrong with a thousand files."""
+    """Merge gaps that differ only in their file or ranks."""
     alike: dict[tuple[str, str, bool], list[Gap]] = {}
     for gap in gaps:
         alike.setdefault((gap.summary, gap.remedy, bool(gap.file)), []).append(gap)
@@ -155,12 +156,13 @@ def action_phrase(report: Report) -> str:
 
 def few_ranks(ranks: Sequence[int]) -> str:
     """Name ranks in a few words, leading with their number where they are many."""
-    listed = _first_ranges(ranks)
-    return f"{len(ranks):,} ranks ({listed})" if listed.endswith("...") else name_ranks(ranks)
+    if len(rank_ranges(ranks, None)) <= _SHORT_RANGES:
+        return name_ranks(ranks)
+    return f"{len(ranks):,} ranks ({_first_ranges(ranks)})"
 
 
 def group_name(group: Group) -> str:
-    return _purpose(group) or f"group {group.name}"
+    return _description(group) or f"group {group.name}"
 
 
 def brief_group_rows(groups: Sequence[Group]) -> list[GroupRow]:
@@ -176,15 +178,15 @@ def brief_group_rows(groups: Sequence[Group]) -> list[GroupRow]:
 
 
 def group_rows(groups: Iterable[Group]) -> list[GroupRow]:
-    """Return the groups that carried traffic first."""
+    """Return one row for each set of similar groups, those with traffic first."""
     alike: dict[tuple[str, int, str, float | None], list[Group]] = {}
     for group in groups:
-        key = (_purpose(group), len(group.ranks), _backends(group), group.timeout_s)
+        key = (_description(group), len(group.ranks), _backends(group), group.timeout_s)
         alike.setdefault(key, []).append(group)
     rows = []
-    for (purpose, size, backends, timeout), same in alike.items():
+    for (description, size, backends, timeout), same in alike.items():
         members = name_ranks(same[0].ranks) if size else "members unknown"
-        name = purpose or listed([group.name for group in same], 3)
+        name = description or listed([group.name for group in same], 3)
         if len(same) > 1:
             example = f", such as {_first_ranges(same[0].ranks)}" if size else ""
             members = counted(len(same), "group") + (f" of {size:,}{example}" if size else "")
@@ -195,11 +197,11 @@ def group_rows(groups: Iterable[Group]) -> list[GroupRow]:
 
 
 def _first_ranges(ranks: Sequence[int]) -> str:
-    listed = rank_ranges(ranks, None)
-    return listed if len(listed) <= 16 else f"{', '.join(listed.split(', ')[:2])}, ..."
+    ranges = rank_ranges(ranks, None)
+    return ranges if len(ranges) <= _SHORT_RANGES else f"{', '.join(ranges.split(', ')[:2])}, ..."
 
 
-def _purpose(group: Group) -> str:
+def _description(group: Group) -> str:
     return "" if group.description == "undefined" else group.description
 
 

@@ -1,4 +1,4 @@
-"""Keeps text from a job as text, and gets ours onto any stream."""
+"""Escapes and shortens untrusted text, and writes to streams of any encoding."""
 
 import os
 import re
@@ -15,7 +15,7 @@ def printable(text: str) -> str:
 
 
 def clip(text: str, limit: int) -> str:
-    """Shorten text from the middle, since a log line's point is often at its end."""
+    """Shorten text from the middle, since a log line often ends with what matters."""
     if len(text) <= limit:
         return text
     end = (limit - 5) // 3
@@ -43,7 +43,7 @@ def terminal_width(stream: TextIO | None) -> int | None:
 
 
 def write_line(text: str, stream: TextIO | None, encoding: str | None = None) -> None:
-    """Write what the stream's encoding lacks as escapes, and let a reader leave early."""
+    """Write a line, escaping what the encoding lacks. A closed pipe is not an error."""
     if stream is None:  # started with the descriptor closed
         return
     try:

@@ -14,11 +14,11 @@ from commsan.render.identities import ADDRESS, ANONYMOUS, DOMAIN, HOME, HOST_LIS
 
 _NOT_AN_IP = re.compile(r"(?:[0-9A-Fa-f]{2}:){5}[0-9A-Fa-f]{2}|ip(?:-\d+){4}")  # a MAC, or EC2's
 _TOKEN = re.compile(r"[A-Za-z0-9]+")
-_MOST_SERIES = 32
+_MAX_SERIES = 32
 
 
 class Redactor:
-    """Gives each name one stand-in, in every field of every report that it is shown."""
+    """Gives each name one alias, which it keeps across all the reports that it redacts."""
 
     def __init__(self) -> None:
         self._aliases: dict[str, str] = {}
@@ -51,10 +51,10 @@ class Redactor:
             self._learn("host", host)
 
     def _learn_siblings(self, texts: Iterable[str]) -> None:
-        """Where node01 is a host, so is node07, though nothing around it says so."""
+        """Learn hosts that are numbered like known ones: node07, if node01 is a host."""
         hosts = (name for name, alias in self._aliases.items() if alias.startswith("host-"))
         series = dict.fromkeys(re.sub(r"\d", r"\\d", re.escape(host)) for host in hosts)
-        numbered = [pattern for pattern in series if r"\d" in pattern][:_MOST_SERIES]
+        numbered = [pattern for pattern in series if r"\d" in pattern][:_MAX_SERIES]
         if numbered:
             sibling = re.compile(rf"(?i)(?<![a-z0-9])(?:{'|'.join(numbered)})(?![a-z0-9])")
             for name in sibling.findall("\n".join(texts)):

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from commsan.model.summary import Job, Summary, Tally
 from commsan.model.words import counted
-from commsan.render.page import Page, aligned
 from commsan.render.plain import clip
+from commsan.render.terminal import TerminalPage, aligned
 
 _MACHINE_ROWS = 10
 
 
 def render_summary(summary: Summary, colour: bool = False, width: int | None = None) -> str:
-    page = Page(colour, width)
+    page = TerminalPage(colour, width)
     _headline(page, summary)
     for noun, tallies in (("host", summary.hosts), ("GPU", summary.gpus)):
         shown = tallies[:_MACHINE_ROWS]
@@ -26,7 +26,7 @@ def render_summary(summary: Summary, colour: bool = False, width: int | None = N
     return str(page)
 
 
-def _headline(page: Page, summary: Summary) -> None:
+def _headline(page: TerminalPage, summary: Summary) -> None:
     statuses = Counter(job.status for job in summary.jobs)
     failed = f"{statuses['failed']:,} of {counted(len(summary.jobs), 'job')} failed"
     rest = f", {statuses['unreadable']:,} unreadable" if statuses["unreadable"] else ""
@@ -45,11 +45,11 @@ def _job_row(job: Job) -> tuple[str, str, str]:
     return job.path, job.action, f"{job.cause} ({job.certainty}): {job.summary}"
 
 
-def _table(page: Page, heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def _table(page: TerminalPage, heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     if not rows:
         return
     page.blank()
     for index, (*cells, last) in enumerate(aligned([heading, *rows])):
         start = "  " + "".join(cells)
-        room = max(page.width - len(start), 60) if page.terminal else 200
-        page.line((start + clip(last.rstrip(), room), "" if index else "strong"))
+        limit = max(page.width - len(start), 60) if page.is_terminal else 200
+        page.line((start + clip(last.rstrip(), limit), "" if index else "strong"))

@@ -9,9 +9,9 @@ from commsan.model.ranks import name_ranks
 from commsan.model.report import Report, Stage
 from commsan.model.words import counted
 from commsan.render import phrases
-from commsan.render.curves import by_metric, parting_table
-from commsan.render.page import GUTTER, Page, Span, aligned
+from commsan.render.curves import by_metric, difference_table
 from commsan.render.plain import clip
+from commsan.render.terminal import GUTTER, Span, TerminalPage, aligned
 
 T = TypeVar("T")
 
@@ -20,102 +20,106 @@ _NO_LABEL = ("", "")
 _STAGE_STYLES = {"passed": "good", "failed": "error", "skipped": "warning"}
 
 
-class Room(NamedTuple):
+class Limits(NamedTuple):
     """How much of each part of a report is shown."""
 
     rows: int  # sides, sites, evidence, fallout, gaps, groups
     quote: int  # lines of each quotation
     fixes: int
-    lesser: int  # findings after the first
-    lesser_rows: int  # 0 leaves such a finding its headline and location
+    other_findings: int  # besides the root cause
+    other_rows: int  # at 0, only their headline and location are shown
 
 
 # Tried in turn until the report fits the screen.
-_ROOMS = (
-    Room(rows=6, quote=3, fixes=6, lesser=8, lesser_rows=4),
-    Room(rows=4, quote=3, fixes=5, lesser=5, lesser_rows=1),
-    Room(rows=4, quote=2, fixes=4, lesser=4, lesser_rows=0),
-    Room(rows=3, quote=2, fixes=4, lesser=3, lesser_rows=0),
-    Room(rows=2, quote=2, fixes=3, lesser=2, lesser_rows=0),
-    Room(rows=1, quote=1, fixes=2, lesser=1, lesser_rows=0),
+_SCREEN_LIMITS = (
+    Limits(rows=6, quote=3, fixes=6, other_findings=8, other_rows=4),
+    Limits(rows=4, quote=3, fixes=5, other_findings=5, other_rows=1),
+    Limits(rows=4, quote=2, fixes=4, other_findings=4, other_rows=0),
+    Limits(rows=3, quote=2, fixes=4, other_findings=3, other_rows=0),
+    Limits(rows=2, quote=2, fixes=3, other_findings=2, other_rows=0),
+    Limits(rows=1, quote=1, fixes=2, other_findings=1, other_rows=0),
 )
-# A linter's findings are a list to work through, and do not grow with the world.
-_LINTING = Room(rows=4, quote=2, fixes=4, lesser=50, lesser_rows=4)
+# `check` may exceed one screen: the user fixes each finding, and their number is small.
+_CHECK_LIMITS = Limits(rows=4, quote=2, fixes=4, other_findings=50, other_rows=4)
 
 
 def render_text(report: Report, colour: bool = False, width: int | None = None) -> str:
     """`width` is the terminal's. Without one, each headline stays on one line, for grep."""
-    for room in (_LINTING,) if report.command == "check" else _ROOMS:
-        screen = _Screen(colour, width, room)
-        screen.report(report)
-        if len(screen.page.lines) <= SCREEN_LINES:
+    for limits in (_CHECK_LIMITS,) if report.command == "check" else _SCREEN_LIMITS:
+        writer = _ReportWriter(colour, width, limits)
+        writer.report(report)
+        if len(writer.page.lines) <= SCREEN_LINES:
             break
-    return str(screen.page)
+    return str(writer.page)
 
 
 def render_finding(finding: Finding, colour: bool = False, width: int | None = None) -> str:
-    screen = _Screen(colour, width, _ROOMS[1])
-    screen.finding(finding, leading=True)
-    screen.omissions()
-    return str(screen.page)
+    writer = _ReportWriter(colour, width, _SCREEN_LIMITS[1])
+    writer.finding(finding, is_root=True)
+    writer.omissions()
+    return str(writer.page)
 
 
-class _Screen:
-    def __init__(self, colour: bool, width: int | None, room: Room) -> None:
-        self.page = Page(colour, width)
-        self.room = room
+class _ReportWriter:
+    """Writes a report within `limits`, and counts what it had to leave out."""
+
+    def __init__(self, colour: bool, width: int | None, limits: Limits) -> None:
+        self.page = TerminalPage(colour, width)
+        self.limits = limits
         self.omitted: Counter[str] = Counter()
 
     def report(self, report: Report) -> None:
         findings = phrases.by_importance(report)
         if report.root_cause is None:
-            self._all_clear(report)
+            self._no_error(report)
         else:
-            self.finding(findings.pop(0), leading=True)
+            self.finding(findings.pop(0), is_root=True)
             if (action := phrases.action_phrase(report)) and report.command != "check":
                 self.page.item(("action", "strong"), (action, ""))
         self._curves(report)
-        for finding in self._take(findings, self.room.lesser, "finding"):
+        for finding in self._take(findings, self.limits.other_findings, "finding"):
             self.page.blank()
-            self.finding(finding, leading=False)
+            self.finding(finding, is_root=False)
         self.page.blank()
         self._stages(report.stages)
         self.page.blank()
         if report.command == "run" or any(f.cause.startswith("backend.") for f in report.findings):
-            rows = self._take(phrases.brief_group_rows(report.groups), 2 * self.room.rows, "group")
+            rows = self._take(
+                phrases.brief_group_rows(report.groups), 2 * self.limits.rows, "group"
+            )
             self._table("groups", rows)
-        gaps = self._take(phrases.merged_gaps(report.gaps), self.room.rows, "gap")
+        gaps = self._take(phrases.merged_gaps(report.gaps), self.limits.rows, "gap")
         self._list(("gaps", "warning"), [phrases.gap_phrase(gap) for gap in gaps])
         if report.root_cause and report.scope:
             self.page.item(("examined", "faint"), (report.scope, "faint"))
         self.omissions()
 
-    def finding(self, finding: Finding, leading: bool) -> None:
-        page, rows = self.page, self.room.rows if leading else self.room.lesser_rows
+    def finding(self, finding: Finding, is_root: bool) -> None:
+        page, rows = self.page, self.limits.rows if is_root else self.limits.other_rows
         self._headline(finding)
         if finding.suppressed or not rows:
             for site in finding.sites[:1]:
-                page.item(("at", "strong"), (phrases.location(site), "place"))
+                page.item(("at", "strong"), (phrases.location(site), "location"))
             if finding.suppressed:
-                page.item(("reason", "strong"), (self._brief(finding.suppressed), ""))
+                page.item(("reason", "strong"), (self._clipped(finding.suppressed), ""))
             return
         for line in self._take(finding.context, rows + 1, "detail"):
-            page.wrap((self._brief(line), ""), first=[("  ", "")], rest=[("    ", "")])
-        if leading:
+            page.wrap((self._clipped(line), ""), first=[("  ", "")], rest=[("    ", "")])
+        if is_root:
             page.blank()
         self._sides(self._take(phrases.merged_sides(finding), max(rows, 2), "side"))
-        if leading:
+        if is_root:
             page.blank()
         self._sites(self._take(phrases.other_sites(finding), max(rows, 2), "source line"))
         self._evidence(self._take(phrases.other_evidence(finding), rows, "quotation"))
         for label, names in phrases.machines(finding, 6):
             page.item((label, "strong"), (names, ""))
-        if leading:
+        if is_root:
             page.blank()
-        fixes = self._take(finding.fix, self.room.fixes if leading else rows, "suggestion")
+        fixes = self._take(finding.fix, self.limits.fixes if is_root else rows, "suggestion")
         self._list(("fix", "good"), fixes, lines=6)
         for index, reference in enumerate(finding.references[: min(rows, 2)]):
-            page.item(_NO_LABEL if index else ("see", "strong"), (reference, "place"))
+            page.item(_NO_LABEL if index else ("see", "strong"), (reference, "location"))
         fallout = self._take(finding.fallout, rows, "consequence")
         self._list(("fallout", "strong"), [phrases.fallout_phrase(item) for item in fallout])
 
@@ -129,26 +133,26 @@ class _Screen:
             self.omitted[noun] += len(items) - limit
         return items[:limit]
 
-    def _brief(self, text: str, lines: int = 3) -> str:
+    def _clipped(self, text: str, lines: int = 3) -> str:
         return clip(text, self._characters(lines))
 
     def _characters(self, lines: int) -> int:
         return lines * (max(self.page.width, 80) - GUTTER - 8)
 
-    def _all_clear(self, report: Report) -> None:
-        spans = [(phrases.all_clear(report), "good"), (phrases.reservations(report), "strong")]
+    def _no_error(self, report: Report) -> None:
+        spans = [(phrases.no_error_headline(report), "good"), (phrases.caveats(report), "strong")]
         spans += [(f" (examined {report.scope})", "")] if report.scope else []
         self._title(*spans)
 
     def _headline(self, finding: Finding) -> None:
         self._title(
             (f"{finding.severity}[{finding.cause}]", finding.severity),
-            (f": {self._brief(finding.summary, 4)}", "strong"),
+            (f": {self._clipped(finding.summary, 4)}", "strong"),
             (" (suppressed)" if finding.suppressed else f" ({finding.certainty})", ""),
         )
 
     def _title(self, *spans: Span) -> None:
-        if self.page.terminal:
+        if self.page.is_terminal:
             self.page.wrap(*spans, rest=[("    ", "")])
         else:
             self.page.line(*spans)
@@ -165,21 +169,23 @@ class _Screen:
                 for side in sides
             ]
         )
-        # What does not fit beside the comparison goes under it: first the code, then the place.
-        one_place = len({tuple(row[4:]) for row in rows}) == 1
+        # If a row is too wide, its code moves to the next line, and then its location does too.
+        same_location = len({tuple(row[4:]) for row in rows}) == 1
         longest = max((len("".join(row)) for row in rows), default=0)
-        with_place = max((len("".join(row[:5])) for row in rows), default=0)
+        with_location = max((len("".join(row[:5])) for row in rows), default=0)
         inline = 6 if longest <= self.page.width else 5
-        if inline == 5 and (one_place or with_place > self.page.width):
+        if inline == 5 and (same_location or with_location > self.page.width):
             inline = 4
         for row in rows:
-            spans = list(zip(row, ("strong", "", "strong", "", "place", ""), strict=True))
+            spans = list(zip(row, ("strong", "", "strong", "", "location", ""), strict=True))
             self.page.line(("  ", ""), *spans[:inline])
-            place, code = row[4].strip(), row[5].strip()
-            if inline == 6 or (one_place and row is not rows[-1]):
+            location, code = row[4].strip(), row[5].strip()
+            if inline == 6 or (same_location and row is not rows[-1]):
                 continue
-            if inline == 4 and place:
-                self.page.item(("at", "strong") if one_place else _NO_LABEL, (place, "place"))
+            if inline == 4 and location:
+                self.page.item(
+                    ("at", "strong") if same_location else _NO_LABEL, (location, "location")
+                )
             self._code(code)
 
     def _code(self, code: str) -> None:
@@ -190,21 +196,23 @@ class _Screen:
     def _sites(self, sites: Sequence[Site]) -> None:
         for index, site in enumerate(sites):
             label = _NO_LABEL if index else ("at", "strong")
-            remark = f" {self._brief(phrases.site_remark(site), 2)}"
-            self.page.item(label, (phrases.location(site), "place"), (remark, ""))
+            remark = f" {self._clipped(phrases.site_remark(site), 2)}"
+            self.page.item(label, (phrases.location(site), "location"), (remark, ""))
             self._code(site.code.strip())
 
     def _evidence(self, evidence: Sequence[Evidence]) -> None:
         for index, item in enumerate(evidence):
             label = _NO_LABEL if index else ("seen", "strong")
             rank = f" (rank {item.rank})" if item.rank is not None else ""
-            self.page.item(label, (phrases.location(item), "place"), (rank, ""))
-            if text := phrases.quotation(item.text, self._characters(self.room.quote)):
+            self.page.item(label, (phrases.location(item), "location"), (rank, ""))
+            if text := phrases.quotation(item.text, self._characters(self.limits.quote)):
                 self.page.item(_NO_LABEL, (text, ""), bar="| ")
 
     def _list(self, label: Span, texts: Sequence[str], lines: int = 3) -> None:
         for index, text in enumerate(texts):
-            self.page.item(_NO_LABEL if index else label, (self._brief(text, lines), ""), hang=2)
+            self.page.item(
+                _NO_LABEL if index else label, (self._clipped(text, lines), ""), indent=2
+            )
 
     def _table(self, label: str, rows: Sequence[Sequence[str]]) -> None:
         for index, row in enumerate(aligned([[clip(cell, 48) for cell in row] for row in rows])):
@@ -213,13 +221,13 @@ class _Screen:
 
     def _curves(self, report: Report) -> None:
         for runs in by_metric(report.curves)[:1]:
-            if rows := parting_table(runs):
+            if rows := difference_table(runs):
                 self.page.blank()
                 rows[0][1:-1] = [f"{run.metric} in {run.run}" for run in runs]
                 self._table("values", rows)
 
     def _stages(self, stages: Sequence[Stage]) -> None:
-        limit = 4 * self.room.rows
+        limit = 4 * self.limits.rows
         if len(stages) > limit:
             stages = sorted(stages, key=lambda stage: stage.status == "passed")
         shown = self._take(stages, limit, "stage")
@@ -227,7 +235,7 @@ class _Screen:
         for stage in shown:
             status = (f"  {stage.status}".ljust(GUTTER), _STAGE_STYLES[stage.status])
             self.page.wrap(
-                (self._brief(stage.detail, 2), ""),
+                (self._clipped(stage.detail, 2), ""),
                 first=[status, (f"{stage.name}  ".ljust(column), "strong")],
                 rest=[(" " * (GUTTER + column), "")],
             )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from commsan.model.report import Curve
-from commsan.render.curves import parting_step, parting_table
+from commsan.render.curves import difference_table, first_difference
 
 LEFT, RIGHT, TOP, BOTTOM = 60, 628, 26, 236
 _BUCKETS = 400
@@ -15,12 +15,16 @@ Point = tuple[int, float | None]
 
 
 class Line(NamedTuple):
+    """One run's curve, as an SVG path."""
+
     run: str
     path: str
     non_finite: list[float]  # where along the axis the run logged NaN or infinity
 
 
 class Chart(NamedTuple):
+    """The curves and axes of one metric, in SVG coordinates."""
+
     metric: str
     lines: list[Line]
     x_ticks: list[tuple[float, str]]
@@ -31,12 +35,14 @@ class Chart(NamedTuple):
 
 
 class _Axis(NamedTuple):
+    """Maps values from `low` to `high` onto coordinates from `start` to `end`."""
+
     low: float
     high: float
     start: int
     end: int
 
-    def place(self, value: float) -> float:
+    def position(self, value: float) -> float:
         share = (value - self.low) / (self.high - self.low) if self.high > self.low else 0.5
         return round(self.start + share * (self.end - self.start), 1)
 
@@ -50,7 +56,7 @@ class _Axis(NamedTuple):
 
 def chart(runs: Sequence[Curve]) -> Chart:
     points = [_thinned(run) for run in runs[:2]]
-    parting = parting_step(runs)
+    parting = first_difference(runs)
     steps = [step for line in points for step, _ in line] + ([] if parting is None else [parting])
     values = [value for line in points for _, value in line if value is not None] or [0.0]
     x = _Axis(min(steps), max(steps), LEFT, RIGHT)
@@ -59,16 +65,16 @@ def chart(runs: Sequence[Curve]) -> Chart:
     return Chart(
         metric=runs[0].metric,
         lines=[_line(run.run, line, x, y) for run, line in zip(runs, points, strict=False)],
-        x_ticks=[(x.place(tick), f"{tick:,.0f}") for tick in x.ticks(1)],
-        y_ticks=[(y.place(tick), f"{tick:g}") for tick in y.ticks(finest)],
+        x_ticks=[(x.position(tick), f"{tick:,.0f}") for tick in x.ticks(1)],
+        y_ticks=[(y.position(tick), f"{tick:g}") for tick in y.ticks(finest)],
         parting_step=parting,
-        parting_x=x.place(parting or 0),
-        table=parting_table(runs, reach=3),
+        parting_x=x.position(parting or 0),
+        table=difference_table(runs, context=3),
     )
 
 
 def _thinned(run: Curve) -> list[Point]:
-    """Keep the extremes of each stretch of a long run, so that no spike is lost."""
+    """Keep the extremes of each bucket of a long run, so that no spike is lost."""
     points = [
         (step, value if value is not None and abs(value) < _LARGEST else None)
         for step, value in zip(run.steps, run.values, strict=False)
@@ -76,9 +82,9 @@ def _thinned(run: Curve) -> list[Point]:
     size = math.ceil(len(points) / _BUCKETS)
     kept = {points[0], points[-1]}
     for start in range(0, len(points), size):
-        stretch = points[start : start + size]
-        finite = sorted((p for p in stretch if p[1] is not None), key=lambda p: p[1] or 0)
-        kept.update(finite[:1], finite[-1:], [p for p in stretch if p[1] is None][:1])
+        bucket = points[start : start + size]
+        finite = sorted((p for p in bucket if p[1] is not None), key=lambda p: p[1] or 0)
+        kept.update(finite[:1], finite[-1:], [p for p in bucket if p[1] is None][:1])
     return sorted(kept, key=lambda point: point[0])
 
 
@@ -86,8 +92,8 @@ def _line(run: str, points: Sequence[Point], x: _Axis, y: _Axis) -> Line:
     path, joined = [], False
     for step, value in points:
         if value is not None:  # "h0" makes a lone point visible
-            at = f"{x.place(step)} {y.place(value)}"
+            at = f"{x.position(step)} {y.position(value)}"
             path.append(f"L{at}" if joined else f"M{at}h0")
         joined = value is not None
-    marks = {x.place(step) // 12: x.place(step) for step, v in reversed(points) if v is None}
+    marks = {x.position(step) // 12: x.position(step) for step, v in reversed(points) if v is None}
     return Line(run, "".join(path), sorted(marks.values()))

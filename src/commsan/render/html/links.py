@@ -6,16 +6,20 @@ from typing import NamedTuple
 
 from commsan.model.report import Link
 
-_MOST_RANKS = 64
+_MAX_RANKS = 64
 
 
 class Cell(NamedTuple):
+    """One direction of one link."""
+
     status: str
     value: str
     title: str
 
 
 class Matrix(NamedTuple):
+    """The links between the ranks that are shown, keyed by source and target."""
+
     ranks: list[int]
     cells: dict[tuple[int, int], Cell]
     unit: str
@@ -26,10 +30,10 @@ def link_matrix(links: Sequence[Link]) -> Matrix | None:
     """Where there are too many ranks, keep those with the most bad links."""
     if not links:
         return None
-    trouble: Counter[int] = Counter()
+    bad_links: Counter[int] = Counter()
     for link in links:
-        trouble.update(dict.fromkeys((link.source, link.target), int(link.status != "ok")))
-    kept = set(sorted(trouble, key=lambda rank: (-trouble[rank], rank))[:_MOST_RANKS])
+        bad_links.update(dict.fromkeys((link.source, link.target), int(link.status != "ok")))
+    kept = set(sorted(bad_links, key=lambda rank: (-bad_links[rank], rank))[:_MAX_RANKS])
     by_bandwidth = any(link.gigabytes_per_s is not None for link in links)
     return Matrix(
         ranks=sorted(kept),
@@ -39,7 +43,7 @@ def link_matrix(links: Sequence[Link]) -> Matrix | None:
             if link.source in kept and link.target in kept
         },
         unit="bandwidth in GB/s" if by_bandwidth else "latency in microseconds",
-        hidden_ranks=len(trouble) - len(kept),
+        hidden_ranks=len(bad_links) - len(kept),
     )
 
 

@@ -22,7 +22,7 @@ from commsan.render.html.timeline import timeline
 from commsan.render.html.wait_graph import wait_graph
 from commsan.render.plain import clip, printable
 
-_LONGEST_TEXT = 1200
+_MAX_TEXT_LENGTH = 1200
 
 
 def render_html(report: Report) -> str:
@@ -35,7 +35,7 @@ def render_html(report: Report) -> str:
         .render(
             report=report,
             root=report.root_cause,
-            lesser=findings[1:] if report.root_cause else findings,
+            other_findings=findings[1:] if report.root_cause else findings,
             map=rank_map(report.ranks),
             facts=rank_facts(report),
             graph=wait_graph(report.waits, roles),
@@ -71,18 +71,18 @@ def _environment() -> Environment:
         ranges=lambda ranks: Markup(rank_ranges(ranks, None).replace(" ", "")),
     )
     environment.globals.update(phrases=phrases, causes=CAUSES)
-    environment.tests["plumbing"] = lambda site: frames.owner(site.file) >= frames.TORCH
+    environment.tests["library_frame"] = lambda site: frames.owner(site.file) >= frames.TORCH
     return environment
 
 
 def _as_text(value: object) -> object:
     is_raw = isinstance(value, str) and not isinstance(value, Markup)
-    return clip(printable(str(value)), _LONGEST_TEXT) if is_raw else value
+    return clip(printable(str(value)), _MAX_TEXT_LENGTH) if is_raw else value
 
 
 def _prose(text: str) -> Markup:
     """Escape text, and set what it quotes in backticks as code."""
-    parts = clip(printable(text), _LONGEST_TEXT).split("`")
+    parts = clip(printable(text), _MAX_TEXT_LENGTH).split("`")
     if len(parts) % 2 == 0:
         parts = ["`".join(parts)]
     return Markup().join(

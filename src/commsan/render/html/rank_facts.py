@@ -11,15 +11,17 @@ from commsan.render import phrases
 from commsan.render.plain import clip
 
 # With this, the page of a 4,096-rank job stays under 3 MB whatever its ranks logged.
-_BYTES_OF_A_KIND = 700_000
+_MAX_BYTES_PER_KIND = 700_000
 _MARKUP_BYTES = 100
 
 
 class Fact(NamedTuple):
+    """One entry of the panel, shown when any of `ranks` is selected."""
+
     ranks: tuple[int, ...]
     label: str
     text: str
-    place: str = ""
+    location: str = ""
     quote: str = ""
 
 
@@ -29,21 +31,29 @@ def rank_facts(report: Report) -> list[Fact]:
         if each.detail:
             states.setdefault(each.detail, []).extend(each.ranks)
     findings = (fact for found in phrases.by_importance(report) for fact in _of_finding(found))
-    standing = (Fact(tuple(ranks), "State", clip(text, 120)) for text, ranks in states.items())
-    return [fact for kind in (standing, findings, _of_picture(report)) for fact in _fitting(kind)]
+    state_facts = (Fact(tuple(ranks), "State", clip(text, 120)) for text, ranks in states.items())
+    return [
+        fact
+        for kind in (state_facts, findings, _of_overview(report))
+        for fact in _within_limit(kind)
+    ]
 
 
-def _fitting(facts: Iterator[Fact]) -> Iterator[Fact]:
-    room = _BYTES_OF_A_KIND
+def _within_limit(facts: Iterator[Fact]) -> Iterator[Fact]:
+    remaining = _MAX_BYTES_PER_KIND
     for fact in facts:
-        text, place, quote = clip(fact.text, 240), clip(fact.place, 240), clip(fact.quote, 400)
-        room -= _MARKUP_BYTES + len(
-            f"{rank_ranges(fact.ranks, None)}{text}{place}{quote}".encode(errors="replace")
+        text, location, quote = (
+            clip(fact.text, 240),
+            clip(fact.location, 240),
+            clip(fact.quote, 400),
         )
-        if room < 0:
+        remaining -= _MARKUP_BYTES + len(
+            f"{rank_ranges(fact.ranks, None)}{text}{location}{quote}".encode(errors="replace")
+        )
+        if remaining < 0:
             return
         if fact.ranks:
-            yield fact._replace(text=text, place=place, quote=quote)
+            yield fact._replace(text=text, location=location, quote=quote)
 
 
 def _of_finding(finding: Finding) -> Iterator[Fact]:
@@ -61,7 +71,7 @@ def _of_finding(finding: Finding) -> Iterator[Fact]:
         yield Fact(fallout.ranks, "Fallout", phrases.fallout_phrase(fallout))
 
 
-def _of_picture(report: Report) -> Iterator[Fact]:
+def _of_overview(report: Report) -> Iterator[Fact]:
     for wait in report.waits:
         yield Fact(wait.waiters, "Waits", wait.operation)
         yield Fact(

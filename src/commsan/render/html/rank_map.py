@@ -9,43 +9,49 @@ from commsan.model.report import RankSet, Role
 
 Cell = tuple[int, Role]
 
-# The most ranks that each size of cell is for, and how many of them fill a row.
+# For each size of cell: the largest job that uses it, its CSS class, and the cells in a row.
 _SCALES = ((64, "large", 8), (512, "medium", 32), (2048, "small", 64))
 _SMALLEST = ("tiny", 64)
 
 
 class Tile(NamedTuple):
+    """One host and its ranks."""
+
     host: str
     cells: list[Cell]
     at_fault: bool
 
 
 class RankMap(NamedTuple):
+    """All ranks by host. `selected` is the rank whose evidence is shown at first."""
+
     scale: str
     hosts: list[Tile]
-    unplaced: list[list[Cell]]  # rows of the ranks whose host is unknown
+    without_host: list[list[Cell]]  # in rows
     counts: Counter[Role]
     selected: int
 
 
 def rank_map(rank_sets: Sequence[RankSet]) -> RankMap | None:
-    placed = {rank: each for each in rank_sets for rank in each.ranks}
-    if not placed:
+    by_rank = {rank: each for each in rank_sets for rank in each.ranks}
+    if not by_rank:
         return None
     hosts: dict[str, list[Cell]] = {}
-    for rank, each in sorted(placed.items()):
+    for rank, each in sorted(by_rank.items()):
         hosts.setdefault(each.host, []).append((rank, each.role))
-    scale, row = next((size[1:] for size in _SCALES if len(placed) <= size[0]), _SMALLEST)
-    loose = hosts.pop("", [])
+    scale, row = next((size[1:] for size in _SCALES if len(by_rank) <= size[0]), _SMALLEST)
+    without_host = hosts.pop("", [])
     return RankMap(
         scale=scale,
         hosts=[
             Tile(host, hosts[host], any(role == "culprit" for _, role in hosts[host]))
             for host in sorted(hosts, key=_natural_order)
         ],
-        unplaced=[loose[start : start + row] for start in range(0, len(loose), row)],
-        counts=Counter(each.role for each in placed.values()),
-        selected=min(placed, key=lambda rank: (placed[rank].role != "culprit", rank)),
+        without_host=[
+            without_host[start : start + row] for start in range(0, len(without_host), row)
+        ],
+        counts=Counter(each.role for each in by_rank.values()),
+        selected=min(by_rank, key=lambda rank: (by_rank[rank].role != "culprit", rank)),
     )
 
 

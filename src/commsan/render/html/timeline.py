@@ -12,11 +12,13 @@ from commsan.model.report import Call, Report
 from commsan.render import phrases
 
 WIDTH, HEIGHT, GAP_X, GAP_Y = 138, 54, 20, 14
-_MOST_RANKS, _MOST_CALLS = 16, 24
-_STUCK = ("deadlock.cycle", "device.stalled", "p2p.unmatched")
+_MAX_RANKS, _MAX_CALLS = 16, 24
+_BLOCKED_CAUSES = ("deadlock.cycle", "device.stalled", "p2p.unmatched")
 
 
 class Box(NamedTuple):
+    """One call and its position. `flag` labels a call that the verdict is about."""
+
     call: Call
     group: str
     x: int
@@ -26,15 +28,19 @@ class Box(NamedTuple):
 
 
 class Timeline(NamedTuple):
+    """The last calls of a few ranks, one row for each rank."""
+
     ranks: list[int]
     boxes: list[Box]
     ties: list[str]  # SVG paths that join the parts of a collective
-    arrows: list[str]  # and that lead from a send to its receive
+    arrows: list[str]  # SVG paths from a send to its receive
     width: int
     height: int
 
 
 class _Step(NamedTuple):
+    """A call, with the identity of the operation that it is part of."""
+
     operation: Hashable  # equal for all the calls that make up one collective or message
     call: Call
 
@@ -48,10 +54,12 @@ def timeline(report: Report) -> Timeline | None:
     top = {rank: row * (HEIGHT + GAP_Y) for row, rank in enumerate(rows)}
     flags = _flags(report)
     operations: dict[Hashable, list[Box]] = {}
-    for across, column in enumerate(columns):
+    for column_index, column in enumerate(columns):
         for operation, call in column:
             group = names.get(call.group, call.group)
-            box = Box(call, group, across * (WIDTH + GAP_X), top[call.rank], flags.get(call, ""))
+            box = Box(
+                call, group, column_index * (WIDTH + GAP_X), top[call.rank], flags.get(call, "")
+            )
             operations.setdefault(operation, []).append(box)
     boxes = [box for parts in operations.values() for box in parts]
     ties, arrows = [], []
@@ -63,7 +71,7 @@ def timeline(report: Report) -> Timeline | None:
                 ties.append(_tie(first, second))
     return Timeline(
         ranks=list(rows),
-        boxes=boxes + _never_made(report, boxes, top),
+        boxes=boxes + _missing_calls(report, boxes, top),
         ties=ties,
         arrows=arrows,
         width=len(columns) * (WIDTH + GAP_X) - GAP_X,
@@ -79,10 +87,12 @@ def _flags(report: Report) -> dict[Call, str]:
     """Mark the calls that the verdict is about, or else those that failed."""
     root, calls = report.root_cause, report.timeline
     own = [call for call in calls if root and call.rank in root.ranks]
-    clashing = [call for call in own if call.mismatched] or [c for c in calls if c.mismatched]
-    if clashing:
-        return dict.fromkeys(clashing, "first mismatch")
-    if root and root.cause in _STUCK:
+    mismatched_calls = [call for call in own if call.mismatched] or [
+        c for c in calls if c.mismatched
+    ]
+    if mismatched_calls:
+        return dict.fromkeys(mismatched_calls, "first mismatch")
+    if root and root.cause in _BLOCKED_CAUSES:
         pending = {c.rank: c for c in reversed(own) if c.state in ("issued", "started")}
         return dict.fromkeys(pending.values(), "first unfinished")
     if root and root.cause.startswith("async."):
@@ -108,7 +118,7 @@ def _rows(report: Report) -> dict[int, list[_Step]]:
         rows.setdefault(call.rank, []).append(_Step((name, seen[call.rank, name]), call))
     involved = _involved(report)
     order = sorted(rows, key=lambda rank: (rank not in involved, rank))
-    return {rank: rows[rank][-_MOST_CALLS:] for rank in order[:_MOST_RANKS]}
+    return {rank: rows[rank][-_MAX_CALLS:] for rank in order[:_MAX_RANKS]}
 
 
 def _columns(rows: Mapping[int, Sequence[_Step]]) -> list[list[_Step]]:
@@ -132,7 +142,7 @@ def _can_place(step: _Step, present: Counter[Hashable], unplaced: Counter[Hashab
     return present[step.operation] == unplaced[step.operation]
 
 
-def _never_made(report: Report, boxes: Sequence[Box], top: Mapping[int, int]) -> list[Box]:
+def _missing_calls(report: Report, boxes: Sequence[Box], top: Mapping[int, int]) -> list[Box]:
     root = report.root_cause
     if root is None or root.cause != "collective.missing-rank":
         return []
@@ -161,7 +171,7 @@ def _never_made(report: Report, boxes: Sequence[Box], top: Mapping[int, int]) ->
 def _tie(upper: Box, lower: Box) -> str:
     if lower.y - upper.y == HEIGHT + GAP_Y:
         return f"M{upper.x + WIDTH // 2} {upper.y + HEIGHT}L{lower.x + WIDTH // 2} {lower.y}"
-    # Round the side, since a line behind another rank's call would seem to join that too.
+    # Go around the side, since a line behind another rank's call would seem to join that too.
     return f"M{upper.x} {upper.y + HEIGHT - 12}h-8V{lower.y + 12}H{lower.x}"
 
 

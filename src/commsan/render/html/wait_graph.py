@@ -1,4 +1,4 @@
-"""Lays out the wait-for graph: a box for each set of like ranks, the root of the wait first."""
+"""Lays out the wait-for graph: a box for each set of similar ranks, with the root first."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -6,10 +6,12 @@ from typing import NamedTuple
 from commsan.model.report import Role, Wait
 
 WIDTH, HEIGHT, GAP_X, GAP_Y = 222, 104, 52, 16
-_MOST_COLUMNS, _MOST_ROWS, _MOST_WAITS = 12, 6, 128
+_MAX_COLUMNS, _MAX_ROWS, _MAX_WAITS = 12, 6, 128
 
 
 class Node(NamedTuple):
+    """One box: ranks with the same role and the same waits."""
+
     ranks: list[int]
     role: Role
     waits: list[Wait]
@@ -18,6 +20,8 @@ class Node(NamedTuple):
 
 
 class Graph(NamedTuple):
+    """The boxes and arrows that fit on the page, and how many ranks did not."""
+
     nodes: list[Node]
     arrows: list[str]  # SVG paths, from the waiting to the awaited
     width: int
@@ -25,79 +29,81 @@ class Graph(NamedTuple):
     hidden_ranks: int
 
 
-class _Alike(NamedTuple):
+class _NodeKey(NamedTuple):
+    """What ranks must have in common to share a box. The numbers index the report's waits."""
+
     role: Role
     waits_in: tuple[int, ...]
-    blocks: tuple[int, ...]  # tells apart only ranks that wait for nobody
+    blocks: tuple[int, ...]  # set only for ranks that wait for nobody
 
 
 def wait_graph(waits: Sequence[Wait], roles: Mapping[int, Role]) -> Graph | None:
-    members = _like_ranks(waits[:_MOST_WAITS], roles)
+    members = _similar_ranks(waits[:_MAX_WAITS], roles)
     if not members:
         return None
-    kind_of = {rank: kind for kind, ranks in members.items() for rank in ranks}
-    targets = [{kind_of[rank] for rank in wait.blockers} for wait in waits[:_MOST_WAITS]]
-    awaited = {kind: {to for i in kind.waits_in for to in targets[i]} - {kind} for kind in members}
-    columns = [column[:_MOST_ROWS] for column in _columns(awaited)[:_MOST_COLUMNS]]
+    key_of = {rank: key for key, ranks in members.items() for rank in ranks}
+    targets = [{key_of[rank] for rank in wait.blockers} for wait in waits[:_MAX_WAITS]]
+    awaited = {key: {to for i in key.waits_in for to in targets[i]} - {key} for key in members}
+    columns = [column[:_MAX_ROWS] for column in _columns(awaited)[:_MAX_COLUMNS]]
     tallest = max(map(len, columns))
-    has_cycle = any(awaited[kind] & set(columns[0]) for kind in columns[0])
+    has_cycle = any(awaited[key] & set(columns[0]) for key in columns[0])
     margin = GAP_X if has_cycle else 0
     nodes = {
-        kind: Node(
-            ranks=members[kind],
-            role=kind.role,
-            waits=[waits[index] for index in kind.waits_in],
-            x=margin + across * (WIDTH + GAP_X),
-            y=(2 * down + tallest - len(column)) * (HEIGHT + GAP_Y) // 2,
+        key: Node(
+            ranks=members[key],
+            role=key.role,
+            waits=[waits[index] for index in key.waits_in],
+            x=margin + column_index * (WIDTH + GAP_X),
+            y=(2 * row_index + tallest - len(column)) * (HEIGHT + GAP_Y) // 2,
         )
-        for across, column in enumerate(columns)
-        for down, kind in enumerate(column)
+        for column_index, column in enumerate(columns)
+        for row_index, key in enumerate(column)
     }
     return Graph(
         nodes=list(nodes.values()),
         arrows=[_arrow(nodes[a], nodes[b]) for a in nodes for b in nodes if b in awaited[a]],
         width=margin + len(columns) * (WIDTH + GAP_X) - GAP_X,
         height=tallest * (HEIGHT + GAP_Y) - GAP_Y,
-        hidden_ranks=len(kind_of) - sum(len(node.ranks) for node in nodes.values()),
+        hidden_ranks=len(key_of) - sum(len(node.ranks) for node in nodes.values()),
     )
 
 
-def _like_ranks(waits: Sequence[Wait], roles: Mapping[int, Role]) -> dict[_Alike, list[int]]:
+def _similar_ranks(waits: Sequence[Wait], roles: Mapping[int, Role]) -> dict[_NodeKey, list[int]]:
     waiting: dict[int, list[int]] = {}
     blocking: dict[int, list[int]] = {}
     for index, wait in enumerate(waits):
         for ranks, found in ((wait.waiters, waiting), (wait.blockers, blocking)):
             for rank in ranks:
                 found.setdefault(rank, []).append(index)
-    members: dict[_Alike, list[int]] = {}
+    members: dict[_NodeKey, list[int]] = {}
     for rank in sorted({*waiting, *blocking}, key=lambda r: (roles.get(r) != "culprit", r)):
         if rank in waiting:
-            kind = _Alike(roles.get(rank, "waiting"), tuple(waiting[rank]), ())
+            key = _NodeKey(roles.get(rank, "waiting"), tuple(waiting[rank]), ())
         else:
-            kind = _Alike(roles.get(rank, "unknown"), (), tuple(blocking[rank]))
-        members.setdefault(kind, []).append(rank)
+            key = _NodeKey(roles.get(rank, "unknown"), (), tuple(blocking[rank]))
+        members.setdefault(key, []).append(rank)
     return members
 
 
-def _columns(awaited: Mapping[_Alike, set[_Alike]]) -> list[list[_Alike]]:
+def _columns(awaited: Mapping[_NodeKey, set[_NodeKey]]) -> list[list[_NodeKey]]:
     """Place each box one column after the nearest that it waits for."""
-    columns: list[list[_Alike]] = []
+    columns: list[list[_NodeKey]] = []
     left = list(awaited)
     while left:
-        roots = [kind for kind in left if kind.role == "culprit" or not awaited[kind]]
+        roots = [key for key in left if key.role == "culprit" or not awaited[key]]
         layer, depth = roots or _cycle(left[0], awaited), 0
         while layer:
             if depth == len(columns):
                 columns.append([])
             columns[depth] += layer
-            left = [kind for kind in left if kind not in layer]
+            left = [key for key in left if key not in layer]
             # In the order of what they wait for, so that few arrows cross.
-            behind = (kind for ahead in layer for kind in left if ahead in awaited[kind])
+            behind = (key for ahead in layer for key in left if ahead in awaited[key])
             layer, depth = list(dict.fromkeys(behind)), depth + 1
     return columns
 
 
-def _cycle(start: _Alike, awaited: Mapping[_Alike, set[_Alike]]) -> list[_Alike]:
+def _cycle(start: _NodeKey, awaited: Mapping[_NodeKey, set[_NodeKey]]) -> list[_NodeKey]:
     """Follow waits until one repeats. Every box that is still unplaced waits for another."""
     path = [start]
     while (following := min(awaited[path[-1]])) not in path:
@@ -110,7 +116,7 @@ def _arrow(source: Node, target: Node) -> str:
     if target.x < source.x:
         left, right = target.x + WIDTH + 3, source.x
         return f"M{right} {start}C{right - 28} {start} {left + 28} {end} {left} {end}"
-    # These leave lower, to stay clear of the arrows that point towards the root.
+    # Arrows that lead away from the root start lower, to avoid those that lead towards it.
     start += 24
     if target.x > source.x:
         left, right, end = source.x + WIDTH, target.x - 3, end + 24

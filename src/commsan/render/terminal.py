@@ -1,4 +1,4 @@
-"""Lines for a terminal: wrapped, aligned and coloured, with nothing in them from outside."""
+"""Wraps, aligns and colours lines for a terminal, with a job's control characters escaped."""
 
 import re
 from collections.abc import Sequence
@@ -16,23 +16,24 @@ _STYLES = {
     "note": "1;36",
     "good": "1;32",
     "strong": "1",
-    "place": "36",
+    "location": "36",
     "faint": "2",
 }
-# What must survive a copy from the terminal stays on one line. No word is ever broken, so paths
-# and addresses stay whole too.
+# Each match is kept on one line, so that commands, settings and paths can be copied whole.
 _WORD = re.compile(
     r" *\S*`[^`]+`\S*"  # a quoted command
-    r"|(?:^|(?<=:) )(?:commsan|export|pip|torchrun) .{1,100}[^.]$"  # one that ends the text
+    r"|(?:^|(?<=:) )(?:commsan|export|pip|torchrun) .{1,100}[^.]$"  # a command that ends the text
     r"| *(?:[A-Z][A-Z0-9_]+=\S* )+(?=[A-Z]\w+=)\S+"  # a run of variables
     r"| *\S+"
 )
 
 
-class Page:
+class TerminalPage:
+    """Collects styled lines. `width` is the terminal's, or None for a pipe or a file."""
+
     def __init__(self, colour: bool, width: int | None) -> None:
         self.colour = colour
-        self.terminal = width is not None
+        self.is_terminal = width is not None
         self.width = min(max(width or DEFAULT_WIDTH, 40), 120)
         self.lines: list[str] = []
 
@@ -44,7 +45,7 @@ class Page:
             self.lines.append("")
 
     def line(self, *spans: Span) -> None:
-        self.lines.append("".join(self._paint(*span) for span in spans).rstrip())
+        self.lines.append("".join(self._styled(*span) for span in spans).rstrip())
 
     def wrap(self, *spans: Span, first: Sequence[Span] = (), rest: Sequence[Span] = ()) -> None:
         """Fill lines with words. `first` opens the first line and `rest` each later one."""
@@ -62,12 +63,12 @@ class Page:
                 used, empty = used + len(word), False
         self.line(*line)
 
-    def item(self, label: Span, *spans: Span, bar: str = "", hang: int = 0) -> None:
+    def item(self, label: Span, *spans: Span, bar: str = "", indent: int = 0) -> None:
         """Write text beside a label in the gutter, behind `bar` if it is a quotation."""
         first = [(f"  {label[0]}".ljust(GUTTER - 1), label[1]), (" ", ""), (bar, "faint")]
-        self.wrap(*spans, first=first, rest=[(" " * (GUTTER + hang), ""), (bar, "faint")])
+        self.wrap(*spans, first=first, rest=[(" " * (GUTTER + indent), ""), (bar, "faint")])
 
-    def _paint(self, text: str, style: str) -> str:
+    def _styled(self, text: str, style: str) -> str:
         text = printable(text)
         if not (self.colour and style and text.strip()):
             return text
@@ -76,7 +77,7 @@ class Page:
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[list[str]]:
-    """Pad each cell to its column's width and a gap. An empty column takes no room."""
+    """Pad each cell to its column's width and a gap. An empty column takes no space."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
