@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from probe_jobs import statuses, verdicts
 
 from commsan.analysis.probe.failures import cause_of, fix_for
-from commsan.analysis.probe.plan import plan, tournament
-from commsan.analysis.probe.rendezvous import explain_stranding
+from commsan.analysis.probe.plan import plan, round_robin
+from commsan.analysis.probe.rendezvous import explain_rendezvous_error
 from commsan.analysis.probe.report import explain_survey, with_probe_action
 from commsan.model.probe import (
     Check,
@@ -99,7 +99,7 @@ def across(gpus, ranks, result):
 
 @pytest.mark.parametrize("size", range(10))
 def test_everyone_meets_everyone_once_in_the_fewest_rounds(size):
-    rounds = list(tournament(range(size)))
+    rounds = list(round_robin(range(size)))
     assert sorted(sum(rounds, [])) == list(itertools.combinations(range(size), 2))  # noqa: RUF017
     assert len(rounds) == (size - 1 + size % 2 if size > 1 else 0)
 
@@ -234,6 +234,8 @@ def differing(ranks, **fields):
         ({"NCCL_PROTO": "LL"}, ["error"]),
         ({"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}, ["error"]),
         ({"TORCH_DISTRIBUTED_DEBUG": "INFO"}, ["warning"]),
+        ({"NCCL_CUMEM_ENABLE": "0"}, ["error"]),
+        ({"NCCL_CROSS_NIC": "1"}, ["warning"]),
         ({"NCCL_IB_TIMEOUT": "22"}, ["warning"]),
         ({"NCCL_IB_HCA": "mlx5_1", "NCCL_DEBUG": "INFO", "CUDA_VISIBLE_DEVICES": "3"}, []),
     ],
@@ -297,7 +299,7 @@ def test_working_ipc_with_a_handle_that_vllm_misreads():
 )
 def test_a_stranded_rank_reports_for_itself(reason, cause):
     launch = Launch(rank=3, world_size=4, master="head", port=29500)
-    found = explain_stranding(RendezvousError(reason), launch, "n3", 60).root_cause
+    found = explain_rendezvous_error(RendezvousError(reason), launch, "n3", 60).root_cause
     assert found.cause == cause
     assert "rank 3" in found.summary
 

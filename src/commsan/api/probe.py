@@ -7,7 +7,7 @@ import socket
 from msgspec.structs import replace
 
 from commsan.analysis.probe.plan import plan
-from commsan.analysis.probe.rendezvous import explain_stranding
+from commsan.analysis.probe.rendezvous import explain_rendezvous_error
 from commsan.analysis.probe.report import explain_survey, with_probe_action
 from commsan.collect.fabric.launch import read_launch
 from commsan.collect.fabric.session import take_part
@@ -47,11 +47,11 @@ def probe(
     launch = Launch()
     try:
         launch = read_launch(os.environ)
-        survey = take_part(launch, functools.partial(plan, rounds=rounds), backend, timeout)
-    except RendezvousError as stranded:
-        report = explain_stranding(stranded, launch, socket.gethostname(), timeout)
+        results = take_part(launch, functools.partial(plan, rounds=rounds), backend, timeout)
+    except RendezvousError as error:
+        report = explain_rendezvous_error(error, launch, socket.gethostname(), timeout)
     else:
-        if survey is None:
+        if results is None:
             return None
-        report = explain_survey(survey)
+        report = explain_survey(results)
     return without_secrets(with_probe_action(replace(report, command="probe")))

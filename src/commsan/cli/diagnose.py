@@ -41,7 +41,7 @@ def command(output: Output, paths: tuple[str, ...], field: str | None, each: boo
     if field and (each or output.format != "text"):
         raise click.UsageError("--print goes with neither --each nor --format.")
     if each:
-        _sum_up(paths, output)
+        _diagnose_each(paths, output)
     with reading_progress() as progress:
         report = diagnose(paths, progress=progress, config=output.config)
     if not field:
@@ -51,7 +51,7 @@ def command(output: Output, paths: tuple[str, ...], field: str | None, each: boo
     sys.exit(1 if report.root_cause else 0)
 
 
-def _sum_up(paths: tuple[str, ...], output: Output) -> NoReturn:
+def _diagnose_each(paths: tuple[str, ...], output: Output) -> NoReturn:
     from commsan.api.each import diagnose_each
     from commsan.render.json import render_json
     from commsan.render.summary import render_summary

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..model.secrets import MASK, is_secret_name, mask
 
@@ -100,8 +100,16 @@ OUT_OF_RANGE = {
     ),
 }
 
+# The table's last column, for versions and for the network that NCCL says it uses.
+_AGREEMENT_OF_SOFTWARE = {
+    "must": ("torch", "nccl", "rccl", "network"),
+    "should": ("vllm", "deepspeed", "megatron-core", "aws-ofi-nccl"),
+}
+
 
 class Variable(NamedTuple):
+    """A row of variables.tsv."""
+
     name: str
     reader: str
     package: str
@@ -111,6 +119,7 @@ class Variable(NamedTuple):
     first: str  # the versions that read it; empty where there is no known bound
     last: str
     successor: str
+    agreement: str  # whether all ranks "must" or "should" have the same value; empty if neither
 
 
 @cache
@@ -118,12 +127,17 @@ def known_variables() -> dict[str, Variable]:
     table = {}
     for line in Path(__file__).with_suffix(".tsv").read_text(encoding="utf-8").splitlines():
         if not line.startswith("#"):
-            name, reader, form, first, last, successor = (f.strip("-") for f in line.split("\t"))
+            name, reader, form, *rest = (field.strip("-") for field in line.split("\t"))
             kind, *allowed = form.split()
-            table[name] = Variable(
-                name, *_READERS[reader], kind, tuple(allowed), first, last, successor
-            )
+            table[name] = Variable(name, *_READERS[reader], kind, tuple(allowed), *rest)
     return table
+
+
+@cache
+def settings_that_agree(level: Literal["must", "should"]) -> frozenset[str]:
+    """Return the variables and packages that must, or should, be the same on every rank."""
+    variables = (name for name, each in known_variables().items() if each.agreement == level)
+    return frozenset((*variables, *_AGREEMENT_OF_SOFTWARE[level]))
 
 
 def communication_settings(environ: Mapping[str, str]) -> dict[str, str]:

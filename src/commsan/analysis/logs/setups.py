@@ -2,18 +2,14 @@
 
 from collections import defaultdict
 
-from commsan.analysis.vote import parties_by
+from commsan.analysis.vote import lead_of, minority, parties_by
+from commsan.knowledge.variables import settings_that_agree
 from commsan.model.config import JobConfig, Setting
 from commsan.model.finding import Evidence, Finding, Site
 from commsan.model.logs import LoggedAttempt, LoggedFact
 
-# Every rank of a communicator must have the same, or they hang or misread each other.
-MUST_AGREE = (
-    *("nccl", "rccl", "network", "NCCL_ALGO", "NCCL_PROTO", "NCCL_BUFFSIZE", "NCCL_NET"),
-    *("NCCL_IB_DISABLE", "NCCL_NVLS_ENABLE", "NCCL_IB_QPS_PER_CONNECTION", "NCCL_CUMEM_ENABLE"),
-    *("NCCL_P2P_NET_CHUNKSIZE", "NCCL_NTHREADS", "NCCL_CROSS_NIC", "NCCL_COLLNET_ENABLE"),
-)
-_SHOULD_AGREE = ("torch", "vllm", "deepspeed", "megatron-core", "aws-ofi-nccl")
+MUST_AGREE = settings_that_agree("must")
+_COMPARED = MUST_AGREE | settings_that_agree("should")
 _TITLES = {"nccl": "NCCL version", "rccl": "RCCL version", "network": "NCCL's network"}
 
 
@@ -44,7 +40,7 @@ def differences(attempt: LoggedAttempt) -> list[tuple[str, Finding]]:
     """Return a warning for each version or setting, by name, in which hosts differ."""
     seen: dict[str, list[LoggedFact]] = defaultdict(list)
     for fact in attempt.facts:
-        if fact.host and (fact.name in MUST_AGREE or fact.name in _SHOULD_AGREE):
+        if fact.host and fact.name in _COMPARED:
             seen[fact.name].append(fact)
     found = []
     for name, facts in seen.items():
@@ -57,7 +53,7 @@ def differences(attempt: LoggedAttempt) -> list[tuple[str, Finding]]:
 
 def _difference(attempt: LoggedAttempt, name: str, parties: list[list[LoggedFact]]) -> Finding:
     odd, usual = parties[0], parties[-1]
-    hosts = sorted({fact.host for fact in odd}) if len(odd) < len(usual) else []
+    hosts = sorted({fact.host for fact in minority(parties)}) if lead_of(parties) else []
     title = _TITLES.get(name, name if name.isupper() else f"{name} version")
     return Finding(
         cause="config.mismatch",

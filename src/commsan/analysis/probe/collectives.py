@@ -6,13 +6,13 @@ from statistics import fmean
 
 from commsan.analysis.probe.failures import (
     cause_of,
-    first_hand,
+    describe_failure,
     fix_for,
+    primary_failures,
     quotes,
-    told,
     what_happened,
 )
-from commsan.analysis.probe.phrases import concluded, delay, hosts_of, rate, skipped, who
+from commsan.analysis.probe.phrases import delay, hosts_of, rate, skipped, stage_report, who
 from commsan.model.finding import Finding
 from commsan.model.probe import Check, ProbeFailure, ProbeResults, StepResult, Timing
 from commsan.model.ranks import name_ranks
@@ -27,23 +27,23 @@ def bus_factor(operation: str, ranks: int) -> float:
     return (2 if operation == "all_reduce" else 1) * (ranks - 1) / ranks
 
 
-def explain_collectives(survey: ProbeResults) -> Report:
-    if not (trials := survey.of("collectives")):
-        return skipped("collectives", _why_not(survey))
+def explain_collectives(results: ProbeResults) -> Report:
+    if not (trials := results.of("collectives")):
+        return skipped("collectives", _why_not(results))
     checks = trials[0].outcomes[0].all(Check)
     done = counted(sum(check.supported for check in checks), "collective")
     passed = f"{done} gave the right values on {counted(len(trials[0].ranks), 'rank')}"
     if lacking := [check.operation for check in checks if not check.supported]:
-        passed += f"; this {survey.backend} lacks {', '.join(lacking)}"
-    return concluded("collectives", _findings(survey, trials[0]), passed)
+        passed += f"; this {results.backend} lacks {', '.join(lacking)}"
+    return stage_report("collectives", _findings(results, trials[0]), passed)
 
 
-def explain_bandwidth(survey: ProbeResults) -> Report:
-    if not (trials := survey.of("bandwidth")):
-        return skipped("bus bandwidth", _why_not(survey))
+def explain_bandwidth(results: ProbeResults) -> Report:
+    if not (trials := results.of("bandwidth")):
+        return skipped("bus bandwidth", _why_not(results))
     trial = trials[0]
     if not trial.passed:
-        return concluded("bus bandwidth", _findings(survey, trial), "")
+        return stage_report("bus bandwidth", _findings(results, trial), "")
     times = defaultdict(list)
     for outcome in trial.outcomes:
         for timing in outcome.all(Timing):
@@ -54,30 +54,32 @@ def explain_bandwidth(survey: ProbeResults) -> Report:
         for name, size, seconds in large
     )
     passed = f"{rates} at {large[0][1] / 2**20:.3g} MiB; latency {delay(small[2] * 1e6)}"
-    return concluded("bus bandwidth", (), passed)
+    return stage_report("bus bandwidth", (), passed)
 
 
-def _why_not(survey: ProbeResults) -> str:
-    if survey.launch.world_size == 1:
+def _why_not(results: ProbeResults) -> str:
+    if results.launch.world_size == 1:
         return "needs two ranks: start the probe with the job's launcher"
     return "an earlier stage failed"
 
 
-def _findings(survey: ProbeResults, trial: StepResult) -> Iterator[Finding]:
+def _findings(results: ProbeResults, trial: StepResult) -> Iterator[Finding]:
     if trial.passed:
         return
     cause = cause_of(trial)
-    seen_by = list(trial.wrong or first_hand(trial))
-    happened = what_happened(trial, survey.timeout_s)
+    seen_by = list(trial.wrong or primary_failures(trial))
+    happened = what_happened(trial, results.timeout_s)
     context = "every pair of ranks that was tested on its own works"
     if cause == "timeout.unexplained":
-        # Who hit the deadline first is chance. What tells is who got least far.
+        # Which rank hit the deadline first is chance, so blame those that got least far.
         reached = {o.rank: len(o.readings) for o in trial.outcomes if o.failure}
         least = min(reached.values())
         seen_by = [rank for rank, number in reached.items() if number == least]
         if ahead := [o.rank for o in trial.outcomes if len(o.readings) > least]:
             context = f"{name_ranks(ahead)} got further; {context}"
-        happened = told(ProbeFailure("timeout", trial.failures[seen_by[0]].doing), survey.timeout_s)
+        happened = describe_failure(
+            ProbeFailure("timeout", trial.failures[seen_by[0]].doing), results.timeout_s
+        )
     # Where most ranks suffer alike, nothing says which of them is at fault.
     few = 2 * len(seen_by) < len(trial.ranks)
     ranks = seen_by if few or cause in ("peer.lost", "process.crash") else []
@@ -85,10 +87,10 @@ def _findings(survey: ProbeResults, trial: StepResult) -> Iterator[Finding]:
         cause=cause,
         severity="error",
         certainty="possible" if cause.endswith(".unexplained") else "likely",
-        summary=f"{who(survey, seen_by)} {happened}",
+        summary=f"{who(results, seen_by)} {happened}",
         context=(context,),
         ranks=tuple(ranks),
-        hosts=hosts_of(survey, ranks),
-        evidence=quotes(survey, [trial]),
+        hosts=hosts_of(results, ranks),
+        evidence=quotes(results, [trial]),
         fix=fix_for(cause, trial),
     )

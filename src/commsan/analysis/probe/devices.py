@@ -6,28 +6,28 @@ from msgspec.structs import replace
 
 from commsan.analysis.probe.failures import cause_of, fix_for, quotes, what_happened
 from commsan.analysis.probe.interfaces import advice, variable_of
-from commsan.analysis.probe.phrases import concluded, hosts_of, skipped, who
+from commsan.analysis.probe.phrases import hosts_of, skipped, stage_report, who
 from commsan.model.finding import Finding, Gap
 from commsan.model.probe import Device, ProbeResults, StepResult
 from commsan.model.report import Report
 from commsan.model.words import counted, listed
 
 
-def fit_ranks(survey: ProbeResults) -> list[int]:
+def usable_ranks(results: ProbeResults) -> list[int]:
     """The ranks worth testing further."""
-    unfit = {rank for ranks in _sharers(survey) for rank in ranks[1:]}
-    failed = (trial for trial in survey.trials if not trial.passed)
-    unfit |= {r for trial in failed for r, why in trial.failures.items() if why.kind == "lost"}
-    return [t.ranks[0] for t in survey.of("device") if t.passed and t.ranks[0] not in unfit]
+    unusable = {rank for ranks in _ranks_sharing_gpus(results) for rank in ranks[1:]}
+    failed = (trial for trial in results.trials if not trial.passed)
+    unusable |= {r for trial in failed for r, why in trial.failures.items() if why.kind == "lost"}
+    return [t.ranks[0] for t in results.of("device") if t.passed and t.ranks[0] not in unusable]
 
 
-def explain_devices(survey: ProbeResults) -> Report:
-    trials = survey.of("device")
+def explain_devices(results: ProbeResults) -> Report:
+    trials = results.of("device")
     if not trials:
         return skipped("devices", "the rendezvous failed")
-    findings = [*_duplicates(survey), *_failures(survey)]
-    if survey.backend == "nccl":
-        gpus = _gpus(survey)
+    findings = [*_duplicates(results), *_failures(results)]
+    if results.backend == "nccl":
+        gpus = _gpus(results)
         number = counted(len({gpu.uuid or rank for rank, gpu in gpus.items()}), "GPU")
         passed = (
             f"{number} for {counted(len(gpus), 'rank')}: {listed(g.name for g in gpus.values())}"
@@ -35,65 +35,67 @@ def explain_devices(survey: ProbeResults) -> Report:
     else:
         passed = "gloo starts on each rank's CPU; no GPU was tested"
     bad = {rank for finding in findings for rank in finding.ranks}
-    report = concluded("devices", findings, passed, f"{len(bad)} of {counted(len(trials), 'rank')}")
-    if survey.backend == "gloo" and (
-        blind := tuple(m.rank for m in survey.members if m.has_gpu_driver and not m.gpus)
+    report = stage_report(
+        "devices", findings, passed, f"{len(bad)} of {counted(len(trials), 'rank')}"
+    )
+    if results.backend == "gloo" and (
+        without_gpu := tuple(m.rank for m in results.members if m.has_gpu_driver and not m.gpus)
     ):
         gap = Gap(
             summary="saw no GPU, although an NVIDIA driver is loaded",
-            ranks=blind,
+            ranks=without_gpu,
             remedy="Check CUDA_VISIBLE_DEVICES and the build of torch; --backend nccl says more.",
         )
         return replace(report, gaps=(gap,))
     return report
 
 
-def _gpus(survey: ProbeResults) -> dict[int, Device]:
-    return {o.rank: gpu for t in survey.of("device") for o in t.outcomes for gpu in o.all(Device)}
+def _gpus(results: ProbeResults) -> dict[int, Device]:
+    return {o.rank: gpu for t in results.of("device") for o in t.outcomes for gpu in o.all(Device)}
 
 
-def _sharers(survey: ProbeResults) -> list[list[int]]:
+def _ranks_sharing_gpus(results: ProbeResults) -> list[list[int]]:
     """NCCL lets ranks share a GPU if they pose as different hosts, and so do we."""
-    members = survey.by_rank()
+    members = results.by_rank()
     users: dict[tuple[str, str | None], list[int]] = {}
-    for rank, gpu in _gpus(survey).items():
+    for rank, gpu in _gpus(results).items():
         if gpu.uuid:
-            posed = members[rank].variables.get("NCCL_HOSTID")
-            users.setdefault((gpu.uuid, posed), []).append(rank)
+            host_id = members[rank].variables.get("NCCL_HOSTID")
+            users.setdefault((gpu.uuid, host_id), []).append(rank)
     return [ranks for ranks in users.values() if len(ranks) > 1]
 
 
-def _duplicates(survey: ProbeResults) -> Iterator[Finding]:
-    if not (sharers := _sharers(survey)):
+def _duplicates(results: ProbeResults) -> Iterator[Finding]:
+    if not (sharing := _ranks_sharing_gpus(results)):
         return
-    members, gpus = survey.by_rank(), _gpus(survey)
-    ranks = sorted(rank for group in sharers for rank in group)
-    first = sharers[0]
+    members, gpus = results.by_rank(), _gpus(results)
+    ranks = sorted(rank for group in sharing for rank in group)
+    first = sharing[0]
     visible = members[first[0]].variables.get("CUDA_VISIBLE_DEVICES")
     yield Finding(
         cause="device.duplicate",
         severity="error",
         certainty="proven",
-        summary=f"{who(survey, first)} share one GPU"
-        + (f", and {counted(len(sharers) - 1, 'more GPU')} likewise" if sharers[1:] else ""),
+        summary=f"{who(results, first)} share one GPU"
+        + (f", and {counted(len(sharing) - 1, 'more GPU')} likewise" if sharing[1:] else ""),
         context=(
             f"rank {first[0]} sees {counted(members[first[0]].gpus, 'GPU')}"
             + (f" (CUDA_VISIBLE_DEVICES={visible})" if visible else "")
             + f" and uses {gpus[first[0]].uuid}",
         ),
         ranks=tuple(ranks),
-        hosts=hosts_of(survey, ranks),
+        hosts=hosts_of(results, ranks),
         fix=fix_for("device.duplicate"),
     )
 
 
-def _failures(survey: ProbeResults) -> Iterator[Finding]:
-    members = survey.by_rank()
+def _failures(results: ProbeResults) -> Iterator[Finding]:
+    members = results.by_rank()
     alike: dict[str, list[StepResult]] = {}
-    for trial in survey.of("device"):
+    for trial in results.of("device"):
         if not trial.passed:
             member, cause = members[trial.ranks[0]], cause_of(trial)
-            has_no_gpu = survey.backend == "nccl" and not member.gpus
+            has_no_gpu = results.backend == "nccl" and not member.gpus
             if has_no_gpu and cause in ("error.unexplained", "device.not-visible"):
                 built = "nccl" in member.versions
                 cause = "device.not-visible" if built else "backend.unsupported"
@@ -102,17 +104,19 @@ def _failures(survey: ProbeResults) -> Iterator[Finding]:
     for cause, trials in alike.items():
         ranks = [trial.ranks[0] for trial in trials]
         member, fix = members[ranks[0]], fix_for(cause, trials[0])
-        summary = f"{who(survey, ranks)} {what_happened(trials[0], survey.timeout_s)}"
+        summary = f"{who(results, ranks)} {what_happened(trials[0], results.timeout_s)}"
         if cause == "device.not-visible":
-            summary = f"{who(survey, ranks, 'has', 'have')} no GPU: torch sees {member.gpus} "
+            summary = f"{who(results, ranks, 'has', 'have')} no GPU: torch sees {member.gpus} "
             summary += f"for local rank {member.local_rank}"
         elif cause == "backend.unsupported":
-            summary = f"{who(survey, ranks, 'has', 'have')} a torch built without {survey.backend}"
+            summary = (
+                f"{who(results, ranks, 'has', 'have')} a torch built without {results.backend}"
+            )
         elif cause == "network.interface":
-            name = variable_of(survey)
-            summary = f"{who(survey, ranks, 'has', 'have')} no interface"
+            name = variable_of(results)
+            summary = f"{who(results, ranks, 'has', 'have')} no interface"
             summary += f" that matches {name}={v}" if (v := member.variables.get(name)) else ""
-            fix = (advice(survey, member),)
+            fix = (advice(results, member),)
         yield Finding(
             cause=cause,
             severity="error",
@@ -121,7 +125,7 @@ def _failures(survey: ProbeResults) -> Iterator[Finding]:
             else "likely",
             summary=summary,
             ranks=tuple(ranks),
-            hosts=hosts_of(survey, ranks),
-            evidence=quotes(survey, trials),
+            hosts=hosts_of(results, ranks),
+            evidence=quotes(results, trials),
             fix=fix,
         )

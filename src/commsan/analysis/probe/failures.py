@@ -1,4 +1,4 @@
-"""What a failed test's own words say about the cause."""
+"""The cause of a failed test, from its error messages."""
 
 from collections.abc import Iterable
 
@@ -48,7 +48,7 @@ def fix_for(cause: str, trial: StepResult | None = None) -> tuple[str, ...]:
     return (_FIXES.get(cause, _SILENT_CRASH if cause == "process.crash" else _COLLECT_MORE),)
 
 
-def first_hand(trial: StepResult) -> dict[int, ProbeFailure]:
+def primary_failures(trial: StepResult) -> dict[int, ProbeFailure]:
     """The failures that did not merely follow from a partner's.
 
     An error cancels the partners at once, so beside a timeout it is the result of that kill.
@@ -64,7 +64,7 @@ def first_hand(trial: StepResult) -> dict[int, ProbeFailure]:
 def cause_of(trial: StepResult) -> str:
     if trial.wrong:
         return "data.corrupted"
-    kind = next(iter(first_hand(trial).values())).kind
+    kind = next(iter(primary_failures(trial).values())).kind
     if kind == "lost":
         return "peer.lost"
     match = _explanation(trial)
@@ -93,13 +93,13 @@ def _explanation(trial: StepResult) -> Match | None:
 
 
 def what_happened(trial: StepResult, timeout_s: float) -> str:
-    """Reads on after the ranks."""
+    """Return the rest of a sentence whose subject is the ranks that failed."""
     if trial.wrong:
         return f"got wrong data from {next(iter(trial.wrong.values())).operation}"
-    return told(next(iter(first_hand(trial).values())), timeout_s)
+    return describe_failure(next(iter(primary_failures(trial).values())), timeout_s)
 
 
-def told(why: ProbeFailure, timeout_s: float) -> str:
+def describe_failure(why: ProbeFailure, timeout_s: float) -> str:
     if why.kind == "lost":
         return "stopped answering"
     verb = {"crash": "crashed", "error": "failed"}.get(why.kind, f"hung for {timeout_s:g} s")
@@ -109,16 +109,16 @@ def told(why: ProbeFailure, timeout_s: float) -> str:
 
 
 def quotes(
-    survey: ProbeResults, trials: Iterable[StepResult], most: int = 2
+    results: ProbeResults, trials: Iterable[StepResult], most: int = 2
 ) -> tuple[Evidence, ...]:
     said: dict[str, int] = {}
     for trial in trials:
         for rank, check in trial.wrong.items():
             said.setdefault(f"{check.operation}: {check.wrong}", rank)
-        for rank, why in {**first_hand(trial), **trial.failures}.items():
+        for rank, why in {**primary_failures(trial), **trial.failures}.items():
             if why.text:
                 said.setdefault(why.text, rank)
     return tuple(
-        Evidence(file=survey.by_rank()[rank].host, text=text, rank=rank)
+        Evidence(file=results.by_rank()[rank].host, text=text, rank=rank)
         for text, rank in list(said.items())[:most]
     )

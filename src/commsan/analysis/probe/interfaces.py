@@ -15,8 +15,8 @@ Address = IPv4Interface | IPv6Interface
 _BY_LUCK = "no link failed, but that holds only while it opens every connection itself"
 
 
-def variable_of(survey: ProbeResults) -> str:
-    return f"{survey.backend.upper()}_SOCKET_IFNAME"
+def variable_of(results: ProbeResults) -> str:
+    return f"{results.backend.upper()}_SOCKET_IFNAME"
 
 
 def _look_up(member: Member, address: str) -> tuple[Address, str]:
@@ -27,33 +27,33 @@ def _look_up(member: Member, address: str) -> tuple[Address, str]:
     return bare, "lo" if bare.ip.is_loopback else "an unknown interface"
 
 
-def listening(survey: ProbeResults) -> dict[int, tuple[Address, str]]:
+def listening(results: ProbeResults) -> dict[int, tuple[Address, str]]:
     """Each rank's address and interface."""
-    members = survey.by_rank()
+    members = results.by_rank()
     return {
         outcome.rank: _look_up(members[outcome.rank], listener.address)
-        for trial in survey.of("device")
+        for trial in results.of("device")
         for outcome in trial.outcomes
         for listener in outcome.all(Listener)
     }
 
 
-def astray(survey: ProbeResults, good: Iterable[Pair]) -> dict[str, set[int]]:
+def unreachable_listeners(results: ProbeResults, good: Iterable[Pair]) -> dict[str, set[int]]:
     """The ranks whose address leads nowhere for other hosts, by interface.
 
     That is the loopback, or an address that is another host's too or lies in a network that no
     other host is in. Routed fabrics look like the last, so it also must not be the address that
     reaches the master, nor on an interface over which two hosts are seen to talk.
     """
-    if len({member.host for member in survey.members}) == 1:
+    if len({member.host for member in results.members}) == 1:
         return {}
-    members, addresses = survey.by_rank(), listening(survey)
+    members, addresses = results.by_rank(), listening(results)
     connected = [pair.ranks for pair in good if pair.across and addresses.keys() >= {*pair.ranks}]
     working = {addresses[a][1] for a, b in connected if addresses[a][1] == addresses[b][1]}
     # In Gloo one end opens the connection, so the other's address may never be put to the test.
-    proven = {rank for ranks in connected for rank in ranks if survey.backend == "nccl"}
+    proven = {rank for ranks in connected for rank in ranks if results.backend == "nccl"}
     hosts_at = defaultdict(set)
-    for host, interfaces in {member.host: member.interfaces for member in survey.members}.items():
+    for host, interfaces in {member.host: member.interfaces for member in results.members}.items():
         for each in map(ip_interface, interfaces):
             hosts_at[str(each.ip)].add(host)
             hosts_at[str(each.network)].add(host)
@@ -66,14 +66,14 @@ def astray(survey: ProbeResults, good: Iterable[Pair]) -> dict[str, set[int]]:
     return found
 
 
-def advice(survey: ProbeResults, member: Member) -> str:
-    name = variable_of(survey)
+def advice(results: ProbeResults, member: Member) -> str:
+    name = variable_of(results)
     usable = {
         address: interface
         for text, interface in member.interfaces.items()
         if not (address := ip_interface(text)).ip.is_loopback and not address.ip.is_link_local
     }
-    routes = [ip_interface(route).ip for route in {m.route for m in survey.members} if route]
+    routes = [ip_interface(route).ip for route in {m.route for m in results.members} if route]
     for address, interface in usable.items():
         if any(route in address.network for route in routes):
             return (
@@ -85,19 +85,19 @@ def advice(survey: ProbeResults, member: Member) -> str:
 
 
 def wrong_interface(
-    survey: ProbeResults, ranks: list[int], evidence: tuple[Evidence, ...], harmful: bool
+    results: ProbeResults, ranks: list[int], evidence: tuple[Evidence, ...], harmful: bool
 ) -> Finding:
-    member = survey.by_rank()[ranks[0]]
-    addresses, hosts = listening(survey), hosts_of(survey, ranks)
+    member = results.by_rank()[ranks[0]]
+    addresses, hosts = listening(results), hosts_of(results, ranks)
     address, interface = addresses[ranks[0]]
     certainty: Certainty = "proven" if address.ip.is_loopback else "likely"
-    everywhere = len(hosts) == len({each.host for each in survey.members})
+    everywhere = len(hosts) == len({each.host for each in results.members})
     if certainty == "likely" and everywhere and len({addresses[r][0] for r in ranks}) > 1:
         certainty = "possible"  # a routed fabric that is down looks the same
-    name = variable_of(survey)
+    name = variable_of(results)
     if value := member.variables.get(name):
         why = f"{name}={value} on {member.host}"
-    elif survey.backend == "gloo":
+    elif results.backend == "gloo":
         why = f"{name} is unset, so Gloo takes the address that the name {member.host} has there"
     else:
         why = f"{name} is unset, so NCCL chose"
@@ -105,11 +105,11 @@ def wrong_interface(
         cause="network.interface",
         severity="error" if harmful else "warning",
         certainty=certainty,
-        summary=f"{who(survey, ranks, 'listens', 'listen')} on {interface} ({address.ip}), "
+        summary=f"{who(results, ranks, 'listens', 'listen')} on {interface} ({address.ip}), "
         + ("which other hosts cannot reach" if harmful else "where other hosts would not reach it"),
         context=(why,) if harmful else (why, _BY_LUCK),
         ranks=tuple(ranks),
         hosts=hosts,
         evidence=evidence,
-        fix=(advice(survey, member),),
+        fix=(advice(results, member),),
     )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from commsan.analysis.probe.phrases import concluded, hosts_of, skipped, who
+from commsan.analysis.probe.phrases import hosts_of, skipped, stage_report, who
 from commsan.model.finding import Evidence, Finding
 from commsan.model.probe import Member, ProbeResults, Sharing
 from commsan.model.report import Report
@@ -24,24 +24,24 @@ _FALL_BACK = (
 _ISSUES = "https://github.com/vllm-project/vllm/issues"
 
 
-def explain_ipc(survey: ProbeResults) -> Report:
-    outcomes = [outcome for trial in survey.of("ipc") for outcome in trial.outcomes]
+def explain_ipc(results: ProbeResults) -> Report:
+    outcomes = [outcome for trial in results.of("ipc") for outcome in trial.outcomes]
     attempts = {o.rank: o.all(Sharing) for o in outcomes if o.all(Sharing)}
     if not attempts:
-        usable = "no working NVIDIA GPU" if survey.backend == "nccl" else "no GPU in use"
+        usable = "no working NVIDIA GPU" if results.backend == "nccl" else "no GPU in use"
         return skipped(_NAME, usable)
     between = all(each.across_gpus for made in attempts.values() for each in made)
     passed = (
         f"{counted(len(attempts), 'rank')} shared plain, torch and CUDA graph memory with a "
         "process on " + ("another GPU" if between else "the same GPU, for want of a visible peer")
     )
-    findings = [*_handle_formats(survey, attempts), *_failures(survey, attempts)]
+    findings = [*_handle_formats(results, attempts), *_failures(results, attempts)]
     failed = len({rank for finding in findings for rank in finding.ranks})
-    return concluded(_NAME, findings, passed, f"{failed} of {counted(len(attempts), 'rank')}")
+    return stage_report(_NAME, findings, passed, f"{failed} of {counted(len(attempts), 'rank')}")
 
 
-def _handle_formats(survey: ProbeResults, attempts: dict[int, list[Sharing]]) -> Iterator[Finding]:
-    members = survey.by_rank()
+def _handle_formats(results: ProbeResults, attempts: dict[int, list[Sharing]]) -> Iterator[Finding]:
+    members = results.by_rank()
     ranks = [
         rank
         for rank, (first, *_) in attempts.items()
@@ -59,14 +59,14 @@ def _handle_formats(survey: ProbeResults, attempts: dict[int, list[Sharing]]) ->
         f"{member.versions.get('torch', 'here')} gives {attempts[ranks[0]][0].torch_handle_bytes}",
         context=("its custom all-reduce will stop with `invalid argument`, though NCCL works",),
         ranks=tuple(ranks),
-        hosts=hosts_of(survey, ranks),
+        hosts=hosts_of(results, ranks),
         fix=("Upgrade to vLLM 0.6.4 or later, or use a torch older than 2.5.", _FALL_BACK),
         references=(f"{_ISSUES}/9774",),
     )
 
 
-def _failures(survey: ProbeResults, attempts: dict[int, list[Sharing]]) -> Iterator[Finding]:
-    members = survey.by_rank()
+def _failures(results: ProbeResults, attempts: dict[int, list[Sharing]]) -> Iterator[Finding]:
+    members = results.by_rank()
     alike: dict[tuple[str, str], dict[int, Sharing]] = {}
     for rank, made in attempts.items():
         if bad := next((each for each in made if each.error), None):
@@ -90,11 +90,11 @@ def _failures(survey: ProbeResults, attempts: dict[int, list[Sharing]]) -> Itera
             cause="device.ipc",
             severity="error" if engines else "warning",
             certainty="proven",
-            summary=f"{who(survey, failed)} cannot share {_MEMORY[memory]} through CUDA IPC"
+            summary=f"{who(results, failed)} cannot share {_MEMORY[memory]} through CUDA IPC"
             + (f" under {setting}" if setting else ""),
             context=tuple(context),
             ranks=tuple(failed),
-            hosts=hosts_of(survey, failed),
+            hosts=hosts_of(results, failed),
             evidence=(Evidence(file=members[rank].host, text=failed[rank].error, rank=rank),),
             fix=(fix, _FALL_BACK),
             references=(f"{_ISSUES}/42609",) if "expandable" in setting else (),

@@ -2,8 +2,19 @@
 
 from collections.abc import Iterator
 
-from commsan.analysis.probe.failures import cause_of, first_hand, fix_for, quotes, what_happened
-from commsan.analysis.probe.interfaces import advice, astray, listening, wrong_interface
+from commsan.analysis.probe.failures import (
+    cause_of,
+    fix_for,
+    primary_failures,
+    quotes,
+    what_happened,
+)
+from commsan.analysis.probe.interfaces import (
+    advice,
+    listening,
+    unreachable_listeners,
+    wrong_interface,
+)
 from commsan.analysis.probe.pairs import Pair, Suspect, isolate, name_links, tested_pairs
 from commsan.analysis.probe.phrases import hosts_of, who
 from commsan.model.finding import Finding, Gap
@@ -11,17 +22,17 @@ from commsan.model.probe import ProbeResults
 from commsan.model.report import Report, Stage
 from commsan.model.words import counted, listed
 
-_SILENCE = ("timeout.unexplained", "network.unreachable")
+_NO_ANSWER = ("timeout.unexplained", "network.unreachable")
 _ONE_RANK = ("peer.lost", "process.crash")
 
 
-def explain_links(survey: ProbeResults) -> Report:
-    pairs = tested_pairs(survey)
+def explain_links(results: ProbeResults) -> Report:
+    pairs = tested_pairs(results)
     stages = (
         _stage("p2p within nodes", [p for p in pairs if not p.across], "no node has two"),
         _stage("p2p across nodes", [p for p in pairs if p.across], "no two nodes have"),
     )
-    return Report(findings=tuple(_findings(survey, pairs)), stages=stages, gaps=_untested(pairs))
+    return Report(findings=tuple(_findings(results, pairs)), stages=stages, gaps=_untested(pairs))
 
 
 def _stage(name: str, pairs: list[Pair], lacking: str) -> Stage:
@@ -44,65 +55,65 @@ def _untested(pairs: list[Pair]) -> tuple[Gap, ...]:
     return (Gap(summary=summary, remedy=f"--rounds {nodes - 1 + nodes % 2} tests them all."),)
 
 
-def _findings(survey: ProbeResults, pairs: list[Pair]) -> Iterator[Finding]:
+def _findings(results: ProbeResults, pairs: list[Pair]) -> Iterator[Finding]:
     good = [pair for pair in pairs if pair.trial.passed]
     bad = {pair: _cause(pair) for pair in pairs if not pair.trial.passed}
 
     unconnected = [
         pair
         for pair, cause in bad.items()
-        if pair.across and cause in (*_SILENCE, "error.unexplained")
+        if pair.across and cause in (*_NO_ANSWER, "error.unexplained")
     ]
-    misplaced = astray(survey, good)
+    misplaced = unreachable_listeners(results, good)
     for among in misplaced.values():
         explained = [pair for pair in unconnected if among & {*pair.ranks}]
-        evidence = quotes(survey, (pair.trial for pair in explained if len(misplaced) == 1))
-        yield wrong_interface(survey, sorted(among), evidence, harmful=bool(explained))
+        evidence = quotes(results, (pair.trial for pair in explained if len(misplaced) == 1))
+        yield wrong_interface(results, sorted(among), evidence, harmful=bool(explained))
         for pair in explained:
             bad.pop(pair, None)
 
     for cause in dict.fromkeys(bad.values()):
         alike = [pair for pair in bad if bad[pair] == cause]
         if cause in _ONE_RANK:
-            ranks = sorted({rank for pair in alike for rank in first_hand(pair.trial)})
-            yield _finding(survey, cause, Suspect("rank", tuple(ranks), alike))
+            ranks = sorted({rank for pair in alike for rank in primary_failures(pair.trial)})
+            yield _finding(results, cause, Suspect("rank", tuple(ranks), alike))
         else:
-            yield from (_finding(survey, cause, suspect) for suspect in isolate(alike, good))
+            yield from (_finding(results, cause, suspect) for suspect in isolate(alike, good))
 
 
 def _cause(pair: Pair) -> str:
     cause = cause_of(pair.trial)
-    if cause in _SILENCE:
+    if cause in _NO_ANSWER:
         return "network.unreachable" if pair.across else "timeout.unexplained"
     return cause
 
 
-def _network_hints(survey: ProbeResults, suspect: Suspect) -> Iterator[str]:
+def _network_hints(results: ProbeResults, suspect: Suspect) -> Iterator[str]:
     example = suspect.pairs[0]
     if any(why.doing.startswith("sending") for why in example.trial.failures.values()):
         yield "Small messages pass and large ones do not: compare the hosts' and switches' MTUs."
-    addresses = listening(survey)
+    addresses = listening(results)
     for end in example.ends:
         if end.route and end.rank in addresses and str(addresses[end.rank][0].ip) != end.route:
-            yield f"If {addresses[end.rank][1]} is not the fabric: {advice(survey, end)}"
+            yield f"If {addresses[end.rank][1]} is not the fabric: {advice(results, end)}"
             return
 
 
-def _finding(survey: ProbeResults, cause: str, suspect: Suspect) -> Finding:
+def _finding(results: ProbeResults, cause: str, suspect: Suspect) -> Finding:
     example = suspect.pairs[0]
-    happened = what_happened(example.trial, survey.timeout_s)
+    happened = what_happened(example.trial, results.timeout_s)
     fails = "wrong data arrives" if cause == "data.corrupted" else "messages do not get through"
     where = "across nodes" if example.across else "within a node"
     if cause in _ONE_RANK:
-        summary = f"{who(survey, suspect.ranks)} {happened}"
+        summary = f"{who(results, suspect.ranks)} {happened}"
     elif suspect.kind == "all":
         summary = f"{fails} between any two ranks {where}"
     elif suspect.kind == "link":
         summary = f"{fails} between {name_links(suspect.pairs)}"
     else:
-        summary = f"{fails} between {who(survey, suspect.ranks)} and any partner {where}"
+        summary = f"{fails} between {who(results, suspect.ranks)} and any partner {where}"
 
-    addresses = listening(survey)
+    addresses = listening(results)
     first, second = (
         "rank {} ({.ip}, {})".format(rank, *addresses[rank])
         if rank in addresses
@@ -110,9 +121,9 @@ def _finding(survey: ProbeResults, cause: str, suspect: Suspect) -> Finding:
         for rank in example.ranks
     )
     context = [] if cause in _ONE_RANK else [f"{first} with {second}: {happened}"]
-    hosts, fix = hosts_of(survey, suspect.ranks), list(fix_for(cause, example.trial))
+    hosts, fix = hosts_of(results, suspect.ranks), list(fix_for(cause, example.trial))
     if cause == "network.unreachable":
-        fix[:0] = _network_hints(survey, suspect)
+        fix[:0] = _network_hints(results, suspect)
     if suspect.kind in ("node", "rank") and cause not in _ONE_RANK:
         context.append("the partners work with each other")
         fix.append(f"Until then, leave out {listed(hosts)}.")
@@ -124,6 +135,6 @@ def _finding(survey: ProbeResults, cause: str, suspect: Suspect) -> Finding:
         context=tuple(context),
         ranks=suspect.ranks,
         hosts=hosts,
-        evidence=quotes(survey, (pair.trial for pair in suspect.pairs)),
+        evidence=quotes(results, (pair.trial for pair in suspect.pairs)),
         fix=tuple(fix),
     )

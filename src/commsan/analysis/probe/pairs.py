@@ -11,6 +11,8 @@ from commsan.model.words import listed
 
 
 class Pair(Struct, eq=False):
+    """Two ranks that exchanged messages, with the outcome of all their tests."""
+
     ends: tuple[Member, Member]
     trial: StepResult  # the failed one, if there was one
     best: dict[int, Transfer] = field(default_factory=dict)  # by sender, over all its trials
@@ -26,17 +28,17 @@ class Pair(Struct, eq=False):
 
 
 class Suspect(Struct, frozen=True):
-    """`ranks` are those at fault: none where every pair of its kind is bad."""
+    """What some bad pairs have in common. `ranks` is empty where every pair is bad."""
 
     kind: Literal["node", "rank", "link", "all"]
     ranks: tuple[int, ...]
     pairs: list[Pair]
 
 
-def tested_pairs(survey: ProbeResults) -> list[Pair]:
-    members = survey.by_rank()
+def tested_pairs(results: ProbeResults) -> list[Pair]:
+    members = results.by_rank()
     pairs: dict[tuple[int, ...], Pair] = {}
-    for trial in survey.of("pair"):
+    for trial in results.of("pair"):
         first, second = ranks = trial.ranks
         pair = pairs.setdefault(ranks, Pair((members[first], members[second]), trial))
         pair.tests += 1
@@ -56,25 +58,29 @@ def isolate(bad: Sequence[Pair], good: Sequence[Pair]) -> Iterator[Suspect]:
     """Blame a node or a rank only if it is bad with several partners that are good with others."""
     for across in (False, True):
         left = [pair for pair in bad if pair.across == across]
-        sound = [pair for pair in good if pair.across == across]
-        if len(left) > 1 and not sound and len({p.ends[0].node + p.ends[1].node for p in left}) > 1:
+        healthy = [pair for pair in good if pair.across == across]
+        if (
+            len(left) > 1
+            and not healthy
+            and len({p.ends[0].node + p.ends[1].node for p in left}) > 1
+        ):
             yield Suspect("all", (), left)
             continue
         kinds: tuple[Literal["node", "rank"], ...] = ("node", "rank") if across else ("rank",)
         for kind in kinds:
-            cleared = {getattr(end, kind) for pair in sound for end in pair.ends}
+            cleared = {getattr(end, kind) for pair in healthy for end in pair.ends}
             partners: dict[Hashable, set[Hashable]] = defaultdict(set)
             for pair in left:
                 first, second = (getattr(end, kind) for end in pair.ends)
                 partners[first].add(second)
                 partners[second].add(first)
-            guilty = {
+            at_fault = {
                 key
                 for key, others in partners.items()
                 if key not in cleared and len(others & cleared) > 1
             }
-            if guilty:
-                ends = [end for pair in left for end in pair.ends if getattr(end, kind) in guilty]
+            if at_fault:
+                ends = [end for pair in left for end in pair.ends if getattr(end, kind) in at_fault]
                 ranks = {end.rank for end in ends}
                 yield Suspect(kind, tuple(sorted(ranks)), [p for p in left if ranks & {*p.ranks}])
                 left = [pair for pair in left if not ranks & {*pair.ranks}]

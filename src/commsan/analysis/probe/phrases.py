@@ -9,16 +9,16 @@ from commsan.model.report import Report, Stage
 from commsan.model.words import listed
 
 
-def hosts_of(survey: ProbeResults, ranks: Iterable[int]) -> tuple[str, ...]:
+def hosts_of(results: ProbeResults, ranks: Iterable[int]) -> tuple[str, ...]:
     wanted = set(ranks)
-    return tuple(dict.fromkeys(m.host for m in survey.members if m.rank in wanted))
+    return tuple(dict.fromkeys(m.host for m in results.members if m.rank in wanted))
 
 
-def who(survey: ProbeResults, ranks: Iterable[int], singular: str = "", plural: str = "") -> str:
+def who(results: ProbeResults, ranks: Iterable[int], singular: str = "", plural: str = "") -> str:
     """Return "rank 3 on node1", followed by the form of a verb that agrees with it."""
     ranks = set(ranks)
     verb = singular if len(ranks) == 1 else plural
-    return f"{name_ranks(ranks)} on {listed(hosts_of(survey, ranks), 3)} {verb}".rstrip()
+    return f"{name_ranks(ranks)} on {listed(hosts_of(results, ranks), 3)} {verb}".rstrip()
 
 
 def rate(gigabytes_per_s: float) -> str:
@@ -35,7 +35,7 @@ def skipped(name: str, reason: str) -> Report:
     return Report(stages=(Stage(name=name, status="skipped", detail=reason),))
 
 
-def concluded(name: str, findings: Iterable[Finding], passed: str, failed: str = "") -> Report:
+def stage_report(name: str, findings: Iterable[Finding], passed: str, failed: str = "") -> Report:
     """A stage that fails with any finding, and is then described by the first by default."""
     found = tuple(findings)
     detail = (failed or found[0].summary) if found else passed

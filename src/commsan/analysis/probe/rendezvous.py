@@ -1,11 +1,12 @@
-"""Who came, and why a rank could not."""
+"""Which ranks joined the probe's rendezvous, and why the others could not."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from commsan.analysis.probe.phrases import concluded, hosts_of, who
+from commsan.analysis.probe.phrases import hosts_of, stage_report, who
+from commsan.analysis.vote import minority, parties_by
 from commsan.model.finding import Finding
 from commsan.model.probe import Launch, ProbeResults, RendezvousError
 from commsan.model.ranks import name_ranks
@@ -16,24 +17,25 @@ _LONGER = "If it was only slow to start, raise --timeout."
 _SAME_LAUNCH = "Give every node the same --nnodes and --nproc-per-node, and its own --node-rank."
 
 
-def explain_rendezvous(survey: ProbeResults) -> Report:
-    findings = list(misnumbering(survey)) or list(_absentees(survey))
-    if survey.interruption:
-        findings.append(_lost(survey.launch, survey.interruption))
-    world = survey.launch.world_size
-    joined = f"{len(survey.members)} of {counted(world, 'rank')} joined"
-    return concluded("rendezvous", findings, joined if world > 1 else "a job of one rank", joined)
+def explain_rendezvous(results: ProbeResults) -> Report:
+    findings = list(numbering_errors(results)) or list(_missing_ranks(results))
+    if results.interruption:
+        findings.append(_lost(results.launch, results.interruption))
+    world = results.launch.world_size
+    joined = f"{len(results.members)} of {counted(world, 'rank')} joined"
+    return stage_report(
+        "rendezvous", findings, joined if world > 1 else "a job of one rank", joined
+    )
 
 
-def misnumbering(survey: ProbeResults) -> Iterator[Finding]:
-    """With these faults, no test can address its ranks."""
-    sizes = Counter(member.world_size for member in survey.members).most_common()
-    if len(sizes) > 1:
-        usual = sizes[0][0] if sizes[0][1] > sizes[1][1] else None
-        odd = [member.rank for member in survey.members if member.world_size != usual]
+def numbering_errors(results: ProbeResults) -> Iterator[Finding]:
+    """Yield disagreements on ranks or the world size, with which no test can be run."""
+    parties = parties_by(results.members, lambda member: member.world_size)
+    if len(parties) > 1:
+        odd = [member.rank for member in minority(parties)]
         views = (
-            f"{who(survey, (m.rank for m in survey.members if m.world_size == size))}: {size}"
-            for size, _ in sizes
+            f"{who(results, (member.rank for member in party))}: {party[0].world_size}"
+            for party in sorted(parties, key=len, reverse=True)
         )
         yield Finding(
             cause="rendezvous.environment",
@@ -41,29 +43,29 @@ def misnumbering(survey: ProbeResults) -> Iterator[Finding]:
             certainty="proven",
             summary=f"the ranks disagree on the world size ({'; '.join(views)})",
             ranks=tuple(sorted(set(odd))),
-            hosts=hosts_of(survey, odd),
+            hosts=hosts_of(results, odd),
             fix=(_SAME_LAUNCH,),
         )
-    claims = Counter(member.rank for member in survey.members)
+    claims = Counter(member.rank for member in results.members)
     if twice := [rank for rank, number in claims.items() if number > 1]:
         yield Finding(
             cause="rendezvous.environment",
             severity="error",
             certainty="proven",
             summary=f"{name_ranks(twice, 'is', 'are')} claimed more than once, "
-            f"on {listed(hosts_of(survey, twice))}",
+            f"on {listed(hosts_of(results, twice))}",
             ranks=tuple(twice),
-            hosts=hosts_of(survey, twice),
+            hosts=hosts_of(results, twice),
             fix=(_SAME_LAUNCH, "Expand a per-node variable on each node, not in the batch shell."),
         )
 
 
-def _absentees(survey: ProbeResults) -> Iterator[Finding]:
-    launch, present = survey.launch, survey.by_rank()
+def _missing_ranks(results: ProbeResults) -> Iterator[Finding]:
+    launch, present = results.launch, results.by_rank()
     missing = [rank for rank in range(launch.world_size) if rank not in present]
     if not missing:
         return
-    seen = {member.host.partition(".")[0] for member in survey.members}
+    seen = {member.host.partition(".")[0] for member in results.members}
     allocated = {host.partition(".")[0]: host for host in launch.allocation}
     # Containers may go by other names than the scheduler's, and a job may leave nodes idle.
     hosts = [host for short, host in allocated.items() if short not in seen]
@@ -80,9 +82,9 @@ def _absentees(survey: ProbeResults) -> Iterator[Finding]:
         cause="rendezvous.incomplete",
         severity="error",
         certainty="proven",
-        summary=f"{name_ranks(missing)} did not join within {survey.timeout_s:g} s"
+        summary=f"{name_ranks(missing)} did not join within {results.timeout_s:g} s"
         + (f": no rank came from {listed(hosts)}" if hosts else ""),
-        context=(f"{who(survey, present)} joined",),
+        context=(f"{who(results, present)} joined",),
         ranks=tuple(missing),
         hosts=tuple(hosts),
         fix=tuple(fix),
@@ -101,10 +103,10 @@ def _lost(launch: Launch, detail: str) -> Finding:
     )
 
 
-def explain_stranding(
-    stranded: RendezvousError, launch: Launch, host: str, timeout_s: float
+def explain_rendezvous_error(
+    error: RendezvousError, launch: Launch, host: str, timeout_s: float
 ) -> Report:
-    """The short report of a rank that has nobody to report to."""
+    """Return the report of a rank that could not reach rank 0, and so reports by itself."""
     me, store = f"rank {launch.rank} on {host}", f"{launch.master}:{launch.port}"
 
     def report(
@@ -124,24 +126,24 @@ def explain_stranding(
         )
         return Report(findings=(finding,), scope=me)
 
-    match stranded.reason:
+    match error.reason:
         case "environment":
             fix = (
                 "Start the probe with torchrun --no-python, srun or mpirun (-x MASTER_ADDR), "
                 "or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT."
             )
-            summary = f"{stranded.detail}, on {host}"
+            summary = f"{error.detail}, on {host}"
             return replace(report("rendezvous.environment", summary, fix), scope=host)
-        case "port" if "in use" in stranded.detail.lower():
+        case "port" if "in use" in error.detail.lower():
             summary = f"{me} cannot serve the store: port {launch.port} is taken"
             fix = f"Choose another MASTER_PORT, or find its user: ss -ltnp sport = :{launch.port}"
             return report("rendezvous.port-in-use", summary, fix, ranks=(0,))
         case "port":
-            summary = f"{me} cannot serve the store on port {launch.port}: {stranded.detail}"
+            summary = f"{me} cannot serve the store on port {launch.port}: {error.detail}"
             fix = "Choose a MASTER_PORT above 1023 that this user may listen on."
             return report("rendezvous.unreachable", summary, fix, ranks=(0,))
         case "name":
-            summary = f"{me} cannot resolve the master's name {launch.master}: {stranded.detail}"
+            summary = f"{me} cannot resolve the master's name {launch.master}: {error.detail}"
             fix = "Set MASTER_ADDR to an address, or to a name that every node resolves."
             return report("network.interface", summary, fix, ranks=(launch.rank,))
         case "leader":
@@ -149,7 +151,7 @@ def explain_stranding(
             fix = f"Read the output of rank 0. {_LONGER}"
             return report("rendezvous.incomplete", summary, fix, ranks=(0,))
         case "lost":
-            return Report(findings=(_lost(launch, stranded.detail),), scope=me)
+            return Report(findings=(_lost(launch, error.detail),), scope=me)
         case "store":
             summary = f"{me} could not reach the store at {store} in {timeout_s:g} s"
             if launch.master == "localhost" or launch.master.startswith("127."):
@@ -158,7 +160,7 @@ def explain_stranding(
                 fix = f"Check that rank 0 runs on {launch.master}, with the port open."
             return report(
                 "rendezvous.unreachable",
-                f"{summary}: {stranded.detail}",
+                f"{summary}: {error.detail}",
                 fix,
                 f"Read the output of rank 0. {_LONGER}",
             )

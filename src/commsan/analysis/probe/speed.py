@@ -1,4 +1,4 @@
-"""Links that are slow beside their peers."""
+"""Links that are slow compared with others of their kind."""
 
 import math
 from collections import defaultdict
@@ -10,23 +10,24 @@ from msgspec.structs import replace
 
 from commsan.analysis.probe.interfaces import listening
 from commsan.analysis.probe.pairs import Pair, Suspect, isolate, name_links, tested_pairs
-from commsan.analysis.probe.phrases import concluded, delay, hosts_of, rate, skipped, who
+from commsan.analysis.probe.phrases import delay, hosts_of, rate, skipped, stage_report, who
 from commsan.model.finding import Finding
 from commsan.model.probe import ProbeResults, Transfer
 from commsan.model.report import Link, Report
 from commsan.model.words import listed
 
-# Gloo copies with the CPU, so its speed varies far more on a sound link.
+# Gloo copies with the CPU, so its speed varies far more on a healthy link.
 _SLOW_FACTOR = {"nccl": 2, "gloo": 5}
 _LATENCY_FACTOR = 5
 _LATENCY_MARGIN_US = {"nccl": 250, "gloo": 5000}
-_CRIPPLING_FACTOR = 10
+_ERROR_FACTOR = 10
 # Where every link across nodes is as bad as the next, this is all that there is to compare with.
 _GIGABIT = Transfer(latency_us=math.inf, gigabytes_per_s=0.125)
+_GIGABIT_FACTOR = 2
 _FEW = 64  # among more pairs than this, one bad node cannot move the median
 
 
-class Lag(Struct, frozen=True):
+class SlowDirection(Struct, frozen=True):
     """A direction in which a pair is slow."""
 
     sender: int
@@ -41,23 +42,25 @@ class Lag(Struct, frozen=True):
         return self.usual.gigabytes_per_s / self.measured.gigabytes_per_s
 
 
-def lags(survey: ProbeResults, pairs: list[Pair]) -> dict[Pair, list[Lag]]:
+def slow_directions(results: ProbeResults, pairs: list[Pair]) -> dict[Pair, list[SlowDirection]]:
     """Every pair that has peers to compare with, and the directions in which it is slow."""
     working = [pair for pair in pairs if pair.trial.passed]
     references = dict(_references(working))
     for pair in working:
         usual = references.get(pair) or _typical([pair])
-        if pair.across and usual.gigabytes_per_s < _GIGABIT.gigabytes_per_s / 2:
+        if pair.across and usual.gigabytes_per_s < _GIGABIT.gigabytes_per_s / _GIGABIT_FACTOR:
             references[pair] = _GIGABIT
-    found: dict[Pair, list[Lag]] = {}
+    found: dict[Pair, list[SlowDirection]] = {}
     for pair, usual in references.items():
         found[pair] = []
         for sender, best in pair.best.items():
-            factor = 2 if usual is _GIGABIT else _SLOW_FACTOR[survey.backend]
-            thin = best.gigabytes_per_s * factor < usual.gigabytes_per_s
-            bound = usual.latency_us * _LATENCY_FACTOR + _LATENCY_MARGIN_US[survey.backend]
-            if thin or best.latency_us > bound:
-                found[pair].append(Lag(sender, best, usual, by_latency=not thin))
+            factor = _GIGABIT_FACTOR if usual is _GIGABIT else _SLOW_FACTOR[results.backend]
+            is_low_bandwidth = best.gigabytes_per_s * factor < usual.gigabytes_per_s
+            bound = usual.latency_us * _LATENCY_FACTOR + _LATENCY_MARGIN_US[results.backend]
+            if is_low_bandwidth or best.latency_us > bound:
+                found[pair].append(
+                    SlowDirection(sender, best, usual, by_latency=not is_low_bandwidth)
+                )
     return found
 
 
@@ -92,9 +95,9 @@ def _typical(pairs: list[Pair]) -> Transfer:
     )
 
 
-def explain_speed(survey: ProbeResults) -> Report:
-    pairs = tested_pairs(survey)
-    compared = lags(survey, pairs)
+def explain_speed(results: ProbeResults) -> Report:
+    pairs = tested_pairs(results)
+    compared = slow_directions(results, pairs)
     slow = {pair: found for pair, found in compared.items() if found}
     links = tuple(link for pair in pairs for link in _links(pair, slow.get(pair, [])))
     figures = "; ".join(
@@ -107,12 +110,12 @@ def explain_speed(survey: ProbeResults) -> Report:
         reason = f"{figures}, with no peers to compare" if figures else "no link to measure"
         return replace(skipped("link speed", reason), links=links)
     suspects = isolate(list(slow), [pair for pair in compared if pair not in slow])
-    findings = (_finding(survey, suspect, slow) for suspect in suspects)
+    findings = (_finding(results, suspect, slow) for suspect in suspects)
     failed = f"{len(slow)} of {len(compared)} pairs are slow"
-    return replace(concluded("link speed", findings, f"median {figures}", failed), links=links)
+    return replace(stage_report("link speed", findings, f"median {figures}", failed), links=links)
 
 
-def _links(pair: Pair, lagging: list[Lag]) -> Iterator[Link]:
+def _links(pair: Pair, directions: list[SlowDirection]) -> Iterator[Link]:
     for source, target in (pair.ranks, pair.ranks[::-1]):
         if not pair.trial.passed:
             yield Link(source=source, target=target, status="failed")
@@ -120,45 +123,53 @@ def _links(pair: Pair, lagging: list[Lag]) -> Iterator[Link]:
         yield Link(
             source=source,
             target=target,
-            status="slow" if any(lag.sender == source for lag in lagging) else "ok",
+            status="slow" if any(direction.sender == source for direction in directions) else "ok",
             latency_us=round(pair.best[source].latency_us, 1),
             gigabytes_per_s=float(f"{pair.best[source].gigabytes_per_s:.4g}"),
         )
 
 
-def _finding(survey: ProbeResults, suspect: Suspect, slow: dict[Pair, list[Lag]]) -> Finding:
-    example, lag = max(
-        ((pair, lag) for pair in suspect.pairs for lag in slow[pair]), key=lambda x: x[1].factor
+def _finding(
+    results: ProbeResults, suspect: Suspect, slow: dict[Pair, list[SlowDirection]]
+) -> Finding:
+    example, direction = max(
+        ((pair, direction) for pair in suspect.pairs for direction in slow[pair]),
+        key=lambda x: x[1].factor,
     )
-    if lag.by_latency:
-        figures = f"{delay(lag.measured.latency_us)} against {delay(lag.usual.latency_us)}"
+    measured, usual = direction.measured, direction.usual
+    if direction.by_latency:
+        figures = f"{delay(measured.latency_us)} against {delay(usual.latency_us)}"
     else:
-        figures = f"{rate(lag.measured.gigabytes_per_s)} against {rate(lag.usual.gigabytes_per_s)}"
+        figures = f"{rate(measured.gigabytes_per_s)} against {rate(usual.gigabytes_per_s)}"
     if suspect.kind in ("node", "rank"):
-        subject = f"every link of {who(survey, suspect.ranks)}"
+        subject = f"every link of {who(results, suspect.ranks)}"
     elif suspect.kind == "all":
         subject = "all traffic across nodes"
     else:
         subject = f"traffic between {name_links(suspect.pairs)}"
-    receiver = sum(example.ranks) - lag.sender
-    context = [f"worst from rank {lag.sender} to rank {receiver}, best of {example.tests} tests"]
-    addresses = listening(survey)
+    receiver = sum(example.ranks) - direction.sender
+    context = [
+        f"worst from rank {direction.sender} to rank {receiver}, best of {example.tests} tests"
+    ]
+    addresses = listening(results)
     if example.across and all(rank in addresses for rank in example.ranks):
-        context[0] += f" ({' to '.join(addresses[rank][1] for rank in (lag.sender, receiver))})"
-    hosts = hosts_of(survey, suspect.ranks)
+        context[0] += (
+            f" ({' to '.join(addresses[rank][1] for rank in (direction.sender, receiver))})"
+        )
+    hosts = hosts_of(results, suspect.ranks)
     if example.across:
         fix = f"On {listed(hosts) or 'each host'}, check the link's speed and errors "
         fix += "(ibstat, ethtool), its cable and switch port, and whether another job uses it."
     else:
         fix = "Compare with nvidia-smi topo -m, as some boards do link their GPUs unevenly; then "
         fix += "check nvidia-smi nvlink -s, the PCIe width, and what else runs on the host."
-    crippling = example.across and not lag.by_latency and lag.factor >= _CRIPPLING_FACTOR
+    crippling = example.across and not direction.by_latency and direction.factor >= _ERROR_FACTOR
     return Finding(
         cause="process.slow",
         severity="error" if crippling else "warning",
         certainty="likely" if example.across else "possible",
         summary=f"{subject} is slow: {figures} "
-        + ("on gigabit Ethernet" if lag.usual is _GIGABIT else "elsewhere"),
+        + ("on gigabit Ethernet" if direction.usual is _GIGABIT else "elsewhere"),
         context=tuple(context),
         ranks=suspect.ranks,
         hosts=hosts,
