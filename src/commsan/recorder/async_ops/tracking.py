@@ -113,7 +113,7 @@ def on_wait(work: Any) -> tuple[OpRef, ...]:
         untrack(op)
         if op.send_copy:
             op.send_copy.release()
-    return tuple(op.ref for op in batch)
+    return tuple([op.ref for op in batch])  # a generator is slower, and every wait comes here
 
 
 @contained(BUFFERS)

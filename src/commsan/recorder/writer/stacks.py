@@ -41,7 +41,8 @@ def capture(innermost: FrameType | None) -> Stack:
     key: list[int] = []
     frame = innermost
     while frame is not None:
-        key += id(frame.f_code), frame.f_lasti
+        key.append(id(frame.f_code))
+        key.append(frame.f_lasti)
         frame = frame.f_back
     found = _cache.get(tuple(key))
     if found is None:
