@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from commsan.analysis.describe import (
     distinct_sites,
     hosts_of,
+    location,
     operation,
+    own_tensors,
     payload,
-    place,
-    share,
     site_of,
 )
 from commsan.analysis.hangs.search import hang_fallout
@@ -216,7 +216,7 @@ def _received_twice(hazard: Hazard) -> _Assessment | None:
     if _was_issued_by_torch(hazard.op):
         return None  # pipelining connects its stages so
     text = "Which message it ends up holding depends on timing."
-    if sum(tensor.numel for tensor in share(hazard.op)) <= 1:
+    if sum(tensor.numel for tensor in own_tensors(hazard.op)) <= 1:
         return _Assessment(hazard, "async.buffer-modified", "warning", "possible", text)
     return _Assessment(hazard, "async.buffer-modified", "error", "likely", text)
 
@@ -326,7 +326,7 @@ def _finding(world: World, assessments: list[_Assessment]) -> Finding:
         summary=summary,
         ranks=ranks,
         hosts=hosts_of(world, ranks),
-        context=(place(world, op), first.consequence, *unseen),
+        context=(location(world, op), first.consequence, *unseen),
         sides=tuple(sides),
         sites=distinct_sites(
             [*touched[:1], *issued[:1], *callers, *touched[1:], *issued[1:], *sum(others, ())]

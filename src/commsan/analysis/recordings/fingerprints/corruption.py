@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from heapq import merge
 from itertools import groupby
 
-from commsan.analysis.describe import hosts_of, place, sites_for
+from commsan.analysis.describe import hosts_of, location, sites_for
 from commsan.analysis.recordings.comparison import Progress, SequenceKey, sequences
 from commsan.analysis.recordings.fingerprints.wording import message, side
 from commsan.analysis.recordings.worlds import RecordedWorld
@@ -212,7 +212,7 @@ def _finding(
         ranks=ranks,
         hosts=hosts_of(world, ranks),
         attempt=recorded.attempt,
-        context=(place(world, op), *others),
+        context=(location(world, op), *others),
         sites=sites_for([each.op for each in (*odd, *calls)]),
         sides=tuple(
             side(same[0].op, same[0].shared_value, ranks=tuple(each.op.rank for each in same))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from commsan.analysis.describe import hosts_of, place, sites_for
+from commsan.analysis.describe import hosts_of, location, sites_for
 from commsan.analysis.recordings.fingerprints.wording import message, side
 from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.finding import Fallout, Finding
@@ -103,7 +103,7 @@ def _origin_finding(recorded: RecordedWorld, world: World, origins: list[NonFini
         ranks=ranks,
         hosts=hosts_of(world, ranks),
         attempt=world.attempt,
-        context=(place(world, first.op),),
+        context=(location(world, first.op),),
         sites=sites_for([span.op for span in origins]),
         sides=tuple(side(span.op, span.first) for span in origins[:8]),
         fix=_FIND_IT,
@@ -119,7 +119,7 @@ def _without_origin(world: World, spans: list[NonFiniteSpan]) -> Finding:
         certainty="likely",
         summary=f"{message(first.op)} gives {_what(first)} that no recorded rank put in",
         attempt=world.attempt,
-        context=(place(world, first.op),),
+        context=(location(world, first.op),),
         sites=sites_for([first.op]),
         sides=(side(first.op, first.first),),
         fix=(advice if first.op.reduce_op else "Record every rank with `--fingerprint`.",),
@@ -136,7 +136,10 @@ def _mask(world: World, masks: list[NonFiniteSpan]) -> Finding:
         summary=f"{name_ranks(ranks, 'puts', 'put')} infinity into {message(first.op)}",
         ranks=ranks,
         attempt=world.attempt,
-        context=(place(world, first.op), "it did so from this line's first call, and no NaN came"),
+        context=(
+            location(world, first.op),
+            "it did so from this line's first call, and no NaN came",
+        ),
         sites=sites_for([first.op]),
         sides=(side(first.op, first.first),),
         fix=("If this is a mask, nothing is wrong.", _FIND_IT[0]),
