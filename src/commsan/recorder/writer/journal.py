@@ -46,15 +46,17 @@ class Signature:
 
 
 class OpRef:
-    """An issued operation. One is made for every call, and a NamedTuple takes twice as long."""
+    """An issued operation.
+
+    `Journal.issue` fills one in for every call, which takes half the time of any constructor.
+    """
 
     __slots__ = ("seq", "signature", "slot", "stack")
 
-    def __init__(self, slot: int, signature: Signature, stack: Stack, seq: int) -> None:
-        self.slot = slot  # of its issue in the ring
-        self.signature = signature
-        self.stack = stack
-        self.seq = seq  # in its lane, or 0 for a receive from any source
+    slot: int  # of its issue in the ring
+    signature: Signature
+    stack: Stack
+    seq: int  # in its lane, or 0 for a receive from any source
 
 
 class Journal:
@@ -101,8 +103,10 @@ class Journal:
         lane = signature.lane
         if lane is not None:
             seq = lane.count = lane.count + 1
-        slot = self.last_activity = self.ring.put(kind, seq, signature.id, stack.id)
-        return OpRef(slot, signature, stack, seq)
+        ref = OpRef()
+        ref.signature, ref.stack, ref.seq = signature, stack, seq
+        ref.slot = self.last_activity = self.ring.put(kind, seq, signature.id, stack.id)
+        return ref
 
     def finish(self, ref: OpRef, kind: int = format.DONE) -> None:
         self.last_activity = self.ring.put(kind, ref.slot)
