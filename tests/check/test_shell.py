@@ -204,7 +204,7 @@ TOKENS += ["FROM x\n", "ENV ", "env:", "- ", "containers:", "services:", "&a ", 
 def test_any_text_gives_sites_within_the_file(tmp_path_factory, tokens, name):
     path = tmp_path_factory.getbasetemp() / name
     path.write_text("# job\n" + "".join(tokens), encoding="utf-8")
-    survey = read_script(str(path))
-    sites = [one.site for job in survey.jobs for one in job.config.variables.values() if one.site]
-    sites += [site for site, _ in survey.syntax_errors]
+    context = read_script(str(path))
+    sites = [one.site for job in context.jobs for one in job.config.variables.values() if one.site]
+    sites += [site for site, _ in context.syntax_errors]
     assert all(1 <= site.line <= len(path.read_bytes().split(b"\n")) for site in sites)

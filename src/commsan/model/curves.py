@@ -12,7 +12,7 @@ LOSS, GRAD_NORM = "loss", "grad norm"
 
 # A position is epoch * EPOCH + step, so that it grows even where steps start again each epoch.
 EPOCH = 1 << 40
-# A place is the file's index * FILE + the line.
+# A location is the file's index * FILE + the line.
 FILE = 1 << 40
 
 # "entry" counts the values logged, where a log does not say at which steps.
@@ -31,13 +31,20 @@ class Precision(NamedTuple):
         return 10.0 ** min(max(-self.decimals, by_digits), 300)
 
 
+class Bounds(NamedTuple):
+    """The range of a number that rounding has left uncertain."""
+
+    least: float
+    most: float
+
+
 class Track(Struct, frozen=True, kw_only=True):
     """The values that one rank logged, or unlabelled ranks together, in the order of steps."""
 
     rank: int | None
     positions: Sequence[int]
     values: Sequence[float]
-    places: Sequence[int]
+    locations: Sequence[int]
 
 
 class Series(Struct, frozen=True, kw_only=True):
@@ -52,10 +59,12 @@ class Series(Struct, frozen=True, kw_only=True):
     per_epoch: bool = False  # steps start again in each epoch
     epoch_length: int | None = None
     resumed_at: tuple[int, ...] = ()  # the first step logged after each restart
-    epochs_per_step: tuple[float, float] | None = None  # its least and its most
+    epochs_per_step: Bounds | None = None
 
 
 class TrainingRun(Struct, frozen=True, kw_only=True):
+    """The curves and settings in one run's logs."""
+
     name: str
     files: tuple[str, ...]
     series: tuple[Series, ...]

@@ -17,6 +17,8 @@ _INTERPRETER = re.compile(r"^<|/lib(64)?/python[\d.]+t?/|/bin/[\w-]+$|/torchindu
 
 
 class Frame(Struct, frozen=True, gc=False):
+    """One frame of a Python stack. `code` is its source line, where that is known."""
+
     file: str
     line: int
     function: str = ""

@@ -28,7 +28,7 @@ Fact = Literal[
     "infiniband",
     "efa",  # "yes" or "no"
     "blackwell",
-    "seen",  # the host is this one, so what it has is known
+    "seen",  # the job runs on this host, so its resources are known
 ]
 
 
@@ -50,6 +50,8 @@ class Host(Struct, frozen=True, kw_only=True):
 
 
 class JobSpec(Struct, frozen=True, kw_only=True):
+    """One launch, with what is known of the scheduler, container and host around it."""
+
     config: JobConfig
     facts: dict[Fact, Setting] = field(default_factory=dict)
     # Values that a variable has on only some paths through the script.

@@ -10,7 +10,7 @@ from commsan.model.frames import Frame
 from commsan.model.log_signature import Signature
 
 # How an error reached the log: it ended the process, it passed through every frame, the program
-# caught and printed it, or the program said that it was coping. "said" is a bare line.
+# caught and printed it, or the program said that it would carry on. "said" is a bare line.
 ErrorDisposition = Literal["fatal", "raised", "caught", "handled", "said"]
 
 
@@ -85,7 +85,7 @@ class LoggedCommunicator(Struct, frozen=True, kw_only=True):
 
 
 class NcclCall(Struct, frozen=True, kw_only=True, gc=False):
-    """One of the lines that NCCL_DEBUG_SUBSYS=COLL prints. `root` is a place, not a rank."""
+    """One of the lines that NCCL_DEBUG_SUBSYS=COLL prints. `root` is a group rank."""
 
     communicator: LoggedCommunicator
     name: str
@@ -114,6 +114,8 @@ class LoggedAttempt(Struct, frozen=True, kw_only=True):
 
 
 class JobLogs(Struct, frozen=True, kw_only=True):
+    """All that was read from one job's log files."""
+
     attempts: tuple[LoggedAttempt, ...]  # oldest first
     files: int
     lines: int

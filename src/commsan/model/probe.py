@@ -11,7 +11,7 @@ Memory = Literal["plain", "torch", "graph"]
 
 
 class Launch(Struct, frozen=True, kw_only=True):
-    """This process's place in the job. `master` is empty for a job of one, with no launcher."""
+    """A process's rank and master. `master` is empty for a job of one, with no launcher."""
 
     launcher: str = ""
     rank: int = 0
@@ -25,7 +25,7 @@ class Launch(Struct, frozen=True, kw_only=True):
 
 
 class Member(Struct, frozen=True, kw_only=True):
-    """A rank, as it introduces itself."""
+    """A rank's host, versions and settings, as it reports them to rank 0."""
 
     rank: int
     world_size: int
@@ -46,6 +46,8 @@ class Member(Struct, frozen=True, kw_only=True):
 
 
 class Device(Struct, frozen=True, tag=True):
+    """The GPU that a rank uses."""
+
     index: int
     name: str
     uuid: str
@@ -102,6 +104,8 @@ class ProbeFailure(Struct, frozen=True):
 
 
 class Outcome(Struct, frozen=True):
+    """What one rank measured in one test, and why it stopped early, if it did."""
+
     rank: int
     readings: tuple[Reading, ...] = ()
     failure: ProbeFailure | None = None

@@ -15,6 +15,8 @@ FILE_NAME = "snapshot.json"
 
 
 class SampledThread(Struct, frozen=True, kw_only=True):
+    """One thread's stack at one moment."""
+
     name: str = ""
     frames: tuple[Frame, ...]  # innermost first, Python only
     native: tuple[str, ...] = ()  # the C functions, where they were sampled
@@ -33,20 +35,22 @@ class ProcessSample(Struct, frozen=True, kw_only=True):
 
 
 class RankProcess(Struct, frozen=True, kw_only=True):
+    """All that was sampled of one rank's process."""
+
     pid: int
     started_s: float
     rank: int | None = None
     uses_nccl: bool = False
     glances: tuple[ProcessSample, ...] = ()
-    stacks: tuple[
-        tuple[SampledThread, ...], ...
-    ] = ()  # at the first glance that got them, and the last
+    stacks: tuple[tuple[SampledThread, ...], ...] = ()  # the first that were read, and the last
     loader: tuple[Frame, ...] = ()  # the stack of a data loader's worker that it waits for
     kernel_wait: str = ""  # the kernel function that the main thread sleeps in
     has_ended: bool = False  # while it was watched
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
+    """The stored file: one job on one node."""
+
     commsan_snapshot: int = VERSION
     job: str  # the same on every node of a job
     host: str  # on Kubernetes, the physical node where the pod is told it

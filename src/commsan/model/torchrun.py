@@ -23,12 +23,16 @@ UNKNOWN_OPTIONS = "unknown"  # the name given to a word, such as $ARGS, that may
 
 
 class TorchrunOption(NamedTuple):
+    """One of torchrun's own options."""
+
     name: str  # in full and with hyphens, however it was written
     value: str  # empty for a switch
     words: slice  # where it stands in the command
 
 
 class TorchrunCommand(NamedTuple):
+    """The part of a command line that belongs to torchrun."""
+
     start: int  # the index of the word that names torchrun
     options: list[TorchrunOption]
 

@@ -15,6 +15,8 @@ _RICH = re.compile(r"[│|] (?P<file>\S+\.py):(?P<line>\d{1,9}) in (?P<function>
 
 
 class PrintedFrame(NamedTuple):
+    """A frame, and how it stood in the text."""
+
     frame: Frame  # its line is 0 where that is unknown
     column: int  # where it starts, as another process's output may stand before it
     in_traceback: bool  # it has the form that only a traceback uses

@@ -13,6 +13,8 @@ _WORD = re.compile(r"[^\s/]+")
 
 
 class NamedRank(NamedTuple):
+    """A number that a name calls a rank."""
+
     number: int
     is_local: bool  # within its node
 

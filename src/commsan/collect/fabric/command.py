@@ -7,7 +7,9 @@ from msgspec import Struct
 from commsan.model.probe import Backend, Launch, Test
 
 
-class Order(Struct, frozen=True, kw_only=True):
+class Command(Struct, frozen=True, kw_only=True):
+    """A test to run as one member of a team, or else to rest or leave."""
+
     test: Test | Literal["rest", "leave"]
     backend: Backend = "gloo"
     team: str = ""
@@ -16,9 +18,9 @@ class Order(Struct, frozen=True, kw_only=True):
     size: int = 0
 
 
-class Job(Struct, frozen=True):
-    """An order, with all that a worker needs to carry it out."""
+class Assignment(Struct, frozen=True):
+    """A command, with all that a worker needs to carry it out."""
 
-    order: Order
+    command: Command
     launch: Launch
     prefix: str

@@ -2,16 +2,24 @@
 
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from commsan.model.probe import Launch, RendezvousError
 from commsan.model.slurm import expand_hosts
 
+
+class _Launcher(NamedTuple):
+    name: str
+    rank_variable: str
+    size_variables: tuple[str, ...]
+
+
 # Innermost first, as srun may start mpirun, and either may start torchrun.
 _LAUNCHERS = (
-    ("env", "RANK", ("WORLD_SIZE",)),
-    ("mpirun", "OMPI_COMM_WORLD_RANK", ("OMPI_COMM_WORLD_SIZE",)),
-    ("mpirun", "PMI_RANK", ("PMI_SIZE",)),
-    ("srun", "SLURM_PROCID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")),
+    _Launcher("env", "RANK", ("WORLD_SIZE",)),
+    _Launcher("mpirun", "OMPI_COMM_WORLD_RANK", ("OMPI_COMM_WORLD_SIZE",)),
+    _Launcher("mpirun", "PMI_RANK", ("PMI_SIZE",)),
+    _Launcher("srun", "SLURM_PROCID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")),
 )
 _LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _LOCAL_SIZE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
@@ -21,7 +29,7 @@ _TORCH_PORT = 29500
 def read_launch(environment: Mapping[str, str]) -> Launch:
     """Raises `RendezvousError` where the variables are incomplete or contradict each other."""
     env = {name: value for name, value in environment.items() if value}
-    found = next((entry for entry in _LAUNCHERS if entry[1] in env), None)
+    found = next((each for each in _LAUNCHERS if each.rank_variable in env), None)
     if found is None:
         if _number(env, ("WORLD_SIZE",), 1) > 1:
             raise RendezvousError("environment", "WORLD_SIZE is set, but RANK is not")

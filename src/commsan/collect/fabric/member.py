@@ -1,4 +1,4 @@
-"""How a rank introduces itself: its versions, settings and interfaces."""
+"""What a rank reports of itself: its versions, settings and interfaces."""
 
 import ast
 import contextlib
@@ -21,7 +21,7 @@ _ENGINES = ("vllm", "sglang")
 _CUDA_IPC_HANDLE_BYTES = 64
 
 
-def introduce(launch: Launch, worker: Worker, timeout_s: float) -> Member:
+def describe_member(launch: Launch, worker: Worker, timeout_s: float) -> Member:
     described = worker.run("device.describe", timeout_s=timeout_s).items
     route = worker.run("store.route", launch, timeout_s=timeout_s).items if launch.master else []
     return Member(
@@ -73,9 +73,9 @@ def vllm_handle_bytes() -> int | None:
     """
     spec = find_spec("vllm")
     for folder in (spec and spec.submodule_search_locations) or ():
-        for place in ("distributed/device_communicators", "model_executor/parallel_utils"):
+        for package in ("distributed/device_communicators", "model_executor/parallel_utils"):
             try:
-                tree = ast.parse(Path(folder, place, "custom_all_reduce.py").read_bytes())
+                tree = ast.parse(Path(folder, package, "custom_all_reduce.py").read_bytes())
             except (OSError, SyntaxError, ValueError):
                 continue
             functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))

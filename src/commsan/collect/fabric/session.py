@@ -1,14 +1,14 @@
-"""One rank's part in a probe. Rank 0 gives every rank an order, and collects the outcomes."""
+"""One rank's part in a probe. Rank 0 gives every rank a command, and collects the outcomes."""
 
 import contextlib
 import time
 from collections.abc import Callable, Iterable
 
-from commsan.collect.fabric.command import Job, Order
+from commsan.collect.fabric.command import Assignment, Command
 from commsan.collect.fabric.cuda_ipc import share_memory
-from commsan.collect.fabric.member import introduce
-from commsan.collect.fabric.store_channel import GRACE_S, Board
-from commsan.collect.fabric.workers import Worker, nursery
+from commsan.collect.fabric.member import describe_member
+from commsan.collect.fabric.store_channel import GRACE_S, StoreChannel
+from commsan.collect.fabric.workers import Worker, fork_server
 from commsan.model.probe import (
     Backend,
     Launch,
@@ -34,52 +34,53 @@ _TASKS = {
 def take_part(
     launch: Launch, plan: Plan, backend: Backend | None, timeout_s: float
 ) -> ProbeResults | None:
-    """Return the survey on rank 0, and None on the others. Raises `Stranded`.
+    """Return the results on rank 0, and None on the others. Raises `RendezvousError`.
 
-    `plan` is asked for each step once the survey holds the trials of the one before.
+    `plan` is asked for each step once the results of the one before are in.
     """
-    with nursery() as new_worker:
+    with fork_server() as new_worker:
         session = _Session(launch, new_worker, timeout_s)
         # Where a mistake has made two ranks 0, the first leads.
-        if launch.rank == 0 and session.board.post("leaders", timeout_s) == 1:
+        if launch.rank == 0 and session.channel.post("leaders", timeout_s) == 1:
             return session.lead(plan, backend)
         session.follow()
         return None
 
 
 class _Session:
+    """One rank's workers and its channel to the others. Rank 0 leads, and the rest follow."""
+
     def __init__(self, launch: Launch, new_worker: Callable[[], Worker], timeout_s: float) -> None:
         self.launch = launch
         self.timeout_s = timeout_s
         self.new_worker = new_worker
         self.tester = new_worker()
-        member = introduce(launch, self.tester, timeout_s)
-        self.board = Board(launch, member.host, new_worker, timeout_s)
-        self.board.post("members", member)
+        member = describe_member(launch, self.tester, timeout_s)
+        self.channel = StoreChannel(launch, member.host, new_worker, timeout_s)
+        self.channel.post("members", member)
 
     def follow(self) -> None:
-        timeout_s = self.board.get("leaders/1", float, self.timeout_s)
+        timeout_s = self.channel.get("leaders/1", float, self.timeout_s)
         if timeout_s is None:
             raise RendezvousError("leader")
         self.timeout_s = timeout_s
         number = 0
         while True:
             key = f"orders/{number}/{self.launch.rank}"
-            order = self.board.get(key, Order, 2 * (timeout_s + GRACE_S))
-            if order is None:
+            command = self.channel.get(key, Command, 2 * (timeout_s + GRACE_S))
+            if command is None:
                 raise RendezvousError("lost", "rank 0 stopped giving orders")
-            if order.test == "leave":
-                with contextlib.suppress(
-                    RendezvousError
-                ):  # the store goes as soon as all have signed
-                    self.board.post(f"gone/{number}", self.launch.rank)
+            if command.test == "leave":
+                # The store closes as soon as the last rank has posted this.
+                with contextlib.suppress(RendezvousError):
+                    self.channel.post(f"gone/{number}", self.launch.rank)
                 return
-            self._obey(number, order)
+            self._execute(number, command)
             number += 1
 
     def lead(self, plan: Plan, backend: Backend | None) -> ProbeResults:
-        members = self.board.collect("members", Member, self.launch.world_size, self.timeout_s)
-        survey = ProbeResults(
+        members = self.channel.collect("members", Member, self.launch.world_size, self.timeout_s)
+        results = ProbeResults(
             launch=self.launch,
             backend=backend or ("nccl" if any(member.gpus for member in members) else "gloo"),
             timeout_s=self.timeout_s,
@@ -88,33 +89,33 @@ class _Session:
         present = {member.rank for member in members}
         number = 0
         try:
-            self._dismiss(0, set(range(self.launch.world_size)) - present)
-            for step in plan(survey):
-                trials = self._conduct(number, step, survey.backend, present)
-                survey.trials += trials
+            self._send_leave(0, set(range(self.launch.world_size)) - present)
+            for step in plan(results):
+                trials = self._run_step(number, step, results.backend, present)
+                results.trials += trials
                 number += 1
                 lost = {r for t in trials for r, why in t.failures.items() if why.kind == "lost"}
-                self._dismiss(number, lost)
+                self._send_leave(number, lost)
                 present -= lost
-        except RendezvousError as stranded:
-            survey.interruption = stranded.detail
-            return survey
+        except RendezvousError as error:
+            results.interruption = error.detail
+            return results
         with contextlib.suppress(RendezvousError):
-            self._dismiss(number, present)
+            self._send_leave(number, present)
             others = sum(member.rank in present for member in members) - 1
-            self.board.collect(f"gone/{number}", int, others, GRACE_S)
-        return survey
+            self.channel.collect(f"gone/{number}", int, others, GRACE_S)
+        return results
 
-    def _dismiss(self, number: int, ranks: set[int]) -> None:
-        self.board.put({f"orders/{number}/{rank}": Order(test="leave") for rank in ranks})
+    def _send_leave(self, number: int, ranks: set[int]) -> None:
+        self.channel.put({f"orders/{number}/{rank}": Command(test="leave") for rank in ranks})
 
-    def _conduct(
+    def _run_step(
         self, number: int, step: Step, backend: Backend, present: set[int]
     ) -> list[StepResult]:
-        orders = dict.fromkeys(present, Order(test="rest"))
+        commands = dict.fromkeys(present, Command(test="rest"))
         for team in step.teams:
             for position, rank in enumerate(team):
-                orders[rank] = Order(
+                commands[rank] = Command(
                     test=step.test,
                     backend=backend,
                     team=f"teams/{number}/{team[0]}",
@@ -122,11 +123,13 @@ class _Session:
                     team_size=len(team),
                     size=step.size,
                 )
-        self.board.put({f"orders/{number}/{rank}": order for rank, order in orders.items()})
+        self.channel.put({f"orders/{number}/{rank}": command for rank, command in commands.items()})
         started = time.monotonic()
-        self._obey(number, orders[0])
+        self._execute(number, commands[0])
         left_s = max(self.timeout_s - (time.monotonic() - started), 0) + GRACE_S
-        posts = self.board.collect(f"outcomes/{number}", Outcome, sum(map(len, step.teams)), left_s)
+        posts = self.channel.collect(
+            f"outcomes/{number}", Outcome, sum(map(len, step.teams)), left_s
+        )
         outcomes = {outcome.rank: outcome for outcome in posts}
         return [
             StepResult(
@@ -136,22 +139,22 @@ class _Session:
             for team in step.teams
         ]
 
-    def _obey(self, number: int, order: Order) -> None:
-        if order.test == "rest":
+    def _execute(self, number: int, command: Command) -> None:
+        if command.test == "rest":
             return
-        alarm = f"{order.team}/failed"
-        if order.test == "ipc":
+        failed_key = f"{command.team}/failed"
+        if command.test == "ipc":
             self.tester.stop()  # nothing that NCCL left behind should bear on this
             importer = self.new_worker()
             result = share_memory(self.tester, importer, self.launch.local_rank, self.timeout_s)
         else:
             result = self.tester.run(
-                _TASKS[order.test],
-                Job(order, self.launch, self.board.prefix),
+                _TASKS[command.test],
+                Assignment(command, self.launch, self.channel.prefix),
                 timeout_s=self.timeout_s,
-                cancelled=lambda: self.board.has(alarm),
+                cancelled=lambda: self.channel.has(failed_key),
             )
         if result.failure:
-            self.board.put({alarm: True})
+            self.channel.put({failed_key: True})
         outcome = Outcome(self.launch.rank, tuple(result.items), result.failure)
-        self.board.post(f"outcomes/{number}", outcome)
+        self.channel.post(f"outcomes/{number}", outcome)

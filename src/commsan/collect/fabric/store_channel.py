@@ -18,22 +18,22 @@ T = TypeVar("T")
 GRACE_S = 10  # for a busy store to answer
 
 
-class Board:
-    """Raises `Stranded` where the store cannot be reached, or stops answering."""
+class StoreChannel:
+    """Sends and awaits typed messages. Raises `RendezvousError` where the store is lost."""
 
     def __init__(
         self, launch: Launch, host: str, new_worker: Callable[[], Worker], timeout_s: float
     ) -> None:
-        self._patience_s = max(GRACE_S, timeout_s)
+        self._answer_s = max(GRACE_S, timeout_s)
         self._client = new_worker()
         if launch.master and launch.rank == 0 and not launch.launcher_hosts_store:
-            served = new_worker().run("store.serve", launch, timeout_s=self._patience_s)
+            served = new_worker().run("store.serve", launch, timeout_s=self._answer_s)
             if served.failure:
                 raise RendezvousError("port", served.failure.text)
         deadline = time.monotonic() + timeout_s
         if launch.master:
-            self._knock(launch, deadline)
-        joined = self._client.run("store.join", launch, host, timeout_s=self._patience_s)
+            self._wait_for_port(launch, deadline)
+        joined = self._client.run("store.join", launch, host, timeout_s=self._answer_s)
         if joined.failure:
             raise RendezvousError("store", "what listens there does not answer as a store")
         self.prefix: str = joined.items[0]
@@ -63,16 +63,16 @@ class Board:
             ) from None
 
     def _ask(self, task: str, *arguments: object, wait_s: float = 0) -> list[Any]:
-        result = self._client.run(f"store.{task}", *arguments, timeout_s=wait_s + self._patience_s)
+        result = self._client.run(f"store.{task}", *arguments, timeout_s=wait_s + self._answer_s)
         if result.failure:
             raise RendezvousError("lost", result.failure.text or "the store stopped answering")
         return result.items
 
-    def _knock(self, launch: Launch, deadline: float) -> None:
+    def _wait_for_port(self, launch: Launch, deadline: float) -> None:
         """Wait for the port to open. A plain socket tells why it does not, unlike torch."""
         left_s = deadline - time.monotonic()
-        knocked = self._client.run("store.knock", launch, left_s, timeout_s=left_s + 2)
-        if knocked.failure or knocked.items[-1]:
-            last = knocked.items[-1] if knocked.items else TimeoutError("timed out")
+        tried = self._client.run("store.wait_for_port", launch, left_s, timeout_s=left_s + 2)
+        if tried.failure or tried.items[-1]:
+            last = tried.items[-1] if tried.items else TimeoutError("timed out")
             reason = (last.strerror or str(last)).lower()
             raise RendezvousError("name" if isinstance(last, socket.gaierror) else "store", reason)

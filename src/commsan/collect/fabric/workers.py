@@ -26,7 +26,7 @@ _IMPORT_S = 300  # from a cold network file system, torch takes minutes
 _POLL_S = 0.5
 _LOG_TAIL = 1 << 16
 _NOISE = re.compile(r"^(frame #|Exception raised from|C\+\+ CapturedTraceback|#\d+ )")
-_COMPLAINT = re.compile(r"NCCL WARN .*|Fatal Python error: .*|what\(\): .*|ERROR .*")
+_LOGGED_ERROR = re.compile(r"NCCL WARN .*|Fatal Python error: .*|what\(\): .*|ERROR .*")
 
 
 class Doing(Struct, frozen=True):
@@ -36,12 +36,14 @@ class Doing(Struct, frozen=True):
 
 
 class Result(Struct, frozen=True):
+    """What a task yielded, and why it stopped early, if it did."""
+
     items: list[Any]
     failure: ProbeFailure | None = None
 
 
 @contextlib.contextmanager
-def nursery() -> Iterator[Callable[[], "Worker"]]:
+def fork_server() -> Iterator[Callable[[], "Worker"]]:
     """Yield a maker of workers. Raises `InputError` where torch cannot be imported."""
     ours, theirs = socket.socketpair()
     with contextlib.ExitStack() as cleanup:
@@ -86,7 +88,7 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 
 
 class Worker:
-    """Keeps its state from task to task. After a failure, the next task gets a fresh process."""
+    """A subprocess that runs tasks and keeps state between them. A failed one is replaced."""
 
     def __init__(self, requests: socket.socket, log: IO[bytes]) -> None:
         self._requests = requests
@@ -123,13 +125,13 @@ class Worker:
                     elif kind == "item":
                         items.append(value)
                 elif time.monotonic() > deadline:
-                    failure = ProbeFailure("timeout", doing, self._complaint(logged))
+                    failure = ProbeFailure("timeout", doing, self._logged_error(logged))
                     break
                 elif cancelled():
-                    failure = ProbeFailure("cancelled", doing, self._complaint(logged))
+                    failure = ProbeFailure("cancelled", doing, self._logged_error(logged))
                     break
         except (EOFError, OSError):
-            failure = ProbeFailure("crash", doing, self._complaint(logged))
+            failure = ProbeFailure("crash", doing, self._logged_error(logged))
         self.stop()
         self._forward(logged)
         return Result(items, failure)
@@ -152,12 +154,12 @@ class Worker:
     def _receive(self, connection: Connection) -> tuple[str, Any]:
         if self._pid is None:
             self._pid = connection.recv()
-            return "born", None
+            return "started", None
         message: tuple[str, Any] = connection.recv()
         return message
 
-    def _complaint(self, start: int) -> str:
-        found = _COMPLAINT.search(_read(self._log, start))
+    def _logged_error(self, start: int) -> str:
+        found = _LOGGED_ERROR.search(_read(self._log, start))
         return _brief(found[0]) if found else ""
 
     def _forward(self, start: int) -> None:
@@ -173,7 +175,7 @@ def _read(log: IO[bytes], start: int = 0, most: int = _LOG_TAIL) -> str:
 
 
 def _brief(text: str) -> str:
-    """Keep one line's worth: NCCL's own last words if they are there, and no C++ stack."""
+    """Keep one line's worth: NCCL's own last error if it is there, and no C++ stack."""
     text = text.partition("Last error:\n")[2].strip() or text
     lines = (line.strip() for line in text.splitlines() if not _NOISE.match(line))
     return re.sub(r"(?<![\w/.])/\S*/(?=\w+\.(cc|cpp|h):\d)", "", " ".join(filter(None, lines)))[

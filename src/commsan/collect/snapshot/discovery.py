@@ -1,7 +1,7 @@
 """Which processes are ranks, and of which job.
 
 Launchers, wrappers and data loaders' workers carry a rank's variables too. What tells a rank from
-them is that it runs a process group's threads, or else its place in the family.
+them is that it runs a process group's threads, or else how it is related to processes that do.
 """
 
 import contextlib
@@ -29,9 +29,11 @@ _PACKAGES = re.compile(r" (/.*)/torch/lib/libtorch")
 
 @dataclass(eq=False)
 class Candidate:
+    """A process on this node that may be a rank."""
+
     process: psutil.Process
     environ: dict[str, str]
-    launch: Launch | None  # what its variables say of its place
+    launch: Launch | None  # what its variables say of its rank
     is_python: bool
     has_group: bool
     uses_nccl: bool
@@ -50,6 +52,8 @@ class Candidate:
 
 @dataclass
 class LocalJob:
+    """One job's ranks on this node."""
+
     name: str
     world_size: int | None
     ranks: list[Candidate] = field(default_factory=list)
@@ -62,7 +66,7 @@ def find_jobs(pid: int | None, gaps: list[Gap]) -> list[LocalJob]:
     outcomes = each_within(STEP_S, _examine, processes)
     candidates = [each for each in outcomes if isinstance(each, Candidate)]
     unread = [(p, o) for p, o in zip(processes, outcomes, strict=True) if isinstance(o, Missed)]
-    # Without --pid, there are always some that keep to themselves, such as sshd.
+    # Without --pid, there are always some that cannot be read, such as sshd.
     unread = [(p, o) for p, o in unread if pid is not None or "within" in str(o)]
     gaps += (Gap(summary=f"process {p.pid} could not be read: {why}") for p, why in unread)
     allocation = os.environ.get("SLURM_JOB_ID") if pid is None else None

@@ -58,7 +58,7 @@ class Collection:
         job, first = self._job, self._job.ranks[0]
         reports = self._ras(self._versions.get("nccl", ""))
         smi, kernel = self._gpus()
-        host, pod = _whereabouts(first)
+        host, pod = _host_and_pod(first)
         return Snapshot(
             job=job.name,
             host=host,
@@ -83,7 +83,7 @@ class Collection:
         unseen = [(w.rank, w.problem) for w in watches if not w.stacks and not w.has_ended]
         self._miss("last stack", ended, "Pass the job's log to commsan diagnose too.")
         self._miss("stack", unseen, "Try py-spy dump --pid on it, with the newest py-spy.")
-        times = [glance.time_s for watch in watches for glance in watch.glances] or [0]
+        times = [sample.time_s for watch in watches for sample in watch.samples] or [0]
         got = sum(bool(watch.stacks) for watch in watches)
         detail = f"{got} of {len(watches)} ranks, watched for {max(times) - min(times):.0f} s"
         self._stage("stacks", "failed" if unseen else "passed", detail)
@@ -108,14 +108,14 @@ class Collection:
         """A query has crashed jobs that were making communicators, so ask only where needed."""
         stride = max((self._job.world_size or 0) // _RAS_ASKERS, 1)
         if all(watch.is_moving for watch in self._watches):
-            excuse = "the job is moving"
+            reason = "the job is moving"
         elif all((rank.rank or 0) % stride for rank in self._job.ranks):
-            excuse = f"asked only beside ranks that are multiples of {stride}"
+            reason = f"asked only beside ranks that are multiples of {stride}"
         else:
             remedy = "If the job may be put at risk, save the output of ncclras -v there, twice."
             reports = self._try("NCCL RAS", lambda: self._ask_ras(version), remedy)
             return reports or ()
-        self._stage("NCCL RAS", "skipped", excuse)
+        self._stage("NCCL RAS", "skipped", reason)
         return ()
 
     def _ask_ras(self, version: str) -> tuple[str, ...]:
@@ -175,7 +175,7 @@ class Collection:
         self.stages.append(Stage(name=name, status=status, detail=detail))
 
 
-def _whereabouts(rank: Candidate) -> tuple[str, str]:
+def _host_and_pod(rank: Candidate) -> tuple[str, str]:
     """Return the host and the pod. Unless a pod is told its node, its own name stands for both."""
     environ, name = rank.environ, socket.gethostname()
     if "KUBERNETES_SERVICE_HOST" not in environ:

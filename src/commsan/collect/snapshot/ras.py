@@ -6,6 +6,7 @@ import re
 import socket
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import psutil
 
@@ -17,11 +18,16 @@ _LARGEST_REPORT = 64 << 20
 _REPLY = re.compile(r"\A(OK|ERROR).*")
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
-Address = tuple[str, int]
+
+class Address(NamedTuple):
+    """Where RAS listens."""
+
+    host: str
+    port: int
 
 
 def find_service(ranks: Sequence[Candidate]) -> Address | None:
-    """Return where a rank itself listens on RAS's port. Any other listener is a stranger."""
+    """Return where a rank itself listens on RAS's port. No other listener is ever asked."""
     listening = [(rank, address) for rank in ranks for address in _listening(rank)]
     if not listening:
         return None
@@ -31,14 +37,14 @@ def find_service(ranks: Sequence[Candidate]) -> Address | None:
     # NCCL lets jobs share the port, and the kernel then picks which of them answers.
     ours = {each.pid for each in ranks}
     for each in psutil.net_connections("tcp"):
-        is_rival = each.status == psutil.CONN_LISTEN and each.pid not in ours
+        is_foreign = each.status == psutil.CONN_LISTEN and each.pid not in ours
         if (
-            is_rival
+            is_foreign
             and each.laddr
-            and each.laddr.port == address[1]
-            and not _is_heir(each.pid, ours)
+            and each.laddr.port == address.port
+            and not _is_descendant(each.pid, ours)
         ):
-            raise Missed(f"another job shares its port, {address[1]}")
+            raise Missed(f"another job shares its port, {address.port}")
     return address
 
 
@@ -69,14 +75,14 @@ def _listening(rank: Candidate) -> list[Address]:
         return []
     with contextlib.suppress(psutil.Error):
         return [
-            (_LOOPBACK.get(each.laddr.ip, each.laddr.ip), port)
+            Address(_LOOPBACK.get(each.laddr.ip, each.laddr.ip), port)
             for each in rank.process.net_connections("tcp")
             if each.status == psutil.CONN_LISTEN and each.laddr.port == port
         ]
     return []
 
 
-def _is_heir(pid: int | None, ranks: set[int]) -> bool:
+def _is_descendant(pid: int | None, ranks: set[int]) -> bool:
     """A data loader's worker inherits its rank's sockets."""
     with contextlib.suppress(psutil.Error):
         return pid is not None and any(p.pid in ranks for p in psutil.Process(pid).parents())

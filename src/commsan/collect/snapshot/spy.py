@@ -44,7 +44,7 @@ def find_spy() -> str | None:
 def take_stacks(spy: str | None, pid: int) -> tuple[tuple[SampledThread, ...], str]:
     """Return the threads, and a checksum that changes whenever the job's code has moved on.
 
-    A slow job is at the same line at every glance, but its step counter differs. No value is kept.
+    A slow job is at the same line at every sample, but its step counter differs. No value is kept.
     """
     if spy is None:
         raise Missed(NOT_INSTALLED)
@@ -65,13 +65,13 @@ def take_stacks(spy: str | None, pid: int) -> tuple[tuple[SampledThread, ...], s
     working = job_thread(threads)
     if working is None or not working.frames:
         raise Missed("py-spy found no Python frame")
-    place = [
+    stack = [
         (frame.filename, frame.line, _counters(frame))
         for thread, each in zip(threads, seen, strict=True)
         if thread is working or not thread.name  # autograd's threads have no name
         for frame in each.frames
     ]
-    return threads, f"{zlib.crc32(msgspec.json.encode(place)):08x}"
+    return threads, f"{zlib.crc32(msgspec.json.encode(stack)):08x}"
 
 
 def _counters(frame: _Frame) -> list[str]:

@@ -1,4 +1,4 @@
-"""Glances at the ranks again and again, for as long as it takes to tell stuck from slow."""
+"""Samples the ranks again and again, for as long as it takes to tell stuck from slow."""
 
 import contextlib
 import random
@@ -18,7 +18,7 @@ from commsan.model.snapshot import ProcessSample, RankProcess, SampledThread, jo
 
 WATCH_S = 20.0
 _PAUSE_S = (0.5, 1.5)  # uneven, so as not to fall in step with a training loop
-_PLACES_OF_PROGRESS = 3
+_STACKS_OF_PROGRESS = 3  # a rank that shows this many different stacks is moving
 _LARGEST_SOURCE = 8 << 20
 
 
@@ -27,7 +27,7 @@ class Watch:
 
     def __init__(self, rank: Candidate) -> None:
         self.rank = rank
-        self.glances: list[ProcessSample] = []
+        self.samples: list[ProcessSample] = []
         self.stacks: list[tuple[SampledThread, ...]] = []
         self.problem = ""  # why the latest stack could not be had
         self.has_ended = False
@@ -36,29 +36,29 @@ class Watch:
 
     @property
     def is_moving(self) -> bool:
-        places = {glance.place for glance in self.glances if glance.place}
-        return self.has_ended or len(places) >= _PLACES_OF_PROGRESS
+        hashes = {sample.place for sample in self.samples if sample.place}
+        return self.has_ended or len(hashes) >= _STACKS_OF_PROGRESS
 
-    def glance(self, spy: str | None) -> None:
-        process, place = self.rank.process, ""
+    def sample(self, spy: str | None) -> None:
+        process, stack_hash = self.rank.process, ""
         try:
-            threads, place = take_stacks(spy, process.pid)
+            threads, stack_hash = take_stacks(spy, process.pid)
             self.stacks[1:] = [threads]
         except (Missed, OSError) as missed:
             self.problem = str(missed)
         try:
             state, wakeups = process.status(), process.num_ctx_switches().voluntary
             self.has_ended = state == psutil.STATUS_ZOMBIE or not process.is_running()
-            cpu_s, io_bytes = _effort([process, *process.children(recursive=True)])
+            cpu_s, io_bytes = _usage([process, *process.children(recursive=True)])
         except psutil.Error:
             self.has_ended = True
         if not self.has_ended:
             now = round(time.time(), 2)
-            self.glances.append(
+            self.samples.append(
                 ProcessSample(
                     time_s=now,
                     state=state,
-                    place=place,
+                    place=stack_hash,
                     wakeups=wakeups,
                     cpu_s=cpu_s,
                     io_bytes=io_bytes,
@@ -73,7 +73,7 @@ class Watch:
             started_s=self.rank.process.create_time(),
             rank=self.rank.rank,
             uses_nccl=self.rank.uses_nccl,
-            glances=tuple(self.glances),
+            glances=tuple(self.samples),
             stacks=tuple(self.stacks),
             loader=self._loader,
             kernel_wait=self._kernel_wait,
@@ -112,11 +112,11 @@ class Watch:
 
 
 def keep_watch(watches: Sequence[Watch], seconds: float) -> None:
-    """Stop early once every rank has shown that it gets on."""
+    """Stop early once every rank has shown that it is moving."""
     spy, end = find_spy(), 0.0
     active = list(watches)
     while True:
-        outcomes = each_within(3 * STEP_S, lambda watch: watch.glance(spy), active)
+        outcomes = each_within(3 * STEP_S, lambda watch: watch.sample(spy), active)
         for watch, outcome in zip(list(active), outcomes, strict=True):
             if isinstance(outcome, Missed):
                 watch.problem = str(outcome)
@@ -124,7 +124,7 @@ def keep_watch(watches: Sequence[Watch], seconds: float) -> None:
                 active.remove(watch)
         if 0 < end <= time.monotonic() or all(watch.is_moving for watch in active):
             return
-        end = end or time.monotonic() + seconds  # from the first glance, however slow that was
+        end = end or time.monotonic() + seconds  # from the first sample, however slow that was
         time.sleep(random.uniform(*_PAUSE_S))
 
 
@@ -136,7 +136,7 @@ def _runs(threads: Sequence[SampledThread], file: str) -> tuple[Frame, ...]:
     return frames[: max(depths, default=0)]
 
 
-def _effort(family: Sequence[psutil.Process]) -> tuple[float, int]:
+def _usage(family: Sequence[psutil.Process]) -> tuple[float, int]:
     cpu_s, io_bytes = 0.0, 0
     for process in family:
         # Sandboxed kernels have no I/O counters.

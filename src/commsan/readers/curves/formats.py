@@ -8,6 +8,8 @@ from commsan.model.curves import GRAD_NORM, LOSS, Unit
 
 
 class Style(NamedTuple):
+    """A kind of line that shows a metric, and how its framework logs."""
+
     name: str
     agreed: bool = True  # every rank that prints the line prints the same value
     averaged: bool = False

@@ -13,6 +13,8 @@ MAX_QUOTED_BYTES = 32 << 20
 
 
 class LineFinder:
+    """Searches a source for the lines that hold any of some words."""
+
     def __init__(self, cues: Iterable[str]) -> None:
         self._cues = Literals(sorted({cue.lower().encode() for cue in cues}))
 

@@ -92,13 +92,13 @@ class CurveReader:
     def _wants_next(self) -> bool:
         return self._bar_lines > 0 or self._arguments.in_block
 
-    def _read_line(self, line: Line, place: int, ended: bool) -> None:
+    def _read_line(self, line: Line, location: int, ended: bool) -> None:
         text = line.text
         if self._bar_lines:
             self._bar_lines = 0 if self._trainer.take_bar(text) else self._bar_lines - 1
         found = [entry for entry in formats.entries(text) if entry.numbers]
         for entry in found:
-            self._add(entry if ended else self._without_cut(entry, text), place, _speaker(line))
+            self._add(entry if ended else self._without_cut(entry, text), location, _speaker(line))
         if found:
             return
         if resumed := _RESUMED.search(text):
@@ -112,9 +112,9 @@ class CurveReader:
         if cues := {cue for cue in _SETUP_CUES if cue in text}:
             self._setup.read(line, cues)
 
-    def _add(self, entry: Entry, place: int, rank: int | None) -> None:
+    def _add(self, entry: Entry, location: int, rank: int | None) -> None:
         if entry.step is None:
-            if LOSS in entry.numbers and self._trainer.add(entry, place):
+            if LOSS in entry.numbers and self._trainer.add(entry, location):
                 self._bar_lines = 2
             return
         epoch = int(float(entry.epoch or self._epoch))
@@ -127,7 +127,7 @@ class CurveReader:
                     continue
                 builder = self._builders[metric, entry.style] = SeriesBuilder(metric, entry.style)
             builder.epoch_length = entry.epoch_length or builder.epoch_length
-            builder.add(epoch, entry.step, number, place, rank)
+            builder.add(epoch, entry.step, number, location, rank)
 
     def _without_cut(self, entry: Entry, text: str) -> Entry:
         """A killed job's last line may end in the middle of a number."""

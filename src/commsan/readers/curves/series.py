@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from heapq import heappop, heappush
 from itertools import chain, pairwise
 from operator import itemgetter
+from typing import NamedTuple
 
 from commsan.model.curves import EPOCH, LOSS, Precision, Series, Track
 from commsan.readers.curves.column import CHUNK, Column, SpillFile
@@ -23,23 +24,32 @@ def finest(one: Precision, other: Precision) -> Precision:
     return Precision(max(one.decimals, other.decimals), max(one.digits, other.digits))
 
 
+class _Value(NamedTuple):
+    position: int
+    order: int  # in the log
+    value: float
+    location: int
+
+
 class _Track:
+    """One rank's values, in the order in which they were logged."""
+
     def __init__(self, spill_file: SpillFile) -> None:
         self._spill_file = spill_file
         self.positions = Column[int]("q", spill_file)
         self.values = Column[float]("d", spill_file)
-        self.places = Column[int]("q", spill_file)
+        self.locations = Column[int]("q", spill_file)
         self.first = 0  # of the positions
         self.shared = False  # by several ranks or microbatches, so that steps come in any order
 
-    def append(self, position: int, value: float, place: int) -> None:
+    def append(self, position: int, value: float, location: int) -> None:
         if not self.positions.tail:
             self.first = position
         self.positions.tail.append(position)
         self.values.tail.append(value)
-        self.places.tail.append(place)
+        self.locations.tail.append(location)
         if len(self.positions.tail) % (2 * CHUNK) == 0:
-            for column in (self.positions, self.values, self.places):
+            for column in (self.positions, self.values, self.locations):
                 column.spill()
 
     def index_of(self, position: int) -> int:
@@ -49,32 +59,38 @@ class _Track:
         return bisect_left(self.positions, position)
 
     def drop_from(self, index: int) -> None:
-        for column in (self.positions, self.values, self.places):
+        for column in (self.positions, self.values, self.locations):
             column.truncate(index)
 
     def finish(self, rank: int | None, mask: int) -> Track:
         done = self
         if not all(a <= b == b & mask for a, b in pairwise(chain([0], self.positions))):
             done = _Track(self._spill_file)
-            for position, _, value, place in self._in_order(mask):
-                done.append(position, value, place)
-        return Track(rank=rank, positions=done.positions, values=done.values, places=done.places)
+            for position, _, value, location in self._in_order(mask):
+                done.append(position, value, location)
+        return Track(
+            rank=rank, positions=done.positions, values=done.values, locations=done.locations
+        )
 
-    def _in_order(self, mask: int) -> Iterator[tuple[int, int, float, int]]:
+    def _in_order(self, mask: int) -> Iterator[_Value]:
         """Sort the values, holding only those of the stretches whose steps overlap."""
         starts = range(0, len(self.positions), CHUNK)
         stretches = [range(start, min(start + CHUNK, starts.stop)) for start in starts]
         lowest = [min(self.positions[index] & mask for index in each) for each in stretches]
-        held: list[tuple[int, int, float, int]] = []
+        held: list[_Value] = []
         for floor, stretch in sorted(zip(lowest, stretches, strict=True), key=itemgetter(0)):
-            while held and held[0][0] < floor:
+            while held and held[0].position < floor:
                 yield heappop(held)
             for i in stretch:
-                heappush(held, (self.positions[i] & mask, i, self.values[i], self.places[i]))
+                heappush(
+                    held, _Value(self.positions[i] & mask, i, self.values[i], self.locations[i])
+                )
         yield from sorted(held)
 
 
 class SeriesBuilder:
+    """Builds a `Series`. The steps that a resumed run repeats replace the earlier ones."""
+
     def __init__(self, metric: str, style: Style) -> None:
         self.metric, self.style = metric, style
         self.precision = Precision()
@@ -89,7 +105,7 @@ class SeriesBuilder:
         """Take the next value for the first of a run that was resumed."""
         self._restarted = True
 
-    def add(self, epoch: int, step: int, number: str, place: int, rank: int | None) -> None:
+    def add(self, epoch: int, step: int, number: str, location: int, rank: int | None) -> None:
         value = float(number.replace(",", ""))
         if math.isfinite(value):
             self.precision = finest(self.precision, precision_of(number))
@@ -107,7 +123,7 @@ class SeriesBuilder:
         if self._restarted:
             self._resumed_at.add(step)
             self._restarted = False
-        track.append(position, value, place)
+        track.append(position, value, location)
 
     def _go_back(self, track: _Track, position: int, value: float) -> bool:
         """Make room for a step that is not new, and return whether its value is worth keeping."""

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from commsan.model.config import Setting
-from commsan.model.curves import GRAD_NORM, LOSS, Series
+from commsan.model.curves import GRAD_NORM, LOSS, Bounds, Series
 from commsan.readers.curves.formats import TRANSFORMERS, Entry, Style
 from commsan.readers.curves.series import SeriesBuilder, finest, precision_of
 from commsan.readers.source import Source, Unreadable
@@ -27,18 +27,20 @@ class _Row:
     epoch: str
     loss: str
     grad_norm: str | None
-    place: int
+    location: int
     bar: int | None = None
     resumed: bool = False
 
 
 class TrainerLog:
+    """Keeps the Trainer's entries until the end, when their steps can be worked out."""
+
     def __init__(self) -> None:
         self._rows: list[_Row] = []
 
-    def add(self, entry: Entry, place: int) -> bool:
+    def add(self, entry: Entry, location: int) -> bool:
         """Return whether the entry is new, rather than another node's copy."""
-        row = _Row(entry.epoch or "0", entry.numbers[LOSS], entry.numbers.get(GRAD_NORM), place)
+        row = _Row(entry.epoch or "0", entry.numbers[LOSS], entry.numbers.get(GRAD_NORM), location)
         rows, epoch = self._rows, float(row.epoch)
         index = bisect_left(rows, epoch, key=lambda row: float(row.epoch))
         # Rounded epochs repeat. So can a loss, but hardly together with its gradient's norm.
@@ -79,7 +81,7 @@ class TrainerLog:
                 if number:
                     if row.resumed:
                         builders[metric].restart()
-                    builders[metric].add(0, step, number, row.place, None)
+                    builders[metric].add(0, step, number, row.location, None)
         pace = self._pace(steps)
         finished = (
             replace(builder.finish(), epochs_per_step=pace) for builder in builders.values()
@@ -101,18 +103,18 @@ class TrainerLog:
         """Return how many intervals had passed when the first loss was logged."""
         pace = self._pace(list(range(len(self._rows))))
         epoch, error = float(self._rows[0].epoch), self._epoch_error(self._rows[0])
-        if pace and epoch + error < 0.6 * pace[0]:
+        if pace and epoch + error < 0.6 * pace.least:
             return 0  # logging_first_step
-        if not pace or epoch - error < 1.5 * pace[1]:
+        if not pace or epoch - error < 1.5 * pace.most:
             return 1
         if resumed_from is not None:
             return resumed_from // interval + 1
-        least, most = (epoch - error) / pace[1], (epoch + error) / max(pace[0], 1e-30)
+        least, most = (epoch - error) / pace.most, (epoch + error) / max(pace.least, 1e-30)
         if most - least >= 1:
             raise Unreadable("begins in the middle of training, and does not show at which step")
         return round((least + most) / 2)
 
-    def _pace(self, steps: list[int]) -> tuple[float, float] | None:
+    def _pace(self, steps: list[int]) -> Bounds | None:
         """Return the least and the most epochs that one step can be, as epochs are rounded."""
         start = 1 if len(steps) > 2 else 0  # the first interval may be a short one
         first, last, span = self._rows[start], self._rows[len(steps) - 1], steps[-1] - steps[start]
@@ -120,7 +122,7 @@ class TrainerLog:
             return None
         epochs = float(last.epoch) - float(first.epoch)
         error = self._epoch_error(first) + self._epoch_error(last)
-        return max(epochs - error, 0) / span, (epochs + error) / span
+        return Bounds(max(epochs - error, 0) / span, (epochs + error) / span)
 
     def _epoch_error(self, row: _Row) -> float:
         precision = reduce(finest, (precision_of(row.epoch) for row in self._rows))

@@ -24,6 +24,8 @@ class _Bounds(NamedTuple):
 
 @dataclass
 class Attempt:
+    """The dumps, by rank, that one start of the job wrote."""
+
     dumps: dict[int, RankDump] = field(default_factory=dict)
     bounds: dict[str, _Bounds] = field(default_factory=dict)
     # Taken while the job still moved, so that they do not show where the rank stopped.

@@ -42,18 +42,25 @@ class Lane(NamedTuple):
     joint: int  # the last one that completed and that every member must have entered
 
 
+class Counters(NamedTuple):
+    """The numbers of a group's last enqueued and last completed operations."""
+
+    enqueued: int = 0
+    completed: int = 0
+
+
 @dataclass(slots=True)
 class Dump:
-    """A position is an index into the columns, which are in the order of issue."""
+    """One rank's entries as columns in the order of issue. A position is an index into them."""
 
     library: str  # the version of NCCL or its like
     groups: dict[str, tuple[str, str]]  # name to description and members, as a list's text
-    status: dict[int, tuple[int, int]]  # pg_id to the last enqueued and completed numbers
+    status: dict[int, Counters]  # by pg_id
     names: dict[int, tuple[str, str]]  # pg_id to name and description, where an entry tells
     backend: str
     recorder: str  # who wrote the entries, as in `Traits.flight_recorder`
     # pg_id to how far each number of `status` is ahead of the collectives', where it is an op_id
-    leads: dict[int, tuple[int, int]]
+    leads: dict[int, Counters]
     calls: list[bytes]
     stacks: list[bytes]
     call_column: "array[int]"
@@ -93,7 +100,9 @@ def digest(data: bytes) -> Dump:
 def _digest(content: dict[str, Any]) -> Dump:
     entries: list[Entry] = content.get("entries") or []
     status = {
-        int(pg_id): (int(row["last_enqueued_collective"]), int(row["last_completed_collective"]))
+        int(pg_id): Counters(
+            int(row["last_enqueued_collective"]), int(row["last_completed_collective"])
+        )
         for pg_id, row in (content.get("pg_status") or {}).items()
     }
     all_records = array("q", map(itemgetter("record_id"), entries))
@@ -224,16 +233,16 @@ def _lanes(
 
 
 def _leads(
-    entries: list[Entry], lanes: dict[int, Lane], status: dict[int, tuple[int, int]]
-) -> dict[int, tuple[int, int]]:
+    entries: list[Entry], lanes: dict[int, Lane], status: dict[int, Counters]
+) -> dict[int, Counters]:
     leads = {}
     for pg_id in lanes.keys() & status.keys():
         own = map(entries.__getitem__, reversed(lanes[pg_id].positions))
         entry = next(own)
-        lead, completed = entry["op_id"] - entry["collective_seq_id"], status[pg_id][1]
+        lead, completed = entry["op_id"] - entry["collective_seq_id"], status[pg_id].completed
         while entry["op_id"] > completed and (earlier := next(own, None)):
             entry = earlier
-        leads[pg_id] = lead, max(entry["op_id"], completed) - entry["collective_seq_id"]
+        leads[pg_id] = Counters(lead, max(entry["op_id"], completed) - entry["collective_seq_id"])
     return leads
 
 

@@ -74,11 +74,12 @@ def channel_of(owner: RankDump, position: int) -> Channel | None:
     call = owner.dump.call(position)
     key = owner.keys.get(call.pg_id)
     members = owner.members[key] if key else ()
-    if not key or not call.ends or (members and call.ends[1] >= len(members)):
+    if not key or not call.ends:
         return None
-    if call.ends[1] == ANY_SOURCE:
+    _, group_rank = call.ends
+    if group_rank == ANY_SOURCE or (members and group_rank >= len(members)):
         return None
     if not members and owner.labels[key][0] != "0":
         return None
-    peer = members[call.ends[1]] if members else call.ends[1]
+    peer = members[group_rank] if members else group_rank
     return Channel(key, *((owner.rank, peer) if call.kind == "send" else (peer, owner.rank)))

@@ -8,6 +8,7 @@ from commsan.model.ops import SYNCHRONISING
 from commsan.model.report import Group
 from commsan.readers.dumps.attempts import SLACK, messaging_groups
 from commsan.readers.dumps.calls import MARK_BITS
+from commsan.readers.dumps.digest import Counters
 from commsan.readers.dumps.ranks import RankDump
 from commsan.readers.dumps.unconfirmed import still_open
 from commsan.readers.dumps.windows import heads
@@ -17,6 +18,8 @@ _SMALLEST_RING = 8  # a shorter dump is active-only, and its watchdog has merely
 
 @dataclass(slots=True)
 class Progress:
+    """One rank's unfinished entries by position, and its counters by group."""
+
     pending: list[int]
     heads: list[int] = field(default_factory=list)
     issued: dict[str, int] = field(default_factory=dict)
@@ -52,7 +55,7 @@ def measure(owners: Mapping[int, RankDump], groups: Mapping[str, Group]) -> dict
 
 
 def _find_outrun(owners: Mapping[int, RankDump], progress: dict[int, Progress]) -> None:
-    """Place a rank at its first unfinished collective that half the members have completed.
+    """Take a rank to be stuck in its first unfinished collective that half the members finished.
 
     They needed its part, so nothing earlier holds it up. After a device error a rank stops
     noticing completions, and its first unfinished entry is whichever happened to be next.
@@ -125,7 +128,7 @@ def _find_unfinished_on_gloo(
     counted: dict[str, int] = defaultdict(int)
     for owner in owners.values():
         for pg_id, key in owner.keys.items():
-            counted[key] = max(counted[key], owner.dump.status.get(pg_id, (0, 0))[1])
+            counted[key] = max(counted[key], owner.dump.status.get(pg_id, Counters()).completed)
     failed = dict.fromkeys(groups, True)
     for owner in owners.values():
         for position in owner.dump.pending:

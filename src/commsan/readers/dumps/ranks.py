@@ -9,12 +9,14 @@ from functools import lru_cache
 
 from commsan.model.ranks import MAX_RANK
 from commsan.readers.dumps.calls import MARK_BITS, parse_call
-from commsan.readers.dumps.digest import COUNT_OP_IDS, Dump
+from commsan.readers.dumps.digest import COUNT_OP_IDS, Counters, Dump
 from commsan.readers.dumps.names import NUMBER, ranks_in_name, series_of
 
 
 @dataclass(slots=True)
 class RankDump:
+    """A dump whose rank is known, with its groups under keys that the whole job shares."""
+
     name: str
     rank: int
     dump: Dump
@@ -94,9 +96,9 @@ def _guess_names(dump: Dump, known: dict[int, str]) -> dict[int, str]:
     guessed = {0: "0"} if "0" in names else {}
     last_id = last_name = -1
     for next_id, next_name in [*sorted(anchors), (len(ids), len(names))]:
-        between = ids[last_id + 1 : next_id], names[last_name + 1 : next_name]
-        if len(between[0]) == len(between[1]):
-            guessed |= dict(zip(*between, strict=True))
+        free_ids, free_names = ids[last_id + 1 : next_id], names[last_name + 1 : next_name]
+        if len(free_ids) == len(free_names):
+            guessed |= dict(zip(free_ids, free_names, strict=True))
         last_id, last_name = next_id, next_name
     if not anchors and len(ids) < len(names) and max(ids, default=0) < len(names):
         guessed |= {pg_id: names[pg_id] for pg_id in ids if pg_id >= 0}  # every group is listed
@@ -128,5 +130,5 @@ def align_counters(owners: Sequence[RankDump]) -> None:
         for pg_id, (enqueued, completed) in dump.status.items() if recorder in COUNT_OP_IDS else ():
             # The hook counts from 0.
             usual = seen.get(owner.keys.get(pg_id, ""), -1 if recorder == "hook" else 0)
-            leads = dump.leads.get(pg_id, (usual, usual))
-            dump.status[pg_id] = enqueued - leads[0], completed - leads[1]
+            leads = dump.leads.get(pg_id, Counters(usual, usual))
+            dump.status[pg_id] = Counters(enqueued - leads.enqueued, completed - leads.completed)

@@ -9,7 +9,7 @@ from commsan.readers.dumps.messages import channel_of
 from commsan.readers.dumps.ranks import RankDump
 from commsan.readers.dumps.windows import positions_of
 
-_Place = tuple[int, int]  # a rank, and a position in its dump
+_Entry = tuple[int, int]  # a rank, and a position in its dump
 
 
 def still_open(owners: Mapping[int, RankDump]) -> dict[int, set[int]]:
@@ -21,15 +21,15 @@ def still_open(owners: Mapping[int, RankDump]) -> dict[int, set[int]]:
     partners = dict(_message_pairs(owners))
     unconfirmed = {(rank, position) for rank in left for position in left[rank]}
     stuck = [*_collectives_not_joined(owners)]
-    stuck += [place for place in unconfirmed if place in partners and not partners[place]]
+    stuck += [entry for entry in unconfirmed if entry in partners and not partners[entry]]
     for rank, owner in owners.items():
         stuck += [(rank, at) for at in owner.dump.pending[owner.dump.overtaken :]]
     while stuck:
-        rank, position = place = stuck.pop()
+        rank, position = entry = stuck.pop()
         if position in found[rank]:
             continue
         found[rank].add(position)
-        if (partner := partners.get(place)) and partner in unconfirmed:
+        if (partner := partners.get(entry)) and partner in unconfirmed:
             stuck.append(partner)
         batches, later = owners[rank].dump.batches, left[rank]
         while later and batches.get(later[-1], later[-1]) > position:
@@ -37,7 +37,7 @@ def still_open(owners: Mapping[int, RankDump]) -> dict[int, set[int]]:
     return found
 
 
-def _collectives_not_joined(owners: Mapping[int, RankDump]) -> Iterator[_Place]:
+def _collectives_not_joined(owners: Mapping[int, RankDump]) -> Iterator[_Entry]:
     fewest: dict[str, int] = {}
     for owner in owners.values():
         issued = {key: owner.issued(pg_id) for pg_id, key in owner.keys.items()}
@@ -51,7 +51,7 @@ def _collectives_not_joined(owners: Mapping[int, RankDump]) -> Iterator[_Place]:
                 yield rank, position
 
 
-def _message_pairs(owners: Mapping[int, RankDump]) -> Iterator[tuple[_Place, _Place | None]]:
+def _message_pairs(owners: Mapping[int, RankDump]) -> Iterator[tuple[_Entry, _Entry | None]]:
     """Yield each message that can be counted, with its other end."""
     queues: dict[Channel, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for owner in owners.values():
@@ -70,12 +70,13 @@ def _message_pairs(owners: Mapping[int, RankDump]) -> Iterator[tuple[_Place, _Pl
             start = _last_shared_collective(sender, receiver) if is_stuck else None
             if start is None:
                 continue
-            sends = [position for position in sends if position > start[0]]
-            recvs = [position for position in recvs if position > start[1]]
+            at_sender, at_receiver = start
+            sends = [position for position in sends if position > at_sender]
+            recvs = [position for position in recvs if position > at_receiver]
         ends = [(sender.rank, at) for at in sends], [(receiver.rank, at) for at in recvs]
         for own, other in (ends, ends[::-1]):
-            for index, place in enumerate(own):
-                yield place, other[index] if index < len(other) else None
+            for index, entry in enumerate(own):
+                yield entry, other[index] if index < len(other) else None
 
 
 def _last_shared_collective(one: RankDump, other: RankDump) -> tuple[int, int] | None:
@@ -83,8 +84,8 @@ def _last_shared_collective(one: RankDump, other: RankDump) -> tuple[int, int] |
     theirs = {key: other.dump.lanes.get(pg_id) for pg_id, key in other.keys.items()}
     found: list[tuple[int, int]] = []
     for pg_id, key in one.keys.items():
-        lanes = one.dump.lanes.get(pg_id), theirs.get(key)
-        if lanes[0] and lanes[1]:
-            seq = min(lanes[0].joint, lanes[1].joint)
-            found += zip(positions_of(lanes[0], [seq]), positions_of(lanes[1], [seq]), strict=False)
+        own, peer = one.dump.lanes.get(pg_id), theirs.get(key)
+        if own and peer:
+            seq = min(own.joint, peer.joint)
+            found += zip(positions_of(own, [seq]), positions_of(peer, [seq]), strict=False)
     return max(found, default=None)

@@ -18,6 +18,8 @@ _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 
 
 class File(NamedTuple):
+    """A file or pipe to read."""
+
     name: str
     size: int | None  # None for a pipe
     named: bool  # given by the user, rather than found in a folder
@@ -30,6 +32,8 @@ def find_files(names: Sequence[str], gaps: list[Gap]) -> list[File]:
 
 
 class _Finder:
+    """Lists the files behind each path, and remembers which it has listed."""
+
     def __init__(self, gaps: list[Gap]) -> None:
         self._gaps = gaps
         self._seen: set[tuple[int, int] | str] = set()

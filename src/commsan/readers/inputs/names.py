@@ -1,4 +1,4 @@
-"""What a name says of a file: its place in the order, and that it cannot be evidence."""
+"""What a name says of a file: where it sorts, and whether it can be evidence."""
 
 import re
 

@@ -39,6 +39,8 @@ def open_sources(
 
 
 class _Meter:
+    """Reports how many bytes of all the files have been read."""
+
     def __init__(self, files: Sequence[File], progress: Progress | None) -> None:
         piped = any(file.size is None for file in files)
         self._total = 0 if piped else sum(file.size or 0 for file in files)

@@ -69,7 +69,7 @@ def _attempt(
 ) -> LoggedAttempt:
     parts = [(file, file.parts[index]) for file, index in pieces]
     seen = [(_scope(file.name), origin) for file, part in parts for origin in part.origins]
-    misnamed = {_scope(file.name) for file, part in parts if _belies_name(file, part)}
+    misnamed = {_scope(file.name) for file, part in parts if _contradicts_name(file, part)}
     joined = [
         (_scope(file.name), communicator)
         for file, part in parts
@@ -83,11 +83,11 @@ def _attempt(
         _LOOPBACK.search(event.text) for _, part in parts for event in part.all_events()
     )
     launched = any(file.launched for file, _ in parts)
-    who = Identities(seen, [used for _, used in joined], size, one_node, launched, misnamed)
+    identities = Identities(seen, [used for _, used in joined], size, one_node, launched, misnamed)
     nodes = {pod: node for _, part in parts for pod, node in part.setup.nodes.items() if pod}
 
     def resolve(scope: str, origin: LineOrigin) -> LineOrigin:
-        origin = who.resolve(scope, origin)
+        origin = identities.resolve(scope, origin)
         if node := nodes.get(origin.pod or origin.host):
             return replace(origin, pod=origin.pod or origin.host, host=node)
         # Inside a pod, the host's name is the pod's, which is no machine to repair.
@@ -97,7 +97,7 @@ def _attempt(
     for origin in (resolve(scope, origin) for scope, origin in seen):
         if origin.rank is not None and not hosts.get(origin.rank):
             hosts[origin.rank] = origin.host
-    placed = {used: replace(used, origin=resolve(scope, used.origin)) for scope, used in joined}
+    resolved = {used: replace(used, origin=resolve(scope, used.origin)) for scope, used in joined}
     events = [
         replace(
             event,
@@ -112,15 +112,17 @@ def _attempt(
         number=number,
         events=tuple(events),
         facts=tuple(fact for _, part in parts for fact in part.setup.facts.values()),
-        communicators=tuple(placed.values()),
-        calls=tuple(call for file, index in pieces for call in _calls(file, index, lines, placed)),
+        communicators=tuple(resolved.values()),
+        calls=tuple(
+            call for file, index in pieces for call in _calls(file, index, lines, resolved)
+        ),
         hosts=hosts,
         size=size or None,
         progressed=any(file.progress.went_on(part.start) for file, part in parts),
     )
 
 
-def _belies_name(file: LogFile, part: Part) -> bool:
+def _contradicts_name(file: LogFile, part: Part) -> bool:
     """A file that is named after one rank and holds another's lines is no rank's own."""
     return file.base.assumed and any(o.rank not in (None, file.base.rank) for o in part.origins)
 
@@ -147,12 +149,12 @@ def _calls(
     file: LogFile,
     index: int,
     lines: CallLines,
-    placed: dict[LoggedCommunicator, LoggedCommunicator],
+    resolved: dict[LoggedCommunicator, LoggedCommunicator],
 ) -> list[NcclCall]:
     part = file.parts[index]
     end = file.parts[index + 1].start if index + 1 < len(file.parts) else float("inf")
     handles = {
-        key: [(line, placed[used]) for line, used in uses]
+        key: [(line, resolved[used]) for line, used in uses]
         for key, uses in part.setup.handles.items()
     }
     return lines.parse(file.name, handles, part.start, end) if handles else []

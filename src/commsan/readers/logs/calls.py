@@ -20,6 +20,8 @@ Handles = dict[tuple[str, int | None, str], list[tuple[int, LoggedCommunicator]]
 
 
 class CallLines:
+    """Keeps the chunks that hold call lines, up to a limit, and parses them on request."""
+
     def __init__(self) -> None:
         self.partial = False
         self._chunks: dict[str, list[tuple[int, bytes]]] = {}

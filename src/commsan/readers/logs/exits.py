@@ -51,6 +51,8 @@ MAX_TASKS = 4096
 
 @dataclass(slots=True)
 class Exit:
+    """The end of some processes, as one line of a launcher reports it."""
+
     origins: list[LineOrigin]
     signal: str  # empty where the process exited by itself
     code: str

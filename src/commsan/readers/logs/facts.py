@@ -36,7 +36,7 @@ _ASSIGNED = re.compile(
 )
 _SET = re.compile(r"(NCCL_\w+) set by environment to (\S*?)\.?$")
 _INIT = re.compile(
-    r"(?:comm (?P<handle>0x\w+) )?rank (?P<place>\d{1,7}) nranks (?P<size>\d{1,7}) cudaDev"
+    r"(?:comm (?P<handle>0x\w+) )?rank (?P<group_rank>\d{1,7}) nranks (?P<size>\d{1,7}) cudaDev"
     r"(?:.*commId (?P<name>0x\w+)|.*parent (?P<parent>0x\w+).*color (?P<color>-?\d+))?"
 )
 _GLOO = re.compile(r"\[Gloo\] Rank (\d{1,7}) is connected to (\d{1,7}) peer")
@@ -128,7 +128,7 @@ class Setup:
             split = count[1] if count else self._splits[parent_key]
             name = f"{parents[-1][1].name}/{split}/{found['color']}"
         communicator = LoggedCommunicator(
-            name=name, size=int(found["size"]), place=int(found["place"]), origin=origin
+            name=name, size=int(found["size"]), place=int(found["group_rank"]), origin=origin
         )
         uses = self.handles.setdefault(key, [])
         uses[:] = [*uses[-15:], (line.number, communicator)]

@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 
 class Identities:
-    """A key that was seen with two values says nothing, as pids and local ranks repeat."""
+    """Fills in the rank and host of a line's origin from what other lines say.
+
+    A key that was seen with two values says nothing, as pids and local ranks repeat.
+    """
 
     def __init__(
         self,
@@ -34,7 +37,7 @@ class Identities:
         self._one_node = one_node
         self._tasks_are_ranks = not launched
         self._tasks_confirmed = False
-        self._world = _places_in_world(communicators, size)
+        self._world = _world_ranks(communicators, size)
         seen = list(seen)
         self._named_after_hosts = {scope for scope, o in seen if _is_named_after(scope, o.host)}
         task_pids: dict[int, set[int]] = defaultdict(set)
@@ -120,14 +123,14 @@ def _only(values: set[T] | None) -> T | None:
     return next(iter(values)) if values and len(values) == 1 else None
 
 
-def _places_in_world(
+def _world_ranks(
     communicators: Sequence[LoggedCommunicator], size: int
 ) -> dict[tuple[str, int | None], int]:
-    """A place in a communicator as large as the job is a global rank, unless two share it."""
-    places: dict[tuple[str, int | None], int] = {}
+    """A rank in a communicator as large as the job is a global rank, unless two share it."""
+    ranks: dict[tuple[str, int | None], int] = {}
     for communicator in communicators:
         if communicator.size == size and communicator.origin.pid is not None:
-            places.setdefault(
+            ranks.setdefault(
                 (communicator.origin.host, communicator.origin.pid), communicator.place
             )
-    return places if len(set(places.values())) == len(places) else {}
+    return ranks if len(set(ranks.values())) == len(ranks) else {}

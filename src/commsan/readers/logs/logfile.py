@@ -15,9 +15,9 @@ from commsan.model.secrets import mask
 from commsan.readers.logs import exits, facts, restarts, tracebacks
 from commsan.readers.logs.catalogue import Catalogue
 from commsan.readers.logs.prefixes import Line, Prefixes
-from commsan.readers.logs.progress import Progress
+from commsan.readers.logs.progress import ProgressSigns
 from commsan.readers.logs.restarts import LAUNCHER_STARTS, Restarts
-from commsan.readers.logs.tracebacks import COPING, Raised
+from commsan.readers.logs.tracebacks import RECOVERY_WORDS, Raised
 
 MAX_LINE_BYTES, MAX_QUOTE, FOLLOW_LINES = 16 << 10, 1000, 5
 MAX_EVENTS, MAX_ATTEMPTS, OPENING_LINES = 100_000, 50, 10
@@ -56,11 +56,13 @@ class Part:
 
 
 class LogFile:
+    """Takes one file chunk by chunk, and keeps its events in one `Part` for each attempt."""
+
     def __init__(self, name: str, base: LineOrigin, catalogue: Catalogue) -> None:
         self.name, self.base = name, base
         self.lines = 0
         self.parts = [Part(0, facts.Setup(name))]
-        self.progress = Progress()
+        self.progress = ProgressSigns()
         self.cut_lines = self.overflowed = self.launched = False
         self._catalogue = catalogue
         self._prefixes = Prefixes(base)
@@ -169,7 +171,7 @@ class LogFile:
         elif self._last_error:
             events, number = self._last_error
             near = line.number - number <= 2 and events and events[-1].disposition == "caught"
-            if near and COPING.search(line.body):
+            if near and RECOVERY_WORDS.search(line.body):
                 events[-1] = replace(events[-1], disposition="handled")
 
     def _record(
@@ -188,7 +190,7 @@ class LogFile:
             fields = {"type": raised.name, "message": mask(raised.message)[:300]} | fields
         if signature.final or signature.cause in _ALWAYS_FINAL:
             disposition = "fatal"
-        elif (disposition in ("said", "caught") and not chain and _copes(line)) or (
+        elif (disposition in ("said", "caught") and not chain and _is_handled(line)) or (
             disposition == "raised" and not frames and line.level in ("WARNING", "INFO", "DEBUG")
         ):
             disposition = "handled"
@@ -287,7 +289,7 @@ def _line_end(chunk: bytes, start: int, returns: bool) -> int:
     return end if end >= 0 else len(chunk)
 
 
-def _copes(line: Line) -> bool:
-    if COPING.search(line.body):
+def _is_handled(line: Line) -> bool:
+    if RECOVERY_WORDS.search(line.body):
         return True
     return not line.native and (line.level in ("WARNING", "INFO") or bool(_MILD.search(line.body)))

@@ -3,7 +3,7 @@
 import re
 from collections import deque
 
-WINDOW_BYTES, ENOUGH = 48 << 10, 6
+WINDOW_BYTES, ENOUGH_STEPS = 48 << 10, 6
 
 _STEP = re.compile(
     rb"(?:step|iter(?:ation)?|epoch|batch|loss)['\"]?[ :=\[#]+\d[\d.]*|\| *\d+/\d+ \[\d"
@@ -22,7 +22,9 @@ _END = re.compile(rb"training|train_runtime|` reached")
 _TROUBLE = re.compile(rb"error|exception|fail|warn|timeout|timed out|file \"|nccl info|nan\b")
 
 
-class Progress:
+class ProgressSigns:
+    """The latest lines of one file that show a training step, or that the job finished."""
+
     def __init__(self) -> None:
         self._steps: deque[tuple[int, bytes]] = deque(maxlen=64)
         self._finishes: deque[int] = deque(maxlen=64)
@@ -34,7 +36,7 @@ class Progress:
 
     def scan(self, chunk: bytes, first_line: int, first_error: int | None) -> None:
         """Look near a chunk's first error, at the offset given, and at the chunk's end."""
-        if not self._awaited or self.steps_after(self._awaited) >= ENOUGH:
+        if not self._awaited or self.steps_after(self._awaited) >= ENOUGH_STEPS:
             return
         tail = max(0, len(chunk) - WINDOW_BYTES)
         if first_error is not None and (start := max(0, first_error - 4096)) < tail:
@@ -42,7 +44,7 @@ class Progress:
         self._scan(chunk, first_line, tail, len(chunk))
 
     def steps_after(self, line: int) -> int:
-        return min(ENOUGH, len({text for number, text in self._steps if number > line}))
+        return min(ENOUGH_STEPS, len({text for number, text in self._steps if number > line}))
 
     def went_on(self, line: int) -> bool:
         return self.steps_after(line) > 0 or self.finished(line)[1]

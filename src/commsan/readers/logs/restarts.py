@@ -6,6 +6,7 @@ launcher or scheduler says so, or something that happens once happens again, and
 
 import re
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from commsan.model.logs import Timestamp
 from commsan.readers.logs.prefixes import Line
@@ -22,6 +23,11 @@ CUES = (*_ANNOUNCED, *LAUNCHER_STARTS, *_RANK_STARTS, _GAVE_UP)
 _SHORTEST_ATTEMPT_S, _MAX_STARTS = 1, 100_000
 
 
+class _Failure(NamedTuple):
+    line: int
+    timestamp: Timestamp | None
+
+
 class Restarts:
     """Follows one attempt. Its methods return the line on which the next one begins, if any."""
 
@@ -30,7 +36,7 @@ class Restarts:
         self._announced = False
         self._ended_at = 0
         self._ended_time: Timestamp | None = None
-        self._agents: dict[str, tuple[int, Timestamp | None]] = {}
+        self._agents: dict[str, _Failure] = {}
         self._starts: dict[Hashable, int | None] = {}
 
     def see(self, line: Line, cues: set[str]) -> int | None:
@@ -59,7 +65,7 @@ class Restarts:
         if number and (time is None or _apart(time, line.timestamp, _SHORTEST_ATTEMPT_S)):
             return number + 1
         if agent:
-            self._agents[agent] = (line.number, line.timestamp)
+            self._agents[agent] = _Failure(line.number, line.timestamp)
         self.failures += by_agent
         self._ended_at, self._ended_time = line.number, line.timestamp or self._ended_time
         return None

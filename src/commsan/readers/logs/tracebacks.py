@@ -22,7 +22,11 @@ CUES = (
         "\u2502 /",
     ),
 )
-MAX_FRAMES, MAX_OPEN, PATIENCE = 200, 20_000, 2_000
+MAX_FRAMES, MAX_OPEN, MAX_LINES_APART = 200, 20_000, 2_000
+# How many lines after a traceback's last frame these may still belong to it:
+_MENTION_LINES = 3  # an exception that is named in the middle of a line
+_ANY_CLASS_LINES = 6  # a class that is not named like an exception
+_MESSAGE_LINES = 12  # the rest of the exception's message
 
 _NAME = r"(?:[A-Za-z_]\w{0,60}\.){0,12}"
 _TYPED = rf"{_NAME}(?:_?[A-Za-z]\w{{0,60}})?(?:Error|Exception|KeyboardInterrupt|StopIteration)"
@@ -33,11 +37,11 @@ _ANY_CLASS = re.compile(
 )
 _SOURCE = re.compile(r"\s*(?:raise |except |[│|] +[❱ ] *\d+ |-*> *\d+ |[~^]+\s*$)")
 _NAME_PARTS = ("Error", "Exception", "KeyboardInterrupt", "StopIteration", ".exc.")
-_GRAVE = ("ERROR", "CRITICAL", "FATAL")
+_ERROR_LEVELS = ("ERROR", "CRITICAL", "FATAL")
 _REPORTED = re.compile(r'\b(?:ERROR|CRITICAL|FATAL)\b|"message": "|what\(\):')
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap", "_bootstrap_inner", "_wrap")
-COPING = re.compile(
+RECOVERY_WORDS = re.compile(
     r"(?i)\b(?:retrying|will retry|retry (?:\d|in\b|#)|trying again|try again in|skipping"
     r"|(?:attempt|try) \d+ ?(?:/|of)|fall(?:ing|s)? ?back to|ignor(?:ed|ing)|recover(?:ed|ing)"
     r"|reducing|halving|continuing|non-?fatal|suppress(?:ed|ing))\b"
@@ -46,6 +50,8 @@ COPING = re.compile(
 
 @dataclass(slots=True)
 class Raised:
+    """An exception that a log shows, with its frames innermost first."""
+
     name: str
     message: str
     frames: tuple[Frame, ...]
@@ -55,6 +61,8 @@ class Raised:
 
 @dataclass(slots=True)
 class _Traceback:
+    """A traceback whose frames are still being read."""
+
     chain: int
     last_line: int
     handled: bool = False
@@ -121,13 +129,13 @@ class Tracebacks:
         """Return the exception that this line states, and end its traceback."""
         key = _process(line)
         traceback = self._open.get(key)
-        if traceback and line.number - traceback.last_line > PATIENCE:
+        if traceback and line.number - traceback.last_line > MAX_LINES_APART:
             traceback = None
         if traceback is None and not any(word in line.body for word in _NAME_PARTS):
             return None
         found = _EXCEPTION.match(line.body)
         leads = found is not None
-        if not found and traceback and line.number - traceback.last_line < 6:
+        if not found and traceback and line.number - traceback.last_line < _ANY_CLASS_LINES:
             found = _ANY_CLASS.match(line.body) if traceback.frames else None
             leads = found is not None
         if not found and line.hooked and ".exc." in line.body:
@@ -136,10 +144,12 @@ class Tracebacks:
         if not found or found[1].endswith("Warning") or found[1] == "Error":
             return None
         name, message = found[1], (found[2] or "").strip()
-        if traceback is None or (not leads and line.number - traceback.last_line > 3):
+        if traceback is None or (not leads and line.number - traceback.last_line > _MENTION_LINES):
             disposition: ErrorDisposition = "fatal" if line.hooked else "raised"
             if not leads:
-                reported = line.level in _GRAVE or _REPORTED.search(line.body, 0, found.start())
+                reported = line.level in _ERROR_LEVELS or _REPORTED.search(
+                    line.body, 0, found.start()
+                )
                 disposition = "caught" if reported else "said"
             return Raised(name, message, (), disposition, 0)
         self._ended[key] = self._open.pop(key)
@@ -149,7 +159,7 @@ class Tracebacks:
     def continued(self, line: Line) -> tuple[tuple[Frame, ...], int]:
         """Return the frames and chain of an exception whose message may run on to this line."""
         traceback = self._ended.get(_process(line))
-        if traceback is None or line.number - traceback.last_line > 12:
+        if traceback is None or line.number - traceback.last_line > _MESSAGE_LINES:
             return (), 0
         return tuple(reversed(traceback.frames)), traceback.chain
 
@@ -166,13 +176,13 @@ class Tracebacks:
         earlier = self._chained.pop(key, None)
         mild = line.level in ("WARNING", "WARN", "DEBUG") or "--- Logging error" in lead_in
         ignored = "Exception ignored" in lead_in
-        coping = "WARNING" in lead_in[:80] and lead_in.rstrip().endswith(":")
-        coping = (coping or bool(COPING.search(lead_in))) and not line.hooked
+        recovers = "WARNING" in lead_in[:80] and lead_in.rstrip().endswith(":")
+        recovers = (recovers or bool(RECOVERY_WORDS.search(lead_in))) and not line.hooked
         self._open[key] = _Traceback(
             chain=earlier.chain if earlier else line.number,
             last_line=line.number,
             header=line,
-            handled=mild or ignored or coping or bool(earlier and earlier.handled),
+            handled=mild or ignored or recovers or bool(earlier and earlier.handled),
             hooked=line.hooked,
         )
 
@@ -183,7 +193,7 @@ class Tracebacks:
                 self._filling[key].append(frame)
             return
         traceback = self._open.get(key)
-        if traceback is None or line.number - traceback.last_line > PATIENCE:
+        if traceback is None or line.number - traceback.last_line > MAX_LINES_APART:
             mild = line.level in ("WARNING", "WARN")
             traceback = _Traceback(line.number, line.number, handled=mild, hooked=line.hooked)
             self._open[key] = traceback

@@ -8,10 +8,10 @@ from itertools import pairwise
 from commsan.knowledge.versions import package_name
 from commsan.model.config import Setting
 from commsan.readers.scripts.containers import enter_docker, enter_singularity
+from commsan.readers.scripts.context import ScriptContext
 from commsan.readers.scripts.options import split_options
 from commsan.readers.scripts.scope import Scope, Words
 from commsan.readers.scripts.slurm import enter_step
-from commsan.readers.scripts.survey import Survey
 from commsan.readers.scripts.text import UNKNOWABLE, Text, joined
 from commsan.readers.scripts.torchtitan import options_from_config
 
@@ -59,14 +59,16 @@ def _from_program(words: Words) -> Words:
 
 
 class Commands:
-    def __init__(self, survey: Survey, run_shell: Callable[[Text, Scope], None]) -> None:
-        self.survey, self.run_shell = survey, run_shell
+    """Records a launch for each command that may be the job."""
+
+    def __init__(self, context: ScriptContext, run_shell: Callable[[Text, Scope], None]) -> None:
+        self.context, self.run_shell = context, run_shell
 
     def start(
         self, words: Words, scope: Scope, stdin: Text | None = None, inline: bool = False
     ) -> None:
         """`inline` says that the command was given settings of its own."""
-        self.survey.step()
+        self.context.spend()
         names = [_name(word) for word in words]
         if not names or _UTILITY.fullmatch(names[0]):
             return
@@ -79,12 +81,12 @@ class Commands:
                 unnamed = words[1:] if names[0] in ("exec", "time", "nohup") else ()
                 self.start(_from_program(words[1:]) or unnamed, scope, stdin, inline)
         elif _WRAPPER.fullmatch(names[0]):
-            self.survey.saw_start(scope)
+            self.context.note_unexported(scope)
             self._unwrap(words, scope, stdin)
         elif (
             _SHELL.fullmatch(names[0])
             or names[0].endswith((".sh", ".sbatch", ".slurm"))
-            or words[0].chars in self.survey.written
+            or words[0].chars in self.context.written
         ):
             self._shell(words, scope, stdin, inline)
         else:
@@ -98,10 +100,10 @@ class Commands:
         if names[1:2] in (["-c"], ["--version"]) or names[0].startswith("pip"):
             return
         if inline or is_launcher or may_be_job:
-            self.survey.saw_start(scope)
-            command = (*words, *options_from_config(words, self.survey))
-            self.survey.launch(scope, command, inline or is_launcher or "fan-out" in scope.facts)
-        self.survey.open_ended = not (inline or is_launcher or _is_program(words[0]))
+            self.context.note_unexported(scope)
+            command = (*words, *options_from_config(words, self.context))
+            self.context.launch(scope, command, inline or is_launcher or "fan-out" in scope.facts)
+        self.context.open_ended = not (inline or is_launcher or _is_program(words[0]))
 
     def _unwrap(self, words: Words, outer: Scope, stdin: Text | None) -> None:
         name = _name(words[0])
@@ -122,9 +124,9 @@ class Commands:
         elif not verbs:
             return
         elif name in ("singularity", "apptainer"):
-            command, scope = enter_singularity(words, verbs[0], outer, self.survey)
+            command, scope = enter_singularity(words, verbs[0], outer, self.context)
         else:
-            command, scope = enter_docker(words, verbs[0], outer, self.survey)
+            command, scope = enter_docker(words, verbs[0], outer, self.context)
             self.start_container(command, scope, stdin)
             return
         if (
@@ -143,10 +145,10 @@ class Commands:
         image = scope.image.value or "" if scope.image else ""
         if "vllm" in image and not (command and _is_program(command[0])):
             command = (Text.made("vllm"), *command)
-        before = len(self.survey.jobs)
+        before = len(self.context.jobs)
         self.start(command, scope, stdin, inline=True)
-        if len(self.survey.jobs) == before:
-            self.survey.launch(scope, command)
+        if len(self.context.jobs) == before:
+            self.context.launch(scope, command)
 
     def _shell(self, words: Words, outer: Scope, stdin: Text | None, inline: bool) -> None:
         rest, text = words, None
@@ -157,17 +159,17 @@ class Commands:
             elif not rest:
                 text = stdin
         if text is None and rest:
-            text = self.survey.open(rest[0])
+            text = self.context.open(rest[0])
         if text is None:
-            self.survey.launch(replace(outer, complete=False), words, inline)
+            self.context.launch(replace(outer, complete=False), words, inline)
             return
         scope = outer.child()
         scope.positional = rest[1:]
-        before = len(self.survey.jobs)
+        before = len(self.context.jobs)
         self.run_shell(text, scope)
         contained = scope.facts.keys() & {"fan-out", "container"} or scope.image
-        if contained and len(self.survey.jobs) == before:
-            self.survey.launch(scope, major=False)
+        if contained and len(self.context.jobs) == before:
+            self.context.launch(scope, is_certain=False)
 
 
 def _enter_env(words: Words, outer: Scope) -> tuple[Words, Scope]:

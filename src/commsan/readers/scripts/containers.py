@@ -4,11 +4,11 @@ import re
 
 from commsan.model.config import Setting
 from commsan.model.finding import Site
+from commsan.readers.scripts.context import ScriptContext
 from commsan.readers.scripts.envfile import apply_env_file
 from commsan.readers.scripts.options import split_options
 from commsan.readers.scripts.scope import Scope, Words
 from commsan.readers.scripts.sizes import docker_bytes
-from commsan.readers.scripts.survey import Survey
 from commsan.readers.scripts.text import Text
 
 DEFAULT_SHM_BYTES = str(64 * 2**20)
@@ -33,7 +33,7 @@ def docker_scope(site: Site | None, outer: Scope) -> Scope:
     return scope
 
 
-def apply_docker_option(name: str, value: Text, scope: Scope, survey: Survey) -> None:
+def apply_docker_option(name: str, value: Text, scope: Scope, context: ScriptContext) -> None:
     """Apply one of `docker run`'s options, which compose files have too."""
     chars = value.chars
     if name == "--shm-size":
@@ -53,29 +53,31 @@ def apply_docker_option(name: str, value: Text, scope: Scope, survey: Survey) ->
         elif limit == "stack":
             scope.facts["stack"] = Setting("unlimited" if size == "-1" else size, value.site)
     elif name == "--env-file":
-        read_env_file(value, scope, survey)
+        read_env_file(value, scope, context)
     if name in ("", "--privileged", "--security-opt") or (
         name == "--cap-add" and re.search("(?i)SYS_NICE|ALL", chars)
     ):
         scope.facts.pop("numa", None)
 
 
-def read_env_file(name: Text, scope: Scope, survey: Survey) -> None:
-    if (text := survey.open(name)) is None:
+def read_env_file(name: Text, scope: Scope, context: ScriptContext) -> None:
+    if (text := context.open(name)) is None:
         scope.complete = False
-        survey.gap(name[::-1].site, "names a file of variables that could not be read")
+        context.gap(name[::-1].site, "names a file of variables that could not be read")
     else:
         apply_env_file(text, scope)
 
 
-def enter_docker(words: Words, verb: int, outer: Scope, survey: Survey) -> tuple[Words, Scope]:
+def enter_docker(
+    words: Words, verb: int, outer: Scope, context: ScriptContext
+) -> tuple[Words, Scope]:
     options, rest = split_options(words[verb + 1 :], lambda n: not _DOCKER_SWITCH.fullmatch(n))
     scope = docker_scope(words[0].site, outer)
     if words[verb].chars == "exec" or (rest and rest[0].known is None and len(rest[0]) == 1):
-        apply_docker_option("", Text(), scope, survey)  # its options are not all here
+        apply_docker_option("", Text(), scope, context)  # its options are not all here
         scope.complete = False
     for name, value, _ in options:
-        apply_docker_option(name, value, scope, survey)
+        apply_docker_option(name, value, scope, context)
     entry: Words = ()
     for name, value, _ in options:  # -e wins over --env-file, wherever it stands
         if name in ("-e", "--env", ""):
@@ -87,7 +89,9 @@ def enter_docker(words: Words, verb: int, outer: Scope, survey: Survey) -> tuple
     return (*entry, *rest[1:]), scope
 
 
-def enter_singularity(words: Words, verb: int, outer: Scope, survey: Survey) -> tuple[Words, Scope]:
+def enter_singularity(
+    words: Words, verb: int, outer: Scope, context: ScriptContext
+) -> tuple[Words, Scope]:
     options, rest = split_options(words[verb + 1 :], _SINGULARITY_VALUED.fullmatch)
     scope = outer.child()
     inherited = scope.variables
@@ -98,7 +102,7 @@ def enter_singularity(words: Words, verb: int, outer: Scope, survey: Survey) -> 
             scope.variables[found[1]] = binding
     for name, value, _ in sorted(options, key=lambda option: option.name != "--env-file"):
         if name == "--env-file":
-            read_env_file(value, scope, survey)
+            read_env_file(value, scope, context)
         elif name in ("--env", ""):
             for pair in value.split(r".+?(?=,\w+=|$)"):
                 scope.export_pair(pair.without("^,"))

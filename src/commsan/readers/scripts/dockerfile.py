@@ -3,9 +3,9 @@
 import re
 from dataclasses import replace
 
+from commsan.readers.scripts.context import ScriptContext
 from commsan.readers.scripts.scope import Binding, Scope, Words
 from commsan.readers.scripts.shell import Shell
-from commsan.readers.scripts.survey import Survey
 from commsan.readers.scripts.text import UNKNOWABLE, Text, joined
 
 _INSTRUCTION = r"(?m)^[ \t]*[A-Za-z]+[ \t].*"
@@ -20,7 +20,7 @@ def is_dockerfile(name: str, text: Text) -> bool:
     return bool(named or re.match(r"\s*(ARG\s.*\s*)*FROM\s", code))
 
 
-def read_dockerfile(text: Text, survey: Survey) -> None:
+def read_dockerfile(text: Text, context: ScriptContext) -> None:
     text = text.without(_HERE_DOCUMENT).without(r"(?m)^[ \t]*#.*\n").without(r"\\[ \t]*\n+")
     scope = before_stages = Scope()
     stages: dict[str, Scope] = {}
@@ -54,17 +54,17 @@ def read_dockerfile(text: Text, survey: Survey) -> None:
                 if value is not None:
                     scope.export(name, _expanded(value, earlier), site)
         elif verb == "RUN" and "pip" in line.chars:
-            _read_pins(words, scope, survey)
+            _read_pins(words, scope, context)
         elif verb in ("ENTRYPOINT", "CMD"):
             commands[verb] = _command(line[line.chars.index(keyword.chars) + len(keyword) :])
     # Whoever starts the image can set more variables.
     command = (*commands.get("ENTRYPOINT", ()), *commands.get("CMD", ()))
-    Shell(survey).commands.start_container(command, replace(scope.child(), complete=False))
+    Shell(context).commands.start_container(command, replace(scope.child(), complete=False))
 
 
-def _read_pins(words: list[Text], scope: Scope, survey: Survey) -> None:
+def _read_pins(words: list[Text], scope: Scope, context: ScriptContext) -> None:
     install = (Text.made("pip"), Text.made("install"), *(_expanded(w, scope) for w in words))
-    Shell(survey).commands.start(install, scope)
+    Shell(context).commands.start(install, scope)
 
 
 def _command(text: Text) -> Words:

@@ -10,11 +10,11 @@ from commsan.readers.scripts.containers import (
     apply_docker_option,
     docker_scope,
 )
+from commsan.readers.scripts.context import ScriptContext
 from commsan.readers.scripts.envfile import with_references_unknown
 from commsan.readers.scripts.scope import Scope, Words
 from commsan.readers.scripts.shell import Shell
 from commsan.readers.scripts.sizes import kubernetes_bytes
-from commsan.readers.scripts.survey import Survey
 from commsan.readers.scripts.text import UNKNOWABLE, Text, joined
 from commsan.readers.scripts.yamlfile import YamlFile, items, mappings
 
@@ -42,8 +42,10 @@ def is_yaml(name: str, text: Text) -> bool:
 
 
 class Manifests:
-    def __init__(self, text: Text, survey: Survey) -> None:
-        self.file, self.survey = YamlFile(text, survey), survey
+    """Finds the containers and commands in a YAML file, such as a Kubernetes or compose file."""
+
+    def __init__(self, text: Text, context: ScriptContext) -> None:
+        self.file, self.context = YamlFile(text, context), context
         self.config_maps = {
             self._chars(document, "metadata", "name"): self.file.at(document, "data")
             for document in self.file.documents
@@ -66,14 +68,14 @@ class Manifests:
         for name in sorted(self.unused_maps):
             scope = Scope(complete=False)
             self._export(self.config_maps[name], scope)
-            self.survey.launch(scope)
+            self.context.launch(scope)
 
     def _chars(self, node: Node | None, *path: str) -> str:
         return self.file.text(self.file.at(node, *path)).chars
 
     def _start(self, command: Words, scope: Scope) -> None:
         scope.complete &= not self.file.is_template
-        Shell(self.survey).commands.start_container(command, scope)
+        Shell(self.context).commands.start_container(command, scope)
 
     def _export(self, block: Node | None, scope: Scope) -> None:
         """Apply variables written as a mapping, as NAME=value, or as Kubernetes' name and value."""
@@ -118,11 +120,11 @@ class Manifests:
         for key, option in _COMPOSE_OPTIONS.items():
             for item in items(fields.get(key)):
                 value = self.file.at(item, "target") or self.file.at(item, "path") or item
-                apply_docker_option(option, self.file.text(value), scope, self.survey)
+                apply_docker_option(option, self.file.text(value), scope, self.context)
         for name, limit in self.file.fields(fields.get("ulimits")).items():
             size = self.file.text(self.file.at(limit, "soft") or limit)
             option_value = joined([Text.made(f"{name}="), size])
-            apply_docker_option("--ulimit", option_value, scope, self.survey)
+            apply_docker_option("--ulimit", option_value, scope, self.context)
         if self.file.at(service, "deploy", "resources", "reservations", "devices"):
             scope.facts["gpus"] = Setting("yes")
         self._export(fields.get("environment"), scope)

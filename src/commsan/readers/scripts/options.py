@@ -8,6 +8,8 @@ from commsan.readers.scripts.text import NOTHING, Text
 
 
 class Option(NamedTuple):
+    """An option with its value, and the word that names it."""
+
     name: str
     value: Text
     word: Text

@@ -5,22 +5,22 @@ from pathlib import Path
 
 from commsan.model.errors import InputError
 from commsan.model.finding import Gap
+from commsan.readers.scripts.context import LARGEST_FILE, ScriptContext
 from commsan.readers.scripts.dockerfile import is_dockerfile, read_dockerfile
 from commsan.readers.scripts.envfile import apply_env_file, is_env_file
 from commsan.readers.scripts.manifests import Manifests, is_yaml
 from commsan.readers.scripts.scope import Scope
 from commsan.readers.scripts.shell import Shell
-from commsan.readers.scripts.survey import LARGEST_FILE, Survey
 from commsan.readers.scripts.text import Text
 from commsan.readers.source import Unreadable
 
 
-def read_script(name: str) -> Survey:
+def read_script(name: str) -> ScriptContext:
     """Find the launches in one file; "-" is standard input. Raises `InputError`."""
-    survey = Survey(Path(name).parent)
+    context = ScriptContext(Path(name).parent)
     shown = "<stdin>" if name == "-" else name
     try:
-        text = survey.take(shown, _content(name))
+        text = context.take(shown, _content(name))
     except OSError as error:
         raise InputError(f"{shown}: {error.strerror}") from error
     except Unreadable as error:
@@ -30,13 +30,13 @@ def read_script(name: str) -> Survey:
     if name.endswith((".py", ".ipynb")):
         raise InputError(f"{shown} is Python; give the script that launches it")
     try:
-        _read(Path(name).name, text, survey)
+        _read(Path(name).name, text, context)
     except Unreadable as error:
-        survey.gaps.append(Gap(file=shown, summary=str(error)))
+        context.gaps.append(Gap(file=shown, summary=str(error)))
     except RecursionError:
-        survey.gaps.append(Gap(file=shown, summary="is nested too deeply to follow to its end"))
-    survey.finish()
-    return survey
+        context.gaps.append(Gap(file=shown, summary="is nested too deeply to follow to its end"))
+    context.finish()
+    return context
 
 
 def _content(name: str) -> bytes:
@@ -46,22 +46,22 @@ def _content(name: str) -> bytes:
         return stream.read(LARGEST_FILE + 1)
 
 
-def _read(name: str, text: Text, survey: Survey) -> None:
+def _read(name: str, text: Text, context: ScriptContext) -> None:
     scope = Scope()
     is_shell = text.chars.startswith("#!") or name.endswith((".sh", ".sbatch", ".slurm"))
     if not is_shell and is_dockerfile(name, text):
-        read_dockerfile(text, survey)
+        read_dockerfile(text, context)
     elif not is_shell and is_yaml(name, text):
-        Manifests(text, survey).read()
+        Manifests(text, context).read()
     elif name.endswith(".conf") or is_env_file(text):
         scope.complete = False
         apply_env_file(text, scope)
-        survey.launch(scope)
+        context.launch(scope)
     else:
         scope.exports_all = name.endswith(".env")
         try:
-            Shell(survey).run(text, scope)
+            Shell(context).run(text, scope)
         finally:
-            if survey.open_ended and not survey.jobs:
+            if context.open_ended and not context.jobs:
                 scope.complete = False
-                survey.launch(scope, major=False)
+                context.launch(scope, is_certain=False)

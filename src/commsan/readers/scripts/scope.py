@@ -13,6 +13,8 @@ Words = tuple[Text, ...]
 
 
 class Binding(NamedTuple):
+    """A shell variable's value, and where it was assigned."""
+
     items: Words  # one for a string, any number for an array, none once it is unset
     site: Site | None = None
     exported: bool = False
@@ -26,6 +28,8 @@ class Binding(NamedTuple):
 
 @dataclass
 class Scope:
+    """The variables, versions and resources that a command would get at this point."""
+
     variables: dict[str, Binding] = field(default_factory=dict)
     positional: Words | None = None  # None where the caller's arguments are unknown
     facts: dict[Fact, Setting] = field(default_factory=dict)

@@ -11,9 +11,9 @@ from commsan.model.config import Setting
 from commsan.model.launch import HOLES
 from commsan.readers.scripts.commands import Commands
 from commsan.readers.scripts.conditions import matches, truth
+from commsan.readers.scripts.context import ScriptContext
 from commsan.readers.scripts.scope import Binding, Scope, Words
 from commsan.readers.scripts.slurm import apply_directives
-from commsan.readers.scripts.survey import Survey
 from commsan.readers.scripts.syntax import parse
 from commsan.readers.scripts.text import UNKNOWABLE, Text, joined
 from commsan.readers.scripts.words import Expander
@@ -27,20 +27,20 @@ Functions = dict[str, tuple["_Script", Node]]
 
 
 class Shell:
-    """Reads shell text for one survey, however deeply scripts start scripts."""
+    """Reads shell text for one checked file, however deeply scripts start scripts."""
 
-    def __init__(self, survey: Survey) -> None:
-        self.survey = survey
-        self.commands = Commands(survey, self.run)
+    def __init__(self, context: ScriptContext) -> None:
+        self.context = context
+        self.commands = Commands(context, self.run)
         self.functions: Functions = {}
         self.depth = 0
 
     def run(self, text: Text, scope: Scope) -> None:
-        root, text, whole = parse(text, self.survey)
+        root, text, whole = parse(text, self.context)
         scope.complete &= whole
         if "fan-out" not in scope.facts:
             apply_directives(text, scope)
-        self.enter(_Script(self, Expander(text, root, self.survey)), root, scope)
+        self.enter(_Script(self, Expander(text, root, self.context)), root, scope)
 
     def enter(self, script: "_Script", node: Node, scope: Scope) -> None:
         if self.depth >= _DEEPEST:
@@ -52,15 +52,17 @@ class Shell:
 
 
 class _Script:
+    """Walks one script's syntax tree, and applies each statement to a scope."""
+
     def __init__(self, shell: Shell, expand: Expander) -> None:
-        self.shell, self.survey = shell, shell.survey
+        self.shell, self.context = shell, shell.context
         self.expand = expand
 
     def visit(self, node: Node, scope: Scope) -> bool | None:
         """Apply a statement to the scope, and return whether it succeeds, if that is certain."""
         if scope.ended:
             return None
-        self.survey.step()
+        self.context.spend()
         match node.type:
             case "command":
                 return self._command(node, scope)
@@ -105,7 +107,7 @@ class _Script:
         return outcomes[-1] if outcomes else None
 
     def _either(self, scope: Scope, *branches: Callable[[Scope], object]) -> None:
-        self.survey.step(len(scope.variables) * len(branches) // 20)
+        self.context.spend(len(scope.variables) * len(branches) // 20)
         paths = [scope.copy() for _ in branches]
         for branch, path in zip(branches, paths, strict=True):
             branch(path)
@@ -246,7 +248,7 @@ class _Script:
         if document and targets and self.expand.source(body).chars == "cat":
             for name in self.expand.words(targets[0][:1], scope):
                 if name.chars.strip(HOLES):  # two unknown names need not be one file
-                    self.survey.written[name.chars] = document
+                    self.context.written[name.chars] = document
         # tree-sitter takes the words after a redirection for more of its target.
         self._command(body, scope, [word for words in targets for word in words[1:]], document)
 
@@ -317,9 +319,9 @@ class _Script:
     def _source(self, name: Text, scope: Scope) -> None:
         if _ACTIVATES.search(name.chars):
             return
-        if (text := self.survey.open(name)) is None:
+        if (text := self.context.open(name)) is None:
             scope.complete = False
-            self.survey.gap(name[::-1].site, "sources a file that could not be read")
+            self.context.gap(name[::-1].site, "sources a file that could not be read")
             return
         self.shell.run(text, scope)
         scope.ended = False

@@ -10,7 +10,7 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from commsan.model.launch import UNKNOWN
-from commsan.readers.scripts.survey import Survey
+from commsan.readers.scripts.context import ScriptContext
 from commsan.readers.scripts.text import Text
 
 _BASH = Language(tree_sitter_bash.language())
@@ -32,25 +32,25 @@ _STUMBLES = (
 )
 
 
-def parse(text: Text, survey: Survey) -> tuple[Node, Text, bool]:
+def parse(text: Text, context: ScriptContext) -> tuple[Node, Text, bool]:
     """Return the tree, the text that its offsets index, and whether all of it was understood."""
     # `<your path>` and `{{ name }}` are left in templates to be filled in.
     text = Text(_PLACEHOLDER.sub(lambda found: UNKNOWN * len(found[0]), text.chars), text.origins)
     # One byte for each character, so that the tree's offsets index the text.
     original = re.sub(r"[^\x00-\x7f]", "_", text.chars).encode() + b"\n"
-    survey.step(10)
+    context.spend(10)
     parser, source = Parser(_BASH), _smoothed(original)
     source = _with_assignments_apart(source, parser.parse(source).root_node)
     root = parser.parse(source).root_node
     skipped: list[int] = []
     while len(skipped) < _MOST_REPAIRS and (fault := _first_fault(root, source)):
-        start, repaired, root = _repair(parser, source, fault, survey)
+        start, repaired, root = _repair(parser, source, fault, context)
         skipped.append(min(start, len(text) - 1))
         if repaired == source:
             break
         source = repaired
     if skipped:
-        _report(text, skipped, _complaint_of_bash(original), survey)
+        _report(text, skipped, _complaint_of_bash(original), context)
     return root, text, not skipped
 
 
@@ -77,14 +77,14 @@ def _with_assignments_apart(source: bytes, root: Node) -> bytes:
     return bytes(apart)
 
 
-def _report(text: Text, skipped: list[int], complaint: str, survey: Survey) -> None:
+def _report(text: Text, skipped: list[int], complaint: str, context: ScriptContext) -> None:
     """tree-sitter refuses some sound scripts, so only what bash refuses too is called an error."""
     sites = [site for start in skipped if (site := text[start : start + 200].site)]
     if complaint and sites:
-        survey.syntax_errors.append((sites.pop(0), _reason(text, skipped[0]) or complaint))
+        context.syntax_errors.append((sites.pop(0), _reason(text, skipped[0]) or complaint))
     if sites:
         more = f", as were {len(sites) - 1} more" if len(sites) > 1 else ""
-        survey.gap(sites[0], f"could not be parsed and was left out{more}")
+        context.gap(sites[0], f"could not be parsed and was left out{more}")
 
 
 def _complaint_of_bash(source: bytes) -> str:
@@ -113,11 +113,13 @@ def _first_fault(root: Node, source: bytes) -> Node | None:
     return None
 
 
-def _repair(parser: Parser, source: bytes, fault: Node, survey: Survey) -> tuple[int, bytes, Node]:
+def _repair(
+    parser: Parser, source: bytes, fault: Node, context: ScriptContext
+) -> tuple[int, bytes, Node]:
     """Blank the one line whose removal lets the parse get furthest."""
     best: tuple[int, int, bytes, Node] | None = None
     for start in dict.fromkeys(islice(_suspects(source, fault), _MOST_SUSPECTS)):
-        survey.step(len(source) // 200)
+        context.spend(len(source) // 200)
         end = source.find(b"\n", start)
         end -= source[start:end].endswith(b"\\")
         if not source[start:end].strip():

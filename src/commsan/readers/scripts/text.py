@@ -14,12 +14,16 @@ _HOLE = re.compile(f"[{HOLES}]")
 
 
 class Origin(NamedTuple):
+    """The line of one character. `tentative` marks a default, which a caller may override."""
+
     site: Site
     tentative: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """A string with an origin for each character, which survives slicing and joining."""
+
     chars: str = ""
     origins: tuple[Origin | None, ...] = ()
 

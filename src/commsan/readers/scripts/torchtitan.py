@@ -2,8 +2,8 @@
 
 import re
 
+from commsan.readers.scripts.context import ScriptContext
 from commsan.readers.scripts.scope import Words
-from commsan.readers.scripts.survey import Survey
 from commsan.readers.scripts.text import Text, joined
 
 _CONFIG = re.compile(r"--job\.config[_-]file(=|$)")
@@ -12,12 +12,12 @@ _OVERRIDE = re.compile(r"--[\w.]*pipeline[_-]parallel[_-]degree\b")
 _DEGREE = re.compile(r"(?m)^[ \t]*(?:\w+\.)?pipeline_parallel_degree[ \t]*=[ \t]*(\d+)")
 
 
-def options_from_config(words: Words, survey: Survey) -> Words:
+def options_from_config(words: Words, context: ScriptContext) -> Words:
     """Return the file's pipeline degree as an option, unless the command line gives its own."""
     name = _config_name(words)
     if name is None or any(_OVERRIDE.match(word.chars) for word in words):
         return ()
-    config = survey.open(name)
+    config = context.open(name)
     if config is None or not (found := _DEGREE.search(config.chars)):
         return ()
     option = joined([Text.made("--pipeline-parallel-degree="), config[slice(*found.span(1))]])

@@ -12,8 +12,8 @@ from typing import Literal
 from tree_sitter import Node
 
 from commsan.model.launch import OWN_INDEX, SAME_EVERYWHERE, UNKNOWN
+from commsan.readers.scripts.context import ScriptContext
 from commsan.readers.scripts.scope import Binding, Scope
-from commsan.readers.scripts.survey import Survey
 from commsan.readers.scripts.text import NOTHING, Text, joined
 
 _OWN_INDEXES = ("SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID")
@@ -40,8 +40,8 @@ _Within = Literal["word", "operand", "quotes", "document"]
 class Expander:
     """Expands the nodes of one parsed text."""
 
-    def __init__(self, text: Text, root: Node, survey: Survey) -> None:
-        self.text, self.root, self.survey = text, root, survey
+    def __init__(self, text: Text, root: Node, context: ScriptContext) -> None:
+        self.text, self.root, self.context = text, root, context
 
     def source(self, node: Node) -> Text:
         return self.text[node.start_byte : node.end_byte]
@@ -60,7 +60,7 @@ class Expander:
             elif node.type != "comment" and node.start_byte >= end:
                 pieces, end = self._scan(node.start_byte, len(self.text), "word", scope)
                 words += _as_words(pieces)
-        self.survey.step(sum(len(word) + 10 for word in words) // 100)
+        self.context.spend(sum(len(word) + 10 for word in words) // 100)
         return words
 
     def here_document(self, statement: Node, scope: Scope) -> Text | None:
@@ -126,7 +126,7 @@ class Expander:
             return [(self.text[at : at + 1], "whole")], at + 1
         after = _closing(chars, at + 1, end, "{}")
         if not (found := _PARAMETER.match(chars, at, after)):
-            self.survey.used.update(re.findall(r"\w+", chars[at:after]))
+            self.context.used.update(re.findall(r"\w+", chars[at:after]))
             return [(self._hole(at), "whole")], after
         name, index, action = found[1], found[2], found[3] or "?"
         items = self._lookup(name, index, scope)
@@ -157,7 +157,7 @@ class Expander:
             after = chars.find("`", at + 1) + 1 if chars[at] == "`" else 0
             return self._hole(at), after or _closing(chars, at + 1, end, "()")
         source, inner = self.source(node).chars, node.named_children
-        self.survey.used.update(re.findall(r"\$\{?(\w+)", source))
+        self.context.used.update(re.findall(r"\$\{?(\w+)", source))
         value = None
         if inner and node.type == "arithmetic_expansion":
             number = self._number(inner[0], scope)
@@ -168,7 +168,7 @@ class Expander:
 
     def _lookup(self, name: str, index: str | None, scope: Scope) -> list[Text] | None:
         """Return a variable's items, or None where its value comes from outside the script."""
-        self.survey.used.add(name)
+        self.context.used.add(name)
         if name in ("@", "*") or re.fullmatch("[1-9][0-9]?", name):
             if scope.positional is None:
                 return None

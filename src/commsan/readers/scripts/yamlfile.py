@@ -7,7 +7,7 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from commsan.model.launch import UNKNOWN
-from commsan.readers.scripts.survey import Survey
+from commsan.readers.scripts.context import ScriptContext
 from commsan.readers.scripts.text import NOTHING, Text, joined
 from commsan.readers.source import Unreadable
 
@@ -17,8 +17,10 @@ _TEMPLATE_VALUE = re.compile(r"\$?\{\{.*?\}\}")
 
 
 class YamlFile:
-    def __init__(self, text: Text, survey: Survey) -> None:
-        self.survey = survey
+    """A file's YAML documents, with templates and lines that do not parse left out."""
+
+    def __init__(self, text: Text, context: ScriptContext) -> None:
+        self.context = context
         self.lines = text.split(r"[^\n]*\n|[^\n]+")
         source = _TEMPLATE_VALUE.sub(UNKNOWN, _TEMPLATE_LINE.sub("", text.chars))
         self.is_template = source != text.chars
@@ -26,7 +28,7 @@ class YamlFile:
 
     def _compose(self, lines: list[str]) -> list[Node]:
         for _ in range(_MOST_REPAIRS):
-            self.survey.step(len(lines))
+            self.context.spend(len(lines))
             try:
                 return [
                     node for node in yaml.compose_all("\n".join(lines), yaml.SafeLoader) if node
@@ -37,10 +39,10 @@ class YamlFile:
                 mark = error.context_mark if opened else error.problem_mark
                 row = min(mark.line if mark else 0, len(self.lines) - 1)
                 site = self.lines[row].site
-                if site and not self.is_template and not self.survey.syntax_errors:
-                    self.survey.syntax_errors.append((site, error.problem or "it is not YAML"))
+                if site and not self.is_template and not self.context.syntax_errors:
+                    self.context.syntax_errors.append((site, error.problem or "it is not YAML"))
                 else:
-                    self.survey.gap(site, "could not be parsed, and was left out")
+                    self.context.gap(site, "could not be parsed, and was left out")
                 lines[row] = ""
             except yaml.YAMLError:
                 break
@@ -67,7 +69,7 @@ class YamlFile:
     def fields(self, node: Node | None, depth: int = 0) -> dict[str, Node]:
         """Return a mapping's values by key, with those that `<<` merges in."""
         fields: dict[str, Node] = {}
-        self.survey.step()
+        self.context.spend()
         for key, value in node.value if isinstance(node, MappingNode) and depth < 8 else ():
             if key.value == "<<":
                 for merged in items(value):

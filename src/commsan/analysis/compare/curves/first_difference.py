@@ -7,20 +7,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from commsan.analysis.compare.curves.points import Axis, Point, Sample
+from commsan.analysis.compare.curves.points import Axis, Point, Sample, Span
 
-NEAR = 20
+NEAR = 20  # steps on each side of the first difference that a report keeps exactly
 
 _FEWEST_ROUNDED_DIGITS = 3  # "2.5" is more likely exact than rounded
 _FLOAT32_ERROR = 1e-6
+_MOST_WINDOW_POINTS = 200_000
+_NO_STEPS = Span(0, 0)
 
 
 class Tolerance(NamedTuple):
+    """Two values agree within `atol`, plus `rtol` times the larger of them."""
+
     rtol: float = 0.0
     atol: float = 0.0
 
 
 class Difference(NamedTuple):
+    """Two runs' values at one step, which do not agree."""
+
     a: Sample
     b: Sample
     since: int | None = None  # the values are means of the steps after this one
@@ -39,7 +45,7 @@ class Comparison:
     a: Axis
     b: Axis
     shared: int = 0
-    span: tuple[int, int] = (0, 0)
+    span: Span = _NO_STEPS
     differing: int = 0
     first: Difference | None = None
     widest: Difference | None = None
@@ -51,7 +57,7 @@ class Comparison:
     after: list[int] = field(default_factory=list)
 
     def note(self, step: int, difference: Difference | None) -> None:
-        self.span = (self.span[0] if self.shared else step, step)
+        self.span = Span(self.span.first if self.shared else step, step)
         self.shared += 1
         if self.first is None:
             self.before.append(step)
@@ -87,8 +93,9 @@ class _Window:
             self.starts.append(start)
             self.totals.append(self.point.samples[0].value * (step - start))
             self._end = step
-            if len(self.starts) > 200_000:
-                del self.starts[:100_000], self.totals[:100_000]
+            if len(self.starts) > _MOST_WINDOW_POINTS:
+                half = _MOST_WINDOW_POINTS // 2
+                del self.starts[:half], self.totals[:half]
 
     def close(self) -> None:
         self.starts.clear()
@@ -101,10 +108,10 @@ class _Window:
 
 
 def compare_axes(a: Axis, b: Axis, tolerance: Tolerance) -> Comparison:
-    result, judge = Comparison(a, b), _Judge(a, b, tolerance)
+    result, matcher = Comparison(a, b), _Matcher(a, b, tolerance)
     doubtful: Difference | None = None
     for ours, theirs, x, y in _shared_steps(a, b):
-        difference = judge.of_points(x, y)
+        difference = matcher.of_points(x, y)
         if difference and (a.series.averaged or b.series.averaged):
             if ours.starts[-1] != theirs.starts[-1]:
                 starts = [s for s in set(ours.starts).intersection(theirs.starts) if s < x.step]
@@ -113,10 +120,10 @@ def compare_axes(a: Axis, b: Axis, tolerance: Tolerance) -> Comparison:
                 means = [
                     w.mean_after(min(starts), p.samples[0]) for w, p in ((ours, x), (theirs, y))
                 ]
-                agree = judge.agree(means[0].value, means[1].value, computed=True)
+                agree = matcher.agree(means[0].value, means[1].value, computed=True)
                 difference = None if agree else Difference(means[0], means[1], min(starts))
             # The first mean after a restart covers fewer steps. Only the next one can tell.
-            if difference and not doubtful and judge.may_be_partial(x.step, ours, theirs):
+            if difference and not doubtful and matcher.may_be_partial(x.step, ours, theirs):
                 doubtful = difference
                 continue
         if doubtful:
@@ -141,12 +148,14 @@ def _shared_steps(a: Axis, b: Axis) -> Iterator[tuple[_Window, _Window, Point, P
             (ours if ours.point.step < theirs.point.step else theirs).advance()
 
 
-class _Judge:
+class _Matcher:
+    """Decides whether values agree, given the tolerance and the digits that were printed."""
+
     def __init__(self, a: Axis, b: Axis, tolerance: Tolerance) -> None:
         self._tolerance = tolerance
         self._precisions = (a.series.precision, b.series.precision)
         self._restarts = {step * axis.scale for axis in (a, b) for step in axis.series.resumed_at}
-        self._restarts.update(axis.span[0] for axis in (a, b) if axis.span[0] > axis.interval)
+        self._restarts.update(axis.span.first for axis in (a, b) if axis.span.first > axis.interval)
 
     def may_be_partial(self, step: int, *windows: _Window) -> bool:
         return step in self._restarts and any(step - window.starts[-1] > 1 for window in windows)
@@ -160,23 +169,26 @@ class _Judge:
             a, b = x.samples[0], y.samples[0]
             return None if self.agree(a.value, b.value) else Difference(a, b)
         ours, theirs = (deque(sorted(point.samples, key=_ascending)) for point in (x, y))
-        left: tuple[list[Sample], list[Sample]] = ([], [])
+        only_ours: list[Sample] = []
+        only_theirs: list[Sample] = []
         while ours and theirs:
             if self.agree(ours[0].value, theirs[0].value):
                 del ours[0], theirs[0]
             elif _ascending(ours[0]) < _ascending(theirs[0]):
-                left[0].append(ours.popleft())
+                only_ours.append(ours.popleft())
             else:
-                left[1].append(theirs.popleft())
-        left[0].extend(ours)
-        left[1].extend(theirs)
-        if not (left[0] and left[1]):
+                only_theirs.append(theirs.popleft())
+        only_ours.extend(ours)
+        only_theirs.extend(theirs)
+        if not (only_ours and only_theirs):
             return None
-        by_rank = {sample.rank: sample for sample in left[1]}
-        twins = [(a, by_rank[a.rank]) for a in left[0] if a.rank is not None and a.rank in by_rank]
-        some_agree = len(left[0]) < len(x.samples)
+        by_rank = {sample.rank: sample for sample in only_theirs}
+        twins = [
+            (a, by_rank[a.rank]) for a in only_ours if a.rank is not None and a.rank in by_rank
+        ]
+        some_agree = len(only_ours) < len(x.samples)
         ranks = tuple(a.rank for a, _ in twins if a.rank is not None and some_agree)
-        a, b = twins[0] if twins else (left[0][0], left[1][0])
+        a, b = twins[0] if twins else (only_ours[0], only_theirs[0])
         return Difference(a, b, ranks=ranks)
 
     def agree(self, a: float, b: float, computed: bool = False) -> bool:

@@ -11,10 +11,19 @@ from commsan.model.curves import EPOCH, Series, Track, TrainingRun
 
 
 class Sample(NamedTuple):
+    """One logged value. `location` is its file and line, as in `model.curves`."""
+
     step: int
     value: float
-    place: int
+    location: int
     rank: int | None
+
+
+class Span(NamedTuple):
+    """The first and the last of some steps."""
+
+    first: int
+    last: int
 
 
 class Point(NamedTuple):
@@ -40,9 +49,10 @@ class Axis:
             yield Point(step, list(samples))
 
     @property
-    def span(self) -> tuple[int, int]:
+    def span(self) -> Span:
         first = min(track.positions[0] for track in self.series.tracks)
-        return self._step(first), self._step(max(t.positions[-1] for t in self.series.tracks))
+        last = max(track.positions[-1] for track in self.series.tracks)
+        return Span(self._step(first), self._step(last))
 
     @property
     def interval(self) -> int:
@@ -52,8 +62,10 @@ class Axis:
         return max(strides, key=lambda stride: (strides[stride], stride), default=steps[0] or 1)
 
     def _samples(self, track: Track) -> Iterator[Sample]:
-        for position, value, place in zip(track.positions, track.values, track.places, strict=True):
-            yield Sample(self._step(position), value, place, track.rank)
+        for position, value, location in zip(
+            track.positions, track.values, track.locations, strict=True
+        ):
+            yield Sample(self._step(position), value, location, track.rank)
 
     def _step(self, position: int) -> int:
         epoch, step = divmod(position, EPOCH)
@@ -99,20 +111,20 @@ def _epoch_length(*both: Series) -> int:
 
 def _scales(a: Axis, b: Axis) -> tuple[int, int] | None:
     """Where a log only counts its entries, the epochs in it show how long each entry is."""
-    units = (a.series.unit, b.series.unit)
-    if "entry" not in units:
+    a_counts, b_counts = a.series.unit == "entry", b.series.unit == "entry"
+    if not (a_counts or b_counts):
         return 1, 1
-    if units[1] != "entry":
+    if not b_counts:
         scales = _scales(b, a)
         return scales and (scales[1], scales[0])
-    alike = 1 if units[0] == "entry" else a.interval
+    alike = 1 if a_counts else a.interval
     ours, theirs = a.series.epochs_per_step, b.series.epochs_per_step
-    if not (ours and theirs and ours[0] and theirs[0]):
+    if not (ours and theirs and ours.least and theirs.least):
         return 1, alike
-    least, most = theirs[0] / ours[1], theirs[1] / ours[0]
+    least, most = theirs.least / ours.most, theirs.most / ours.least
     if least <= alike <= most:
         return 1, alike
-    for scale in range(1, 1001 if units[0] == "entry" else 2):
+    for scale in range(1, 1001 if a_counts else 2):
         other = round(scale * (least + most) / 2)
         if other and least <= other / scale <= most:
             return scale, other

@@ -52,7 +52,7 @@ def compare_curves(a: TrainingRun, b: TrainingRun, tolerance: Tolerance, quote: 
         findings=(*findings, *settings),
         gaps=(*_uncompared(compared), *setup_gaps(a, b)),
         scope=f"{metrics} at {main.shared:,} shared {_unit(main, main.shared)}, "
-        f"{main.span[0]} to {main.span[1]}",
+        f"{main.span.first} to {main.span.last}",
         curves=tuple(thinned(axis, found) for found in compared for axis in (found.a, found.b)),
     )
 
@@ -60,7 +60,7 @@ def compare_curves(a: TrainingRun, b: TrainingRun, tolerance: Tolerance, quote: 
 def _why_not(a: TrainingRun, b: TrainingRun, axes: list[tuple[Axis, Axis]]) -> str:
     if not axes:
         return f"the curves in {a.name} and {b.name} cannot be lined up"
-    spans = (f"{axis.run.name} has {axis.span[0]} to {axis.span[1]}" for axis in axes[0])
+    spans = (f"{axis.run.name} has {axis.span.first} to {axis.span.last}" for axis in axes[0])
     return f"the runs logged no step in common ({', '.join(spans)})"
 
 
@@ -112,7 +112,7 @@ def _context(comparison: Comparison, first: Difference) -> Iterator[str]:
         yield f"only {name_ranks(first.ranks, 'differs', 'differ')} there; the other ranks agree"
     if comparison.a.series.per_epoch:
         epoch, within = divmod(step, comparison.a.epoch_length)
-        if not within and epoch and comparison.a.span[0] % comparison.a.epoch_length:
+        if not within and epoch and comparison.a.span.first % comparison.a.epoch_length:
             epoch, within = epoch - 1, comparison.a.epoch_length
         yield f"that is step {within} of epoch {epoch}"
     history = f"{comparison.differing:,} of {comparison.shared:,} shared {unit}s differ"
@@ -123,7 +123,7 @@ def _context(comparison: Comparison, first: Difference) -> Iterator[str]:
     elif widest and widest is not first:
         run = (comparison.b if math.isfinite(widest.a.value) else comparison.a).run
         history += f"; {run.name} reaches NaN or infinity at {unit} {widest.a.step}"
-    if comparison.last_differing != comparison.span[1]:
+    if comparison.last_differing != comparison.span.last:
         history += f"; equal again after {unit} {comparison.last_differing}"
     yield history
 
@@ -139,8 +139,8 @@ def _advice(
     elif suspects:
         yield "Undo the differing settings one at a time."
     for axis, other in ((comparison.a, comparison.b), (comparison.b, comparison.a)):
-        late = axis.span[0] > other.span[0] + axis.interval
-        restarts = [step * axis.scale for step in axis.series.resumed_at] + [axis.span[0]] * late
+        late = axis.span.first > other.span.first + axis.interval
+        restarts = [step * axis.scale for step in axis.series.resumed_at] + [axis.span.first] * late
         if any(0 <= step - restart <= axis.interval for restart in restarts):
             yield (
                 f"{axis.run.name} was resumed just before this: check that its checkpoint restores "
@@ -174,7 +174,7 @@ def _non_finite(axis: Axis, sample: Sample, quote: Quoter) -> Finding:
 
 
 def _evidence(axis: Axis, sample: Sample, quote: Quoter) -> Evidence:
-    index, line = divmod(sample.place, FILE)
+    index, line = divmod(sample.location, FILE)
     file = axis.run.files[index]
     text = quote(axis.run, file, line, sample.value) if line else ""
     text = text or f"{axis.series.metric} {sample.value}"

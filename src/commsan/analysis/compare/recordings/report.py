@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from commsan.analysis.compare.curves.first_difference import Tolerance
 from commsan.analysis.compare.recordings.origins import Outcome, trace
 from commsan.analysis.compare.recordings.runs import (
-    Half,
     RecordedRun,
-    halves,
+    RunWorld,
     has_finished,
     has_other_traffic,
     layout_difference,
+    paired_worlds,
 )
 from commsan.analysis.compare.recordings.values import SMALL, is_small
 from commsan.analysis.compare.recordings.wording import diverged, headline, location
@@ -28,6 +28,8 @@ _HARMLESS_AFTER = 3  # a metric that has differed this often, with nothing else,
 
 
 class Incomparable(NamedTuple):
+    """Why two recordings cannot be compared operation by operation."""
+
     reason: str
     last_resort: Report | None = None  # for when there are no curves either
 
@@ -38,7 +40,7 @@ def compare_recordings(
     for run in (a, b):
         if not run.worlds:
             return Incomparable(f"{run.name} has no communication in its recording")
-    pairs = halves(a, b)
+    pairs = paired_worlds(a, b)
     if layout := layout_difference(*pairs[0]):
         return Incomparable(f"the layouts differ: {layout}")
     findings: list[Finding] = []
@@ -92,7 +94,9 @@ def with_curves(recorded: Report, curves: Report) -> Report:
     )
 
 
-def _findings(a: Half, b: Half, outcome: Outcome, tolerance: Tolerance) -> Iterator[Finding]:
+def _findings(
+    a: RunWorld, b: RunWorld, outcome: Outcome, tolerance: Tolerance
+) -> Iterator[Finding]:
     if outcome.origins:
         yield from _looking_past_metrics(a, b, outcome, tolerance)
     ops = [walk.incidental for walk in outcome.walks.values() if walk.incidental]
@@ -108,7 +112,7 @@ def _findings(a: Half, b: Half, outcome: Outcome, tolerance: Tolerance) -> Itera
 
 
 def _looking_past_metrics(
-    a: Half, b: Half, outcome: Outcome, tolerance: Tolerance
+    a: RunWorld, b: RunWorld, outcome: Outcome, tolerance: Tolerance
 ) -> Iterator[Finding]:
     """Jobs reduce their timings too, which must not hide the first gradient that differs."""
     finding, first = diverged(a, b, outcome, tolerance), outcome.origins[0].differences[0]
@@ -144,15 +148,15 @@ def _general_gaps(a: RecordedRun, b: RecordedRun) -> Iterator[Gap]:
             yield Gap(file=run.name, summary=summary)
 
 
-def _span_gaps(a: Half, b: Half, outcome: Outcome) -> Iterator[Gap]:
+def _span_gaps(a: RunWorld, b: RunWorld, outcome: Outcome) -> Iterator[Gap]:
     """Say how far the comparison went, with one gap for all the ranks that are alike."""
     alike: dict[tuple[str, str], list[tuple[int, str]]] = defaultdict(list)
-    for half in (a, b):
-        for rank in range(half.recorded.size):
-            if rank not in half.recorded.ranks:
-                alike[f"left no recording in {half.run.name}", ""].append((rank, ""))
+    for run_world in (a, b):
+        for rank in range(run_world.recorded.size):
+            if rank not in run_world.recorded.ranks:
+                alike[f"left no recording in {run_world.run.name}", ""].append((rank, ""))
     for rank, walk in outcome.walks.items():
-        ours, theirs = (sum(half.counts(rank).values()) for half in (a, b))
+        ours, theirs = (sum(run_world.counts(rank).values()) for run_world in (a, b))
         if walk.before_hole is not None:
             span = (
                 f": the first {counted(walk.before_hole, 'call')} and "

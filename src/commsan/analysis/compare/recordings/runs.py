@@ -27,6 +27,8 @@ _OUR_VARIABLES = ("_TEMP_FILE",)  # `commsan run` points these into its own fold
 
 @dataclass(frozen=True)
 class RecordedRun:
+    """One run's recording, and the way to fetch its fingerprints."""
+
     name: str
     nodes: Sequence[NodeState]
     fetch: FetchFingerprints
@@ -44,7 +46,7 @@ class RecordedRun:
 
 
 @dataclass(frozen=True)
-class Half:
+class RunWorld:
     """One run's side of a comparison of two worlds."""
 
     run: RecordedRun
@@ -56,14 +58,12 @@ class Half:
         return world_of(self.recorded)
 
     def lane(self, key: LaneKey) -> LaneKey:
-        return (self.keys.get(key[0], key[0]), *key[1:]) if self.keys else key
+        group, direction, peer, tag = key
+        return self.keys.get(group, group), direction, peer, tag
 
     def counts(self, rank: int) -> dict[LaneKey, int]:
-        return {
-            self.lane(lane.key): lane.count
-            for lane in self.recorded.ranks[rank].lanes
-            if lane.key[3] != ANY_TAG and not lane.key[0].startswith("@")
-        }
+        lanes = self.recorded.ranks[rank].lanes
+        return {self.lane(lane.key): lane.count for lane in lanes if _is_compared(lane.key)}
 
     def ops(self, rank: int) -> Iterator[FingerprintedOp]:
         return self.run.fetch(self.recorded.nodes[rank], self.recorded.ranks[rank], None)
@@ -77,9 +77,16 @@ class Half:
         op, recorded = received.op, self.recorded
         if op.kind != "recv" or op.peer not in recorded.ranks or not op.seq:
             return None
-        after = {(op.group, "send", op.rank, lane_of(op)[3]): op.seq - 1}
+        *_, tag = lane_of(op)
+        after = {(op.group, "send", op.rank, tag): op.seq - 1}
         sent = next(self.run.fetch(recorded.nodes[op.peer], recorded.ranks[op.peer], after), None)
         return sent if sent and sent.op.seq == op.seq else None
+
+
+def _is_compared(key: LaneKey) -> bool:
+    """Receives of any tag, and the making of communicators, have no counterpart by number."""
+    group, _, _, tag = key
+    return tag != ANY_TAG and not group.startswith("@")
 
 
 def has_finished(summary: RankSummary) -> bool:
@@ -88,22 +95,22 @@ def has_finished(summary: RankSummary) -> bool:
     return is_over and not (summary.failure or summary.broken or summary.stopped_for)
 
 
-def halves(a: RecordedRun, b: RecordedRun) -> list[tuple[Half, Half]]:
+def paired_worlds(a: RecordedRun, b: RecordedRun) -> list[tuple[RunWorld, RunWorld]]:
     return [
-        (Half(a, ours, _renaming(ours, theirs)), Half(b, theirs, {}))
+        (RunWorld(a, ours, _renaming(ours, theirs)), RunWorld(b, theirs, {}))
         for ours, theirs in zip(a.worlds, b.worlds, strict=False)
     ]
 
 
-def layout_difference(a: Half, b: Half) -> str:
+def layout_difference(a: RunWorld, b: RunWorld) -> str:
     if a.recorded.size != b.recorded.size:
         sizes = counted(a.recorded.size, "rank"), counted(b.recorded.size, "rank")
         return f"{a.run.name} has {sizes[0]}, and {b.run.name} has {sizes[1]}"
     # A run that is shorter may not have used all of its groups yet.
     shared = a.recorded.ranks.keys() & b.recorded.ranks.keys()
     ours, theirs = (
-        {_role(g) for g in _used(half.recorded).values() if not shared.isdisjoint(g.ranks)}
-        for half in (a, b)
+        {_role(g) for g in _used(run_world.recorded).values() if not shared.isdisjoint(g.ranks)}
+        for run_world in (a, b)
     )
     if ours <= theirs or theirs <= ours:
         return ""
@@ -114,16 +121,16 @@ def layout_difference(a: Half, b: Half) -> str:
     return f"{a.run.name} uses {x}, and {b.run.name} uses {y}"
 
 
-def has_other_traffic(a: Half, b: Half) -> bool:
+def has_other_traffic(a: RunWorld, b: RunWorld) -> bool:
     """Tell whether the runs' calls have hardly a tensor in common, as with DDP against FSDP."""
     rank = min(a.recorded.ranks.keys() & b.recorded.ranks.keys())
     ours, theirs = (
         Counter(
             (each.op.kind, each.op.inputs, each.op.outputs)
-            for each in islice(half.ops(rank), _CALLS_SAMPLED)
+            for each in islice(run_world.ops(rank), _CALLS_SAMPLED)
             if not is_small(each.op)
         )
-        for half in (a, b)
+        for run_world in (a, b)
     )
     return 4 * (ours & theirs).total() < min(ours.total(), theirs.total())
 

@@ -1,6 +1,6 @@
 """Walks one rank's two recordings side by side, as far as the first difference.
 
-Operations are paired by lane and place, so the order between lanes may differ.
+Operations are paired by lane and sequence number, so the order between lanes may differ.
 """
 
 import heapq
@@ -11,7 +11,7 @@ from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 from commsan.analysis.compare.curves.first_difference import Tolerance
-from commsan.analysis.compare.recordings.runs import Half, has_finished
+from commsan.analysis.compare.recordings.runs import RunWorld, has_finished
 from commsan.analysis.compare.recordings.values import agree, is_incidental, is_small, same_call
 from commsan.model.fingerprints import FingerprintedOp
 from commsan.model.frames import Frame, user_frames
@@ -25,7 +25,7 @@ _AHEAD_LIMIT = 8192  # how far the runs may differ in the order between lanes
 _SITES_KEPT = 16384
 
 
-class Moment(NamedTuple):
+class Frontier(NamedTuple):
     """How far a rank had got: enough to tell what came before it on other ranks."""
 
     issued: dict[LaneKey, int]
@@ -34,11 +34,13 @@ class Moment(NamedTuple):
 
 @dataclass
 class Difference:
+    """The first operation of one rank that differs between the runs."""
+
     rank: int
     kind: Kind
     a: FingerprintedOp | None
     b: FingerprintedOp | None
-    moment: Moment
+    frontier: Frontier
     nth: int  # among the calls from its line
 
     @property
@@ -49,10 +51,10 @@ class Difference:
 
 
 @dataclass
-class Walked:
+class WalkResult:
     """What came of one rank's walk."""
 
-    moment: Moment  # where it ended
+    frontier: Frontier  # where it ended
     difference: Difference | None = None
     compared: int = 0
     last: Op | None = None
@@ -66,27 +68,29 @@ class Walked:
 
 
 class _Call(NamedTuple):
-    printed: FingerprintedOp
+    record: FingerprintedOp
     lane: LaneKey
-    place: int
+    seq: int
     site: int
     line: int
 
 
-class _Stream:
-    def __init__(self, half: Half, rank: int) -> None:
-        self.counts = half.counts(rank)
-        self.has_finished = has_finished(half.recorded.ranks[rank])
+class _RankCalls:
+    """One rank's calls in one run, read one at a time."""
+
+    def __init__(self, run_world: RunWorld, rank: int) -> None:
+        self.counts = run_world.counts(rank)
+        self.has_finished = has_finished(run_world.recorded.ranks[rank])
         self.reached: dict[LaneKey, int] = {}
         self.known: set[int] = set()  # the sites of the calls that have been paired
         self.has_hole = False
-        self.calls = self._calls(half, rank)
+        self.calls = self._calls(run_world, rank)
 
-    def _calls(self, half: Half, rank: int) -> Iterator[_Call]:
+    def _calls(self, run_world: RunWorld, rank: int) -> Iterator[_Call]:
         stacks: dict[int, tuple[tuple[Frame, ...], int, int]] = {}
-        for printed in half.ops(rank):
-            op = printed.op
-            lane, place = half.lane(lane_of(op)), op.seq or 0
+        for record in run_world.ops(rank):
+            op = record.op
+            lane, seq = run_world.lane(lane_of(op)), op.seq or 0
             if id(op.frames) not in stacks:
                 if len(stacks) >= _SITES_KEPT:
                     stacks.clear()
@@ -94,36 +98,57 @@ class _Stream:
                 line = hash(tuple((f.file.rpartition("/")[2], f.line) for f in shown))
                 stacks[id(op.frames)] = op.frames, hash(op.frames), line
             _, site, line = stacks[id(op.frames)]
-            self.has_hole |= place != self.reached.get(lane, 0) + 1
-            self.reached[lane] = place
-            yield _Call(printed, lane, place, hash((lane, site)), hash((lane, op.kind, line)))
+            self.has_hole |= seq != self.reached.get(lane, 0) + 1
+            self.reached[lane] = seq
+            yield _Call(record, lane, seq, hash((lane, site)), hash((lane, op.kind, line)))
+
+
+class _Extra(NamedTuple):
+    """A call that only one run has."""
+
+    difference: Difference
+    longer: _RankCalls
+
+
+class _Wait(NamedTuple):
+    """A pair of calls whose results are compared once the walk reaches their wait."""
+
+    end: float
+    order: int
+    ours: _Call
+    theirs: _Call
+    nth: int
 
 
 class Walk:
-    def __init__(self, a: Half, b: Half, rank: int, tolerance: Tolerance, small: bool) -> None:
+    """Pairs one rank's calls in two runs, and compares each pair."""
+
+    def __init__(
+        self, a: RunWorld, b: RunWorld, rank: int, tolerance: Tolerance, small: bool
+    ) -> None:
         """With `small` false, the values in small tensors are passed over."""
         self._rank, self._tolerance, self._small = rank, tolerance, small
-        self._a, self._b = _Stream(a, rank), _Stream(b, rank)
-        self._now = Moment({}, {})
-        self._result = Walked(self._now)
+        self._a, self._b = _RankCalls(a, rank), _RankCalls(b, rank)
+        self._now = Frontier({}, {})
+        self._result = WalkResult(self._now)
         self._ahead: OrderedDict[tuple[LaneKey, int], _Call] = OrderedDict()  # of the first run
-        self._waits: list[tuple[float, int, _Call, _Call, int]] = []
+        self._waits: list[_Wait] = []
         self._lines: Counter[int] = Counter()
-        self._extra: tuple[Difference, _Stream] | None = None  # the first that one run lacks
+        self._extra: _Extra | None = None  # the first that one run lacks
         self._has_same_code = True  # every pair so far came from the same line in both runs
         self._goes_on = False  # one run repeats its calls where the other has no more of them
 
-    def run(self) -> Walked:
+    def run(self) -> WalkResult:
         self._result.difference = self._first_difference()
         if self._result.difference:
-            self._result.moment = self._result.difference.moment
+            self._result.frontier = self._result.difference.frontier
         return self._result
 
     def _first_difference(self) -> Difference | None:
         for theirs in self._b.calls:
-            if found := self._finish_waits(theirs.printed.op.index):
+            if found := self._finish_waits(theirs.record.op.index):
                 return found
-            if theirs.place > self._a.counts.get(theirs.lane, 0):
+            if theirs.seq > self._a.counts.get(theirs.lane, 0):
                 self._note_extra(theirs, self._b)
             elif ours := self._partner(theirs):
                 if found := self._compare(ours, theirs):
@@ -134,32 +159,32 @@ class Walk:
         if found := self._finish_waits(float("inf")):
             return found
         for ours in chain(self._ahead.values(), self._a.calls):
-            if ours.place > self._b.counts.get(ours.lane, 0):
+            if ours.seq > self._b.counts.get(ours.lane, 0):
                 self._note_extra(ours, self._a)
             else:
                 self._skip()
-        if self._extra and not self._goes_on and self._other(self._extra[1]).has_finished:
-            return self._extra[0]
+        if self._extra and not self._goes_on and self._other(self._extra.longer).has_finished:
+            return self._extra.difference
         return None
 
     def _partner(self, theirs: _Call) -> _Call | None:
-        while self._a.reached.get(theirs.lane, 0) < theirs.place:
+        while self._a.reached.get(theirs.lane, 0) < theirs.seq:
             ours = next(self._a.calls, None)
             if ours is None:
                 break
-            if ours.place > self._b.counts.get(ours.lane, 0):
+            if ours.seq > self._b.counts.get(ours.lane, 0):
                 self._note_extra(ours, self._a)
                 continue
-            self._ahead[ours.lane, ours.place] = ours
+            self._ahead[ours.lane, ours.seq] = ours
             if len(self._ahead) > _AHEAD_LIMIT:
                 self._ahead.popitem(last=False)
                 self._skip()
-        return self._ahead.pop((theirs.lane, theirs.place), None)
+        return self._ahead.pop((theirs.lane, theirs.seq), None)
 
     def _compare(self, ours: _Call, theirs: _Call) -> Difference | None:
-        result, a, b = self._result, ours.printed, theirs.printed
-        if self._extra and self._confirms_extra(theirs, self._extra[1]):
-            return self._extra[0]
+        result, a, b = self._result, ours.record, theirs.record
+        if self._extra and self._confirms_extra(theirs, self._extra.longer):
+            return self._extra.difference
         if not same_call(a, b):
             return self._difference("sequence", ours, theirs)
         if not agree(a.taken, b.taken, self._tolerance) and self._matters(a, b, is_input=True):
@@ -175,7 +200,7 @@ class Walk:
             result.unread.add(theirs.lane)
         result.compared, result.last = result.compared + 1, b.op
         result.has_large = result.has_large or not (b.is_pickled or is_small(b.op))
-        self._now.issued[theirs.lane] = theirs.place
+        self._now.issued[theirs.lane] = theirs.seq
         if len(self._lines) < _SITES_KEPT or theirs.line in self._lines:
             self._lines[theirs.line] += 1
         if len(self._b.known) < _SITES_KEPT:
@@ -183,7 +208,7 @@ class Walk:
             self._b.known.add(theirs.site)
         # A wait that is not seen may have been at once.
         end = b.finished or b.op.index + 0.5
-        heapq.heappush(self._waits, (end, b.op.index, ours, theirs, self._lines[theirs.line]))
+        heapq.heappush(self._waits, _Wait(end, b.op.index, ours, theirs, self._lines[theirs.line]))
         return None
 
     def _is_displaced(self, ours: _Call, theirs: _Call, sure: bool = False) -> bool:
@@ -197,16 +222,16 @@ class Walk:
         return (self._has_same_code and any(known)) or (is_longer and not all(known))
 
     def _finish_waits(self, before: float) -> Difference | None:
-        while self._waits and self._waits[0][0] < before:
+        while self._waits and self._waits[0].end < before:
             _, _, ours, theirs, nth = heapq.heappop(self._waits)
-            a, b = ours.printed, theirs.printed
+            a, b = ours.record, theirs.record
             if source := _source(b.op, theirs.lane):
-                self._now.heard[source] = max(self._now.heard.get(source, 0), theirs.place)
+                self._now.heard[source] = max(self._now.heard.get(source, 0), theirs.seq)
             is_same = agree(a.given, b.given, self._tolerance)
             if not (a.given and b.given) or (not is_same and (a.is_doubtful or b.is_doubtful)):
                 self._result.has_unread_result |= bool(source) and b.op.kind != "barrier"
             elif not is_same and self._matters(a, b, is_input=False):
-                return Difference(self._rank, "output", a, b, self._moment(), nth)
+                return Difference(self._rank, "output", a, b, self._frontier(), nth)
         return None
 
     def _matters(self, a: FingerprintedOp, b: FingerprintedOp, is_input: bool) -> bool:
@@ -218,19 +243,20 @@ class Walk:
             return False
         return True
 
-    def _note_extra(self, call: _Call, stream: _Stream) -> None:
-        self._goes_on |= call.site in stream.known
+    def _note_extra(self, call: _Call, calls: _RankCalls) -> None:
+        self._goes_on |= call.site in calls.known
         if self._extra is None:
-            sides = (call, None) if stream is self._a else (None, call)
-            self._extra = self._difference("sequence", *sides), stream
+            sides = (call, None) if calls is self._a else (None, call)
+            self._extra = _Extra(self._difference("sequence", *sides), calls)
 
-    def _confirms_extra(self, theirs: _Call, longer: _Stream) -> bool:
+    def _confirms_extra(self, theirs: _Call, longer: _RankCalls) -> bool:
         """A run that is only shorter has nothing left to pair but its closing calls."""
         if not self._goes_on:
             return self._other(longer).has_finished or theirs.site in self._b.known
-        counts = longer.counts.get(theirs.lane, 0), self._other(longer).counts.get(theirs.lane, 0)
-        is_repeated = theirs.site in self._b.known and counts[0] <= counts[1]
-        return is_repeated and self._other(longer).has_finished
+        shorter = self._other(longer)
+        has_more = longer.counts.get(theirs.lane, 0) > shorter.counts.get(theirs.lane, 0)
+        is_repeated = theirs.site in self._b.known and not has_more
+        return is_repeated and shorter.has_finished
 
     def _is_epilogue(self, ours: _Call, theirs: _Call) -> bool:
         """Tell whether one run has left its loop for good, while the other goes round again."""
@@ -246,7 +272,7 @@ class Walk:
         return all(call.site not in shorter.known for call in islice(rest, _AHEAD_LIMIT))
 
     def _note_hole(self, theirs: _Call) -> None:
-        if theirs.place != self._now.issued.get(theirs.lane, 0) + 1:
+        if theirs.seq != self._now.issued.get(theirs.lane, 0) + 1:
             self._skip()
 
     def _skip(self) -> None:
@@ -254,23 +280,24 @@ class Walk:
         result.skipped += 1
         result.before_hole = result.compared if result.before_hole is None else result.before_hole
 
-    def _other(self, stream: _Stream) -> _Stream:
-        return self._b if stream is self._a else self._a
+    def _other(self, calls: _RankCalls) -> _RankCalls:
+        return self._b if calls is self._a else self._a
 
-    def _moment(self) -> Moment:
-        return Moment(dict(self._now.issued), dict(self._now.heard))
+    def _frontier(self) -> Frontier:
+        return Frontier(dict(self._now.issued), dict(self._now.heard))
 
     def _difference(self, kind: Kind, ours: _Call | None, theirs: _Call | None) -> Difference:
         nth = self._lines[theirs.line] + 1 if theirs else 1
-        a, b = (call.printed if call else None for call in (ours, theirs))
-        return Difference(self._rank, kind, a, b, self._moment(), nth)
+        a, b = (call.record if call else None for call in (ours, theirs))
+        return Difference(self._rank, kind, a, b, self._frontier(), nth)
 
 
 def _source(op: Op, lane: LaneKey) -> Source | None:
     """Return whom a rank has surely heard from once it has waited for an operation."""
     is_root = op.peer == op.rank
     if op.kind == "recv":
-        return (lane[0], "send", op.rank, lane[3]), op.peer
+        group, _, _, tag = lane
+        return (group, "send", op.rank, tag), op.peer
     if op.kind in ("broadcast", "scatter"):
         return None if is_root else (lane, op.peer)
     if op.kind == "send" or (op.kind in ("reduce", "gather") and not is_root):

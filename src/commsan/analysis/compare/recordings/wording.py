@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from commsan.analysis.compare.curves.first_difference import Tolerance
 from commsan.analysis.compare.recordings.origins import Origin, Outcome
-from commsan.analysis.compare.recordings.runs import Half
+from commsan.analysis.compare.recordings.runs import RunWorld
 from commsan.analysis.compare.recordings.walk import Difference
 from commsan.analysis.describe import hosts_of, operation, payload, place, site_of, sites_for
 from commsan.analysis.recordings.fingerprints.wording import message, side
@@ -21,7 +21,7 @@ _ROUNDING = 1e-5
 _HAZARDS = {"written": "writes to", "freed": "frees", "swapped": "frees", "resized": "resizes"}
 
 
-def diverged(a: Half, b: Half, outcome: Outcome, tolerance: Tolerance) -> Finding:
+def diverged(a: RunWorld, b: RunWorld, outcome: Outcome, tolerance: Tolerance) -> Finding:
     origin = outcome.origins[0]
     first = origin.differences[0]
     sent = next((each for each in reversed(origin.sent) if each), None)
@@ -60,7 +60,7 @@ def diverged(a: Half, b: Half, outcome: Outcome, tolerance: Tolerance) -> Findin
     )
 
 
-def headline(a: Half, b: Half, origin: Origin) -> str:
+def headline(a: RunWorld, b: RunWorld, origin: Origin) -> str:
     first, ranks = origin.differences[0], [each.rank for each in origin.differences]
     op = first.op
     if first.kind == "input":
@@ -101,46 +101,46 @@ def _telling_apart(x: Op, y: Op) -> tuple[str, str]:
     return next((pair for pair in pairs if pair[0] != pair[1]), pairs[0])
 
 
-def _explanation(a: Half, b: Half, origin: Origin, tolerance: Tolerance) -> Iterator[str]:
+def _explanation(a: RunWorld, b: RunWorld, origin: Origin, tolerance: Tolerance) -> Iterator[str]:
     first = origin.differences[0]
     same = "the same" if tolerance == Tolerance() else "within the tolerance"
     if first.kind == "input":
         yield f"it arose in computation: all that the rank was seen to receive before was {same}"
     elif first.kind == "sequence":
         lane = (b if first.b else a).lane(lane_of(first.op))
-        counts = [half.counts(first.rank).get(lane, 0) for half in (a, b)]
+        counts = [run_world.counts(first.rank).get(lane, 0) for run_world in (a, b)]
         if counts[0] != counts[1]:
             yield f"{a.run.name} has {counts[0]:,} calls there, and {b.run.name} {counts[1]:,}"
-    for half, sent, got in zip((a, b), origin.sent, (first.a, first.b), strict=True):
+    for run_world, sent, got in zip((a, b), origin.sent, (first.a, first.b), strict=True):
         if _is_spoiled(sent, got):
-            yield f"it is in {half.run.name} that what arrived is not what was sent"
+            yield f"it is in {run_world.run.name} that what arrived is not what was sent"
 
 
 def _is_spoiled(sent: FingerprintedOp | None, got: FingerprintedOp | None) -> bool:
     return bool(sent and got and sent.taken and got.given and sent.taken.hash != got.given.hash)
 
 
-def _misuse(a: Half, b: Half, origin: Origin) -> Iterator[tuple[str, tuple[Site, ...]]]:
+def _misuse(a: RunWorld, b: RunWorld, origin: Origin) -> Iterator[tuple[str, tuple[Site, ...]]]:
     """Yield what a run's own checks saw done to the buffers of the line that sent the message."""
     first = origin.differences[0]
-    for half, sent, got in zip((a, b), origin.sent, (first.a, first.b), strict=True):
+    for run_world, sent, got in zip((a, b), origin.sent, (first.a, first.b), strict=True):
         if not (sent and _is_spoiled(sent, got)):
             continue
-        hazards = half.recorded.ranks[sent.op.rank].hazards
+        hazards = run_world.recorded.ranks[sent.op.rank].hazards
         own = [h for h in hazards if h.kind in _HAZARDS and lane_of(h.op) == lane_of(sent.op)]
         if hazard := next((h for h in own if h.frames), own[0] if own else None):
             text = f"rank {sent.op.rank} {_HAZARDS[hazard.kind]} send buffers before their wait"
             yield text, sites_of(hazard.frames, sent.op.rank, "done here")[-1:]
 
 
-def _doubts(a: Half, b: Half, outcome: Outcome, first: Difference) -> Iterator[str]:
+def _doubts(a: RunWorld, b: RunWorld, outcome: Outcome, first: Difference) -> Iterator[str]:
     if len(outcome.walks) < b.recorded.size:
         yield "it may have begun on a rank that left no recording"
     if any(walk.skipped for walk in outcome.walks.values()):
         yield "it may have begun earlier, in operations whose records are gone"
-    group = lane_of(first.op)[0]
+    group, *_ = lane_of(first.op)
     unread = (lane for walk in outcome.walks.values() for lane in walk.unread)
-    if first.kind == "output" and any(lane[0] == group for lane in unread):
+    if first.kind == "output" and any(key == group for key, *_ in unread):
         yield "some inputs in this group could not be read, and may have differed"
     if first.kind == "input" and outcome.walks[first.rank].has_unread_result:
         yield "it may have reached the rank in an earlier result, which could not be read"
@@ -148,14 +148,14 @@ def _doubts(a: Half, b: Half, outcome: Outcome, first: Difference) -> Iterator[s
         yield "it may have reached the rank through traffic that is not recorded"
 
 
-def _sides(a: Half, b: Half, origin: Origin) -> Iterator[Side]:
+def _sides(a: RunWorld, b: RunWorld, origin: Origin) -> Iterator[Side]:
     first = origin.differences[0]
-    if sent := origin.sent[1]:
+    if sent := origin.sent_in_b:
         yield side(sent.op, sent.taken, f"send in {b.run.name}")
-    for half, each in ((a, first.a), (b, first.b)):
+    for run_world, each in ((a, first.a), (b, first.b)):
         if each:
             value = each.given if first.kind == "output" else each.taken
-            yield side(each.op, value, f"{each.op.kind} in {half.run.name}")
+            yield side(each.op, value, f"{each.op.kind} in {run_world.run.name}")
 
 
 def _advice(origin: Origin, tolerance: Tolerance) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from commsan.collect.fabric.command import Job
+from commsan.collect.fabric.command import Assignment
 from commsan.collect.fabric.tasks.group import PERIOD, pattern, settle, team, tiled, verify
 from commsan.collect.fabric.workers import Doing
 from commsan.model.probe import Check, Reading, Timing
@@ -28,9 +28,9 @@ Compared = tuple[Any, Any]  # what came, and what should have
 class _Cases:
     """Every rank can work out every other's input, and so the exact result."""
 
-    def __init__(self, job: Job, device: Any) -> None:
-        self.me, self.world = job.order.position, job.order.team_size
-        self.chunk = max(job.order.size // 4 // self.world, 1)
+    def __init__(self, assignment: Assignment, device: Any) -> None:
+        self.me, self.world = assignment.command.position, assignment.command.team_size
+        self.chunk = max(assignment.command.size // 4 // self.world, 1)
         self.device = device
         self.periods = torch.stack([pattern(rank, PERIOD, "cpu") for rank in range(self.world)])
 
@@ -92,8 +92,8 @@ class _Cases:
 
     def gather(self) -> Compared:
         output = self.blank(self.world)
-        places = list(output.chunk(self.world)) if self.me == 0 else None
-        dist.gather(self.input(self.me)[: self.chunk], places, 0)
+        pieces = list(output.chunk(self.world)) if self.me == 0 else None
+        dist.gather(self.input(self.me)[: self.chunk], pieces, 0)
         return output, self.parts_at(0) if self.me == 0 else output
 
     def scatter(self) -> Compared:
@@ -102,10 +102,10 @@ class _Cases:
         return output, self.part(self.input(0))
 
 
-def test(job: Job) -> Iterator[Reading | Doing]:
+def test(assignment: Assignment) -> Iterator[Reading | Doing]:
     yield Doing("connecting")
-    with team(job) as device:
-        cases = _Cases(job, device)
+    with team(assignment) as device:
+        cases = _Cases(assignment, device)
         for case in (
             cases.barrier,
             cases.broadcast,
@@ -118,16 +118,16 @@ def test(job: Job) -> Iterator[Reading | Doing]:
             cases.scatter,
         ):
             yield Doing(case.__name__)
-            compared = _where_supported(job, case)
+            compared = _where_supported(assignment, case)
             yield verify(case.__name__, *compared) if compared else Check(case.__name__, "", False)
 
 
-def measure(job: Job) -> Iterator[Reading | Doing]:
+def measure(assignment: Assignment) -> Iterator[Reading | Doing]:
     """Time collectives as nccl-tests does: the mean of calls issued back to back, once warm."""
     yield Doing("connecting")
-    with team(job) as device:
-        world = job.order.team_size
-        part = torch.zeros(max(job.order.size // 4 // world, 1), device=device)
+    with team(assignment) as device:
+        world = assignment.command.team_size
+        part = torch.zeros(max(assignment.command.size // 4 // world, 1), device=device)
         whole = part.repeat(world)
         small, other = torch.zeros(_SMALL_BYTES // 4, device=device), whole.clone()
         size = 4 * whole.numel()
@@ -141,7 +141,7 @@ def measure(job: Job) -> Iterator[Reading | Doing]:
         )
         for name, size, call in calls:
             yield Doing(name)
-            if _where_supported(job, lambda: [call() for _ in range(_WARM_UPS)]):  # noqa: B023
+            if _where_supported(assignment, lambda: [call() for _ in range(_WARM_UPS)]):  # noqa: B023
                 dist.all_reduce(small)
                 settle(device)
                 start = time.perf_counter()
@@ -151,11 +151,11 @@ def measure(job: Job) -> Iterator[Reading | Doing]:
                 yield Timing(name, size, (time.perf_counter() - start) / _REPEATS)
 
 
-def _where_supported(job: Job, call: Callable[[], Any]) -> Any:
+def _where_supported(assignment: Assignment, call: Callable[[], Any]) -> Any:
     """Older releases of Gloo lack some collectives. NCCL has them all."""
     try:
         return call()
     except RuntimeError as error:
-        if job.order.backend == "gloo" and _UNSUPPORTED.search(str(error)):
+        if assignment.command.backend == "gloo" and _UNSUPPORTED.search(str(error)):
             return None
         raise

@@ -8,7 +8,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from commsan.collect.fabric.command import Job
+from commsan.collect.fabric.command import Assignment
 from commsan.collect.fabric.tasks.group import own_device, pattern, settle, team
 from commsan.collect.fabric.workers import Doing
 from commsan.model.probe import Device, Listener, Reading
@@ -27,17 +27,17 @@ def describe() -> Iterator[dict[str, str] | int]:
     yield torch.cuda.device_count()
 
 
-def test(job: Job) -> Iterator[Reading | Doing]:
+def test(assignment: Assignment) -> Iterator[Reading | Doing]:
     yield Doing("opening the device")
-    device = own_device(job)
+    device = own_device(assignment)
     if device.type == "cuda":
         found = torch.cuda.get_device_properties(device)
         yield Device(device.index, found.name, str(getattr(found, "uuid", "")))
     yield Doing("running a kernel")
     data = pattern(0, 1024, device) + 1
     settle(device)
-    yield Doing(f"starting {job.order.backend}")
-    with team(job):
+    yield Doing(f"starting {assignment.command.backend}")
+    with team(assignment):
         dist.all_reduce(data)
         settle(device)
         if address := _listening_address():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from commsan.collect.fabric.command import Job
+from commsan.collect.fabric.command import Assignment
 from commsan.collect.fabric.tasks.store import NEVER, connect
 from commsan.model.probe import Check
 
@@ -20,25 +20,25 @@ def own_gpu(local_rank: int) -> int:
     return 0 if torch.cuda.device_count() == 1 else local_rank
 
 
-def own_device(job: Job) -> Any:
-    if job.order.backend == "gloo":
+def own_device(assignment: Assignment) -> Any:
+    if assignment.command.backend == "gloo":
         return torch.device("cpu")
-    device = torch.device("cuda", own_gpu(job.launch.local_rank))
+    device = torch.device("cuda", own_gpu(assignment.launch.local_rank))
     torch.cuda.set_device(device)
     return device
 
 
 @contextlib.contextmanager
-def team(job: Job) -> Iterator[Any]:
+def team(assignment: Assignment) -> Iterator[Any]:
     """Yield the device. After an error the group is left alone, as destroying it could hang."""
-    order = job.order
-    device = own_device(job)
-    store = connect(job.launch.master, job.launch.port)
+    command = assignment.command
+    device = own_device(assignment)
+    store = connect(assignment.launch.master, assignment.launch.port)
     dist.init_process_group(
-        order.backend,
-        store=dist.PrefixStore(f"{job.prefix}/{order.team}", store),
-        rank=order.position,
-        world_size=order.team_size,
+        command.backend,
+        store=dist.PrefixStore(f"{assignment.prefix}/{command.team}", store),
+        rank=command.position,
+        world_size=command.team_size,
         timeout=NEVER,
     )
     yield device

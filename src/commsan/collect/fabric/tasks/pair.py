@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from commsan.collect.fabric.command import Job
+from commsan.collect.fabric.command import Assignment
 from commsan.collect.fabric.tasks.group import pattern, settle, team, verify
 from commsan.collect.fabric.workers import Doing
 from commsan.model.probe import Reading, Transfer
@@ -20,13 +20,13 @@ _PINGS = 20
 _LONG_ENOUGH_S = 0.1
 
 
-def test(job: Job) -> Iterator[Reading | Doing]:
-    me = job.order.position
+def test(assignment: Assignment) -> Iterator[Reading | Doing]:
+    me = assignment.command.position
     yield Doing("connecting")
-    with team(job) as device:
+    with team(assignment) as device:
         for sender in (0, 1):
             if me == sender:
-                yield from _send(1 - me, job.order.size // 4, device)
+                yield from _send(1 - me, assignment.command.size // 4, device)
             else:
                 yield from _receive(1 - me, device)
 

@@ -26,7 +26,7 @@ def serve(launch: Launch) -> None:
     )
 
 
-def knock(launch: Launch, wait_s: float) -> Iterator[OSError | None]:
+def wait_for_port(launch: Launch, wait_s: float) -> Iterator[OSError | None]:
     deadline = time.monotonic() + wait_s
     while (left_s := deadline - time.monotonic()) > 0:
         try:
@@ -45,7 +45,7 @@ def join(launch: Launch, host: str) -> Iterator[str]:
     attempt = f"commsan/{launch.attempt}"
     turn = store.add(f"{attempt}/turns/{host}/{launch.rank}", 1)
     prefix = f"{attempt}/{turn if launch.launcher_hosts_store else 0}"
-    _held["board"] = dist.PrefixStore(prefix, store)
+    _held["store"] = dist.PrefixStore(prefix, store)
     yield prefix
 
 
@@ -61,34 +61,34 @@ def route(launch: Launch) -> Iterator[str]:
 
 def put(values: dict[str, bytes]) -> None:
     for key, value in values.items():
-        _held["board"].set(key, value)
-    _held["board"].add("sync", 0)  # `set` does not wait for the server
+        _held["store"].set(key, value)
+    _held["store"].add("sync", 0)  # `set` does not wait for the server
 
 
 def has(key: str) -> Iterator[bool]:
-    yield _held["board"].check([key])
+    yield _held["store"].check([key])
 
 
 def get(key: str, wait_s: float) -> Iterator[bytes]:
     try:
-        _held["board"].wait([key], timedelta(seconds=wait_s))
+        _held["store"].wait([key], timedelta(seconds=wait_s))
     except RuntimeError as error:
         if "timeout" not in str(error).lower():
             raise
     else:
-        yield _held["board"].get(key)
+        yield _held["store"].get(key)
 
 
 def post(topic: str, value: bytes) -> Iterator[int]:
-    slot = _held["board"].add(topic, 1)
+    slot = _held["store"].add(topic, 1)
     put({f"{topic}/{slot}": value})
     yield slot
 
 
 def collect(topic: str, count: int, wait_s: float) -> Iterator[bytes]:
-    board = _held["board"]
+    store = _held["store"]
     deadline = time.monotonic() + wait_s
-    while (posted := board.add(topic, 0)) < count and time.monotonic() < deadline:
+    while (posted := store.add(topic, 0)) < count and time.monotonic() < deadline:
         time.sleep(0.02)
     for slot in range(1, posted + 1):
         # A rank may have died between taking its slot and filling it.

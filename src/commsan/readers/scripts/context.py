@@ -1,4 +1,4 @@
-"""Gathers the launches, and the trouble, met in one file and those that it reads."""
+"""Gathers the launches and the faults of syntax in one file, and in those that it reads."""
 
 import re
 from dataclasses import dataclass, field
@@ -18,14 +18,16 @@ LARGEST_FILE = 2**20
 _MOST_STEPS = 40_000
 _MOST_LAUNCHES = 500
 _SILENCER = re.compile(r"#\s*commsan:\s*ignore(?:\[([^\]]*)\])?")
-_SIGNS = {
+_HARDWARE_HINTS = {
     "infiniband": re.compile(r"(?i)/dev/infiniband|rdma/\w*(ib|hca)|nvidia\.com/mlnx"),
     "blackwell": re.compile(r"(?i)(?<![a-z0-9])(g?b[123]00|blackwell)(?![a-z0-9])"),
 }
 
 
 @dataclass
-class Survey:
+class ScriptContext:
+    """What the readers of one checked file share, and the launches that they have found."""
+
     folder: Path  # of the file that was asked for
     jobs: list[JobSpec] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
@@ -35,14 +37,15 @@ class Survey:
     used: set[str] = field(default_factory=set)  # variables that the script expands
     open_ended: bool = True  # the last program, if any, may be a launcher that we do not know
     # Programs that may be the job, until a launcher shows that they only prepared for it.
-    _minor: list[JobSpec] = field(default_factory=list)
-    _signs: dict[str, Site] = field(default_factory=dict)
+    _possible_jobs: list[JobSpec] = field(default_factory=list)
+    _hardware_hints: dict[str, Site] = field(default_factory=dict)
     _unexported: dict[str, Binding] = field(default_factory=dict)
     _steps: int = 0
 
-    def step(self, cost: int = 1) -> None:
+    def spend(self, cost: int = 1) -> None:
+        """Count work done, so that loops and scripts that start scripts cannot run for ever."""
         self._steps += cost
-        if self._steps > _MOST_STEPS or len(self.jobs) + len(self._minor) > _MOST_LAUNCHES:
+        if self._steps > _MOST_STEPS or len(self.jobs) + len(self._possible_jobs) > _MOST_LAUNCHES:
             raise Unreadable("is too involved to follow to its end")
 
     def gap(self, site: Site | None, summary: str) -> None:
@@ -64,10 +67,10 @@ class Survey:
             if found := _SILENCER.search(line):
                 subjects = tuple((found[1] or "").replace(",", " ").split())
                 self.silencers.append(Silencer(name, number + alone, subjects))
-            for fact, sign in _SIGNS.items():
+            for fact, hint in _HARDWARE_HINTS.items():
                 said = not alone or line.startswith("#SBATCH")
-                if said and sign.search(line) and (site := text[start : start + 1].site):
-                    self._signs.setdefault(fact, site)
+                if said and hint.search(line) and (site := text[start : start + 1].site):
+                    self._hardware_hints.setdefault(fact, site)
             start += len(line) + 1
         return text
 
@@ -89,7 +92,7 @@ class Survey:
                 continue
         return None
 
-    def launch(self, scope: Scope, words: Words = (), major: bool = True) -> None:
+    def launch(self, scope: Scope, words: Words = (), is_certain: bool = True) -> None:
         variables: dict[str, Setting] = {}
         alternatives: list[tuple[str, Setting]] = []
         self._steps += len(scope.variables) // 4
@@ -99,8 +102,8 @@ class Survey:
                 alternatives += [(name, _setting(option, True)) for option in binding.options]
         facts = dict(scope.facts)
         for fact in ("infiniband", "blackwell"):
-            if fact in self._signs:
-                facts[fact] = Setting("yes", self._signs[fact])
+            if fact in self._hardware_hints:
+                facts[fact] = Setting("yes", self._hardware_hints[fact])
         config = JobConfig(
             variables=variables,
             versions=dict(scope.versions),
@@ -110,18 +113,18 @@ class Survey:
         )
         job = JobSpec(config=config, facts=facts, alternatives=tuple(alternatives))
         self.open_ended = False
-        if major:
-            self._minor.clear()
-        (self.jobs if major else self._minor).append(job)
+        if is_certain:
+            self._possible_jobs.clear()
+        (self.jobs if is_certain else self._possible_jobs).append(job)
 
-    def saw_start(self, scope: Scope) -> None:
+    def note_unexported(self, scope: Scope) -> None:
         """Note the shell variables that a program started now does not inherit."""
         self._unexported |= {
             name: one for name, one in scope.variables.items() if one.items and not one.exported
         }
 
     def finish(self) -> None:
-        self.jobs += self._minor
+        self.jobs += self._possible_jobs
         passed = {name for job in self.jobs for name in job.config.variables} | self.used
         idle: dict[str, Setting] = {
             name: _setting(one) for name, one in self._unexported.items() if name not in passed
