@@ -129,7 +129,7 @@ def _check_example(entry: Signature) -> None:
     classifier = Classifier([replace(entry, within="")])
     if not entry.example or classifier.classify(entry.example):
         return
-    if not classifier.literals(entry.example):
+    if not any(literal in entry.example for literal in entry.literals):
         raise BadField("example", f"holds none of the literals {list(entry.literals)}")
     if classifier.timeouts():
         raise BadField("pattern", "takes too long on the example; avoid nested repeats, as (a+)+")

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
@@ -112,11 +112,14 @@ class Classifier:
         self._harmless = {
             index
             for index, (literal, found) in enumerate(by_literal.items())
-            if literal not in cues and not any(each.cause for each in found)
+            if not any(each.cause for each in found) and literal not in cues
         }
-        self._automaton = Literals([literal.encode() for literal in by_literal])
         self._site = [signature for signature in signatures if signature.from_site]
         self._site_patterns = _timed_patterns(self._site) if self._site else {}
+
+    @cached_property
+    def _automaton(self) -> Literals:
+        return Literals([literal.encode() for literal in self._literals])
 
     def hits(self, chunk: bytes) -> list[int]:
         """Return the offset of each literal that makes its line worth reading."""
@@ -129,7 +132,12 @@ class Classifier:
         return {self._literals[index] for index, _, _ in matches}
 
     def classify(self, text: str, frames: Sequence[Frame] = ()) -> Match | None:
-        matches = (self.match(line, self.literals(line), frames) for line in text.splitlines())
+        """For one message, plain searches take far less time than building the automaton."""
+        present = [literal for literal in self._literals if literal in text]
+        matches = (
+            self.match(line, {literal for literal in present if literal in line}, frames)
+            for line in text.splitlines()
+        )
         return min(filter(None, matches), key=_precedence_among_lines, default=None)
 
     def match(self, text: str, literals: set[str], frames: Sequence[Frame]) -> Match | None:
