@@ -136,6 +136,11 @@ def test_lines(marked_lines_are_flagged, name):
     marked_lines_are_flagged(FILES[name], name)
 
 
+@pytest.mark.parametrize("name", FILES)
+def test_the_case_of_a_name_does_not_matter(marked_lines_are_flagged, name):
+    marked_lines_are_flagged(FILES[name], name.upper())
+
+
 @pytest.mark.parametrize("name", ["Dockerfile", "compose.yaml", "job.yaml", ".env", "nccl.conf"])
 def test_the_format_shows_in_the_content(marked_lines_are_flagged, name):
     marked_lines_are_flagged(FILES[name], "job")

@@ -27,10 +27,10 @@ def read_script(name: str) -> ScriptContext:
         raise InputError(f"{shown} {error}") from error
     if not text.chars.strip():
         raise InputError(f"{shown} is empty")
-    if name.endswith((".py", ".ipynb")):
+    if name.lower().endswith((".py", ".ipynb")):
         raise InputError(f"{shown} is Python; give the script that launches it")
     try:
-        _read(Path(name).name, text, context)
+        _read(Path(name).name.lower(), text, context)
     except Unreadable as error:
         context.gaps.append(Gap(file=shown, summary=str(error)))
     except RecursionError:
