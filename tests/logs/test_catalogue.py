@@ -9,10 +9,11 @@ from logged import read, report
 
 from commsan.knowledge.causes.catalogue import CAUSES
 from commsan.knowledge.signatures import catalogue
-from commsan.knowledge.signatures.catalogue import NAMED, SIGNATURES, SUBJECTS
+from commsan.knowledge.signatures.catalogue import SIGNATURES, SUBJECTS
 from commsan.knowledge.signatures.classifier import classify
+from commsan.knowledge.signatures.tables import signatures_of
 
-ALL = tuple(dict.fromkeys((*SIGNATURES, *NAMED.values())))
+ALL = (*SIGNATURES, *signatures_of("exits"), *signatures_of("fallbacks"))
 MEANINGFUL = [each for each in ALL if each.role != "harmless"]
 
 
@@ -44,6 +45,7 @@ def test_harmless_example_raises_no_alarm(signature):
 def test_entry_is_complete(signature):
     assert signature.source
     assert signature.example
+    assert signature.literals
     assert signature.cause in CAUSES or (signature.role, signature.cause) == ("harmless", "")
     assert all(cause in CAUSES for cause in signature.explains)
     assert signature.explains or signature.role != "suspect"
@@ -54,9 +56,6 @@ def test_entry_is_complete(signature):
     assert bool(signature.plural_verb) == needs_plural
 
 
-def test_every_file_is_loaded_and_every_entry_can_be_reached():
+def test_every_file_is_loaded():
     files = {path.stem for path in Path(catalogue.__file__).parent.glob("*.toml")}
-    assert files == {*SUBJECTS, "remedies", "traits"}
-    for subject in SUBJECTS:
-        for entry in catalogue.read_table(subject).get("signature", ()):
-            assert entry.get("literals") or entry.get("name")
+    assert files == {*SUBJECTS, "exits", "fallbacks", "remedies", "traits"}

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from commsan.knowledge.signatures.catalogue import NAMED
 from commsan.knowledge.signatures.classifier import Trait, classify, traits_of
+from commsan.knowledge.signatures.tables import named
 from commsan.model.finding import Finding
 from commsan.model.report import Action, Report
 
@@ -112,7 +112,7 @@ def _action_of_signatures(finding: Finding) -> Action | None:
     actions = {
         signature.action if signature and signature.cause == finding.cause else None
         for signature in signatures
-        if signature is not NAMED["uncorrectable-ecc"]
+        if signature is not named("device_hardware", "uncorrectable-ecc")
     }
     return actions.pop() if len(actions) == 1 else None
 

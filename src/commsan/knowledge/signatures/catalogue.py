@@ -1,13 +1,6 @@
-"""Loads the signatures. To add one, add an entry to the TOML file for its subject."""
+"""All built-in signatures. To add one, add an entry to the TOML file for its subject."""
 
-from pathlib import Path
-from typing import Any
-
-import msgspec
-import rtoml
-
-from commsan.knowledge.signatures.xids import xid_entries
-from commsan.model.log_signature import Signature
+from commsan.knowledge.signatures.tables import signatures_of
 
 # Where two signatures match a line equally well, the earlier one wins.
 SUBJECTS = (
@@ -37,26 +30,5 @@ SUBJECTS = (
     "nccl2",
     "dump_signal",
     "symptoms_generic",
-    "exits",
-    "fallbacks",
 )
-
-
-def read_table(name: str) -> dict[str, Any]:
-    """Parse a file of this folder. Most commands read them all, and tomllib is 9 times slower."""
-    return rtoml.load(Path(__file__).with_name(f"{name}.toml"))
-
-
-def _load(subject: str) -> list[Signature]:
-    document = read_table(subject)
-    entries = list(xid_entries(document)) if subject == "xids" else document["signature"]
-    for entry in entries:
-        fixes = entry.get("fix", ())
-        entry["fix"] = [REMEDIES[fix[1:]] if fix.startswith("@") else fix for fix in fixes]
-    return msgspec.convert(entries, list[Signature])
-
-
-REMEDIES: dict[str, str] = read_table("remedies")
-_ALL = [signature for subject in SUBJECTS for signature in _load(subject)]
-SIGNATURES = tuple(signature for signature in _ALL if signature.literals)
-NAMED = {signature.name: signature for signature in _ALL if signature.name}
+SIGNATURES = tuple(signature for subject in SUBJECTS for signature in signatures_of(subject))

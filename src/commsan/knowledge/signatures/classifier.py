@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import msgspec
 
 from commsan.knowledge.literals import Literals
-from commsan.knowledge.signatures.catalogue import SIGNATURES, read_table
+from commsan.knowledge.signatures.tables import read_table
 from commsan.model.frames import Frame
 from commsan.model.log_signature import Signature
 
@@ -184,6 +184,8 @@ def _site_fields(groups: dict[str, str]) -> dict[str, str]:
 
 @lru_cache(maxsize=4)
 def _classifier(site: tuple[Signature, ...], cues: tuple[str, ...]) -> Classifier:
+    from commsan.knowledge.signatures.catalogue import SIGNATURES  # not every command needs them
+
     return Classifier((*site, *SIGNATURES), cues)
 
 

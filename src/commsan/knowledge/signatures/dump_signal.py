@@ -2,11 +2,11 @@
 
 import re
 
-from commsan.knowledge.signatures.catalogue import NAMED, REMEDIES
+from commsan.knowledge.signatures.tables import REMEDIES, named
 
 # Of the lines that are taken as timeouts, those that only pass on the signal.
 RELAYED = re.compile(r"dump signal|Terminating the process after attempting to dump")
 SENDER = re.compile(r"due to a collective timeout from +rank (\d{1,7})")
 
-SENT, ENDED = NAMED["dump-signal-sent"], NAMED["dump-signal-ended"]
+SENT, ENDED = named("dump_signal", "dump-signal-sent"), named("dump_signal", "dump-signal-ended")
 FIXES = (REMEDIES["no-extra-dump"], "Call destroy_process_group() on every rank before it exits.")

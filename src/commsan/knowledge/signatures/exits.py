@@ -1,6 +1,6 @@
 """What it means when a launcher reports how a process ended."""
 
-from commsan.knowledge.signatures.catalogue import NAMED
+from commsan.knowledge.signatures.tables import named
 from commsan.model.log_signature import Signature
 
 SIGNAL_NAMES = {
@@ -39,4 +39,4 @@ _BY_SIGNAL |= dict.fromkeys(("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"
 
 def ending(signal: str) -> Signature:
     """Return the entry of exits.toml for a signal's name, which is empty for a plain exit."""
-    return NAMED[_BY_SIGNAL.get(signal, "crashed")]
+    return named("exits", _BY_SIGNAL.get(signal, "crashed"))

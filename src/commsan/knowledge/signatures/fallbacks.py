@@ -1,6 +1,6 @@
 """What stands for an error that no other entry knows."""
 
-from commsan.knowledge.signatures.catalogue import NAMED
+from commsan.knowledge.signatures.tables import named
 
-EXCEPTION = NAMED["exception"]
-UNFINISHED_TRACEBACK = NAMED["unfinished-traceback"]
+EXCEPTION = named("fallbacks", "exception")
+UNFINISHED_TRACEBACK = named("fallbacks", "unfinished-traceback")
