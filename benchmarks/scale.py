@@ -144,7 +144,7 @@ def main() -> None:
         for beat, stalled in enumerate((None, None, culprit)):
             publisher.state = publish(run, size, stalled, beat)
             began = time.process_time()
-            verdict = bench.sit(2.0 * beat)
+            verdict = bench.tick(2.0 * beat)
             rounds.append(time.process_time() - began)
             assert [f.ranks for f in verdict.findings] == ([(culprit,)] if stalled else []), verdict
         megabytes = sum(path.stat().st_size for path in run.glob("*/state")) / 1e6

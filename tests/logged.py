@@ -20,7 +20,7 @@ def read(files, gaps=None):
 
 
 def report(files):
-    return explain_logs(read(files if isinstance(files, dict) else {"job.log": files}))
+    return explain_logs(read(files if isinstance(files, dict) else {"job.log": files})).report
 
 
 def verdict(files):

@@ -55,7 +55,7 @@ def verdict(calls_by_rank, damage=lambda segment: segment, events=()):
     summaries = tuple(summary for summary, _ in ranks)
     node = NodeState(node="n", run="r", started_ns=0, ranks=summaries, is_finished=True, status=0)
     node = stored.decode(stored.encode(node), NodeState)
-    return judge_of(lambda _: files).examine([node], 0, final=True).report
+    return analyzer_for(lambda _: files).examine([node], 0, final=True).report
 
 
 def reduction(count):

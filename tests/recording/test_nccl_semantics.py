@@ -55,7 +55,7 @@ class Rank:
 
 
 def ruling(summaries, **limits):
-    judge = judge_of(lambda _: {})
+    judge = analyzer_for(lambda _: {})
     node = NodeState(node="n", run="r", started_ns=0, ranks=(*summaries,), limits=Limits(**limits))
     return [judge.examine([replace(node, beat=beat)], beat) for beat in range(4)][-1]
 

@@ -1,6 +1,6 @@
-"""The verdict of Flight Recorder dumps."""
+"""What Flight Recorder dumps show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -11,49 +11,54 @@ from commsan.analysis.matching.faults import find_faults
 from commsan.analysis.matching.mismatches import Clash
 from commsan.analysis.matching.wording import explain
 from commsan.analysis.overview import overview
+from commsan.analysis.verdict.causality import fold_effects, in_order
+from commsan.analysis.verdict.observation import (
+    Kind,
+    Observation,
+    SourceReport,
+    findings_of,
+    observe,
+)
 from commsan.model.finding import Finding
 from commsan.model.inspections import Inspections
 from commsan.model.ops import World
-from commsan.model.report import Report
 from commsan.model.words import counted
 
-_VAGUE = ("deadlock.cycle", "timeout.unexplained")
 
-
-def explain_dumps(worlds: Sequence[World], inspected: Inspections | None) -> Report:
-    """Explain each attempt, the latest first, and draw the latest.
-
-    Attempts are numbered back from -1, since dumps cannot tell how many were overwritten.
-    """
+def explain_dumps(worlds: Sequence[World], inspected: Inspections | None) -> SourceReport:
+    """Explain each attempt, the latest first, and draw the latest."""
+    last = max(world.attempt for world in worlds)
     if inspected:
-        worlds = [with_inspections(w, inspected) if w.attempt == -1 else w for w in worlds]
-    verdicts = [(world, _findings(world)) for world in worlds]
-    current = [(world, found) for world, found in verdicts if world.attempt == -1]
+        worlds = [with_inspections(w, inspected) if w.attempt == last else w for w in worlds]
+    seen = [(world, _observe(world)) for world in worlds]
+    current = [(world, found) for world, found in seen if world.attempt == last]
     # A job that has both NCCL and Gloo dumps is drawn from those that show a fault.
     shown, _ = next(((world, found) for world, found in current if found), current[0])
-    report = overview(shown, [finding for _, found in verdicts for finding in found])
+    observations = [each for _, found in seen for each in found]
+    report = overview(shown, findings_of(observations))
     scope = f"{counted(sum(len(world.ranks) for world in worlds), 'dump')}, {report.scope}"
-    return replace(report, scope=scope, versions=shown.versions)
+    return SourceReport(observations, replace(report, scope=scope, versions=shown.versions), last)
 
 
-def _findings(world: World) -> list[Finding]:
+def _observe(world: World) -> list[Observation]:
     graph = WaitGraph(world)
-    reached: list[Finding] = []
-    queued: list[Finding] = []
+    mismatches = []
     for clashes in find_faults(world):
-        (reached if _was_reached(graph, clashes[0]) else queued).append(explain(world, clashes))
-    errors = [finding for finding in reached if finding.severity == "error"]
-    hangs = find_hangs(world, _involved(errors))
-    # A mismatch that no device has reached is not what stopped the job, unless nothing else is.
-    if not errors and all(hang.cause in _VAGUE for hang in hangs):
-        errors = [finding for finding in queued if finding.severity == "error"]
-        hangs = [] if errors else hangs
-    if errors:
-        errors[0] = replace(errors[0], fallout=hang_fallout(world, _involved(errors[:1])))
-    return [*errors, *hangs, *(finding for finding in reached if finding.severity != "error")]
+        finding = explain(world, clashes)
+        if _was_reached(graph, clashes[0]):
+            mismatches.append(observe(finding, Kind.MISMATCH))
+        elif finding.severity == "error":
+            mismatches.append(observe(finding, Kind.QUEUED_MISMATCH))
+    reached = (each.finding for each in mismatches if each.is_error and each.kind is Kind.MISMATCH)
+    hangs = map(observe, find_hangs(world, _involved(reached)))
+    found = fold_effects(in_order([*hangs, *mismatches]))
+    for root in found[:1]:
+        if root.is_error and root.kind in (Kind.MISMATCH, Kind.QUEUED_MISMATCH):
+            found[0] = root.amended(fallout=hang_fallout(world, _involved([root.finding])))
+    return found
 
 
-def _involved(findings: Sequence[Finding]) -> set[int]:
+def _involved(findings: Iterable[Finding]) -> set[int]:
     return {
         rank
         for finding in findings

@@ -9,6 +9,7 @@ from commsan.analysis.inspections.report import explain_inspections, with_pods
 from commsan.analysis.logs.report import explain_logs
 from commsan.analysis.verdict.action import with_action
 from commsan.analysis.verdict.merge import merge_reports
+from commsan.analysis.verdict.observation import SourceReport
 from commsan.api.paths import StrPath, names_of
 from commsan.knowledge.masking import without_secrets
 from commsan.model.errors import InputError
@@ -49,7 +50,7 @@ def diagnose(
 
     recorded, dumped = recordings.finish(gaps), dumps.finish(gaps)
     inspected, logged = inspections.finish(gaps), logs.finish(gaps)
-    parts = [
+    parts: list[SourceReport | Report] = [
         *([_conclude(recorded)] if recorded else []),
         *([explain_dumps(dumped, inspected)] if dumped else []),
         *([explain_inspections(inspected)] if inspected else []),
@@ -64,9 +65,9 @@ def diagnose(
 
 
 def _conclude(recorded: Recorded) -> Report:
-    from commsan.supervisor.final_report import conclude  # only recordings need so much loaded
+    from commsan.supervisor.final_report import final_report  # only recordings need so much loaded
 
-    return conclude(recorded)
+    return final_report(recorded)
 
 
 def _nothing_readable(names: list[str], gaps: list[Gap]) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from commsan.analysis.recordings.stall_history import ENDED
+from commsan.analysis.recordings.stall_history import has_ended
 from commsan.model.finding import Finding
 from commsan.model.report import Report
 from commsan.model.secrets import mask
@@ -31,6 +31,8 @@ _Identity = tuple[object, ...]
 
 
 class Notifier:
+    """Prints findings on stderr, once each, and runs the --on-finding command for them."""
+
     def __init__(
         self, options: RunOptions, output_bytes: Callable[[], int | None] = lambda: None
     ) -> None:
@@ -113,7 +115,7 @@ class Notifier:
         )
 
     def _page_news(self, findings: Sequence[Finding]) -> list[Finding]:
-        news = [f for f in findings if _identity(f) not in self._told and ENDED not in f.context]
+        news = [f for f in findings if _identity(f) not in self._told and not has_ended(f)]
         self._told.update(map(_identity, news))
         for finding in news if self._options.on_finding else ():
             if len(self._hooks) < _HOOKS_LIMIT and not self._is_closed.is_set():

@@ -91,7 +91,7 @@ class SupervisorThreads:
         self._is_written = False
 
     def until(self, wait: Callable[[], int | None], dumps: Path) -> Report:
-        """Drain and judge until `wait` returns the job's status, and then conclude."""
+        """Drain and analyse until `wait` returns the job's status, and then conclude."""
         node = self._node
         self._start(lambda: self._spool.drain_until(self._done))
         watching = self._start(lambda: node.watch(self._done))
@@ -112,20 +112,20 @@ class SupervisorThreads:
             node.end(status)
             self._reports.append(node.finish_from_memory())
 
-        answers = self._outwait(watching, LAST_BEAT_S)
-        if answers and self._outwait(self._start(lambda: node.end(status)), LAST_BEAT_S):
-            answers = self._outwait(self._start(finish), _CONCLUSION_S)
+        answers = self._wait_for(watching, LAST_BEAT_S)
+        if answers and self._wait_for(self._start(lambda: node.end(status)), LAST_BEAT_S):
+            answers = self._wait_for(self._start(finish), _CONCLUSION_S)
         if not answers and not self._reports:
             self._note(Gap(summary="--out did not answer in time, so this covers one node only"))
-            self._outwait(self._start(finish_from_memory), LAST_BEAT_S)
+            self._wait_for(self._start(finish_from_memory), LAST_BEAT_S)
         if not self._is_written:
-            node.announcer.say(not_written(node.publisher.out))
-        self._outwait(self._start(node.announcer.wait_for_pager), HOOK_DEADLINE_S + 1)
-        node.announcer.end_pager()
+            node.notifier.say(not_written(node.publisher.out))
+        self._wait_for(self._start(node.notifier.wait_for_pager), HOOK_DEADLINE_S + 1)
+        node.notifier.end_pager()
         report = next(iter(self._reports), Report(command="run", gaps=tuple(self._gaps)))
         return replace(report, job_status=status)
 
-    def _outwait(self, thread: threading.Thread, seconds: float) -> bool:
+    def _wait_for(self, thread: threading.Thread, seconds: float) -> bool:
         """Return whether it has ended. A signal that comes after the job's end hurries us."""
         deadline = time.monotonic() + seconds
         while thread.is_alive() and time.monotonic() < deadline:

@@ -1,66 +1,82 @@
-"""The findings of one attempt: its root cause, if it failed, and its warnings."""
+"""What the logs show of one attempt: its root cause, if it failed, and its warnings."""
 
 from collections import defaultdict
 
 from msgspec.structs import replace
 
 from commsan.analysis.logs.calls import match_calls
+from commsan.analysis.logs.candidates import TIMEOUT, root_event
 from commsan.analysis.logs.dump_signal import stray_signal
-from commsan.analysis.logs.root import ENDINGS, TIMEOUT, find_root
 from commsan.analysis.logs.setups import MUST_AGREE, differences, values
-from commsan.analysis.logs.unrecovered import Standing, is_generic, sort_out
+from commsan.analysis.logs.unrecovered import (
+    STEPS_AFTER_RAISING,
+    Unrecovered,
+    is_generic,
+    unrecovered_events,
+)
 from commsan.analysis.logs.watchdog import explain_timeouts
 from commsan.analysis.logs.wording import alike, describe, fallout
+from commsan.analysis.verdict.causality import explains, may_explain
+from commsan.analysis.verdict.observation import Facts, Kind, Observation, first_error, observe
+from commsan.knowledge.signatures.classifier import traits_of
 from commsan.model.finding import Finding
-from commsan.model.log_signature import SYMPTOMS, Signature
+from commsan.model.log_signature import Signature
 from commsan.model.logs import LogEvent, LoggedAttempt
 
-# Calls that disagree can end in any of these.
-_FROM_MISMATCH = ("collective.", "p2p.", "network.rdma", "device.kernel-fault", *SYMPTOMS, *ENDINGS)
 _MAX_WARNINGS = 5
+_FIRST_CALLS = 10  # a job that fails within so many collectives has hardly started
 
 
-def explain_attempt(attempt: LoggedAttempt) -> list[Finding]:
+def explain_attempt(attempt: LoggedAttempt) -> list[Observation]:
     if not (stray := stray_signal(attempt)):
         return _explain(attempt)
-    rest, signal = stray
-    findings = _explain(rest)
-    root = next((finding for finding in findings if finding.severity == "error"), None)
-    if root and (signal.severity != "error" or root.cause not in (*SYMPTOMS, *ENDINGS)):
-        return findings  # a rank that fails for any reason sends the signal as it exits
-    return [signal, *(finding for finding in findings if finding is not root)]
+    rest, finding = stray
+    found, signal = _explain(rest), observe(finding)
+    root = first_error(found)
+    if root and not (signal.is_error and explains(signal, root)):
+        return found  # a rank that fails for any reason sends the signal as it exits
+    return [signal, *(each for each in found if each is not root)]
 
 
-def _explain(attempt: LoggedAttempt) -> list[Finding]:
-    standing = sort_out(attempt)
+def _explain(attempt: LoggedAttempt) -> list[Observation]:
+    events = unrecovered_events(attempt)
     versions = values(attempt, "version")
-    root = find_root(standing)
-    same = alike(root, standing.live + standing.stalls) if root else []
+    line = root_event(events)
+    same = alike(line, events.errors + events.stalls) if line else []
     shown = set(map(id, same))
-    others = [event for event in standing.live if id(event) not in shown]
-    finding = describe(same, others, versions) if root else None
+    others = [event for event in events.errors if id(event) not in shown]
+    facts = _facts(line) if line else Facts()
+    root = observe(describe(same, others, versions), facts=facts) if line else None
 
-    matched = []
-    if finding is None or finding.cause.startswith(_FROM_MISMATCH):
-        matched = match_calls(attempt)
+    # Comparing the ranks' calls, their timeouts or their settings may explain that line.
+    matched = match_calls(attempt) if root is None or may_explain(Kind.MISMATCH, root) else []
     differing = differences(attempt)
     if matched and matched[0].severity == "error":
-        finding = _with_events(matched.pop(0), same, others)
-    elif finding and finding.cause == TIMEOUT:
-        finding = explain_timeouts(attempt, standing.live, finding)
-    if root and finding and _could_be_settings(finding, root):
-        for name, difference in differing:
-            if name in MUST_AGREE:
-                differing.remove((name, difference))
-                finding = _with_events(replace(difference, severity="error"), same, others)
-                break
-    if finding and _restarted_and_went_on(standing):
-        note = "torchrun restarted the workers, and the job went on"
-        finding = replace(finding, severity="warning", context=(*finding.context, note))
-    elif root and finding:
-        finding = _weigh_if_caught(finding, root, standing.live)
-    warnings = [*(each for _, each in differing), *_warnings(attempt, standing, root, versions)]
-    return [*([finding] if finding else []), *matched, *warnings[:_MAX_WARNINGS]]
+        root = observe(_with_events(matched.pop(0), same, others), facts=facts)
+    elif root and root.finding.cause == TIMEOUT:
+        root = observe(explain_timeouts(attempt, events.errors, root.finding), facts=facts)
+    fatal = next((each for each in differing if each[0] in MUST_AGREE), None)
+    if root and fatal and may_explain(Kind.SETTINGS, root):
+        differing.remove(fatal)
+        root = observe(_with_events(replace(fatal[1], severity="error"), same, others))
+
+    if root:
+        root = replace(root, finding=_weighed_by_outcome(root.finding, line, events.errors))
+    warnings = [*(each for _, each in differing), *_warnings(attempt, events, line, versions)]
+    return [*([root] if root else []), *map(observe, [*matched, *warnings[:_MAX_WARNINGS]])]
+
+
+def _facts(line: LogEvent) -> Facts:
+    # An exception is judged without its line's prefix, where a pod may be called "nccl-test".
+    parts = [line.fields.get(name, "") for name in ("type", "message", "signal")]
+    traits = traits_of(" ".join(parts if is_generic(line) else [*parts, line.text]))
+    sequence_number = int(line.fields.get("seq", "0")[:9])
+    return Facts(
+        is_message=True,
+        from_communication="communication" in traits,
+        by_scheduler="scheduler" in traits,
+        at_start=sequence_number < _FIRST_CALLS and not line.signature.aftermath,
+    )
 
 
 def _with_events(finding: Finding, same: list[LogEvent], others: list[LogEvent]) -> Finding:
@@ -73,26 +89,26 @@ def _with_events(finding: Finding, same: list[LogEvent], others: list[LogEvent])
     )
 
 
-def _could_be_settings(finding: Finding, root: LogEvent) -> bool:
-    """Differences that a job has trained with for a while are not what stopped it."""
-    at_start = int(root.fields.get("seq", "0")[:9]) < 10
-    vague = finding.cause in (*SYMPTOMS, "config.mismatch", "p2p.size-mismatch")
-    return vague and at_start and not root.signature.aftermath
-
-
-def _restarted_and_went_on(standing: Standing) -> bool:
-    last = {event.file: event for event in standing.live}.values()
+def _restarted_and_went_on(errors: list[LogEvent]) -> bool:
+    last = {event.file: event for event in errors}.values()
     return bool(last) and all(
-        event.fields.get("first") == "agent" and (event.steps_after >= 3 or event.finished_after)
+        event.fields.get("first") == "agent"
+        and (event.steps_after >= STEPS_AFTER_RAISING or event.finished_after)
         for event in last
     )
 
 
-def _weigh_if_caught(finding: Finding, root: LogEvent, live: list[LogEvent]) -> Finding:
-    """Tracebacks that the program printed itself do not show that it then failed."""
-    if not live or not all(event.disposition == "caught" and event.chain for event in live):
+def _weighed_by_outcome(finding: Finding, root: LogEvent | None, errors: list[LogEvent]) -> Finding:
+    """Lower a finding where the log does not show that it ended the job."""
+    if _restarted_and_went_on(errors):
+        note = "torchrun restarted the workers, and the job went on"
+        return replace(finding, severity="warning", context=(*finding.context, note))
+    is_caught = bool(errors) and all(
+        event.disposition == "caught" and event.chain for event in errors
+    )
+    if root is None or not is_caught:
         return finding
-    if all(event.ended_before for event in live):
+    if all(event.ended_before for event in errors):
         note = "the program caught this after training had ended"
         return replace(finding, severity="warning", context=(*finding.context, note))
     if is_generic(root):
@@ -102,14 +118,17 @@ def _weigh_if_caught(finding: Finding, root: LogEvent, live: list[LogEvent]) -> 
 
 
 def _warnings(
-    attempt: LoggedAttempt, standing: Standing, root: LogEvent | None, versions: dict[str, str]
+    attempt: LoggedAttempt,
+    unrecovered: Unrecovered,
+    root: LogEvent | None,
+    versions: dict[str, str],
 ) -> list[Finding]:
     """Return the catalogue's warnings, and faults that the job caught and got past."""
-    live = set(map(id, standing.live))
+    errors = set(map(id, unrecovered.errors))
     kinds: dict[Signature, list[LogEvent]] = defaultdict(list)
     for event in attempt.events:
         signature = event.signature
-        if id(event) in live or (root and root.signature.cause == signature.cause):
+        if id(event) in errors or (root and root.signature.cause == signature.cause):
             continue
         survived = signature.role in ("cause", "link") and not is_generic(event)
         unknown = signature.role == "suspect" and signature.broad and root is None

@@ -7,6 +7,7 @@ from commsan.analysis.logs.calls import groups_of
 from commsan.analysis.logs.setups import config_of, values
 from commsan.analysis.rank_sets import RankRole, rank_sets
 from commsan.analysis.settings.review import review_settings
+from commsan.analysis.verdict.observation import SourceReport, first_error, observe
 from commsan.model.finding import Finding, Gap
 from commsan.model.log_signature import SYMPTOMS
 from commsan.model.logs import JobLogs, LoggedAttempt
@@ -16,26 +17,26 @@ from commsan.model.words import counted
 _EARLIER_SHOWN, _GROUPS_SHOWN = 3, 1000
 
 
-def explain_logs(logged: JobLogs) -> Report:
+def explain_logs(logged: JobLogs) -> SourceReport:
     attempts = list(logged.attempts)
     results = [explain_attempt(attempt) for attempt in attempts]
     # A restart that has got nowhere yet does not make the failure before it history.
-    while len(attempts) > 1 and not _root(results[-1]) and not attempts[-1].progressed:
+    while len(attempts) > 1 and not first_error(results[-1]) and not attempts[-1].progressed:
         del attempts[-1], results[-1]
-    last, findings = attempts[-1], results[-1]
-    root = _root(findings)
-    earlier = [found for result in reversed(results[:-1]) if (found := _root(result))]
-    if root:
-        findings[findings.index(root)] = _with_history(root, earlier)
+    last, found = attempts[-1], results[-1]
+    earlier = [each.finding for result in reversed(results[:-1]) if (each := first_error(result))]
+    root = None
+    if error := first_error(found):
+        root = _with_history(error.finding, earlier)
+        found[found.index(error)] = replace(error, finding=root)
     # Settings seen in a log may be any process's, so they never outrank what happened.
-    known = {finding.cause for finding in findings if finding.cause == "config.known-bug"}
+    known = {each.finding.cause for each in found} & {"config.known-bug"}
     reviewed = [
         replace(f, severity="warning" if f.severity == "error" else f.severity, attempt=last.number)
         for f in review_settings(config_of(last))
         if f.cause not in known
     ]
-    return Report(
-        findings=(*findings, *_history(root, earlier), *reviewed),
+    overview = Report(
         groups=groups_of(last)[:_GROUPS_SHOWN],
         gaps=_gaps(last, root),
         scope=_scope(logged, last),
@@ -43,10 +44,7 @@ def explain_logs(logged: JobLogs) -> Report:
         versions=values(last, "version"),
         settings=values(last, "variable"),
     )
-
-
-def _root(findings: list[Finding]) -> Finding | None:
-    return next((finding for finding in findings if finding.severity == "error"), None)
+    return SourceReport([*found, *map(observe, [*_history(root, earlier), *reviewed])], overview)
 
 
 def _with_history(root: Finding, earlier: list[Finding]) -> Finding:

@@ -11,13 +11,13 @@ from commsan.analysis.probe.rendezvous import explain_rendezvous
 from commsan.analysis.probe.speed import explain_speed
 from commsan.analysis.rank_sets import RankRole, rank_sets
 from commsan.analysis.verdict.action import node_name, points_at_machine, with_action
-from commsan.model.finding import Fallout, Finding, Gap
+from commsan.analysis.verdict.causality import fold_effects
+from commsan.analysis.verdict.observation import Facts, findings_of, observe
+from commsan.model.finding import Finding, Gap
 from commsan.model.grades import SEVERITIES
 from commsan.model.probe import ProbeResults
 from commsan.model.report import RankSet, Report
 from commsan.model.words import counted
-
-_SYMPTOMS = ("timeout.unexplained", "error.unexplained")
 
 
 def explain_survey(survey: ProbeResults) -> Report:
@@ -32,7 +32,10 @@ def explain_survey(survey: ProbeResults) -> Report:
         explain_bandwidth(survey),
         explain_ipc(survey),
     )
-    findings = _fold([finding for part in parts for finding in part.findings])
+    # The steps run in the order in which a job depends on them, so that order is kept.
+    found = (observe(each, facts=Facts(at_start=True)) for part in parts for each in part.findings)
+    by_severity = sorted(found, key=lambda each: SEVERITIES.index(each.finding.severity))
+    findings = findings_of(fold_effects(by_severity))
     gaps = [gap for part in parts for gap in part.gaps]
     if survey.interruption:
         gaps.append(Gap(summary=f"the probe ended early: {survey.interruption}"))
@@ -60,22 +63,6 @@ def with_probe_action(report: Report) -> Report:
         exclude = tuple(sorted(node_name(host, root) for host in root.hosts))
         return replace(report, action="exclude", exclude=exclude)
     return replace(report, action="fix")
-
-
-def _fold(findings: list[Finding]) -> tuple[Finding, ...]:
-    """Ranks that disagree on how to talk explain a failure that has no other explanation."""
-    findings = sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
-    mismatch = next(
-        (f for f in findings if f.cause == "config.mismatch" and f.severity == "error"), None
-    )
-    if mismatch is None:
-        return tuple(findings)
-    fallout = tuple(Fallout(summary=f.summary) for f in findings if f.cause in _SYMPTOMS)
-    return tuple(
-        replace(finding, fallout=fallout) if finding is mismatch else finding
-        for finding in findings
-        if finding.cause not in _SYMPTOMS
-    )
 
 
 def _roles(survey: ProbeResults, findings: tuple[Finding, ...]) -> tuple[RankSet, ...]:

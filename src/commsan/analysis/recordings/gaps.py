@@ -13,8 +13,13 @@ _FIRST_UNTESTED_TORCH = "2.17"
 
 
 def recording_gaps(
-    nodes: Sequence[NodeState], worlds: Sequence[RecordedWorld], stale: Collection[str]
+    nodes: Sequence[NodeState],
+    worlds: Sequence[RecordedWorld],
+    stale: Collection[str],
+    running: Collection[NodeState],
 ) -> list[Gap]:
+    """The `running` nodes outlast the report, and so are stale without being lost."""
+    alive = {summary.rank for node in running for summary in node.ranks}
     ranks: dict[tuple[str, str], set[int]] = defaultdict(set)
     for recorded in worlds:
         for rank, summary in recorded.ranks.items():
@@ -34,7 +39,7 @@ def recording_gaps(
             if summary.broken:
                 reason = summary.broken.splitlines()[-1]
                 ranks[f"stopped recording: {reason}", "Please report this as a bug."].add(rank)
-            if recorded.nodes[rank].node in stale and not summary.ending:
+            if recorded.nodes[rank].node in stale and not summary.ending and rank not in alive:
                 ranks["had no supervisor to the end, so the records stop early", ""].add(rank)
             torch = summary.versions.get("torch", "")
             if torch and in_range(torch, _FIRST_UNTESTED_TORCH):
@@ -49,4 +54,6 @@ def recording_gaps(
         gaps.append(
             Gap(summary="no process of the command called init_process_group", remedy=remedy)
         )
+    if alive:
+        gaps.append(Gap(summary="had not ended yet", ranks=tuple(sorted(alive))))
     return gaps

@@ -1,117 +1,112 @@
-"""Which of two findings from different evidence led to the other."""
+"""Orders observations, and folds effects under their causes, by the table in `rules`."""
 
-import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
-from commsan.model.finding import Finding
-from commsan.model.log_signature import SYMPTOMS
+from msgspec.structs import replace
 
-HANGS = frozenset({"collective.missing-rank", "p2p.unmatched", "deadlock.cycle", "device.stalled"})
-_OUT_OF_STEP = frozenset({"collective.op-mismatch", "group.creation-mismatch"})
-_SURVIVABLE = frozenset({"process.exception", "process.device-oom", "device.kernel-fault"})
-_SIDE_EFFECTS = _SURVIVABLE | {"process.crash", "data.corrupted", "data.non-finite"}
-_COMMUNICATION = re.compile(
-    r"gloo|nccl|c10d|Dist(Backend|Network|Store)Error|EnforceNotMet|unpickl|EOFError|1EB"
-    r"|Connection (reset|closed)|timed out|SIGABRT",
-    re.IGNORECASE,
-)
-_FROM_OUTSIDE = re.compile(r"time limit|preempt|evict|node fail", re.IGNORECASE)
+from commsan.analysis.describe import distinct
+from commsan.analysis.verdict.observation import Kind, Observation, first_error, observe
+from commsan.analysis.verdict.rules import ORDER, RULES, SYMPTOM, Fold, Scope
+from commsan.model.finding import Fallout, Finding
+from commsan.model.grades import CERTAINTIES
+from commsan.model.ranks import name_ranks
 
+T = TypeVar("T")
 
-def is_symptom(finding: Finding) -> bool:
-    return finding.cause in SYMPTOMS
+_STAGE = {kind: stage for stage, kinds in enumerate(ORDER) for kind in kinds}
+_POSITION = {kind: position for position, kind in enumerate(_STAGE)}
+_QUOTES_KEPT = 2
 
 
-def same_fault(one: Finding, other: Finding) -> bool:
-    """Return whether two sources describe one fault."""
-    related = not one.ranks or not other.ranks or _share_ranks(one, other)
-    if one.cause == other.cause:
-        if one.severity == other.severity == "error":
-            return related
-        return one.summary == other.summary
-    # A log sees only bytes where a recording sees the dtype, and so on.
-    family = one.cause.partition(".")[0]
-    both = _is_misuse(one) and _is_misuse(other) and one.severity == other.severity == "error"
-    return both and related and family != "async" and other.cause.startswith(family)
+def first_of(candidates: Mapping[Kind, Callable[[], T | None]]) -> T | None:
+    """Return the candidate of the first kind that has one. Later kinds are not searched for."""
+    found = (candidates[kind]() for kind in _POSITION if kind in candidates)
+    return next((each for each in found if each is not None), None)
 
 
-def leads_to(cause: Finding, effect: Finding, *, trusted: bool) -> bool:
-    """Return whether `effect` follows from `cause`. `trusted`: `cause` has the better source."""
-    if is_symptom(effect):
-        return not is_symptom(cause) or _symptom_leads(cause, effect, trusted)
-    if is_symptom(cause):
-        return False
-    if effect.cause == "process.terminated" and cause.cause != "process.terminated":
-        return not _ends_hang(effect, cause)
-    if effect.cause in HANGS:
-        return _explains_hang(cause, effect, trusted)
-    if _is_misuse(effect):
-        return _threw_out_of_step(cause, effect)
-    if _is_misuse(cause):
-        return effect.cause in _SIDE_EFFECTS and not _threw_out_of_step(effect, cause)
-    if cause.cause in HANGS:
-        return effect.cause in _SIDE_EFFECTS and _is_communication_error(effect, cause)
-    # A process that has failed for a known reason also crashes, or raises.
-    vague = effect.cause in ("process.crash", "process.exception")
-    sharper = cause.cause not in ("process.crash", "process.terminated", effect.cause)
-    return (
-        vague and sharper and (not effect.ranks or not cause.ranks or _share_ranks(cause, effect))
+def in_order(observations: Iterable[Observation]) -> list[Observation]:
+    """Return the errors, the likeliest origin first, and then the rest as they came."""
+
+    def key(each: Observation) -> tuple[int, ...]:
+        if not each.is_error:
+            return (len(ORDER),)
+        return _STAGE[each.kind], each.facts.turn, _POSITION[each.kind]
+
+    return sorted(observations, key=key)
+
+
+def explains(cause: Observation, effect: Observation, scope: Scope = Scope.SOURCE) -> Fold | None:
+    """Return how `effect` folds under `cause`, or None if it does not follow from it."""
+    if cause.finding.attempt != effect.finding.attempt:
+        return None
+    for rule in RULES:
+        fits = rule.scope is scope and cause.kind in rule.causes and effect.kind in rule.effects
+        if fits and rule.when(cause, effect):
+            return rule.fold
+    return None
+
+
+def may_explain(kind: Kind, effect: Observation) -> bool:
+    """Return whether any fault of this kind would explain `effect`, before one is searched for."""
+    blank = Finding(
+        cause="", severity="error", certainty="possible", summary="", attempt=effect.finding.attempt
     )
+    return explains(observe(blank, kind), effect) is not None
 
 
-def _symptom_leads(cause: Finding, effect: Finding, trusted: bool) -> bool:
-    """Of two symptoms, a rank's own unexplained failure says more than a wait."""
-    own = [each.cause == "error.unexplained" and bool(each.ranks) for each in (cause, effect)]
-    return own[0] if own[0] != own[1] else trusted
+def fold_effects(observations: Sequence[Observation]) -> list[Observation]:
+    """Return the observations of one source that none of its other errors explains."""
+    kept = dict(enumerate(observations))
+    errors = [index for index, each in kept.items() if each.is_error]
+    for index in errors:
+        for other in (other for other in errors if other != index and other in kept):
+            if fold := explains(kept[other], kept[index]):
+                kept[other] = with_effect(kept[other], kept.pop(index), fold)
+                break
+    return list(kept.values())
 
 
-def _explains_hang(cause: Finding, hang: Finding, trusted: bool) -> bool:
-    if cause.cause in HANGS:
-        return _strength(cause, trusted) > _strength(hang, not trusted)
-    if _is_misuse(cause):
-        return cause.certainty != "possible" or hang.certainty == "possible"
-    if cause.cause == "process.terminated":
-        return _ends_hang(cause, hang)
-    if cause.cause in _SIDE_EFFECTS and _is_communication_error(cause, hang):
-        return False
-    return not cause.ranks or not hang.ranks or _share_ranks(cause, hang)
+def without_lesser_views(observations: Sequence[Observation]) -> list[Observation]:
+    """Drop the warnings that the root cause accounts for: slowness, and more of its own kind."""
+    root = first_error(observations)
+    covered = ("process.slow", root.finding.cause) if root else ()
+    return [each for each in observations if each.is_error or each.finding.cause not in covered]
 
 
-def _strength(hang: Finding, trusted: bool) -> tuple[bool, bool, bool]:
-    return hang.certainty == "proven", hang.certainty != "possible", trusted
-
-
-def _ends_hang(signal: Finding, other: Finding) -> bool:
-    """Return whether a signal took only the ranks that a hang waits for, and so caused it."""
-    if other.cause not in HANGS or other.cause == "deadlock.cycle":
-        return False
-    if signal.ranks:
-        return set(signal.ranks) <= set(other.ranks) and bool(_FROM_OUTSIDE.search(signal.summary))
-    return other.certainty == "possible" and bool(_FROM_OUTSIDE.search(signal.summary))
-
-
-def _threw_out_of_step(failure: Finding, mismatch: Finding) -> bool:
-    """Return whether a rank raised, and then made another call from its clean-up code."""
-    return (
-        failure.cause in _SURVIVABLE
-        and mismatch.cause in _OUT_OF_STEP
-        and _share_ranks(failure, mismatch)
-        and not _is_communication_error(failure, mismatch)
+def with_effect(cause: Observation, effect: Observation, fold: Fold) -> Observation:
+    if fold is Fold.NOTHING:
+        return cause
+    rows = _fallout(cause, effect) if fold is Fold.ALL else [_row(effect)]
+    cause = cause.amended(
+        fallout=distinct([*cause.finding.fallout, *rows]),
+        evidence=distinct([*cause.finding.evidence, *effect.finding.evidence[:_QUOTES_KEPT]]),
     )
+    if effect.kind is Kind.HANG and cause.kind is not Kind.HANG:
+        return replace(cause, finding=_with_awaited(cause.finding, effect.finding))
+    return cause
 
 
-def _is_communication_error(failure: Finding, other: Finding) -> bool:
-    """Return whether a failure came out of the very communication that `other` is about."""
-    if other.cause in HANGS and _share_ranks(failure, other):
-        return False
-    calls = {(site.file, site.line) for site in other.sites}
-    at_call = any((site.file, site.line) in calls for site in failure.sites[:1])
-    return bool(_COMMUNICATION.search(failure.summary)) or (at_call and other.cause not in HANGS)
+def _row(effect: Observation) -> Fallout:
+    return Fallout(summary=effect.finding.summary)  # without ranks, as the summary names its own
 
 
-def _is_misuse(finding: Finding) -> bool:
-    family, _, fault = finding.cause.partition(".")
-    return family == "async" or (family != "device" and fault.endswith("-mismatch"))
+def _fallout(cause: Observation, effect: Observation) -> list[Fallout]:
+    """Return the effect's own fallout, after a line for the effect itself if that adds anything."""
+    ours, theirs = cause.finding, effect.finding
+    blames_others = bool(ours.ranks and set(theirs.ranks) - set(ours.ranks))
+    is_told_by_waiters = effect.kind is Kind.HANG and theirs.fallout and not blames_others
+    is_told_by_cause = effect.kind in SYMPTOM and ours.fallout and not theirs.ranks
+    return [*([] if is_told_by_waiters or is_told_by_cause else [_row(effect)]), *theirs.fallout]
 
 
-def _share_ranks(one: Finding, other: Finding) -> bool:
-    return not set(one.ranks).isdisjoint(other.ranks)
+def _with_awaited(failure: Finding, hang: Finding) -> Finding:
+    """A failure whose log names no rank is most likely that of the one rank that is missing."""
+    if failure.ranks or not hang.ranks:
+        return failure
+    note = f"the job waited for {name_ranks(hang.ranks)}"
+    failure = replace(failure, context=(*failure.context, note))
+    if len(hang.ranks) > 1 or not failure.cause.startswith(("process.", "device.")):
+        return failure
+    certainty = max(failure.certainty, hang.certainty, "likely", key=CERTAINTIES.index)
+    return replace(failure, ranks=hang.ranks, certainty=certainty)

@@ -1,4 +1,4 @@
-"""One verdict from several kinds of evidence."""
+"""One report from several sources of evidence."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct, distinct_sites
 from commsan.analysis.rank_sets import RankRole, rank_sets, with_culprits
-from commsan.analysis.verdict.causality import HANGS, is_symptom, leads_to, same_fault
-from commsan.model.finding import Fallout, Finding
+from commsan.analysis.verdict.causality import explains, with_effect
+from commsan.analysis.verdict.observation import Kind, Observation, SourceReport, kind_of, observe
+from commsan.analysis.verdict.rules import SYMPTOM, Fold, Scope, may_share_ranks
+from commsan.model.finding import Finding
 from commsan.model.grades import CERTAINTIES, SEVERITIES
-from commsan.model.ranks import name_ranks
 from commsan.model.report import RankSet, Report
 
 Row = TypeVar("Row")
@@ -19,39 +20,43 @@ Row = TypeVar("Row")
 
 @dataclass(eq=False)
 class _Entry:
-    finding: Finding
-    parts: set[int]
-    place: tuple[int, int]
+    """One fault, and the numbers of the sources that report it."""
+
+    seen: Observation
+    sources: set[int]
 
 
-def merge_reports(parts: Sequence[Report]) -> Report:
-    """Merge reports on one job, the most trustworthy first, so that the root cause leads."""
-    entries = _merged(parts)
-    _fold(entries)
-    entries.sort(
-        key=lambda entry: (
-            SEVERITIES.index(entry.finding.severity),
-            -entry.finding.attempt,
-            entry.place,
-        )
+def merge_reports(parts: Sequence[SourceReport | Report]) -> Report:
+    """Merge reports on one job, the most trustworthy first, so that the root cause leads.
+
+    A plain `Report` counts as a source that knows no more than its findings say.
+    """
+    sources = [
+        SourceReport([*map(observe, part.findings)], part) if isinstance(part, Report) else part
+        for part in parts
+    ]
+    ordered = sorted(
+        _fold(_entries(sources)),
+        key=lambda e: (SEVERITIES.index(e.finding.severity), -e.finding.attempt, e.trust),
     )
-    sets = _rank_sets(parts)
-    findings = tuple(_with_hosts(entry.finding, sets) for entry in entries)
+    overviews = [source.overview for source in sources]
+    sets = _rank_sets(overviews)
+    findings = tuple(_with_hosts(each.finding, sets) for each in ordered)
     root = findings[0] if findings and findings[0].severity == "error" else None
     return Report(
         findings=findings,
-        groups=_first(part.groups for part in parts),
-        gaps=distinct(gap for part in parts for gap in part.gaps),
-        scope="; ".join(distinct(part.scope for part in parts if part.scope)),
+        groups=_first(part.groups for part in overviews),
+        gaps=distinct(gap for part in overviews for gap in part.gaps),
+        scope="; ".join(distinct(part.scope for part in overviews if part.scope)),
         ranks=with_culprits(sets, root.ranks if root else ()),
-        waits=_first(part.waits for part in parts),
-        timeline=_first(part.timeline for part in parts),
-        stacks=_first(part.stacks for part in parts),
-        versions={name: v for part in reversed(parts) for name, v in part.versions.items()},
-        settings={name: v for part in reversed(parts) for name, v in part.settings.items()},
-        stages=tuple(stage for part in parts for stage in part.stages),
-        curves=tuple(curve for part in parts for curve in part.curves),
-        links=tuple(link for part in parts for link in part.links),
+        waits=_first(part.waits for part in overviews),
+        timeline=_first(part.timeline for part in overviews),
+        stacks=_first(part.stacks for part in overviews),
+        versions={name: v for part in reversed(overviews) for name, v in part.versions.items()},
+        settings={name: v for part in reversed(overviews) for name, v in part.settings.items()},
+        stages=tuple(stage for part in overviews for stage in part.stages),
+        curves=tuple(curve for part in overviews for curve in part.curves),
+        links=tuple(link for part in overviews for link in part.links),
     )
 
 
@@ -59,24 +64,54 @@ def _first(choices: Iterable[tuple[Row, ...]]) -> tuple[Row, ...]:
     return next((rows for rows in choices if rows), ())
 
 
-def _merged(parts: Sequence[Report]) -> list[_Entry]:
-    """Number the attempts alike, and make one entry of a fault that several parts report."""
-    attempts = [finding.attempt for part in parts for finding in part.findings]
-    latest = max((max(attempt, -1 - attempt) for attempt in attempts), default=0)
+def _entries(sources: Sequence[SourceReport]) -> list[_Entry]:
+    """Number the attempts alike, and make one entry of a fault that several sources report."""
+    latest = _latest_attempt(sources)
     entries: list[_Entry] = []
-    for number, part in enumerate(parts):
+    for number, source in enumerate(sources):
         earlier = list(entries)
-        for position, finding in enumerate(part.findings):
-            if finding.attempt < 0:
-                finding = replace(finding, attempt=latest + 1 + finding.attempt)
-            for entry in earlier:
-                if entry.finding.attempt == finding.attempt and same_fault(entry.finding, finding):
-                    entry.finding = _combined(entry.finding, finding)
-                    entry.parts.add(number)
-                    break
+        shift = 0 if source.last_attempt is None else latest - source.last_attempt
+        for position, seen in enumerate(source.observations):
+            seen = seen.amended(attempt=seen.finding.attempt + shift)
+            # The finer kinds hold only against the other observations of the same source.
+            seen = replace(seen, kind=kind_of(seen.finding), trust=(number, position))
+            if entry := next((each for each in earlier if _is_same_fault(each.seen, seen)), None):
+                entry.seen = _with_second_view(entry.seen, seen)
+                entry.sources.add(number)
             else:
-                entries.append(_Entry(finding, {number}, (number, position)))
+                entries.append(_Entry(seen, {number}))
     return entries
+
+
+def _latest_attempt(sources: Sequence[SourceReport]) -> int:
+    """Return the lowest number for the latest attempt that leaves room for every finding."""
+    numbers = [0]
+    for observations, _, last in sources:
+        attempts = (each.finding.attempt for each in observations)
+        numbers += attempts if last is None else (last - attempt for attempt in attempts)
+    return max(numbers)
+
+
+def _is_same_fault(first: Observation, second: Observation) -> bool:
+    one, other = first.finding, second.finding
+    if one.attempt != other.attempt:
+        return False
+    if not (first.is_error and second.is_error):
+        return (one.cause, one.summary) == (other.cause, other.summary)
+    # A log sees only bytes where a recording sees the dtype, and so on.
+    family = one.cause.partition(".")[0]
+    are_alike = first.kind is second.kind is Kind.MISMATCH and other.cause.startswith(family)
+    return (one.cause == other.cause or are_alike) and may_share_ranks(one, other)
+
+
+def _with_second_view(first: Observation, second: Observation) -> Observation:
+    finding = _combined(first.finding, second.finding)
+    facts = replace(
+        first.facts,
+        from_communication=first.facts.from_communication or second.facts.from_communication,
+        by_scheduler=first.facts.by_scheduler or second.facts.by_scheduler,
+    )
+    return replace(first, finding=finding, kind=kind_of(finding), facts=facts)
 
 
 def _combined(first: Finding, second: Finding) -> Finding:
@@ -101,53 +136,34 @@ def _combined(first: Finding, second: Finding) -> Finding:
     )
 
 
-def _fold(entries: list[_Entry]) -> None:
-    """Fold each error that follows from another under it, from the least trusted up."""
-    errors = [entry for entry in entries if entry.finding.severity == "error"]
-    for effect in sorted(errors, key=lambda e: (not is_symptom(e.finding), e.place), reverse=True):
-        causes = (entry for entry in sorted(errors, key=lambda e: e.place) if entry is not effect)
-        if cause := next((entry for entry in causes if _caused(entry, effect)), None):
-            cause.finding = _with_effect(cause.finding, effect.finding)
-            if cause.parts.isdisjoint(effect.parts) and not _has_earlier(errors, cause):
-                cause.place = min(cause.place, effect.place)
-            errors.remove(effect)
-            entries.remove(effect)
+def _fold(entries: list[_Entry]) -> list[Observation]:
+    """Fold each error under the one that it follows from: least trusted first, symptoms last."""
+    errors = [entry for entry in entries if entry.seen.is_error]
+    effects = sorted(errors, key=lambda e: (e.seen.kind not in SYMPTOM, e.seen.trust), reverse=True)
+    for effect in effects:
+        for cause in sorted(errors, key=lambda entry: entry.seen.trust):
+            if cause is not effect and (fold := _explains(cause, effect)):
+                cause.seen = with_effect(cause.seen, effect.seen, fold)
+                # The cause takes its effect's place, unless that would put it before an error
+                # that its own source ranks higher.
+                if cause.sources.isdisjoint(effect.sources) and not _has_earlier(errors, cause):
+                    cause.seen = replace(cause.seen, trust=min(cause.seen.trust, effect.seen.trust))
+                errors.remove(effect)
+                entries.remove(effect)
+                break
+    return [entry.seen for entry in entries]
 
 
 def _has_earlier(errors: list[_Entry], entry: _Entry) -> bool:
-    return any(e.place[0] == entry.place[0] and e.place < entry.place for e in errors)
+    source, _ = entry.seen.trust
+    return any((source, 0) <= other.seen.trust < entry.seen.trust for other in errors)
 
 
-def _caused(cause: _Entry, effect: _Entry) -> bool:
-    if cause.finding.attempt != effect.finding.attempt:
-        return False
-    trusted = cause.place < effect.place
-    if cause.parts == effect.parts and not (trusted and is_symptom(effect.finding)):
-        return False  # the part has weighed these two already
-    return leads_to(cause.finding, effect.finding, trusted=trusted)
-
-
-def _with_effect(cause: Finding, effect: Finding) -> Finding:
-    # Without ranks the summary stands alone, as it names its own.
-    itself = Fallout(summary=effect.summary)
-    waiting = effect.cause in HANGS and bool(effect.fallout)
-    unblamed = set(effect.ranks) - set(cause.ranks) if cause.ranks else set()
-    shown = [] if waiting and not unblamed else [itself]
-    if is_symptom(effect) and cause.fallout and not effect.ranks:
-        shown = []
-    finding = replace(
-        cause,
-        fallout=distinct([*cause.fallout, *shown, *effect.fallout]),
-        evidence=distinct([*cause.evidence, *effect.evidence[:2]]),
-    )
-    if effect.cause in HANGS and cause.cause not in HANGS and not cause.ranks and effect.ranks:
-        note = f"the job waited for {name_ranks(effect.ranks)}"
-        finding = replace(finding, context=(*finding.context, note))
-        # A failure whose log names no rank is most likely that of the one rank that is missing.
-        if len(effect.ranks) == 1 and cause.cause.startswith(("process.", "device.")):
-            certainty = max(cause.certainty, effect.certainty, "likely", key=CERTAINTIES.index)
-            return replace(finding, ranks=effect.ranks, certainty=certainty)
-    return finding
+def _explains(cause: _Entry, effect: _Entry) -> Fold | None:
+    is_later_symptom = cause.seen.trust < effect.seen.trust and effect.seen.kind in SYMPTOM
+    if cause.sources == effect.sources and not is_later_symptom:
+        return None  # these two have been weighed within their source
+    return explains(cause.seen, effect.seen, Scope.JOB)
 
 
 def _rank_sets(parts: Sequence[Report]) -> tuple[RankSet, ...]:

@@ -8,8 +8,7 @@ from pathlib import PurePath
 
 import psutil
 
-from commsan.model.finding import Finding
-from commsan.model.recording import Limits
+from commsan.analysis.recordings.launcher import LauncherWait
 
 _NAMES = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 _DEFAULT_PORTS = {"static": "29500", "c10d": "29400"}
@@ -50,12 +49,10 @@ def planned_address(words: Sequence[str], environ: Mapping[str, str]) -> str:
 class RendezvousWatch:
     """Notices a torchrun that waits for other nodes, of which no recording can tell."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(self) -> None:
         self._since: dict[int, float] = {}
 
-    def look(self, processes: Iterable[psutil.Process]) -> Finding | None:
-        """Return a warning once the wait is a stall, and an error once it is past the limit."""
+    def poll(self, processes: Iterable[psutil.Process]) -> LauncherWait | None:
         now, before, self._since = time.monotonic(), self._since, {}
         for process in processes:
             with contextlib.suppress(psutil.Error):
@@ -64,22 +61,5 @@ class RendezvousWatch:
                     continue
                 if address := planned_address(words, process.environ()):
                     self._since[process.pid] = before.get(process.pid, now)
-                    return self._finding(address, now - self._since[process.pid])
+                    return LauncherWait(address, now - self._since[process.pid])
         return None
-
-    def _finding(self, address: str, waited_s: float) -> Finding | None:
-        is_past_limit = self._limits.is_past_limit(waited_s)
-        if not self._limits.is_stall(waited_s):
-            return None
-        return Finding(
-            cause="rendezvous.incomplete",
-            severity="error" if is_past_limit else "warning",
-            certainty="possible",
-            summary=f"torchrun has started no rank, and still waits for other nodes at {address}, "
-            f"after {waited_s:.0f} s",
-            fix=(
-                "Check that every node has started, with the same --nnodes and endpoint, and a "
-                "--node-rank of its own.",
-                "If they all have, run commsan probe in the job's place to test the way there.",
-            ),
-        )

@@ -1,4 +1,4 @@
-"""The leading supervisor's work: it judges all nodes' states, and tells them what to do."""
+"""The leading supervisor's work: it has all nodes' states analysed, and tells them what to do."""
 
 import contextlib
 import gc
@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from commsan.analysis.recordings.lost_nodes import with_silence
+from commsan.analysis.recordings.launcher import LauncherWait, explain_launcher_wait
+from commsan.analysis.recordings.silent_nodes import with_silent_nodes
 from commsan.analysis.recordings.stall_history import StallHistory
 from commsan.analysis.verdict.action import with_action
 from commsan.analysis.verdict.suppressions import suppress
 from commsan.knowledge.masking import without_secrets
-from commsan.model.finding import Finding
 from commsan.model.recording import LeaderMessage, NodeState, StopReason
 from commsan.model.report import Report
 from commsan.readers.recording.reader import Recorded
-from commsan.supervisor.final_report import conclude, judge_of
+from commsan.supervisor.final_report import analyzer_for, final_report
 from commsan.supervisor.nodes.publisher import Publisher
 from commsan.supervisor.notifier import Notifier
 from commsan.supervisor.options import RunOptions
@@ -43,64 +43,68 @@ def _without_collector() -> Iterator[None]:
 
 
 class Leader:
-    def __init__(self, options: RunOptions, publisher: Publisher, announcer: Notifier) -> None:
-        self._options, self._publisher, self._announcer = options, publisher, announcer
-        self._judge = judge_of(publisher.files, read_source=True)
-        self.reports = ReportWriter(announcer.say)
+    """Runs the analysis on the node that leads, and writes the reports."""
+
+    def __init__(self, options: RunOptions, publisher: Publisher, notifier: Notifier) -> None:
+        self._options, self._publisher, self._notifier = options, publisher, notifier
+        self._analyzer = analyzer_for(publisher.files, read_source=True)
+        self.reports = ReportWriter(notifier.say)
         self._stalls = StallHistory()
-        self._verdict = LeaderMessage(lowest_rank=0, beat=0)
+        self._message = LeaderMessage(lowest_rank=0, beat=0)
         self._written: object = None
         self._report_due = self._stall_due = 0.0
         self._doubted_at: float | None = None
         self._heard: dict[str, tuple[int, float]] = {}
 
-    def take_over(self, verdict: LeaderMessage) -> None:
-        self._stalls.inherit(verdict.findings)
-        self._announcer.take_as_told(verdict.findings)
+    def take_over(self, message: LeaderMessage) -> None:
+        self._stalls.inherit(message.findings)
+        self._notifier.take_as_told(message.findings)
 
     @_without_collector()
-    def sit(self, now: float) -> LeaderMessage:
+    def tick(self, now: float) -> LeaderMessage:
+        """Analyse the nodes' latest states, and publish the findings and any order to stop."""
         states, read_at = self.states(), time.monotonic()
         longest = max(summary.waited_s for state in states for summary in state.ranks)
         self._stall_due = read_at + self._options.limits.stall_after_s - longest
-        ruling = self._judge.examine(states, now)
-        findings = self._stalls.with_past(ruling.report.findings, ruling.is_stalled)
-        if self._verdict.stop and not ruling.report.root_cause:
+        result = self._analyzer.examine(states, now)
+        findings = self._stalls.with_past(result.report.findings, result.is_stalled)
+        if self._message.stop and not result.report.root_cause:
             # The ranks are frozen a moment after the order, and may by then prove less.
-            findings = (*(f for f in self._verdict.findings if f.severity == "error"), *findings)
+            findings = (*(f for f in self._message.findings if f.severity == "error"), *findings)
         running = [states[0], *self.heard_since(read_at - SILENT_S, states)]
-        report = with_silence(replace(ruling.report, findings=findings), states, running)
+        report = with_silent_nodes(replace(result.report, findings=findings), states, running)
         report = self._prepared(report)
-        steady = self._announcer.steady(report.findings, now)
-        has_begun = ruling.is_stalled and not self._verdict.stalled
+        steady = self._notifier.steady(report.findings, now)
+        has_begun = result.is_stalled and not self._message.stalled
         if has_begun and self._options.limits.stall_after_s >= _SETTLED_S:
             steady = [finding for finding in report.findings if finding.severity != "note"]
         if self._awaits_news(report, running, read_at):
             steady = [finding for finding in steady if finding is not report.root_cause]
-        stop = dict(ruling.stop) if report.root_cause else {}
-        if (self._options.on_hang or ("report" if ruling.uses_nccl else "stop")) == "report":
+        stop = dict(result.stop) if report.root_cause else {}
+        if (self._options.on_hang or ("report" if result.uses_nccl else "stop")) == "report":
             stop = {ranks: reason for ranks, reason in stop.items() if reason != "hang"}
         if self._options.halt and any(finding.severity == "error" for finding in steady):
             stop[EVERY_WORLD] = "error"
-        if not stop:  # otherwise the last word follows at once
-            self._announcer.tell(steady)
-        return self._hand_down(report, now, stop, ruling.is_stalled)
+        if not stop:  # otherwise the final report follows at once
+            self._notifier.tell(steady)
+        return self._announce(report, now, stop, result.is_stalled)
 
-    def sit_in_lobby(self, waiting: Finding | None, now: float) -> LeaderMessage:
-        """Judge a launcher that has started no rank. Each node does that for itself."""
+    def tick_without_ranks(self, wait: LauncherWait | None, now: float) -> LeaderMessage:
+        """Analyse a launcher that has started no rank. Each node does that for itself."""
+        waiting = explain_launcher_wait(wait, self._options.limits) if wait else None
         findings = self._stalls.with_past([waiting] if waiting else [], bool(waiting))
         report = self._prepared(Report(findings=findings, scope="no ranks"))
         stop: dict[str, StopReason] = {EVERY_WORLD: "stall"} if report.root_cause else {}
         if waiting and not stop:
-            self._announcer.tell([f for f in report.findings if f.severity == "warning"])
-        return self._hand_down(report, now, stop, is_stalled=False)
+            self._notifier.tell([f for f in report.findings if f.severity == "warning"])
+        return self._announce(report, now, stop, is_stalled=False)
 
     def stall_in_s(self) -> float:
         return self._stall_due - time.monotonic()
 
     def claim(self) -> None:
         """Keep other nodes from stepping forward while this one concludes."""
-        self._publish(self._verdict)
+        self._publish(self._message)
 
     def states(self) -> list[NodeState]:
         folder, now = self._publisher.folder, time.monotonic()
@@ -118,16 +122,16 @@ class Leader:
     def close(self, states: list[NodeState], running: list[NodeState]) -> Report:
         """Write the report on the whole run."""
         folder = self._publisher.folder
-        verdicts = [self._verdict, *(folder.other_verdicts().values() if folder else ())]
+        verdicts = [self._message, *(folder.other_verdicts().values() if folder else ())]
         report = self.concluded(Recorded(states, verdicts, self._publisher.files), running)
         if folder:
             report = self.reports.write_last(report, folder)
         finished = tuple(state.node for state in states if state.is_finished)
-        self._publish(replace(self._verdict, findings=report.findings, finished_nodes=finished))
+        self._publish(replace(self._message, findings=report.findings, finished_nodes=finished))
         return report
 
     def concluded(self, recorded: Recorded, running: Sequence[NodeState] = ()) -> Report:
-        report = conclude(recorded, self._judge, time.monotonic(), running)
+        report = final_report(recorded, self._analyzer, time.monotonic(), running)
         status = self._publisher.state.status
         findings = self._stalls.with_past(report.findings, is_stalled=status is None)
         return self._prepared(replace(report, findings=findings))
@@ -140,7 +144,7 @@ class Leader:
         self._doubted_at = self._doubted_at or read_at
         return len(self.heard_since(self._doubted_at + _IN_FLIGHT_S, running)) < len(running) - 1
 
-    def _hand_down(
+    def _announce(
         self, report: Report, now: float, stop: dict[str, StopReason], is_stalled: bool
     ) -> LeaderMessage:
         shape = [
@@ -153,26 +157,26 @@ class Leader:
             if folder := self._publisher.folder:
                 self.reports.write_live(report, folder)
         # An order stands, since a slow node may not have read it yet.
-        stop = {**stop, **self._verdict.stop}
+        stop = {**stop, **self._message.stop}
         self._publish(
-            replace(self._verdict, findings=report.findings, stop=stop, stalled=is_stalled)
+            replace(self._message, findings=report.findings, stop=stop, stalled=is_stalled)
         )
-        return self._verdict
+        return self._message
 
     def _prepared(self, report: Report) -> Report:
         report = with_action(replace(report, command="run"))
         return without_secrets(suppress(report, self._options.suppressions))
 
-    def _publish(self, verdict: LeaderMessage) -> None:
+    def _publish(self, message: LeaderMessage) -> None:
         lowest = lowest_rank(self._publisher.state)
-        self._verdict = replace(verdict, beat=verdict.beat + 1, lowest_rank=lowest)
+        self._message = replace(message, beat=message.beat + 1, lowest_rank=lowest)
         if folder := self._publisher.folder:
             with contextlib.suppress(OSError):
-                folder.publish(self._verdict)
+                folder.publish(self._message)
 
 
 def lowest_rank(state: NodeState) -> int:
-    """An elastic launcher deals the ranks anew for each attempt, so only the last one counts."""
+    """An elastic launcher assigns the ranks anew for each attempt, so only the last one counts."""
     latest = max((summary.generation for summary in state.ranks), default=0)
     ranks = [s for s in state.ranks if s.generation == latest or not s.max_restarts]
     largest = max((summary.size for summary in ranks), default=0)

@@ -1,4 +1,4 @@
-"""One supervisor's share of a run: it publishes its ranks, and judges or follows the judge."""
+"""One supervisor's share of a run: it publishes its ranks, and leads or follows the leader."""
 
 import math
 import secrets
@@ -26,7 +26,7 @@ from commsan.supervisor.options import RunOptions
 from commsan.supervisor.ranks.spool import Spool
 
 _SHORTEST_BEAT_S, _LONGEST_BEAT_S = 0.3, 2.0
-_LOBBY_EVERY_S = 1.0
+_RENDEZVOUS_EVERY_S = 1.0
 _DUMP_S = 1.0
 _OTHERS_FINISH_S = 8.0
 _OTHERS_FAIL_S = 3.0  # a scheduler is waiting for this node's status to end the rest
@@ -52,15 +52,17 @@ def rest_after(work_s: float, size: int, stall_in_s: float) -> float:
 
 
 class Node:
+    """The loop of one node's supervisor, from its first rank to the final report."""
+
     def __init__(
         self, name: str, options: RunOptions, spool: Spool, job: JobProcess | None
     ) -> None:
         self._options, self._spool, self._job = options, spool, job
-        self.announcer = Notifier(options, job.output.bytes_so_far if job else lambda: None)
-        self.publisher = Publisher(name, options, spool, job, self.announcer.say)
-        self._bench = Leader(options, self.publisher, self.announcer)
+        self.notifier = Notifier(options, job.output.bytes_so_far if job else lambda: None)
+        self.publisher = Publisher(name, options, spool, job, self.notifier.say)
+        self._leader = Leader(options, self.publisher, self.notifier)
         self._leadership = Leadership()
-        self._lobby, self._lobby_due = RendezvousWatch(options.limits), 0.0
+        self._rendezvous, self._rendezvous_due = RendezvousWatch(), 0.0
         self._findings = 0
         self._was_stalled = self._has_told_settings = False
 
@@ -69,7 +71,7 @@ class Node:
         while not done.wait(pause):
             began = time.monotonic()
             self._beat(began)
-            pause = rest_after(time.monotonic() - began, self._size, self._bench.stall_in_s())
+            pause = rest_after(time.monotonic() - began, self._size, self._leader.stall_in_s())
 
     def end(self, status: int | None) -> None:
         """Take in the last records. This touches no shared disk."""
@@ -90,27 +92,27 @@ class Node:
         patience = (_OTHERS_FAIL_S if state.status else _OTHERS_FINISH_S) + 2 * self._period
         deadline = time.monotonic() + patience
         if folder and (report := self._await_leader(folder, deadline)):
-            self.announcer.refer(report, folder.path.parent)
+            self.notifier.refer(report, folder.path.parent)
             return report
-        self._bench.claim()
-        states, first_look = self._bench.states(), time.monotonic()
-        deadline = max(deadline, first_look + _OTHERS_FAIL_S)
-        while time.monotonic() < deadline and self._is_awaiting(states, first_look):
+        self._leader.claim()
+        states, first_read = self._leader.states(), time.monotonic()
+        deadline = max(deadline, first_read + _OTHERS_FAIL_S)
+        while time.monotonic() < deadline and self._is_awaiting(states, first_read):
             time.sleep(_SHORTEST_BEAT_S)
-            states = self._bench.states()
-        running = self._bench.heard_since(first_look, states)
-        report = self._bench.close(states, running)
+            states = self._leader.states()
+        running = self._leader.heard_since(first_read, states)
+        report = self._leader.close(states, running)
         if running and folder and not report.root_cause:
-            self.announcer.say(f"the last node to end writes the report in {folder.path.parent}")
+            self.notifier.say(f"the last node to end writes the report in {folder.path.parent}")
         else:
-            self.announcer.conclude(report, self._bench.reports.whereabouts)
+            self.notifier.conclude(report, self._leader.reports.whereabouts)
         return report
 
     def finish_from_memory(self) -> Report:
         """Report on this node alone, without touching --out."""
-        bench = Leader(self._options, self.publisher.without_folder(), self.announcer)
-        report = bench.concluded(Recorded([self.publisher.state], [], lambda node: {}))
-        self.announcer.conclude(report, "")
+        leader = Leader(self._options, self.publisher.without_folder(), self.notifier)
+        report = leader.concluded(Recorded([self.publisher.state], [], lambda node: {}))
+        self.notifier.conclude(report, "")
         return report
 
     @property
@@ -139,23 +141,24 @@ class Node:
         """In a short job, a node may not even have made its folder yet."""
         ranks = {summary.rank for state in states for summary in state.ranks}
         may_come = time.monotonic() - now < 1 + self._period and 0 < len(ranks) < self._size
-        return may_come or bool(self._bench.heard_since(now - SILENT_S, states))
+        return may_come or bool(self._leader.heard_since(now - SILENT_S, states))
 
     def _beat(self, now: float) -> None:
         self.publisher.refresh()
         if not self.publisher.state.ranks:
-            self._watch_lobby(now)
+            self._watch_rendezvous(now)
             return
         self._tell_settings()
         if not self.publisher.publish():
             return
-        if verdict := self._bench.sit(now) if self._leads() else self._leadership.verdict:
+        if verdict := self._leader.tick(now) if self._leads() else self._leadership.verdict:
             self._obey(verdict)
 
-    def _watch_lobby(self, now: float) -> None:
-        if self._job and now > self._lobby_due:
-            self._lobby_due = now + _LOBBY_EVERY_S
-            verdict = self._bench.sit_in_lobby(self._lobby.look(self._job.processes()), now)
+    def _watch_rendezvous(self, now: float) -> None:
+        if self._job and now > self._rendezvous_due:
+            self._rendezvous_due = now + _RENDEZVOUS_EVERY_S
+            wait = self._rendezvous.poll(self._job.processes())
+            verdict = self._leader.tick_without_ranks(wait, now)
             if verdict.stop:
                 self._stop(self._job, "stall", [], verdict)
 
@@ -165,14 +168,14 @@ class Node:
             lowest, self._size, self.publisher.folder, time.monotonic()
         )
         if (verdict := self._leadership.verdict) and verdict is not before:
-            self._bench.take_over(verdict)
+            self._leader.take_over(verdict)
         return leads
 
     def _tell_settings(self) -> None:
         first = next((s for s in self.publisher.state.ranks if s.rank == 0 and s.variables), None)
         if first and self._job and not self._has_told_settings:
             self._has_told_settings = True
-            self.announcer.say(flight_recorder.describe(first.variables))
+            self.notifier.say(flight_recorder.describe(first.variables))
 
     def _obey(self, verdict: LeaderMessage) -> None:
         if len(verdict.findings) > self._findings:
@@ -199,11 +202,11 @@ class Node:
         )
         errors = [finding for finding in verdict.findings if finding.severity == "error"]
         if may_restart:
-            self.announcer.tell(errors)
+            self.notifier.tell(errors)
         else:
-            self.announcer.headline(errors[:1])
+            self.notifier.headline(errors[:1])
         what = "the ranks, for the launcher to restart" if may_restart else "the job"
-        self.announcer.say(f"stopping {what}: {_WHY[reason]}")
+        self.notifier.say(f"stopping {what}: {_WHY[reason]}")
         # Other nodes must hear of it before their ranks lose ours, or they would blame the loss.
         delay = 0.0 if self._spool.holds_whole_world or not living else 1 + 2 * self._period
         if any(traits_of(lane.backend).runs_ahead for each in living for lane in each.lanes):

@@ -1,4 +1,4 @@
-"""What a report may say of nodes that have not been heard to finish."""
+"""Names a node that went silent, supervisor and all, as the reason why the others lost it."""
 
 from collections.abc import Sequence
 
@@ -7,10 +7,11 @@ from msgspec.structs import replace
 from commsan.analysis.describe import distinct
 from commsan.analysis.rank_sets import with_culprits
 from commsan.analysis.recordings.worlds import lost_its_peers
-from commsan.analysis.verdict.causality import HANGS
-from commsan.model.finding import Fallout, Finding, Gap
+from commsan.analysis.verdict.causality import explains
+from commsan.analysis.verdict.observation import Facts, observe
+from commsan.model.finding import Fallout, Finding
 from commsan.model.ranks import name_ranks
-from commsan.model.recording import NodeState, RankSummary
+from commsan.model.recording import NodeState
 from commsan.model.report import Report
 
 # Where more fall silent at once, it is the scheduler's clearing up, and no host's fault.
@@ -18,19 +19,19 @@ _HOSTS_NAMED = 2
 _STUCK_S = 5.0
 
 
-def with_silence(
+def with_silent_nodes(
     report: Report, nodes: Sequence[NodeState], running: Sequence[NodeState]
 ) -> Report:
     """Where ranks lost their peers and a node has gone silent, say that, not its old news."""
     root = report.root_cause
-    if root is None or root.certainty == "proven":
+    if root is None:
         return report
     heard = {node.node for node in running}
     gone = [node for node in nodes if not node.is_finished and node.node not in heard]
     silent = [s for node in gone for s in node.ranks if not (s.ending or s.failure)]
     cut_off = sorted({s.rank for node in nodes for s in node.ranks if lost_its_peers(s)})
     hosts = distinct(summary.host for summary in silent)
-    if not (cut_off and 0 < len(hosts) <= _HOSTS_NAMED and _rests_on_old_news(root, silent)):
+    if not (cut_off and 0 < len(hosts) <= _HOSTS_NAMED):
         return report
     ranks = tuple(sorted({summary.rank for summary in silent}))
     lost = Finding(
@@ -46,26 +47,8 @@ def with_silence(
         fallout=(Fallout(summary="lost the connection", ranks=tuple(cut_off)),),
         attempt=root.attempt,
     )
+    moving = frozenset(summary.rank for summary in silent if summary.quiet_s < _STUCK_S)
+    if not explains(observe(lost, facts=Facts(unheard=moving)), observe(root)):
+        return report
     findings = tuple(lost if finding is root else finding for finding in report.findings)
     return replace(report, findings=findings, ranks=with_culprits(report.ranks, ranks))
-
-
-def with_running(report: Report, running: Sequence[NodeState]) -> Report:
-    """Tell the nodes that outlast this one from those whose supervisor is gone."""
-    alive = {summary.rank for node in running for summary in node.ranks}
-    gaps = []
-    for gap in report.gaps:
-        if "no supervisor" not in gap.summary:
-            gaps.append(gap)
-        elif rest := tuple(rank for rank in gap.ranks if rank not in alive):
-            gaps.append(replace(gap, ranks=rest))
-    if alive:
-        gaps.append(Gap(summary="had not ended yet", ranks=tuple(sorted(alive))))
-    return replace(report, gaps=tuple(gaps))
-
-
-def _rests_on_old_news(root: Finding, silent: Sequence[RankSummary]) -> bool:
-    if not root.ranks:
-        return root.cause in ("peer.lost", "timeout.unexplained")
-    moving = {summary.rank for summary in silent if summary.quiet_s < _STUCK_S}
-    return root.cause in HANGS and moving.issuperset(root.ranks)

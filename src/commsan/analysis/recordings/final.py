@@ -1,0 +1,156 @@
+"""The final report on a run: its recordings, with what was seen live, its dumps and its output."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from commsan.analysis.dumps import explain_dumps
+from commsan.analysis.logs.report import explain_logs
+from commsan.analysis.recordings.analyzer import AnalysisResult
+from commsan.analysis.recordings.silent_nodes import with_silent_nodes
+from commsan.analysis.recordings.stall_history import has_ended, stall_key
+from commsan.analysis.recordings.worlds import left_behind, recorded_worlds
+from commsan.analysis.verdict.causality import explains
+from commsan.analysis.verdict.merge import merge_reports
+from commsan.analysis.verdict.observation import (
+    Facts,
+    Kind,
+    Observation,
+    SourceReport,
+    first_error,
+    kind_of,
+    observe,
+)
+from commsan.analysis.verdict.rules import SYMPTOM
+from commsan.model.finding import Finding
+from commsan.model.logs import JobLogs
+from commsan.model.ops import World
+from commsan.model.recording import LeaderMessage, NodeState
+from commsan.model.report import Report
+
+_OUTPUTS_READ = 16
+# Where the records name a root cause, they have seen all that a log could say of these.
+_RECORDED = (
+    "collective.",
+    "p2p.",
+    "group.",
+    "deadlock.",
+    "timeout.",
+    "peer.",
+    "error.",
+    "process.terminated",
+)
+
+
+class FinalAnalysis:
+    """Says which further evidence of a run is worth reading, and joins it to the recordings'."""
+
+    def __init__(
+        self, result: AnalysisResult, nodes: Sequence[NodeState], messages: Sequence[LeaderMessage]
+    ) -> None:
+        self._result, self._nodes = result, nodes
+        self._observations = _with_what_was_seen_live(result.found, nodes, messages)
+        error = first_error(self._observations)
+        self._root = error.finding if error else None
+
+    def needs_dumps(self) -> bool:
+        is_unexplained = self._root is not None and kind_of(self._root) in {Kind.HANG, *SYMPTOM}
+        return self._result.uses_nccl and is_unexplained and _dumps_can_be_paired(self._nodes)
+
+    def outputs_to_read(self) -> list[NodeState]:
+        """Return the nodes of the blamed ranks first, and then those that failed."""
+        blamed = set(self._root.ranks if self._root else ())
+
+        def key(node: NodeState) -> tuple[bool, bool, int]:
+            ranks = [summary.rank for summary in node.ranks]
+            return blamed.isdisjoint(ranks), not node.status, min(ranks, default=0)
+
+        return sorted(self._nodes, key=key)[:_OUTPUTS_READ]
+
+    def report(
+        self, dumps: Sequence[World], output: JobLogs | None, running: Sequence[NodeState]
+    ) -> Report:
+        added = [explain_dumps(dumps, None)] if dumps else []
+        if output:
+            logged = explain_logs(output)
+            added.append(logged._replace(observations=self._news_in(logged.observations)))
+        # The recordings' own gaps and scope say what was seen of the run.
+        added = [
+            each._replace(overview=replace(each.overview, gaps=(), scope="")) for each in added
+        ]
+        recorded = SourceReport(self._observations, self._result.found.overview)
+        return with_silent_nodes(merge_reports([recorded, *added]), self._nodes, running)
+
+    def _news_in(self, logged: Sequence[Observation]) -> list[Observation]:
+        """A job that succeeds may print errors that it got over, and the records know settings."""
+        summaries = [summary for node in self._nodes for summary in node.ranks]
+        failed = {node.node for node in self._nodes if node.status}
+        has_failed = bool(failed and failed - left_behind(recorded_worlds(self._nodes)))
+        is_explained = self._root is not None and self._root.certainty != "possible"
+        # A log cannot tell that such a crash came after the rank had left.
+        crashed_late = any(s.ending and s.ending.at_shutdown for s in summaries)
+        warned = {each.finding.cause for each in self._observations if not each.is_error}
+        if any(summary.stopped_for for summary in summaries):
+            warned.add("process.terminated")  # that was us
+
+        def is_news(seen: Observation) -> bool:
+            cause = seen.finding.cause
+            if self._root and crashed_late and cause == "process.crash":
+                return False
+            if seen.is_error:
+                return has_failed and not (is_explained and cause.startswith(_RECORDED))
+            return cause not in warned and not (
+                self._result.survived_errors and seen.kind in SYMPTOM
+            )
+
+        return list(filter(is_news, logged))
+
+
+def _dumps_can_be_paired(nodes: Sequence[NodeState]) -> bool:
+    """Two worlds of one node write to the same files, and dumps miss uncounted calls as we do."""
+    for node in nodes:
+        writers = {(summary.rank, summary.generation, summary.pid) for summary in node.ranks}
+        is_shared = len(writers) > len({(rank, generation) for rank, generation, _ in writers})
+        if is_shared or any(summary.uncounted for summary in node.ranks):
+            return False
+    return True
+
+
+def _with_what_was_seen_live(
+    found: SourceReport, nodes: Sequence[NodeState], messages: Sequence[LeaderMessage]
+) -> list[Observation]:
+    """Add what only the leader could know, or what it proved from records that are now gone."""
+    best_first = sorted(messages, key=lambda m: (-len(m.finished_nodes), m.lowest_rank))
+    seen = [finding for message in best_first for finding in message.findings]
+    observations, root = list(found.observations), first_error(found.observations)
+    is_cut_short = not all(node.is_finished for node in nodes)
+    was_stopped = any(node.is_finished and node.status is None for node in nodes)
+    last = [
+        m for m in best_first[:1] if m.finished_nodes or is_cut_short or (m.stop and was_stopped)
+    ]
+    errors = [f for message in last for f in message.findings if f.severity == "error"]
+    proof = next((finding for finding in errors if finding.certainty == "proven"), None)
+    is_proven = root is not None and root.finding.certainty == "proven"
+    if proof and not is_proven and not _was_survived(proof, observations):
+        live = observe(proof, facts=Facts(seen_live=True))
+        rest = (each for each in observations if not explains(live, observe(each.finding)))
+        observations = [live, *rest]
+    elif root is None and was_stopped and errors:
+        observations[:0] = map(observe, errors)
+    elif root is None and not found.overview.groups:
+        observations += [observe(f) for f in seen if f.cause == "rendezvous.incomplete"][:1]
+    keys = {stall_key(each.finding) for each in observations}
+    for finding in seen:
+        is_straggler = finding.cause == "process.slow" and not finding.sides
+        if (is_straggler or has_ended(finding)) and stall_key(finding) not in keys:
+            keys.add(stall_key(finding))
+            observations.append(observe(finding))
+    return observations
+
+
+def _was_survived(proof: Finding, observations: Sequence[Observation]) -> bool:
+    """The same proof is there as a warning where the job was restarted and then finished."""
+    key = proof.cause, proof.attempt, "proven"
+    return any(
+        (e.finding.cause, e.finding.attempt, e.finding.certainty) == key for e in observations
+    )

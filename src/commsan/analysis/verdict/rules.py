@@ -1,0 +1,261 @@
+"""The one table of causes: which kind of fault comes first, and which follows from which.
+
+`ORDER` ranks faults that nothing connects. A row of `RULES` says that an observation of one kind
+explains one of another, if its condition holds. Conditions read causes, ranks and typed facts, and
+never the words of a finding.
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import NamedTuple
+
+from commsan.analysis.verdict.observation import HANGS, Kind, Observation
+from commsan.model.finding import Finding
+
+# Within one stage, reliable times decide where a source has them, and this order where it has not.
+ORDER: tuple[tuple[Kind, ...], ...] = (
+    (Kind.BUFFER_MISUSE, Kind.MISMATCH, Kind.QUEUED_MISMATCH, Kind.BAD_DATA, Kind.SETTINGS),
+    (
+        Kind.HARDWARE,
+        Kind.HOST_OOM,
+        Kind.KNOWN_ERROR,
+        Kind.DEVICE_ERROR,
+        Kind.EXCEPTION,
+        Kind.CAUGHT_EXCEPTION,
+        Kind.SCHEDULER_STOP,
+        Kind.CRASH,
+        Kind.SIGNAL,
+        Kind.REPORTED_CRASH,
+    ),
+    (Kind.BROKEN_LINK, Kind.SILENT_EXIT, Kind.HANG),
+    (Kind.TIMEOUT, Kind.LOST_PEER, Kind.OTHER_SYMPTOM, Kind.RETRYING),
+    (Kind.CRASH_AT_EXIT, Kind.AFTERMATH),
+)
+
+
+class Scope(Enum):
+    """Two observations of one source can be compared more closely than two of different ones."""
+
+    SOURCE = auto()
+    JOB = auto()
+
+
+class Fold(Enum):
+    """What is left of an effect in the finding that explains it."""
+
+    NOTHING = auto()  # the cause says it all
+    SUMMARY = auto()  # one line of fallout, and its evidence
+    ALL = auto()  # its own fallout too
+
+
+class Rule(NamedTuple):
+    """An observation of a kind in `causes` explains one in `effects`, `when` they fit."""
+
+    scope: Scope
+    causes: set[Kind]
+    effects: set[Kind]
+    when: Callable[[Observation, Observation], bool]
+    fold: Fold
+
+
+ANY = set(Kind)
+SYMPTOM = {Kind.SILENT_EXIT, Kind.TIMEOUT, Kind.LOST_PEER, Kind.OTHER_SYMPTOM}
+MISUSE = {Kind.BUFFER_MISUSE, Kind.MISMATCH}
+FAULT = ANY - SYMPTOM
+OTHER_FAULT = FAULT - MISUSE - {Kind.HANG, Kind.SIGNAL}
+CATCHABLE = {Kind.EXCEPTION, Kind.DEVICE_ERROR}
+FAILURE = CATCHABLE | {Kind.CRASH, Kind.BAD_DATA}
+OWN_FAILURE = set(ORDER[1])
+ENDING = {Kind.CRASH, Kind.SIGNAL}
+LAST_RESORT = {Kind.CRASH_AT_EXIT, Kind.AFTERMATH}
+
+
+def _always(cause: Observation, effect: Observation) -> bool:
+    return True
+
+
+def _in_cleanup(exception: Observation, mismatch: Observation) -> bool:
+    """`finally: barrier()` makes a rank that raised fall out of step."""
+    return exception.facts.in_cleanup
+
+
+def _follows_the_call(misuse: Observation, failure: Observation) -> bool:
+    """Wrong data crashes its receiver, or fails an assertion there, within a few calls."""
+    recent = failure.facts.recent_lines
+    return recent is not None and (
+        failure.kind is Kind.CRASH or bool(recent & _lines(misuse.finding))
+    )
+
+
+def _holds_up(cause: Observation, wait: Observation) -> bool:
+    held, awaited = cause.facts.holds_up, wait.finding.ranks
+    return bool(held) and (not awaited or not held.isdisjoint(awaited))
+
+
+def _stopped_the_device(cause: Observation, queued: Observation) -> bool:
+    return cause.finding.cause != "deadlock.cycle"
+
+
+def _names_no_culprit(queued: Observation, wait: Observation) -> bool:
+    return wait.finding.cause in ("deadlock.cycle", "timeout.unexplained")
+
+
+def _is_how_a_mismatch_ends(mismatch: Observation, error: Observation) -> bool:
+    messages = ("collective.", "p2p.", "network.rdma", "device.kernel-fault")
+    return error.facts.is_message and (
+        error.kind in SYMPTOM | ENDING or error.finding.cause.startswith(messages)
+    )
+
+
+def _failed_at_start(settings: Observation, error: Observation) -> bool:
+    """Differences that a job has trained with for a while are not what stopped it."""
+    is_one_ranks_loss = error.kind is Kind.LOST_PEER and bool(error.finding.ranks)
+    is_symptom = error.kind in SYMPTOM and not is_one_ranks_loss
+    is_misreading = error.finding.cause in ("config.mismatch", "p2p.size-mismatch")
+    return error.facts.at_start and (is_symptom or (is_misreading and error.facts.is_message))
+
+
+def _is_a_message(known: Observation, error: Observation) -> bool:
+    return error.facts.is_message
+
+
+def _is_weaker_view(proof: Observation, later: Observation) -> bool:
+    """Stopping a job destroys some of the evidence that proved its hang."""
+    cause = later.finding.cause
+    is_about_waiting = cause in (*HANGS, "process.slow") or later.kind in SYMPTOM
+    return proof.facts.seen_live and (cause == proof.finding.cause or is_about_waiting)
+
+
+def _rests_on_old_news(lost: Observation, other: Observation) -> bool:
+    """The ranks of a node that fell silent seem to be missing from whatever came next."""
+    if lost.facts.unheard is None or other.finding.certainty == "proven":
+        return False
+    if not other.finding.ranks:
+        return other.kind in (Kind.LOST_PEER, Kind.TIMEOUT)
+    return other.kind is Kind.HANG and lost.facts.unheard.issuperset(other.finding.ranks)
+
+
+def _says_more(one: Observation, other: Observation) -> bool:
+    """Of two symptoms, a rank's own unexplained failure says more than a wait."""
+    own = [each.kind is Kind.SILENT_EXIT for each in (one, other)]
+    return own[0] if own[0] != own[1] else one.trust < other.trust
+
+
+def _is_surer(one: Observation, other: Observation) -> bool:
+    def doubt(hang: Observation) -> tuple[bool, bool, tuple[int, int]]:
+        certainty = hang.finding.certainty
+        return certainty != "proven", certainty == "possible", hang.trust
+
+    return doubt(one) < doubt(other)
+
+
+def _is_as_sure(misuse: Observation, hang: Observation) -> bool:
+    return misuse.finding.certainty != "possible" or hang.finding.certainty == "possible"
+
+
+def _took_the_awaited(signal: Observation, hang: Observation) -> bool:
+    """A scheduler that takes only the ranks that a hang waits for has caused it."""
+    if hang.kind is not Kind.HANG or hang.finding.cause == "deadlock.cycle":
+        return False
+    taken, awaited = set(signal.finding.ranks), set(hang.finding.ranks)
+    fits = taken <= awaited if taken else hang.finding.certainty == "possible"
+    return fits and signal.facts.by_scheduler
+
+
+def _ended_a_failed_job(fault: Observation, signal: Observation) -> bool:
+    return not _took_the_awaited(signal, fault)
+
+
+def _failed_the_awaited(fault: Observation, hang: Observation) -> bool:
+    is_victim = fault.kind in FAILURE and _raised_while_waiting(hang, fault)
+    return not is_victim and may_share_ranks(fault.finding, hang.finding)
+
+
+def _raised_while_waiting(hang: Observation, failure: Observation) -> bool:
+    return failure.facts.from_communication and not _share_ranks(failure.finding, hang.finding)
+
+
+def _raised_and_fell_out_of_step(failure: Observation, mismatch: Observation) -> bool:
+    """The rank probably made the odd call from its clean-up code, unless that call raised."""
+    at_the_call = any(
+        (site.file, site.line) in _lines(mismatch.finding) for site in failure.finding.sites[:1]
+    )
+    return (
+        failure.kind in CATCHABLE
+        and mismatch.finding.cause in ("collective.op-mismatch", "group.creation-mismatch")
+        and _share_ranks(failure.finding, mismatch.finding)
+        and not (failure.facts.from_communication or at_the_call)
+    )
+
+
+def _did_not_come_first(misuse: Observation, failure: Observation) -> bool:
+    return not _raised_and_fell_out_of_step(failure, misuse)
+
+
+def _is_the_same_failure(fault: Observation, vague: Observation) -> bool:
+    """A process that has failed for a known reason also crashes, or raises."""
+    return fault.kind is not vague.kind and may_share_ranks(fault.finding, vague.finding)
+
+
+def _lines(finding: Finding) -> set[tuple[str, int]]:
+    return {(site.file, site.line) for site in finding.sites}
+
+
+def _share_ranks(one: Finding, other: Finding) -> bool:
+    return not set(one.ranks).isdisjoint(other.ranks)
+
+
+def may_share_ranks(one: Finding, other: Finding) -> bool:
+    return not one.ranks or not other.ranks or _share_ranks(one, other)
+
+
+def _in_source(
+    causes: set[Kind],
+    effects: set[Kind],
+    when: Callable[[Observation, Observation], bool] = _always,
+    fold: Fold = Fold.NOTHING,
+) -> Rule:
+    return Rule(Scope.SOURCE, causes, effects, when, fold)
+
+
+def _in_job(
+    causes: set[Kind],
+    effects: set[Kind],
+    when: Callable[[Observation, Observation], bool] = _always,
+) -> Rule:
+    return Rule(Scope.JOB, causes, effects, when, Fold.ALL)
+
+
+RULES: tuple[Rule, ...] = (
+    # Where the calls are known.
+    _in_source(OWN_FAILURE, {Kind.MISMATCH}, _in_cleanup),
+    _in_source(MISUSE, {Kind.BAD_DATA}, fold=Fold.SUMMARY),
+    _in_source(MISUSE | {Kind.BAD_DATA}, OWN_FAILURE, _follows_the_call, Fold.SUMMARY),
+    _in_source(ANY, {Kind.HANG}, _holds_up),
+    # A mismatch that no device has reached is not what stopped the job, unless nothing else is.
+    _in_source({Kind.MISMATCH, Kind.HANG}, {Kind.QUEUED_MISMATCH}, _stopped_the_device),
+    _in_source({Kind.QUEUED_MISMATCH}, {Kind.HANG, Kind.TIMEOUT}, _names_no_culprit),
+    # Where comparing the ranks explains an error that does not explain itself.
+    _in_source({Kind.MISMATCH}, ANY, _is_how_a_mismatch_ends, Fold.SUMMARY),
+    _in_source({Kind.SETTINGS}, ANY, _failed_at_start, Fold.SUMMARY),
+    _in_source({Kind.KNOWN_ERROR}, SYMPTOM | ENDING, _is_a_message),
+    # Where the records are incomplete.
+    _in_source(ANY, ANY, _is_weaker_view),
+    _in_source({Kind.LOST_PEER}, SYMPTOM | {Kind.HANG}, _rests_on_old_news),
+    _in_source(ANY - LAST_RESORT, LAST_RESORT),
+    _in_source({Kind.CRASH_AT_EXIT}, {Kind.AFTERMATH}),
+    # Between sources: symptoms and signals.
+    _in_job(FAULT, SYMPTOM),
+    _in_job(SYMPTOM, SYMPTOM, _says_more),
+    _in_job(FAULT - {Kind.SIGNAL}, {Kind.SIGNAL}, _ended_a_failed_job),
+    # Between sources: what a hang follows from.
+    _in_job({Kind.HANG}, {Kind.HANG}, _is_surer),
+    _in_job(MISUSE, {Kind.HANG}, _is_as_sure),
+    _in_job({Kind.SIGNAL}, {Kind.HANG}, _took_the_awaited),
+    _in_job(OTHER_FAULT, {Kind.HANG}, _failed_the_awaited),
+    # Between sources: a rank's own failure, as cause and as effect.
+    _in_job(CATCHABLE, {Kind.MISMATCH}, _raised_and_fell_out_of_step),
+    _in_job(MISUSE, FAILURE, _did_not_come_first),
+    _in_job({Kind.HANG}, FAILURE, _raised_while_waiting),
+    _in_job(OTHER_FAULT - {Kind.CRASH}, {Kind.CRASH, Kind.EXCEPTION}, _is_the_same_failure),
+)
