@@ -1,4 +1,4 @@
-"""pytest's line to the overseer: one JSON question and one answer for each phase of a test."""
+"""pytest's connection to the daemon: one JSON question and one answer for each phase of a test."""
 
 import contextlib
 import os
@@ -14,11 +14,11 @@ import msgspec
 from commsan.model.suppression import Suppression
 
 INTERRUPT = signal.SIGVTALRM  # which neither tests nor their timeouts use
-BUSY_FILE = "busy"  # in the spool, while the overseer has something to say
+BUSY_FILE = "busy"  # in the spool, while the daemon has something to say
 
 _ANSWER_S = 180.0
 _LEAVING_S = 15.0
-_START = "import sys; sys.path[:] = sys.argv[3:]; import commsan.testing.daemon as o; o.main()"
+_START = "import sys; sys.path[:] = sys.argv[3:]; import commsan.testing.daemon as d; d.main()"
 
 
 class Settings(msgspec.Struct):
@@ -40,8 +40,11 @@ class Answer(msgspec.Struct):
     has_error: bool
 
 
-class Link:
-    """The overseer is no thread or child of pytest, since tests fork, and look for leaks."""
+class DaemonClient:
+    """Starts the daemon, and asks it after each phase of a test what it has found.
+
+    The daemon is a detached process, because tests fork and check for leaked threads and children.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.spool = tempfile.mkdtemp(prefix="commsan-spool-")
@@ -65,7 +68,7 @@ class Link:
         self._pid = int(started.stdout)
 
     def ask(self, test: str, is_last: bool) -> Answer | None:
-        """Return None where no rank ran, at the cost of one look into an empty folder."""
+        """Return None where no rank ran, which costs only the listing of an empty folder."""
         with contextlib.suppress(OSError):  # a test may have faked the file system
             if not os.listdir(self.spool):
                 return None
@@ -86,7 +89,7 @@ class Link:
             )
 
     def close(self) -> None:
-        """Return once the overseer has ended, which closes its end of the line."""
+        """Return once the daemon has ended, which closes its end of the connection."""
         self._socket.settimeout(_LEAVING_S)
         with contextlib.suppress(OSError):
             try:

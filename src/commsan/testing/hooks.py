@@ -1,4 +1,4 @@
-"""Has each test's child processes recorded, and fails the test by what the overseer says."""
+"""Has each test's child processes recorded, and fails the test by what the daemon says."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ import pytest
 from commsan.model.errors import InputError
 from commsan.readers.config import load_suppressions
 from commsan.recorder import options
-from commsan.testing.client import INTERRUPT, Link, Settings
+from commsan.testing.client import INTERRUPT, DaemonClient, Settings
 
 _BOOT_FOLDER = Path(options.__file__).parent / "boot"
 _SECTION = "commsan"
@@ -25,13 +25,15 @@ _Wrapper = Generator[None, Any, Any]
 
 
 class Sanitizer:
+    """The pytest plugin that `--commsan` registers."""
+
     def __init__(self, config: pytest.Config) -> None:
         try:
             self._suppressions = load_suppressions(None)
         except InputError as error:
             raise pytest.UsageError(f"commsan: {error}") from None
         self._config = config
-        self._link: Link | None = None
+        self._client: DaemonClient | None = None
         self._recording_in: int | None = None  # this process, while its children are recorded
         self._is_in_phase = False
         self._checked: set[str] = set()
@@ -41,7 +43,7 @@ class Sanitizer:
         """Only here are the variables set, so that xdist's workers do not pass for ranks."""
         if item.get_closest_marker("no_commsan"):
             return (yield)
-        with self._recording(self._link or self._start()):
+        with self._recording(self._client or self._start()):
             return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -66,10 +68,10 @@ class Sanitizer:
         terminalreporter.write_line(f"commsan: checked the ranks of {tests}")
 
     def pytest_unconfigure(self) -> None:
-        if self._link:
-            self._link.close()
+        if self._client:
+            self._client.close()
 
-    def _start(self) -> Link:
+    def _start(self) -> DaemonClient:
         settings = Settings(
             out=str(self._config.invocation_params.dir / "commsan-out"),
             stall_limit_s=self._config.getoption("commsan_stall_limit"),
@@ -78,13 +80,13 @@ class Sanitizer:
         if threading.current_thread() is threading.main_thread():
             signal.signal(INTERRUPT, self._interrupt)
             settings.may_interrupt = True
-        self._link = Link(settings)
+        self._client = DaemonClient(settings)
         os.register_at_fork(after_in_child=self._record_forked_child)
-        return self._link
+        return self._client
 
     @contextlib.contextmanager
-    def _recording(self, link: Link) -> Iterator[None]:
-        chosen = options.Options(link.spool, strict=self._config.getoption("commsan_strict"))
+    def _recording(self, client: DaemonClient) -> Iterator[None]:
+        chosen = options.Options(client.spool, strict=self._config.getoption("commsan_strict"))
         before = os.environ.get(options.VARIABLE)
         os.environ[options.VARIABLE] = chosen.encode()
         _set_path([str(_BOOT_FOLDER), *_path()])
@@ -120,17 +122,17 @@ class Sanitizer:
             raise
         except BaseException as own:
             self._is_in_phase = False
-            self._judge(item, when, is_last, own)
+            self._check(item, when, is_last, own)
             raise
         finally:
             self._is_in_phase = False
-        self._judge(item, when, is_last, None)
+        self._check(item, when, is_last, None)
         return result
 
-    def _judge(
+    def _check(
         self, item: pytest.Item, when: str, is_last: bool, own: BaseException | None
     ) -> None:
-        answer = self._link.ask(item.nodeid, is_last) if self._link else None
+        answer = self._client.ask(item.nodeid, is_last) if self._client else None
         if answer is None:
             return
         # unittest reports its own failure in place of ours.

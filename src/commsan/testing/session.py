@@ -7,7 +7,6 @@ import shutil
 import tempfile
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import psutil
 from msgspec.structs import replace
@@ -25,15 +24,13 @@ from commsan.supervisor.nodes.node import Node, new_node_name
 from commsan.supervisor.options import RunOptions
 from commsan.supervisor.ranks.spool import Spool
 from commsan.supervisor.session import SupervisorThreads
+from commsan.testing.channel import Channel
 from commsan.testing.client import BUSY_FILE, Answer
 
-if TYPE_CHECKING:
-    from commsan.testing.daemon import Overseer
-
-_SETTLE_S = 1.5  # for ranks to exit, or else for the judge to catch up with them
+_SETTLE_S = 1.5  # for ranks to exit, or else for the analysis to catch up with them
 
 
-class Ranks(JobProcess):
+class SpoolProcesses(JobProcess):
     """A job that consists of whichever processes write into the spool."""
 
     def __init__(self, spool: Path, signals: Signals) -> None:
@@ -51,19 +48,21 @@ class Ranks(JobProcess):
         return list(found.values())
 
 
-class Episode:
-    def __init__(self, overseer: "Overseer") -> None:
-        self._overseer, self._signals = overseer, Signals()
+class SupervisedRun:
+    """Supervises ranks from the first one's start until their test ends or they are stopped."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._signals = channel, Signals()
         self._out = Path(tempfile.mkdtemp(prefix="commsan-pytest-"))
-        self._ranks = Ranks(overseer.spool, self._signals)
+        self._ranks = SpoolProcesses(channel.spool, self._signals)
         self._report = Report()
         self._activity: dict[int, int] = {}
         self._finished_files: list[Path] = []
         self._told: set[object] = set()
         self._is_only_copy = False
 
-    def attend(self) -> None:
-        settings, folder = self._overseer.settings, self._overseer.spool
+    def supervise(self) -> None:
+        settings, folder = self._channel.settings, self._channel.spool
         options = RunOptions(
             out=self._out,
             run_id="pytest",
@@ -74,9 +73,9 @@ class Episode:
         spool = Spool(folder)
         node = Node(new_node_name(), options, spool, self._ranks)
         self._report = SupervisorThreads(node, spool, self._signals).until(
-            self._outlast_ranks, self._out / "flight" / "none"
+            self._wait_for_ranks, self._out / "flight" / "none"
         )
-        # What could not be read would otherwise begin one episode after another.
+        # What could not be read would otherwise begin one run after another.
         for path in self._finished_files:
             path.unlink(missing_ok=True)
 
@@ -89,18 +88,18 @@ class Episode:
         if not self._is_only_copy:
             shutil.rmtree(self._out, ignore_errors=True)
 
-    def _outlast_ranks(self) -> None:
+    def _wait_for_ranks(self) -> None:
         """Ranks that serve many tests stay, and each test is told what is new so far."""
-        overseer = self._overseer
-        while not (self._ranks.was_stopped or overseer.is_over):
-            if overseer.listen() and (question := overseer.question):
+        channel = self._channel
+        while not (self._ranks.was_stopped or channel.is_over):
+            if channel.listen() and (question := channel.question):
                 was_active = self._settle()
                 if question.is_last or self._ranks.was_stopped or not self._ranks.processes():
                     break
                 answer = self._answer(self._report_so_far(), question.test)
-                overseer.answer(answer if was_active or answer.has_error else None)
+                channel.answer(answer if was_active or answer.has_error else None)
         self._ranks.wait()
-        files = [path for path in overseer.spool.iterdir() if path.name != BUSY_FILE]
+        files = [path for path in channel.spool.iterdir() if path.name != BUSY_FILE]
         self._finished_files = [] if self._ranks.processes() else files
 
     def _settle(self) -> bool:
@@ -139,7 +138,7 @@ class Episode:
     def _keep(self, test: str) -> str:
         name = re.sub(r"[^\w.-]+", "-", test)[-120:].strip("-.")
         digest = hashlib.sha256(test.encode()).hexdigest()[:6]
-        folder = Path(self._overseer.settings.out) / f"{name}-{digest}"
+        folder = Path(self._channel.settings.out) / f"{name}-{digest}"
         shutil.rmtree(folder, ignore_errors=True)
         try:
             shutil.copytree(self._out, folder)

@@ -40,7 +40,9 @@ def root_event(events: Unrecovered) -> LogEvent | None:
             Kind.AFTERMATH: lambda: _most_telling_aftermath(events.errors),
         }
     )
-    return root and (_suspect(root, events) or root)
+    if root is None or (root.signature.role == "cause" and root.signature.cause not in ENDINGS):
+        return root
+    return _suspect(root, events) or root
 
 
 class _Candidates:

@@ -74,7 +74,7 @@ def safe_name(name: str) -> str:
 def join(
     out: Path, me: Membership, node: str, ranks: Sequence[RankSummary], age_s: float
 ) -> RunFolder:
-    """Enter a folder that can be this run's, or else start the next. Names come round again.
+    """Enter a folder that can be this run's, or else start the next. Run names can recur.
 
     `age_s` is how long ago this supervisor started.
     """
@@ -101,15 +101,15 @@ def join(
 def _has_room(
     folder: RunFolder, me: Membership, ranks: Sequence[RankSummary], started: float
 ) -> bool:
-    founder, born = _birth(folder.path)
-    if founder is None or not me.goes_with(founder):
+    creator, created = _creation_record(folder.path)
+    if creator is None or not me.goes_with(creator):
         return False
-    if born >= started:
+    if created >= started:
         return True
     # Either this supervisor is late, as a replaced node's is, or that run is an earlier one.
     states = folder.other_states()
-    by_name = me.name or (me.step and me.step == founder.step)
-    quiet_s = started - max(born, folder.last_written)
+    by_name = me.name or (me.step and me.step == creator.step)
+    quiet_s = started - max(created, folder.last_written)
     living = [state for state in states if not state.is_finished]
     if quiet_s > (_QUIET_BY_NAME_S if by_name else _QUIET_S if living or not states else 0):
         return False
@@ -117,23 +117,23 @@ def _has_room(
     if not any(summary.rank in numbers for state in states for summary in state.ranks):
         return bool(ranks or living or not states or quiet_s <= 0)
     # Where the ranks are taken, only an elastic launcher that still runs can take this node in.
-    return quiet_s <= 0 and any(_deals_anew(state, numbers, ranks[0].size) for state in living)
+    return quiet_s <= 0 and any(_reassigns_ranks(state, numbers, ranks[0].size) for state in living)
 
 
-def _deals_anew(state: NodeState, numbers: set[int], size: int) -> bool:
+def _reassigns_ranks(state: NodeState, numbers: set[int], size: int) -> bool:
     """Tell whether a node's launcher is elastic, and has none of these ranks running."""
     is_elastic = any(summary.max_restarts or summary.size < size for summary in state.ranks)
     return is_elastic and all(summary.ending for summary in state.ranks if summary.rank in numbers)
 
 
-def _birth(path: Path) -> tuple[Membership | None, float]:
+def _creation_record(path: Path) -> tuple[Membership | None, float]:
     for _ in range(_BIRTH_TRIES):
         try:
             with (path / BIRTH_FILE).open("rb") as file:
                 text = file.read(1 << 16).removeprefix(BIRTH_MAGIC)
                 return msgspec.json.decode(text, type=Membership), os.fstat(file.fileno()).st_mtime
         except FileNotFoundError:
-            time.sleep(_BIRTH_PAUSE_S)  # its founder is about to write it
+            time.sleep(_BIRTH_PAUSE_S)  # its creator is about to write it
         except (OSError, msgspec.DecodeError):
             break
     return None, 0.0

@@ -122,8 +122,8 @@ class Leader:
     def close(self, states: list[NodeState], running: list[NodeState]) -> Report:
         """Write the report on the whole run."""
         folder = self._publisher.folder
-        verdicts = [self._message, *(folder.other_verdicts().values() if folder else ())]
-        report = self.concluded(Recorded(states, verdicts, self._publisher.files), running)
+        messages = [self._message, *(folder.other_messages().values() if folder else ())]
+        report = self.concluded(Recorded(states, messages, self._publisher.files), running)
         if folder:
             report = self.reports.write_last(report, folder)
         finished = tuple(state.node for state in states if state.is_finished)

@@ -127,10 +127,10 @@ class Node:
         """Return its last report, or the latest if it still runs, or None if it falls to us."""
         state = self.publisher.state
         while state.ranks and not self._leads():
-            verdict, leader = self._leadership.verdict, self._leadership.leader
-            if verdict and leader:
-                is_running = not verdict.finished_nodes and self._leadership.heard_at > deadline
-                is_final = state.node in verdict.finished_nodes
+            message, leader = self._leadership.message, self._leadership.leader
+            if message and leader:
+                is_running = not message.finished_nodes and self._leadership.heard_at > deadline
+                is_final = state.node in message.finished_nodes
                 report = folder.report_of(leader) if is_running or is_final else None
                 if report or is_final:
                     return report
@@ -151,24 +151,24 @@ class Node:
         self._tell_settings()
         if not self.publisher.publish():
             return
-        if verdict := self._leader.tick(now) if self._leads() else self._leadership.verdict:
-            self._obey(verdict)
+        if message := self._leader.tick(now) if self._leads() else self._leadership.message:
+            self._obey(message)
 
     def _watch_rendezvous(self, now: float) -> None:
         if self._job and now > self._rendezvous_due:
             self._rendezvous_due = now + _RENDEZVOUS_EVERY_S
             wait = self._rendezvous.poll(self._job.processes())
-            verdict = self._leader.tick_without_ranks(wait, now)
-            if verdict.stop:
-                self._stop(self._job, "stall", [], verdict)
+            message = self._leader.tick_without_ranks(wait, now)
+            if message.stop:
+                self._stop(self._job, "stall", [], message)
 
     def _leads(self) -> bool:
-        lowest, before = lowest_rank(self.publisher.state), self._leadership.verdict
+        lowest, before = lowest_rank(self.publisher.state), self._leadership.message
         leads = self._leadership.is_ours(
             lowest, self._size, self.publisher.folder, time.monotonic()
         )
-        if (verdict := self._leadership.verdict) and verdict is not before:
-            self._leader.take_over(verdict)
+        if (message := self._leadership.message) and message is not before:
+            self._leader.take_over(message)
         return leads
 
     def _tell_settings(self) -> None:
@@ -177,30 +177,30 @@ class Node:
             self._has_told_settings = True
             self.notifier.say(flight_recorder.describe(first.variables))
 
-    def _obey(self, verdict: LeaderMessage) -> None:
-        if len(verdict.findings) > self._findings:
+    def _obey(self, message: LeaderMessage) -> None:
+        if len(message.findings) > self._findings:
             self.publisher.pin()
-        if verdict.stalled and not self._was_stalled:
+        if message.stalled and not self._was_stalled:
             self._spool.request_dumps()
             self.publisher.publish(with_output=True)  # a stalled job is often killed next
-        self._findings, self._was_stalled = len(verdict.findings), verdict.stalled
+        self._findings, self._was_stalled = len(message.findings), message.stalled
         state = self.publisher.state
         living = [s for s in state.ranks if not s.ending and not s.stopped_for]
-        reasons = (verdict.stop.get(summary.addressee(state.node)) for summary in living)
-        reason = next(filter(None, reasons), None) or verdict.stop.get(EVERY_WORLD)
+        reasons = (message.stop.get(summary.addressee(state.node)) for summary in living)
+        reason = next(filter(None, reasons), None) or message.stop.get(EVERY_WORLD)
         if reason and self._job and not self._job.was_stopped:
-            self._stop(self._job, reason, living, verdict)
+            self._stop(self._job, reason, living, message)
 
     def _stop(
-        self, job: JobProcess, reason: StopReason, living: list[RankSummary], verdict: LeaderMessage
+        self, job: JobProcess, reason: StopReason, living: list[RankSummary], message: LeaderMessage
     ) -> None:
         self._spool.freeze(reason)
         self.publisher.refresh()
         self.publisher.publish()
-        may_restart = EVERY_WORLD not in verdict.stop and any(
+        may_restart = EVERY_WORLD not in message.stop and any(
             summary.restart < summary.max_restarts for summary in living
         )
-        errors = [finding for finding in verdict.findings if finding.severity == "error"]
+        errors = [finding for finding in message.findings if finding.severity == "error"]
         if may_restart:
             self.notifier.tell(errors)
         else:

@@ -48,6 +48,8 @@ def abridged(summary: RankSummary) -> RankSummary:
 
 
 class Publisher:
+    """Keeps this node's state up to date, and writes it where the leader reads it."""
+
     def __init__(
         self,
         name: str,

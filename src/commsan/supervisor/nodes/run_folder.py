@@ -55,11 +55,11 @@ class RunFolder:
         folders = map(self._folder_of, self._others(stored.NODE_SUFFIX))
         return list(self._read((each / stored.STATE_FILE for each in folders), NodeState).values())
 
-    def other_verdicts(self, only: str | None = None) -> dict[str, LeaderMessage]:
+    def other_messages(self, only: str | None = None) -> dict[str, LeaderMessage]:
         """Return them by their nodes. Naming `only` one spares a listing of the folder."""
         nodes = [only] if only else self._others(stored.VERDICT_SUFFIX)
         paths = (self.path / f"{node}{stored.VERDICT_SUFFIX}" for node in nodes)
-        return {path.stem: verdict for path, verdict in self._read(paths, LeaderMessage).items()}
+        return {path.stem: message for path, message in self._read(paths, LeaderMessage).items()}
 
     def files(self, node: str) -> dict[str, stored.Stored]:
         own = self._folder_of(node)
