@@ -16,7 +16,7 @@ from commsan.recorder import format
 from commsan.recorder.groups.registry import runs_of
 from commsan.recorder.writer.journal import Journal
 from commsan.recorder.writer.stacks import Line, Stack
-from commsan.supervisor.final_report import judge_of
+from commsan.supervisor.final_report import analyzer_for
 
 QUICK = settings(derandomize=True, deadline=None, database=None, max_examples=25)
 SIZE = 3

@@ -10,7 +10,7 @@ from commsan.readers.recording.history import History
 from commsan.readers.recording.ring import RingReader
 from commsan.recorder.writer.journal import Journal
 from commsan.recorder.writer.stacks import Line, Stack
-from commsan.supervisor.final_report import judge_of
+from commsan.supervisor.final_report import analyzer_for
 
 TENSORS = [["float32", [4]]]
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from commsan.analysis.hangs.deadlocks import ORDER_FIX
 from commsan.analysis.hangs.observed import ObservedWait, observed_roots
 from commsan.analysis.logs.calls import match_logged_ops, without_ranks
-from commsan.analysis.logs.root import TIMEOUT
+from commsan.analysis.logs.candidates import TIMEOUT
 from commsan.analysis.logs.wording import ranks_of
 from commsan.model.collectives import plain_kind_of
 from commsan.model.finding import Fallout, Finding
