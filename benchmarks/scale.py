@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from commsan.model.digest import hash_of
 from commsan.model.frames import Frame
+from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op, TensorMeta
 from commsan.model.recording import (
     ANY_TAG,
@@ -43,7 +44,7 @@ def lane_after(calls: int) -> Lane:
     for seq in range(1, calls + 1):
         totals.add(seq, hash_of("the same everywhere"), 0, 10**18 + seq * 10**6)
     return Lane(
-        key=("", "", 0, 0),
+        key=LaneKey(""),
         count=calls,
         finished=calls,
         digests={mark.seq: mark.digest for mark in totals.marks()},
@@ -71,23 +72,30 @@ def summary(rank: int, size: int, stalled: int | None) -> RankSummary:
     }
     before, after = rank - per_stage, rank + per_stage
     peers = [peer for peer in (before, after) if 0 <= peer < size]
-    keys = [(group, "", 0, 0) for group in ("@init", "@create", "0", tensor, data)]
-    keys += [(pipe, way, p, tag) for way in ("send", "recv") for p in peers for tag in (0, ANY_TAG)]
-    lanes = {key: replace(DONE, key=key, arrivals={} if key[1] else DONE.arrivals) for key in keys}
+    keys = [LaneKey(group) for group in ("@init", "@create", "0", tensor, data)]
+    keys += [
+        LaneKey(pipe, way, p, tag)
+        for way in ("send", "recv")
+        for p in peers
+        for tag in (0, ANY_TAG)
+    ]
+    lanes = {
+        key: replace(DONE, key=key, arrivals={} if key.direction else DONE.arrivals) for key in keys
+    }
     done = Op(rank=rank, index=0, group=tensor, kind="all_reduce", seq=0, inputs=BUFFER)
     done = replace(done, outputs=BUFFER, backend="nccl", state="completed", frames=STACK)
     recent = [replace(done, index=n, seq=CALLS - 11 + n) for n in range(12)]
     busy: tuple[str, ...] = ()
     if stalled not in (None, rank):
-        key = (data, "", 0, 0)
+        key = LaneKey(data)
         if rank // TENSOR == stalled // TENSOR:
-            key = (tensor, "", 0, 0)
+            key = LaneKey(tensor)
         elif rank % per_stage // TENSOR == stalled % per_stage // TENSOR:
-            key = (pipe, "recv", before if rank > stalled else after, 0)
-        op = replace(done, index=12, group=key[0], seq=CALLS + 1)
-        op = replace(op, kind="recv", peer=key[2], inputs=None) if key[1] else op
+            key = LaneKey(pipe, "recv", before if rank > stalled else after, 0)
+        op = replace(done, index=12, group=key.group, seq=CALLS + 1)
+        op = replace(op, kind="recv", peer=key.peer, inputs=None) if key.direction else op
         lanes[key] = replace(ISSUED, key=key, last=op)
-        recent, busy = [*recent[1:], op], (key[0],)
+        recent, busy = [*recent[1:], op], (key.group,)
     waited_s = 0.0 if stalled is None else 61.0
     return RankSummary(
         recording=f"{rank}",

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from commsan.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from commsan.api.check import check
     from commsan.api.compare import compare
@@ -17,8 +19,6 @@ if TYPE_CHECKING:
     from commsan.recorder.attach import attach
     from commsan.recorder.flight_recorder import FlightRecorderConfig
     from commsan.render.formats import render_report
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Finding",

@@ -91,6 +91,20 @@ def test_silencing(lint, line, ignore, silenced):
     assert (finding.severity == "note") == bool(finding.suppressed) == silenced
 
 
+@pytest.mark.parametrize(
+    ("script", "variable"),
+    [
+        ("export NCCL_SOCKET_IFNAM=eth0", "NCCL_SOCKET_IFNAME"),
+        ("export NCCL_IB_DISABLE=1", "NCCL_IB_DISABLE"),
+        ("python pretrain_gpt.py --tensor-model-parallel-size 2", "CUDA_DEVICE_MAX_CONNECTIONS"),
+        ("HEAD=localhost\ntorchrun --nnodes 2 --master-addr $HEAD x.py", "HEAD"),
+    ],
+)
+def test_a_fault_is_silenced_by_the_variable_that_it_is_about(lint, script, variable):
+    for subject, reason in ((variable, "--ignore"), ("NCCL_DEBUG", "")):
+        assert [one.suppressed for one in lint(script, ignore=[subject]).findings] == [reason]
+
+
 def test_a_credential_beside_a_setting_is_not_quoted(lint):
     report = lint("HF_TOKEN=hf_abc NCCL_IB_TIMEOUT=99 python x.py --api-key abc https://u:abc@h")
     assert report.findings and "abc" not in repr(report)

@@ -8,7 +8,7 @@ from importlib import metadata
 import pytest
 from msgspec.structs import replace
 
-from commsan.analysis.settings.review import review_jobs
+from commsan.analysis.settings.review import find_faults
 from commsan.model.config import Setting
 from commsan.readers.host import read_host
 
@@ -61,7 +61,7 @@ def review_host(root, states, **facts):
     given = {"memlock-bytes": "unlimited", "stack": "8388608"}
     given |= {name.replace("_", "-"): value for name, value in facts.items()}
     job = replace(job, facts=job.facts | {name: Setting(value) for name, value in given.items()})
-    return [one.summary for one in review_jobs([job]) if one.severity != "note"]
+    return [f.finding.summary for f in find_faults([job]) if f.finding.severity != "note"]
 
 
 UP = {"mlx5_1": "4: ACTIVE", "mlx5_10": "4: ACTIVE"}

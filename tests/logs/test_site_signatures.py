@@ -213,3 +213,20 @@ def test_attach_uses_a_good_file_and_survives_a_bad_one(config, said):
     done = subprocess.run([sys.executable, "-c", JOB, "attach"], capture_output=True, text=True)
     assert f"RuntimeError: {LINE}" in done.stderr
     assert said in done.stderr
+
+
+def test_site_wins_on_a_launchers_exit_line_too():
+    line = "failed (exitcode: 42) local_rank: 0 (pid: 71) of binary: python"
+    assert diagnosed(entry(literals="exitcode: 42)"), line).root_cause.cause == "host.limits"
+
+
+def test_pytest_plugin():
+    Path("commsan.toml").write_text(SITE)
+    Path("job.py").write_text(JOB)
+    Path("test_job.py").write_text(
+        "import subprocess, sys\n"
+        "def test_job():\n"
+        "    subprocess.run([sys.executable, 'job.py', 'raise'])\n"
+    )
+    command = [sys.executable, "-m", "pytest", "--commsan", "test_job.py"]
+    assert SUMMARY in subprocess.run(command, capture_output=True, text=True).stdout

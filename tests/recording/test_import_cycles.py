@@ -3,11 +3,6 @@
 import grimp
 import networkx
 
-ALLOWED = {
-    ("commsan.collect.fabric.member", "commsan"),  # for __version__
-    ("commsan.testing.session", "commsan.testing.daemon"),  # for an annotation
-}
-
 
 def cycles(imports):
     components = networkx.strongly_connected_components(networkx.DiGraph(list(imports)))
@@ -21,7 +16,7 @@ def imports_of(package):
 
 
 def test_modules_form_no_cycle():
-    assert cycles(each for each in imports_of("commsan") if each not in ALLOWED) == []
+    assert cycles(imports_of("commsan")) == []
 
 
 def test_the_recorders_subpackages_form_no_cycle():

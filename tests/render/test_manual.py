@@ -8,7 +8,7 @@ from sample_reports import pipeline
 
 from commsan import render_report
 from commsan.cli import main
-from commsan.readers.config import load_suppressions
+from commsan.readers.config import load_config
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = dict(re.findall(r"(?s)```(\w+)\n(.*?)\n```", (ROOT / "docs/reports.md").read_text()))
@@ -16,7 +16,7 @@ EXAMPLES = dict(re.findall(r"(?s)```(\w+)\n(.*?)\n```", (ROOT / "docs/reports.md
 
 def test_the_config_example_loads(tmp_path):
     (tmp_path / "commsan.toml").write_text(EXAMPLES["toml"])
-    causes = [rule.cause for rule in load_suppressions(tmp_path / "commsan.toml")]
+    causes = [rule.cause for rule in load_config(tmp_path / "commsan.toml").suppressions]
     assert causes == ["async.unwaited"]
 
 

@@ -39,11 +39,11 @@ KINDS = {
 
 def process(rank, kind, at, started, nccl):
     frames, place, wakeups, cpu, io = KINDS[kind]
-    glances = tuple(
+    samples = tuple(
         ProcessSample(
             time_s=t,
             state="running" if cpu and kind != "compiles" else "sleeping",
-            place=f"{frames[0].line}/{place * t}",
+            stack_hash=f"{frames[0].line}/{place * t}",
             wakeups=wakeups * t,
             cpu_s=cpu * t,
             io_bytes=io * t,
@@ -56,7 +56,7 @@ def process(rank, kind, at, started, nccl):
         started_s=started,
         rank=rank,
         uses_nccl=nccl,
-        glances=glances,
+        samples=samples,
         stacks=stacks,
     )
 

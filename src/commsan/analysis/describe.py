@@ -156,6 +156,3 @@ def name_processes(processes: Sequence[ProcessName], singular: str, plural: str)
     if only.seen_at and not (only.pid and only.host):
         return f"the process at {only.seen_at} {singular}"
     return f"{name_process(where=only.host, pid=only.pid)} {singular}"
-
-
-place, share = location, own_tensors

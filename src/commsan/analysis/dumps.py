@@ -8,7 +8,7 @@ from commsan.analysis.hangs.graph import WaitGraph
 from commsan.analysis.hangs.search import find_hangs, hang_fallout
 from commsan.analysis.inspections.report import with_inspections
 from commsan.analysis.matching.faults import find_faults
-from commsan.analysis.matching.mismatches import Clash
+from commsan.analysis.matching.mismatches import Mismatch
 from commsan.analysis.matching.wording import explain
 from commsan.analysis.overview import overview
 from commsan.analysis.verdict.causality import fold_effects, in_order
@@ -43,9 +43,9 @@ def explain_dumps(worlds: Sequence[World], inspected: Inspections | None) -> Sou
 def _observe(world: World) -> list[Observation]:
     graph = WaitGraph(world)
     mismatches = []
-    for clashes in find_faults(world):
-        finding = explain(world, clashes)
-        if _was_reached(graph, clashes[0]):
+    for alike in find_faults(world):
+        finding = explain(world, alike)
+        if _was_reached(graph, alike[0]):
             mismatches.append(observe(finding, Kind.MISMATCH))
         elif finding.severity == "error":
             mismatches.append(observe(finding, Kind.QUEUED_MISMATCH))
@@ -66,5 +66,5 @@ def _involved(findings: Iterable[Finding]) -> set[int]:
     }
 
 
-def _was_reached(graph: WaitGraph, clash: Clash) -> bool:
-    return sum(any(not graph.is_queued(op) for op in party) for party in clash.parties) > 1
+def _was_reached(graph: WaitGraph, mismatch: Mismatch) -> bool:
+    return sum(any(not graph.is_queued(op) for op in party) for party in mismatch.parties) > 1

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
+from commsan.analysis.settings.faults import SettingFault
 from commsan.analysis.settings.resources import host_stages
-from commsan.analysis.settings.review import in_order, review_jobs
+from commsan.analysis.settings.review import find_faults, in_order
 from commsan.analysis.settings.silencing import silenced
 from commsan.analysis.settings.spelling import nearest
 from commsan.api.paths import StrPath, names_of
@@ -41,8 +42,8 @@ def check(
         if not re.fullmatch(r"[a-z0-9]+\.[a-z-]+|[A-Z][A-Z0-9_]*", subject):
             raise InputError(f"cannot ignore {subject!r}: give a cause or a variable's name")
     versions = _assumed(assume or {})
-    report = _check_files(names, versions) if names else _check_host(versions)
-    findings = in_order(silenced(finding, subjects, ()) for finding in report.findings)
+    report = _check_files(names, versions, subjects) if names else _check_host(versions, subjects)
+    findings = in_order(report.findings)
     return without_secrets(replace(report, findings=tuple(findings), command="check"))
 
 
@@ -59,26 +60,26 @@ def _with_versions(job: JobSpec, versions: dict[str, Setting]) -> JobSpec:
     return replace(job, config=replace(job.config, versions=job.config.versions | versions))
 
 
-def _check_files(names: list[str], versions: dict[str, Setting]) -> Report:
-    surveys, refusals, gaps = [], [], []
+def _check_files(names: list[str], versions: dict[str, Setting], ignore: list[str]) -> Report:
+    scripts, refusals, gaps = [], [], []
     for name in dict.fromkeys(names):
         try:
-            surveys.append(read_script(name))
+            scripts.append(read_script(name))
         except InputError as refusal:
             if name != "-" and not os.path.isfile(name):
                 raise
             refusals.append(refusal)
             gaps.append(Gap(summary=str(refusal)))
-    if not surveys:
+    if not scripts:
         raise refusals[0]
-    findings = review_jobs(_with_versions(job, versions) for s in surveys for job in s.jobs)
-    errors = dict.fromkeys(error for survey in surveys for error in survey.syntax_errors)
-    findings += [_syntax_error(site, reason) for site, reason in errors]
-    comments = [comment for survey in surveys for comment in survey.silencers]
+    faults = find_faults(_with_versions(job, versions) for s in scripts for job in s.jobs)
+    errors = dict.fromkeys(error for script in scripts for error in script.syntax_errors)
+    faults += [SettingFault(_syntax_error(site, reason)) for site, reason in errors]
+    comments = [comment for script in scripts for comment in script.ignore_comments]
     return Report(
-        findings=tuple(silenced(finding, (), comments) for finding in findings),
-        gaps=(*gaps, *(gap for survey in surveys for gap in survey.gaps)),
-        scope=counted(len(surveys), "file"),
+        findings=tuple(silenced(fault, ignore, comments) for fault in faults),
+        gaps=(*gaps, *(gap for script in scripts for gap in script.gaps)),
+        scope=counted(len(scripts), "file"),
         versions={package: setting.value or "" for package, setting in versions.items()},
     )
 
@@ -95,11 +96,11 @@ def _syntax_error(site: Site, reason: str) -> Finding:
     )
 
 
-def _check_host(versions: dict[str, Setting]) -> Report:
+def _check_host(versions: dict[str, Setting], ignore: list[str]) -> Report:
     job = _with_versions(read_host(), versions)
-    findings = review_jobs([job])
+    faults = find_faults([job])
     return Report(
-        findings=tuple(findings),
+        findings=tuple(silenced(fault, ignore, ()) for fault in faults),
         scope="this environment and host",
         versions={package: one.value or "" for package, one in job.config.versions.items()},
         settings={
@@ -107,5 +108,5 @@ def _check_host(versions: dict[str, Setting]) -> Report:
             for name, setting in sorted(job.config.variables.items())
             if name in known_variables()
         },
-        stages=host_stages(job, findings),
+        stages=host_stages(job, [fault.finding for fault in faults]),
     )

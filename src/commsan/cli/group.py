@@ -4,8 +4,8 @@ from importlib import import_module
 
 import click
 
-from commsan import __version__
 from commsan.model.errors import InputError
+from commsan.version import __version__
 
 COMMANDS = ("diagnose", "run", "check", "probe", "compare", "snapshot", "explain")
 

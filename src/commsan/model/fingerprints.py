@@ -4,6 +4,7 @@ import math
 
 from msgspec import Struct, field
 
+from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op
 
 # The kinds in which every rank ends up with the same values.
@@ -26,23 +27,29 @@ class FingerprintedOp(Struct, kw_only=True, gc=False):
     """An operation with its fingerprints, which are None where they were not taken."""
 
     op: Op
-    taken: Fingerprint | None = None
-    given: Fingerprint | None = None
+    input: Fingerprint | None = None
+    output: Fingerprint | None = None
     finished: int | None = None  # the index, among those of operations, at which its wait ended
     is_closed: bool = False  # no more fingerprints are to come
     is_pickled: bool = False
-    is_doubtful: bool = False  # the job was free to overwrite the result before it was read
+    may_be_overwritten: bool = False  # the job was free to write `output` before it was read
 
     @property
     def shared_value(self) -> Fingerprint | None:
         """Return the fingerprint that the other ranks in the operation must have too."""
-        return self.taken if self.op.kind == "send" else None if self.is_doubtful else self.given
+        return (
+            self.input
+            if self.op.kind == "send"
+            else None
+            if self.may_be_overwritten
+            else self.output
+        )
 
 
 class LaneFingerprints(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """Running sums of the hashes that a rank must have in common with its peers in a lane."""
 
-    key: tuple[str, str, int, int]
+    key: LaneKey
     last_seq: int = field(name="reach")  # of the last operation whose values were read
     digests: dict[int, int]  # by the sequence number up to which each one sums
     is_unordered: bool = False  # threads raced in this lane
@@ -55,7 +62,7 @@ class NonFiniteSpan(Struct, frozen=True, kw_only=True):
     first: Fingerprint
     was_received: bool = False
     # The sequence number that each lane had reached by then.
-    lane_seqs: tuple[tuple[tuple[str, str, int, int], int], ...] = field(name="places", default=())
+    lane_seqs: tuple[tuple[LaneKey, int], ...] = field(name="places", default=())
     streak: int = 1  # the most calls that any one line has made with such values
     is_over: bool = False
 

@@ -60,7 +60,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     host: Host | None = None
 
 
-class Silencer(NamedTuple):
+class IgnoreComment(NamedTuple):
     """An inline comment. With no `subjects` it silences all that is found on its line."""
 
     file: str

@@ -80,7 +80,7 @@ class LoggedCommunicator(Struct, frozen=True, kw_only=True):
 
     name: str
     size: int
-    place: int  # the rank within the communicator
+    group_rank: int
     origin: LineOrigin
 
 

@@ -7,10 +7,9 @@ from msgspec import Struct, field
 from commsan.model.finding import Finding, Gap
 from commsan.model.fingerprints import FingerprintSummary
 from commsan.model.frames import Frame
+from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op
 
-# A group's collectives are (group, "", 0, 0). Messages are (group, "send" or "recv", peer, tag).
-LaneKey = tuple[str, str, int, int]
 ANY_TAG = -(2**40)  # a lane of this tag holds the order of all tags between two ranks
 
 HazardKind = Literal["written", "freed", "swapped", "resized", "read", "dropped"]
@@ -24,7 +23,7 @@ def world_name(address: str, nth: int) -> str:
 
 
 def lane_of(op: Op) -> LaneKey:
-    return (op.group, op.kind, op.peer or 0, op.lane_tag) if op.is_p2p else (op.group, "", 0, 0)
+    return LaneKey(op.group, op.kind, op.peer or 0, op.lane_tag) if op.is_p2p else LaneKey(op.group)
 
 
 class Lane(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):

@@ -28,7 +28,8 @@ class ProcessSample(Struct, frozen=True, kw_only=True):
 
     time_s: float  # by the node's clock
     state: str  # as psutil names it: running, sleeping, disk-sleep, stopped
-    place: str = ""  # a checksum of its lines and its integer locals; empty without a stack
+    # A checksum of its lines and its integer locals; empty without a stack.
+    stack_hash: str = field(default="", name="place")
     wakeups: int = 0  # of the main thread
     cpu_s: float = 0.0  # with its children
     io_bytes: int = 0  # with its children
@@ -41,7 +42,7 @@ class RankProcess(Struct, frozen=True, kw_only=True):
     started_s: float
     rank: int | None = None
     uses_nccl: bool = False
-    glances: tuple[ProcessSample, ...] = ()
+    samples: tuple[ProcessSample, ...] = field(default=(), name="glances")
     stacks: tuple[tuple[SampledThread, ...], ...] = ()  # the first that were read, and the last
     loader: tuple[Frame, ...] = ()  # the stack of a data loader's worker that it waits for
     kernel_wait: str = ""  # the kernel function that the main thread sleeps in

@@ -60,10 +60,6 @@ def load_config(path: Path | None) -> Config:
     )
 
 
-def load_suppressions(path: Path | None) -> tuple[Suppression, ...]:
-    return use_config(path).suppressions
-
-
 def _nearest() -> Path | None:
     try:
         here = Path.cwd()

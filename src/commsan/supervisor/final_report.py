@@ -4,10 +4,14 @@ import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from commsan.analysis.recordings.analyzer import Analyzer
 from commsan.analysis.recordings.final import FinalAnalysis
+from commsan.model.finding import Gap
+from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op
-from commsan.model.recording import LaneKey, NodeState, RankSummary
+from commsan.model.recording import NodeState, RankSummary
 from commsan.model.report import Report
 from commsan.readers.dumps.reader import DumpReader
 from commsan.readers.logs.reader import LogReader
@@ -44,7 +48,10 @@ def final_report(
     if analysis.needs_dumps():
         _feed(dumps, recorded, nodes)
     _feed(logs, recorded, analysis.outputs_to_read(), only=stored.OUTPUT_FILE)
-    return analysis.report(dumps.finish([]) or (), logs.finish([]), running)
+    gaps: list[Gap] = []
+    report = analysis.report(dumps.finish([]) or (), logs.finish(gaps), running)
+    # A gap in one file does not matter, as these files only add to the recordings.
+    return replace(report, gaps=(*report.gaps, *(gap for gap in gaps if not gap.file)))
 
 
 def _feed(reader: Reader, recorded: Recorded, nodes: Iterable[NodeState], only: str = "") -> None:

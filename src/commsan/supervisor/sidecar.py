@@ -10,7 +10,7 @@ import psutil
 
 from commsan.model.errors import InputError
 from commsan.model.recording import Limits
-from commsan.readers.config import load_suppressions
+from commsan.readers.config import use_config
 from commsan.supervisor.job.process import is_alive
 from commsan.supervisor.job.signals import Signals
 from commsan.supervisor.nodes.node import Node
@@ -22,7 +22,7 @@ from commsan.supervisor.session import SupervisorThreads
 def main(settings: str) -> None:
     chosen = json.loads(settings)
     try:
-        suppressions = tuple(load_suppressions(None))
+        suppressions = use_config(None).suppressions
     except InputError as error:
         print(f"commsan: {error}", file=sys.stderr)
         suppressions = ()

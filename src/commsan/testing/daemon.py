@@ -1,5 +1,6 @@
 """The process that supervises the ranks of one pytest process. It idles until there is one."""
 
+import contextlib
 import os
 import shutil
 import socket
@@ -8,6 +9,8 @@ import time
 
 import msgspec
 
+from commsan.model.errors import InputError
+from commsan.readers.config import use_config
 from commsan.testing.channel import Channel
 from commsan.testing.client import BUSY_FILE, INTERRUPT, Answer, Settings
 
@@ -43,6 +46,8 @@ def serve(channel: Channel) -> None:
 
 def main() -> None:
     settings = msgspec.json.decode(sys.argv[2], type=Settings)
+    with contextlib.suppress(InputError):  # pytest has refused a bad file before starting us
+        use_config(None)
     try:
         # The original stays open until this process ends, which is how pytest knows that it has.
         os.set_inheritable(int(sys.argv[1]), False)

@@ -14,7 +14,7 @@ from typing import Any
 import pytest
 
 from commsan.model.errors import InputError
-from commsan.readers.config import load_suppressions
+from commsan.readers.config import load_config
 from commsan.recorder import options
 from commsan.testing.client import INTERRUPT, DaemonClient, Settings
 
@@ -29,7 +29,7 @@ class Sanitizer:
 
     def __init__(self, config: pytest.Config) -> None:
         try:
-            self._suppressions = load_suppressions(None)
+            self._suppressions = load_config(None).suppressions
         except InputError as error:
             raise pytest.UsageError(f"commsan: {error}") from None
         self._config = config

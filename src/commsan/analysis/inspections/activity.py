@@ -114,8 +114,8 @@ def _job(snapshots: Sequence[StoredSnapshot]) -> JobActivity:
 
 def _activity(history: Sequence[_Visit]) -> RankActivity:
     stored, record = history[-1]
-    samples = [sample for _, each in history for sample in each.glances]
-    latest = record.glances
+    samples = [sample for _, each in history for sample in each.samples]
+    latest = record.samples
     is_stopped = len(latest) > 1 and all(
         sample.state in _STOPPED for sample in latest[-_STOPPED_SAMPLES:]
     )
@@ -130,7 +130,7 @@ def _activity(history: Sequence[_Visit]) -> RankActivity:
     sleeps = not record.uses_nccl and not _POLLS.search(call)
     still_s = 0.0 if record.has_ended else _still_s(samples, sleeps)
     moved = False if still_s >= STUCK_S else True if _span(samples) >= STUCK_S else None
-    hashes = [sample.place for sample in latest if sample.place]
+    hashes = [sample.stack_hash for sample in latest if sample.stack_hash]
     is_moving = len(set(hashes)) >= min(_MOVING_LINES, max(len(hashes), 2))
     state = latest[-1].state if latest else "gone"
     waits_in = f" in {record.kernel_wait}" if record.kernel_wait else ""
@@ -151,12 +151,14 @@ def _span(samples: Sequence[ProcessSample]) -> float:
 
 
 def _still_s(samples: Sequence[ProcessSample], sleeps: bool) -> float:
-    if not samples or not samples[-1].place:
+    if not samples or not samples[-1].stack_hash:
         return 0.0
     last = samples[-1]
 
     def is_same(sample: ProcessSample) -> bool:
-        return sample.place == last.place and not (sleeps and sample.wakeups != last.wakeups)
+        return sample.stack_hash == last.stack_hash and not (
+            sleeps and sample.wakeups != last.wakeups
+        )
 
     return last.time_s - list(takewhile(is_same, reversed(samples)))[-1].time_s
 

@@ -83,8 +83,8 @@ def _makes_progress(rank: RankActivity) -> bool:
 
 
 def _may_wait_for_gpu(rank: RankActivity) -> bool:
-    first, last = rank.record.glances[0], rank.record.glances[-1]
-    return is_running(rank.record.glances) and last.io_bytes - first.io_bytes < _GPU_WAIT_IO_BYTES
+    first, last = rank.record.samples[0], rank.record.samples[-1]
+    return is_running(rank.record.samples) and last.io_bytes - first.io_bytes < _GPU_WAIT_IO_BYTES
 
 
 def _is_past_timeout(job: JobActivity) -> bool:
@@ -106,7 +106,7 @@ def _stuck(
 ) -> Finding:
     finding = _absent(idle, waiting)
     who = name_of([each.process for each in idle], "does", "do")
-    in_kernel = all(each.record.glances[-1].state == "disk-sleep" for each in idle)
+    in_kernel = all(each.record.samples[-1].state == "disk-sleep" for each in idle)
     return replace(
         finding,
         # A rank that was not seen may be the one that these wait for in turn.

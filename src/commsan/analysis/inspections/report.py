@@ -10,6 +10,7 @@ from commsan.analysis.inspections.stacks import Process, processes_of, review_st
 from commsan.analysis.overview import group_stacks
 from commsan.analysis.rank_sets import RankRole, rank_sets
 from commsan.analysis.verdict.merge import merge_reports
+from commsan.analysis.verdict.observation import SourceReport, observe
 from commsan.model.finding import Gap
 from commsan.model.inspections import Inspections
 from commsan.model.ops import World
@@ -17,7 +18,7 @@ from commsan.model.report import Report, Role
 from commsan.model.words import counted
 
 
-def explain_inspections(inspected: Inspections) -> Report:
+def explain_inspections(inspected: Inspections) -> SourceReport:
     """Findings count as the latest attempt's, since only a living job can be inspected."""
     parts = (
         [_explain_without_snapshots(inspected)] if inspected.samples or inspected.reports else []
@@ -25,7 +26,7 @@ def explain_inspections(inspected: Inspections) -> Report:
     if inspected.snapshots:
         parts.insert(0, snapshots.explain_snapshots(inspected.snapshots))
     report = with_pods(merge_reports(parts), inspected)
-    return replace(report, findings=tuple(replace(each, attempt=-1) for each in report.findings))
+    return SourceReport([*map(observe, report.findings)], report, last_attempt=0)
 
 
 def with_pods(report: Report, inspected: Inspections) -> Report:

@@ -23,7 +23,9 @@ Members = dict[int, LoggedCommunicator]  # by the rank within the communicator
 
 
 def groups_of(attempt: LoggedAttempt) -> tuple[Group, ...]:
-    calls = Counter((_name(call.communicator), call.communicator.place) for call in attempt.calls)
+    calls = Counter(
+        (_name(call.communicator), call.communicator.group_rank) for call in attempt.calls
+    )
     return tuple(
         replace(_group(members), ops=max(calls[name, at] for at in members))
         for name, members in _communicators(attempt).items()
@@ -34,7 +36,7 @@ def match_calls(attempt: LoggedAttempt) -> list[Finding]:
     """Return the faults in which ranks' calls on one communicator disagree."""
     calls: dict[str, dict[int, list[NcclCall]]] = defaultdict(lambda: defaultdict(list))
     for call in attempt.calls:
-        calls[_name(call.communicator)][call.communicator.place].append(call)
+        calls[_name(call.communicator)][call.communicator.group_rank].append(call)
     findings: list[Finding] = []
     ops: dict[int, list[Op]] = defaultdict(list)
     groups = {}
@@ -100,7 +102,7 @@ def _communicators(attempt: LoggedAttempt) -> dict[str, Members]:
     unclear = set()
     for each in attempt.communicators:
         name = _name(each)
-        if members[name].setdefault(each.place, each) is not each:
+        if members[name].setdefault(each.group_rank, each) is not each:
             unclear.add(name)
         if not each.name and each.size != attempt.size:
             unclear.add(name)
@@ -135,7 +137,7 @@ def _ops(calls: Sequence[NcclCall], rank_at: dict[int, int]) -> Iterator[Op]:
         tensors = (TensorMeta(dtype, (call.count,)),) if kind != "all_to_all" else None
         receives = kind in ("recv", "reduce_scatter", "scatter")
         reduces = "reduce" in kind and call.reduce_op < len(_REDUCTIONS)
-        rank = rank_at[call.communicator.place]
+        rank = rank_at[call.communicator.group_rank]
         yield Op(
             rank=rank,
             index=call.line,

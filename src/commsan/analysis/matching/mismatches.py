@@ -44,9 +44,6 @@ class Mismatch:
         return self.parties[0][0]
 
 
-Clash = Mismatch
-
-
 def compare_message(send: Op, recv: Op) -> Mismatch | None:
     sent, expected = own_tensors(send), own_tensors(recv)
     if sent == expected or not sent or not expected:

@@ -24,8 +24,8 @@ def review_backends(recorded: RecordedWorld, limits: Limits) -> list[Finding]:
 def _binding(recorded: RecordedWorld, limits: Limits) -> list[Finding]:
     serving: dict[str, set[str]] = defaultdict(set)
     for key, lanes in recorded.lanes.items():
-        if key[0] in recorded.groups:
-            serving[key[0]].update(lane.backend for lane in lanes.values() if lane.backend)
+        if key.group in recorded.groups:
+            serving[key.group].update(lane.backend for lane in lanes.values() if lane.backend)
     asked = {}
     if limits.expect_backend:
         fix = "Pass that backend to init_process_group and the mesh, with tensors on its device."
@@ -94,14 +94,14 @@ def _portability(recorded: RecordedWorld) -> list[Finding]:
         fix = "Name the sender, or keep this exchange on a Gloo group."
         findings.append(_finding(recorded, "backend.unsupported", "warning", summary, fix, anyone))
     for key, lanes in recorded.lanes.items():
-        for rank, lane in lanes.items() if key[1] == "send" and key[3] == ANY_TAG else ():
+        for rank, lane in lanes.items() if key.direction == "send" and key.tag == ANY_TAG else ():
             partner = recorded.partner_lane(rank, key)
             if not partner or partner.is_unordered or lane.is_unordered:
                 continue
             if digests_differ(lane, partner):
-                ends = (op for each in (rank, key[2]) for op in recorded.ranks[each].recent)
-                ops = [op for op in ends if op.tag and op.peer in (rank, key[2])]
-                summary = f"rank {key[2]} relies on tags to take rank {rank}'s messages out of "
+                ends = (op for each in (rank, key.peer) for op in recorded.ranks[each].recent)
+                ops = [op for op in ends if op.tag and op.peer in (rank, key.peer)]
+                summary = f"rank {key.peer} relies on tags to take rank {rank}'s messages out of "
                 summary += "order; NCCL ignores tags"
                 fix = "Post the receives in the order of the sends."
                 cause = "backend.unsupported"

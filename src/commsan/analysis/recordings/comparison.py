@@ -11,9 +11,9 @@ from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.backends import traits_of
 from commsan.model.digest import MODULUS, balance, signature_hash
 from commsan.model.finding import Gap
-from commsan.model.lanes import SHARED_TAG, owning_group
+from commsan.model.lanes import SHARED_TAG, LaneKey, owning_group
 from commsan.model.ops import Op, RankState, World
-from commsan.model.recording import ANY_TAG, Lane, LaneKey, NodeState, RankSummary, lane_of
+from commsan.model.recording import ANY_TAG, Lane, NodeState, RankSummary, lane_of
 
 # A rank's operations after the given sequence numbers, and the slot at which each finished.
 Fetch = Callable[[NodeState, RankSummary, Mapping[LaneKey, int]], tuple[list[Op], dict[int, int]]]
@@ -115,7 +115,7 @@ class Comparison:
                     waiting = (op for thread in summary.threads for op in thread.waiting)
                     is_inside = any((lane_of(op), op.seq) == (lane.key, seq) for op in waiting)
                     on_device = (
-                        lane.key[0] in summary.device_busy and lane.count - seq < _CONTEXT_OPS
+                        lane.key.group in summary.device_busy and lane.count - seq < _CONTEXT_OPS
                     )
                     in_cpp = lane.last_is_unwatched and lane.finished < seq == lane.count
                     if is_inside or on_device or (in_cpp and summary.is_idle):
@@ -123,7 +123,7 @@ class Comparison:
         return lanes
 
     def gaps(self, recorded: RecordedWorld) -> list[Gap]:
-        groups = {key[0] for (key, _), progress in self._progress.items() if progress.is_unread}
+        groups = {key.group for (key, _), progress in self._progress.items() if progress.is_unread}
         skipped: dict[str, set[int]] = defaultdict(set)
         for rank, reason in _not_compared(recorded):
             skipped[reason].add(rank)
@@ -206,17 +206,17 @@ def _world(recorded: RecordedWorld, kept: dict[int, dict[int, Op]]) -> World:
 def sequences(recorded: RecordedWorld) -> Iterator[tuple[SequenceKey, Parties]]:
     """Yield each group's collectives and each channel, with the lanes of those who take part."""
     for key, lanes in recorded.lanes.items():
-        if key[3] == ANY_TAG or owning_group(key[0]) != key[0]:
+        if key.tag == ANY_TAG or owning_group(key.group) != key.group:
             continue
         if not all(traits_of(lane.backend).communicates for lane in lanes.values()):
             continue
-        if not key[1] and len(lanes) > 1:
+        if not key.direction and len(lanes) > 1:
             yield SequenceKey(key), lanes
-        for rank, lane in lanes.items() if key[1] == "send" else ():
+        for rank, lane in lanes.items() if key.direction == "send" else ():
             partner = recorded.partner_lane(rank, key)
-            is_paired = key[3] != SHARED_TAG or keeps_tag_order(recorded, rank, key)
-            if partner and is_paired and not partner.is_unordered and rank != key[2]:
-                yield SequenceKey(key, rank), {rank: lane, key[2]: partner}
+            is_paired = key.tag != SHARED_TAG or keeps_tag_order(recorded, rank, key)
+            if partner and is_paired and not partner.is_unordered and rank != key.peer:
+                yield SequenceKey(key, rank), {rank: lane, key.peer: partner}
 
 
 def _not_compared(recorded: RecordedWorld) -> Iterator[tuple[int, str]]:
@@ -243,7 +243,7 @@ def keeps_tag_order(
     recorded: RecordedWorld, rank: int, key: LaneKey, but_for_last: bool = False
 ) -> bool:
     """Tell whether two ends number their messages alike, although many tags share one lane."""
-    shared, order = ((*key[:3], tag) for tag in (SHARED_TAG, ANY_TAG))
+    shared, order = (key._replace(tag=tag) for tag in (SHARED_TAG, ANY_TAG))
     if rank not in recorded.lanes.get(shared, ()) and not recorded.partner_lane(rank, shared):
         return True
     mine, theirs = recorded.lanes.get(order, {}).get(rank), recorded.partner_lane(rank, order)
@@ -274,7 +274,7 @@ def _compare_digests(one: Lane, other: Lane, after: int) -> tuple[bool, int]:
 
 
 def _size(recorded: RecordedWorld, key: LaneKey) -> int:
-    group = recorded.groups.get(key[0])
+    group = recorded.groups.get(key.group)
     return len(group.ranks) if group else recorded.size
 
 

@@ -34,7 +34,7 @@ class CrossWorldGroup:
             return replace(op, rank=member)
 
         self.is_ambiguous |= member in self.members
-        keys = {owning_group(lane.key[0]) for lane in summary.lanes}
+        keys = {owning_group(lane.key.group) for lane in summary.lanes}
         own = without_groups(summary, {*keys, *(each.key for each in summary.groups)} - {self.key})
         self.members[member], self.recorded.nodes[member] = summary, node
         self.recorded.ranks[member] = replace(

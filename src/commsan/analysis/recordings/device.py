@@ -44,14 +44,14 @@ def stuck_on_device(recorded: RecordedWorld, summary: RankSummary) -> OnDevice:
     ]
     ops = [op for op in crossed if op.kind == "recv"]
     for lane in lanes:
-        ops += _first_unmet(recorded, summary, lane, lane.key[0] in busy)
+        ops += _first_unmet(recorded, summary, lane, lane.key.group in busy)
     # Sends that cross finish if they are small, so they are suspects only if nothing else is.
     ops = ops or crossed[-1:]
     if not ops and host_is_blocked and not host_is_in_call:
         # Nothing else holds the device, so a send that might have finished unreceived has not.
         ops = [op for lane in lanes for op in _unreceived(recorded, lane)]
     if not ops:
-        lasts = [lane.last for lane in lanes if lane.last and lane.key[0] in busy]
+        lasts = [lane.last for lane in lanes if lane.last and lane.key.group in busy]
         return OnDevice(tuple(sorted(lasts, key=lambda op: op.index)[-1:]))
     front = min(ops, key=lambda op: op.index)
     # A wait makes the stream, and so all later work, wait too.
@@ -90,7 +90,7 @@ def _counters_are_exact(summary: RankSummary, group: str) -> bool:
     may end out of order, and the counters then differ for good although nothing is left to do.
     """
     return group not in summary.overlapping or not any(
-        lane.key[0] == group and lane.key[1] and lane.key[3] != BATCH_TAG
+        lane.key.group == group and lane.key.direction and lane.key.tag != BATCH_TAG
         for lane in summary.lanes
         if traits_of(lane.backend).flight_recorder == "watchdog"
     )

@@ -198,8 +198,10 @@ def _raised(
         what=f"raised {text}",
         frames=failure.frames,
         fix="Fix the exception at that line. What the other ranks report follows from it.",
-        # The summary shows a short message whole, but only evidence is searched for traits.
-        evidence=quote if text.endswith("...") or traits_of(quote[0].text) else (),
+        # The summary shows a short message whole, but the action is chosen from evidence alone.
+        evidence=quote
+        if text.endswith("...") or traits_of(quote[0].text) - {"communication"}
+        else (),
     )
     if not (match := _known_cause(failure)):
         return finding

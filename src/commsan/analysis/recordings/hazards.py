@@ -24,9 +24,10 @@ from commsan.model.backends import traits_of
 from commsan.model.finding import Certainty, Finding, Severity, Side, Site
 from commsan.model.frames import TORCH, Frame, owner, user_frames
 from commsan.model.grades import CERTAINTIES, SEVERITIES
+from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op, World
 from commsan.model.ranks import name_ranks
-from commsan.model.recording import Hazard, LaneKey, RankSummary, lane_of
+from commsan.model.recording import Hazard, RankSummary, lane_of
 
 _LOST_AFTER_S = 2.0
 _VERBS = {
@@ -116,8 +117,8 @@ class HazardReview:
         """Tell whether the receiver had the message before it took its part in `answer`."""
         key, peer = (send.rank, send.index), send.peer
         if key not in self._delivered and peer is not None and peer in recorded.ranks:
-            receiving = (send.group, "recv", send.rank, send.lane_tag)
-            answering = (answer.group, "send", send.rank, answer.lane_tag)
+            receiving = LaneKey(send.group, "recv", send.rank, send.lane_tag)
+            answering = LaneKey(answer.group, "send", send.rank, answer.lane_tag)
             seqs = {
                 receiving: send.seq,
                 answering if answer.is_p2p else lane_of(answer): answer.seq,

@@ -41,8 +41,8 @@ def _state(recorded: RecordedWorld, summary: RankSummary) -> RankState:
         stack = summary.failure.frames
     front = min((op.index for op in held.ops), default=None)
     is_cleaning_up = summary.position + 1 in summary.handling
-    collectives = [lane for lane in summary.lanes if not lane.key[1]]
-    messages = [lane for lane in summary.lanes if lane.key[1] and lane.key[3] != ANY_TAG]
+    collectives = [lane for lane in summary.lanes if not lane.key.direction]
+    messages = [lane for lane in summary.lanes if lane.key.direction and lane.key.tag != ANY_TAG]
     return RankState(
         rank=rank,
         host=summary.host,
@@ -53,15 +53,19 @@ def _state(recorded: RecordedWorld, summary: RankSummary) -> RankState:
             else op
             for op in summary.recent
         ),
-        issued={lane.key[0]: lane.count for lane in collectives},
+        issued={lane.key.group: lane.count for lane in collectives},
         completed={
-            c.key[0]: c.finished for c in collectives if not traits_of(c.backend).runs_ahead
+            c.key.group: c.finished for c in collectives if not traits_of(c.backend).runs_ahead
         },
-        sent={Channel(m.key[0], rank, *m.key[2:]): m.count for m in messages if m.key[1] == "send"},
-        received={
-            Channel(m.key[0], m.key[2], rank, m.key[3]): m.count
+        sent={
+            Channel(m.key.group, rank, m.key.peer, m.key.tag): m.count
             for m in messages
-            if m.key[1] == "recv"
+            if m.key.direction == "send"
+        },
+        received={
+            Channel(m.key.group, m.key.peer, rank, m.key.tag): m.count
+            for m in messages
+            if m.key.direction == "recv"
         },
         blocked_in=held.ops,
         status=status,

@@ -8,8 +8,9 @@ from commsan.analysis.describe import distinct
 from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.backends import traits_of
 from commsan.model.finding import Fallout, Finding
+from commsan.model.lanes import LaneKey
 from commsan.model.ranks import name_ranks
-from commsan.model.recording import Lane, LaneKey, RankSummary
+from commsan.model.recording import Lane, RankSummary
 
 _NOTICEABLE_NS = 20_000_000  # a shorter delay is jitter
 # A straggler has been last this often, has cost this long and this share of the time observed,
@@ -153,7 +154,7 @@ def _clock_offsets(recorded: RecordedWorld, lanes: dict[int, Lane]) -> dict[int,
         return dict.fromkeys(lanes, 0)
     if any(traits_of(lane.backend).runs_ahead for lane in lanes.values()):
         return None  # its hosts share no moment, as none of them waits
-    for candidates in (lanes, recorded.lanes.get(("@init", "", 0, 0), {})):
+    for candidates in (lanes, recorded.lanes.get(LaneKey("@init"), {})):
         moments = {r: candidates[r].departure if r in candidates else None for r in lanes}
         seqs = {moment and moment[0] for moment in moments.values()}
         if len(seqs) == 1 and None not in seqs:

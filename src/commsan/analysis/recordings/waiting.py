@@ -124,7 +124,7 @@ def _never_received(recorded: RecordedWorld, world: World) -> list[Finding]:
         for summary in recorded.ranks.values()
         for lane in summary.lanes
         if lane.last and lane.last.kind == "send" and traits_of(lane.backend).connects_lazily
-        if recorded.is_counted(lane.key[0]) and recorded.is_heard(lane.last.peer)
+        if recorded.is_counted(lane.key.group) and recorded.is_heard(lane.last.peer)
         if recorded.is_unmet(summary.rank, lane)
     ]
     if not sends:

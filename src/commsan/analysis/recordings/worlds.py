@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from commsan.analysis.recordings.numbering import attempt_numbers
 from commsan.model.backends import traits_of
 from commsan.model.frames import Frame
-from commsan.model.lanes import EVERY_GROUP, GRAPH_REPLAYS, owning_group
+from commsan.model.lanes import EVERY_GROUP, GRAPH_REPLAYS, LaneKey, owning_group
 from commsan.model.ops import Op, RankState, World
-from commsan.model.recording import ANY_TAG, Lane, LaneKey, NodeState, RankSummary
+from commsan.model.recording import ANY_TAG, Lane, NodeState, RankSummary
 from commsan.model.report import Group
 
 _WATCHDOG_SLACK_S = 2.0
@@ -107,7 +107,7 @@ class RecordedWorld:
     def partner_lane(self, rank: int, key: LaneKey) -> Lane | None:
         group, direction, peer, tag = key
         other = "recv" if direction == "send" else "send"
-        return self.lanes.get((group, other, rank, tag), {}).get(peer)
+        return self.lanes.get(LaneKey(group, other, rank, tag), {}).get(peer)
 
     def is_unmet(self, rank: int, lane: Lane) -> bool:
         """Tell whether some party has yet to do its part of a lane's last operation."""
@@ -117,7 +117,7 @@ class RecordedWorld:
         """Return the last place in a lane that every other party has issued."""
         if key in self.mismatched_at:
             return self.mismatched_at[key] - 1
-        if key[1]:
+        if key.direction:
             partner = self.partner_lane(rank, key)
             return partner.count if partner else 0
         return self._met_up_to.get(key, 0)
@@ -127,7 +127,7 @@ class RecordedWorld:
         return {
             key: min(lane.count for lane in lanes.values())
             for key, lanes in self.lanes.items()
-            if key[0] not in self.groups or len(lanes) == len(self.groups[key[0]].ranks)
+            if key.group not in self.groups or len(lanes) == len(self.groups[key.group].ranks)
         }
 
 
@@ -161,7 +161,7 @@ def without_groups(summary: RankSummary, keys: Collection[str]) -> RankSummary:
     return replace(
         summary,
         groups=tuple(group for group in summary.groups if keeps(group.key)),
-        lanes=tuple(lane for lane in summary.lanes if keeps(lane.key[0])),
+        lanes=tuple(lane for lane in summary.lanes if keeps(lane.key.group)),
         recent=tuple(op for op in summary.recent if keeps(op.group)),
         hazards=tuple(hazard for hazard in summary.hazards if keeps(hazard.op.group)),
         ignored_timeouts=tuple(each for each in summary.ignored_timeouts if keeps(each.group)),
@@ -214,7 +214,7 @@ def lost_its_peers(summary: RankSummary) -> bool:
 
 def _outwaited_watchdog(summary: RankSummary) -> bool:
     """The counters do not show every wait, but the watchdog strikes just as a timeout runs out."""
-    watched = {lane.key[0] for lane in summary.lanes if traits_of(lane.backend).connects_lazily}
+    watched = {lane.key.group for lane in summary.lanes if traits_of(lane.backend).connects_lazily}
     timeouts = (group.timeout_s for group in summary.groups if group.key in watched)
     return any(timeout and summary.quiet_s >= timeout - _WATCHDOG_SLACK_S for timeout in timeouts)
 

@@ -31,10 +31,6 @@ def faults_of_started_job(config: JobConfig) -> list[SettingFault]:
     ]
 
 
-def review_jobs(jobs: Iterable[JobSpec]) -> list[Finding]:
-    return [fault.finding for fault in find_faults(jobs)]
-
-
 def find_faults(jobs: Iterable[JobSpec]) -> list[SettingFault]:
     """Review launches. A fault that several of them share is given once."""
     reviews = (review_values, review_names, review_combinations, review_launcher, review_resources)

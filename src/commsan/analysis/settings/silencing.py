@@ -5,26 +5,29 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from commsan.analysis.settings.faults import SettingFault
 from commsan.model.finding import Finding
-from commsan.model.launch import Silencer
+from commsan.model.launch import IgnoreComment
 
 
-def silenced(finding: Finding, ignore: Sequence[str], comments: Sequence[Silencer]) -> Finding:
+def silenced(
+    fault: SettingFault, ignore: Sequence[str], comments: Sequence[IgnoreComment]
+) -> Finding:
     """Lower a finding to a note, where `ignore` or a comment on one of its lines names it."""
-    if any(_is_about(finding, subject) for subject in ignore):
+    finding = fault.finding
+    if any(_is_about(fault, subject) for subject in ignore):
         return replace(finding, severity="note", suppressed="--ignore")
     lines = {(site.file, site.line) for site in finding.sites}
     for file, line, subjects in comments:
-        if (file, line) in lines and (not subjects or any(_is_about(finding, s) for s in subjects)):
+        if (file, line) in lines and (not subjects or any(_is_about(fault, s) for s in subjects)):
             return replace(finding, severity="note", suppressed=f"comment at {file}:{line}")
     return finding
 
 
-def _is_about(finding: Finding, subject: str) -> bool:
-    """A subject is a cause, or a variable that the finding names or stands at."""
+def _is_about(fault: SettingFault, subject: str) -> bool:
+    """A subject is a cause or a variable. A fault with no variable has those on its lines."""
     if not subject.isupper():
-        return subject == finding.cause
-    texts = [finding.summary]
-    if not re.search(r"[A-Z]+_[A-Z]+", finding.summary):
-        texts += [site.code for site in finding.sites]
-    return any(re.search(rf"\b{re.escape(subject)}\b", text) for text in texts)
+        return subject == fault.finding.cause
+    if fault.variables:
+        return fault.has_variable(subject)
+    return any(re.search(rf"\b{re.escape(subject)}\b", site.code) for site in fault.finding.sites)

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import psutil
 
-from commsan import __version__
 from commsan.collect.fabric.workers import Worker
 from commsan.knowledge.variables import communication_settings
 from commsan.model.probe import Launch, Member
+from commsan.version import __version__
 
 _ENGINES = ("vllm", "sglang")
 _CUDA_IPC_HANDLE_BYTES = 64

@@ -36,7 +36,7 @@ class Watch:
 
     @property
     def is_moving(self) -> bool:
-        hashes = {sample.place for sample in self.samples if sample.place}
+        hashes = {sample.stack_hash for sample in self.samples if sample.stack_hash}
         return self.has_ended or len(hashes) >= _STACKS_OF_PROGRESS
 
     def sample(self, spy: str | None) -> None:
@@ -58,7 +58,7 @@ class Watch:
                 ProcessSample(
                     time_s=now,
                     state=state,
-                    place=stack_hash,
+                    stack_hash=stack_hash,
                     wakeups=wakeups,
                     cpu_s=cpu_s,
                     io_bytes=io_bytes,
@@ -73,7 +73,7 @@ class Watch:
             started_s=self.rank.process.create_time(),
             rank=self.rank.rank,
             uses_nccl=self.rank.uses_nccl,
-            glances=tuple(self.samples),
+            samples=tuple(self.samples),
             stacks=tuple(self.stacks),
             loader=self._loader,
             kernel_wait=self._kernel_wait,

@@ -1,15 +1,10 @@
 """The manual page of every cause. Adding a cause is one table in one of the files here."""
 
 import difflib
-import sys
-from importlib.resources import files
+from pathlib import Path
 
 import msgspec
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+import rtoml
 
 
 class Cause(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -20,7 +15,7 @@ class Cause(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def _load(name: str) -> dict[str, Cause]:
-    tables = tomllib.loads(files(__package__).joinpath(f"{name}.toml").read_text("utf-8"))
+    tables = rtoml.load(Path(__file__).with_name(f"{name}.toml"))
     return {
         identifier: msgspec.structs.replace(cause, meaning=" ".join(cause.meaning.split()))
         for identifier, cause in msgspec.convert(tables, dict[str, Cause]).items()

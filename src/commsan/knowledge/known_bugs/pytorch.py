@@ -10,7 +10,7 @@ from commsan.knowledge.known_bugs.schema import (
     Version,
     any_of,
 )
-from commsan.knowledge.signatures.remedies import NO_EXTRA_DUMP
+from commsan.knowledge.signatures.tables import REMEDIES
 from commsan.knowledge.variables import CUDA_VARIABLES, TORCH_VARIABLES
 
 _BLOCKING_WAIT = Var("(TORCH_)?NCCL_BLOCKING_WAIT", ON)
@@ -82,7 +82,7 @@ ENTRIES = (
         summary="TORCH_NCCL_EXTRA_DUMP_ON_EXEC can abort a healthy job, on torch 2.10 to 2.14",
         consequence="Eight minutes after one rank aborts a group, or exits without destroying it, "
         "torch aborts every rank that still runs, such as one that is saving a checkpoint.",
-        fix=(NO_EXTRA_DUMP,),
+        fix=(REMEDIES["no-extra-dump"],),
         sources=(TORCH_VARIABLES,),
         example="pip install torch==2.12.0\nexport TORCH_NCCL_EXTRA_DUMP_ON_EXEC=1",
     ),

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+from commsan.knowledge.literals import Literals
 from commsan.model.secrets import mask
 from commsan.readers.curves.formats import entries
-from commsan.readers.literals import Literals
 from commsan.readers.logs.text import chunks
 from commsan.readers.source import Source
 

@@ -50,7 +50,8 @@ def assemble(outcomes: Mapping[str, Outcome], damaged: list[str], gaps: list[Gap
         ages[backend] += 1
         largest[backend] = max(largest[backend], count)
         lost = unreadable if ages[backend] == 1 else set()
-        worlds.append(_world(attempt, lost, -ages[backend], gaps))
+        # Dumps cannot tell how many attempts were overwritten, so only the order means anything.
+        worlds.append(_world(attempt, lost, MAX_ATTEMPTS - ages[backend], gaps))
     return worlds
 
 
@@ -66,7 +67,7 @@ def _world(attempt: Attempt, unreadable: set[int], number: int, gaps: list[Gap])
         gaps.append(_about(attempt.outdated, "was taken before the job stopped, and was not used"))
     owners = {rank: owner for rank, owner in attempt.dumps.items() if rank not in outdated}
     world = build_world(owners, unreadable | outdated, number)
-    if number == -1:
+    if number == MAX_ATTEMPTS - 1:
         gaps.extend(_blind_spots(list(owners.values()), world))
     return world
 

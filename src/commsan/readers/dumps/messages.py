@@ -20,7 +20,7 @@ class Messages:
         self, owners: Mapping[int, RankDump], pending: Mapping[int, Collection[int]]
     ) -> None:
         self._owners = owners
-        self.places: dict[int, dict[int, tuple[Channel, int]]] = defaultdict(dict)
+        self.numbers: dict[int, dict[int, tuple[Channel, int]]] = defaultdict(dict)
         self._queues: dict[tuple[Channel, str], list[int]] = defaultdict(list)
         self._counts: dict[tuple[int, str], dict[Channel, int]] = defaultdict(dict)
         for owner in owners.values():
@@ -37,7 +37,7 @@ class Messages:
 
     def wanted(self, heads: Mapping[int, Collection[int]]) -> dict[int, set[int]]:
         """Return by rank the positions of both ends of what is awaited, and of what differs."""
-        slots = {self.places[r][at] for r in heads for at in heads[r] if at in self.places[r]}
+        slots = {self.numbers[r][at] for r in heads for at in heads[r] if at in self.numbers[r]}
         for channel in {channel for channel, _ in self._queues}:
             slots.update((channel, seq) for seq in self._differing(channel)[:_DISPUTES])
         positions: dict[int, set[int]] = defaultdict(set)
@@ -55,7 +55,7 @@ class Messages:
                 queue = self._queues[channel, kind]
                 queue.append(position)
                 self._counts[owner.rank, kind][channel] = len(queue)
-                self.places[owner.rank][position] = channel, len(queue)
+                self.numbers[owner.rank][position] = channel, len(queue)
 
     def _differing(self, channel: Channel) -> list[int]:
         sends, recvs = (self._queues.get((channel, kind), ()) for kind in ("send", "recv"))

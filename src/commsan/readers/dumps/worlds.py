@@ -157,7 +157,7 @@ def _op(owner: RankDump, position: int, messages: Messages, pending: bool) -> Op
     seq = dump.seqs[position] if call.pg_id in dump.lanes else None
     peer, relative, number = None, False, f" #{seq}" if seq else ""
     if call.is_p2p:
-        seq, number = messages.places[owner.rank].get(position, (None, None))[1], ""
+        seq, number = messages.numbers[owner.rank].get(position, (None, None))[1], ""
         if channel := channel_of(owner, position):
             peer = channel.receiver if call.kind == "send" else channel.sender
             relative = messages.is_relative(channel)

@@ -69,14 +69,14 @@ class Setup:
 
     def read(self, line: Line, cues: set[str]) -> None:
         body = line.body
-        for cue in cues.intersection(_VERSIONS):
+        for cue in sorted(cues.intersection(_VERSIONS)):
             name, pattern = _VERSIONS[cue]
             if found := re.search(pattern, body):
                 number = found[1]
                 if name == "cuda-driver":
                     number = f"{int(number) // 1000}.{int(number) % 1000 // 10}"
                 self._note("version", name, number, line)
-        for cue in cues.intersection(_SIZES):
+        for cue in sorted(cues.intersection(_SIZES)):
             if found := re.search(_SIZES[cue], body):
                 self.size = max(self.size, int(found[1]))
         if not cues.isdisjoint(_FAMILIES):
@@ -128,7 +128,7 @@ class Setup:
             split = count[1] if count else self._splits[parent_key]
             name = f"{parents[-1][1].name}/{split}/{found['color']}"
         communicator = LoggedCommunicator(
-            name=name, size=int(found["size"]), place=int(found["group_rank"]), origin=origin
+            name=name, size=int(found["size"]), group_rank=int(found["group_rank"]), origin=origin
         )
         uses = self.handles.setdefault(key, [])
         uses[:] = [*uses[-15:], (line.number, communicator)]

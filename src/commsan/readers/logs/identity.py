@@ -131,6 +131,6 @@ def _world_ranks(
     for communicator in communicators:
         if communicator.size == size and communicator.origin.pid is not None:
             ranks.setdefault(
-                (communicator.origin.host, communicator.origin.pid), communicator.place
+                (communicator.origin.host, communicator.origin.pid), communicator.group_rank
             )
     return ranks if len(set(ranks.values())) == len(ranks) else {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from commsan.knowledge.signatures.classifier import Classifier
 from commsan.knowledge.signatures.exits import ending
 from commsan.knowledge.signatures.fallbacks import EXCEPTION, UNFINISHED_TRACEBACK
 from commsan.model.frames import Frame
@@ -13,7 +14,6 @@ from commsan.model.log_signature import Signature
 from commsan.model.logs import ErrorDisposition, LineOrigin, LogEvent
 from commsan.model.secrets import mask
 from commsan.readers.logs import exits, facts, restarts, tracebacks
-from commsan.readers.logs.catalogue import Catalogue
 from commsan.readers.logs.prefixes import Line, Prefixes
 from commsan.readers.logs.progress import ProgressSigns
 from commsan.readers.logs.restarts import LAUNCHER_STARTS, Restarts
@@ -47,7 +47,7 @@ class Part:
     start: int
     setup: facts.Setup
     events: dict[Hashable, list[LogEvent]] = field(default_factory=dict)
-    origins: set[LineOrigin] = field(default_factory=set)
+    origins: dict[LineOrigin, None] = field(default_factory=dict)  # in the order first seen
     stacks: dict[int, list[Frame]] = field(default_factory=dict)  # by the line of the crash
     restarts: Restarts = field(default_factory=Restarts)
 
@@ -58,13 +58,13 @@ class Part:
 class LogFile:
     """Takes one file chunk by chunk, and keeps its events in one `Part` for each attempt."""
 
-    def __init__(self, name: str, base: LineOrigin, catalogue: Catalogue) -> None:
+    def __init__(self, name: str, base: LineOrigin, classifier: Classifier) -> None:
         self.name, self.base = name, base
         self.lines = 0
         self.parts = [Part(0, facts.Setup(name))]
         self.progress = ProgressSigns()
         self.cut_lines = self.overflowed = self.launched = False
-        self._catalogue = catalogue
+        self._classifier = classifier
         self._prefixes = Prefixes(base)
         self._tracebacks = tracebacks.Tracebacks()
         self._exits = exits.Exits()
@@ -137,7 +137,7 @@ class LogFile:
             text, self._quoting = f"NCCL WARN {line.body.strip()}", False
         elif line.body.lstrip().startswith(_NCCL2_LAST_ERROR):
             text = f"NCCL WARN {line.body.partition(_NCCL2_LAST_ERROR)[2].strip()}"
-        cues = self._catalogue.literals(text)
+        cues = self._classifier.literals(text)
         self._quoting = _LAST_ERROR in cues and line.body.rstrip().endswith(_LAST_ERROR)
         if start := self.parts[-1].restarts.see(line, cues):
             self._restart(start).restarts.see(line, cues)
@@ -145,13 +145,13 @@ class LogFile:
             self.launched = True
         part = self.parts[-1]
         if len(part.origins) < MAX_EVENTS:
-            part.origins.add(line.origin)
+            part.origins[line.origin] = None
         if self._tracebacks.take(line, previous):
             self._follow = max(self._follow, FOLLOW_LINES)
             self.launched = self.launched or "/distributed/run.py" in line.body
             # Another process's message may have run into a header or a frame.
             shared = not cues.isdisjoint(("Traceback (most", 'File "'))
-            if shared and (matched := self._catalogue.match(text, cues, ())):
+            if shared and (matched := self._classifier.match(text, cues, ())):
                 self._record(line, *matched, None)
             return
         if self._quoting or "most recent call first" in cues:
@@ -161,8 +161,9 @@ class LogFile:
             return
         raised = self._tracebacks.exception(line)
         frames = raised.frames if raised else self._tracebacks.continued(line)[0]
-        matched = self._catalogue.match(text, cues, frames)
-        if ended := self._exits.read(line, cues):
+        matched = self._classifier.match(text, cues, frames)
+        ended = self._exits.read(line, cues)
+        if ended and not (matched and matched.signature.from_site):
             self._record_exit(line, ended)
         elif matched:
             self._record(line, *matched, raised)
@@ -218,7 +219,7 @@ class LogFile:
             fields["first"] = ended.first
         signature = ending("SIGTERM" if ended.sent and ended.signal == "SIGKILL" else ended.signal)
         for origin in ended.origins:
-            part.origins.add(origin)
+            part.origins[origin] = None
             self._add(self._event(line, signature, origin, fields, "fatal"))
 
     def _event(

@@ -8,13 +8,12 @@ from msgspec.structs import astuple, replace
 
 from commsan.model import digest
 from commsan.model.backends import traits_of
-from commsan.model.lanes import BATCH_TAG, CONNECT, owning_group
+from commsan.model.lanes import BATCH_TAG, CONNECT, LaneKey, owning_group
 from commsan.model.ops import ANY_SOURCE, SYNCHRONISING, Op, OpState
 from commsan.model.recording import (
     ANY_TAG,
     Hazard,
     Lane,
-    LaneKey,
     RankSummary,
     RecordedException,
     RecordedGroup,
@@ -95,7 +94,7 @@ class History:
         self._recent.clear()
         for key, totals in list(self._totals.items()):
             totals.last = None
-            if key[3] == ANY_TAG:
+            if key.tag == ANY_TAG:
                 totals.is_unordered = True
 
     def _define(self, signature: int) -> _Signature | None:
@@ -108,7 +107,7 @@ class History:
             totals = self._totals.setdefault(key, LaneTotals())
             totals.backend = op.backend
             if op.is_p2p:
-                order = self._totals.setdefault((*key[:3], ANY_TAG), LaneTotals())
+                order = self._totals.setdefault(key._replace(tag=ANY_TAG), LaneTotals())
         balance = 0
         if op.kind == "all_to_all" and (group := self._groups.get(op.group)):
             own_rank = self.decoder.rank if group.member is None else group.member
@@ -205,12 +204,12 @@ class History:
         self._closed.append(group)
         oldest = self._closed.popleft() if len(self._closed) > _CLOSED_GROUPS_KEPT else None
         for key, totals in list(self._totals.items()):
-            if owning_group(key[0]) == group:
+            if owning_group(key.group) == group:
                 totals.last, totals.with_future = None, 0
-            elif owning_group(key[0]) == oldest:
+            elif owning_group(key.group) == oldest:
                 del self._totals[key]
-                self._open_in.pop(key[0], None)
-                self._overlaps.pop(key[0], None)
+                self._open_in.pop(key.group, None)
+                self._overlaps.pop(key.group, None)
         self._groups.pop(oldest or "", None)
 
     def _take_sample(self, event: Event) -> None:
@@ -301,7 +300,7 @@ class History:
     def _lane(self, key: LaneKey, totals: LaneTotals) -> Lane:
         marks, offset, last = totals.marks(), self.decoder.clock_offset_ns, totals.last
         has_finished = totals.last_state == "completed" and not traits_of(totals.backend).runs_ahead
-        timed = () if key[1] else (*totals.around_pauses, *totals.dense)
+        timed = () if key.direction else (*totals.around_pauses, *totals.dense)
         return Lane(
             key=key,
             count=totals.count,

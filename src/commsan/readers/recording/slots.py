@@ -9,8 +9,9 @@ import msgspec
 from msgspec.structs import replace
 
 from commsan.model.frames import FRAMEWORK, INTERPRETER, TORCH, Frame, owner
+from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op, TensorMeta
-from commsan.model.recording import LaneKey, RecordedException
+from commsan.model.recording import RecordedException
 from commsan.model.secrets import mask
 from commsan.readers.recording import limits
 from commsan.recorder import format
@@ -159,7 +160,7 @@ def expand_runs(runs: Sequence[Sequence[int]]) -> tuple[int, ...]:
 
 def lane_counts(event: Event) -> dict[LaneKey, int]:
     """Return how many operations each lane had at the start of a segment, from its "counts"."""
-    return {tuple(key): count for *key, count in event.get("lanes", ())}
+    return {LaneKey(*key): count for *key, count in event.get("lanes", ())}
 
 
 def _template(event: Event) -> Op:

@@ -11,8 +11,9 @@ import msgspec
 from msgspec.structs import replace
 
 from commsan.model.errors import InputError
+from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op
-from commsan.model.recording import LaneKey, LeaderMessage, NodeState, lane_of
+from commsan.model.recording import LeaderMessage, NodeState, lane_of
 from commsan.readers.recording.limits import OverLimit
 from commsan.readers.recording.slots import Decoder, lane_counts
 from commsan.readers.source import Unreadable

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from commsan.model.config import JobConfig, Setting
 from commsan.model.finding import Gap, Site
-from commsan.model.launch import HOLES, JobSpec, Silencer, Written
+from commsan.model.launch import HOLES, IgnoreComment, JobSpec, Written
 from commsan.readers.encoding import decode
 from commsan.readers.scripts.scope import Binding, Scope, Words
 from commsan.readers.scripts.text import Text
@@ -17,7 +17,7 @@ from commsan.readers.source import Unreadable
 LARGEST_FILE = 2**20
 _MOST_STEPS = 40_000
 _MOST_LAUNCHES = 500
-_SILENCER = re.compile(r"#\s*commsan:\s*ignore(?:\[([^\]]*)\])?")
+_IGNORE_COMMENT = re.compile(r"#\s*commsan:\s*ignore(?:\[([^\]]*)\])?")
 _HARDWARE_HINTS = {
     "infiniband": re.compile(r"(?i)/dev/infiniband|rdma/\w*(ib|hca)|nvidia\.com/mlnx"),
     "blackwell": re.compile(r"(?i)(?<![a-z0-9])(g?b[123]00|blackwell)(?![a-z0-9])"),
@@ -32,7 +32,7 @@ class ScriptContext:
     jobs: list[JobSpec] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     syntax_errors: list[tuple[Site, str]] = field(default_factory=list)
-    silencers: list[Silencer] = field(default_factory=list)
+    ignore_comments: list[IgnoreComment] = field(default_factory=list)
     written: dict[str, Text] = field(default_factory=dict)  # files that the script itself writes
     used: set[str] = field(default_factory=set)  # variables that the script expands
     open_ended: bool = True  # the last program, if any, may be a launcher that we do not know
@@ -64,9 +64,9 @@ class ScriptContext:
         start = 0
         for number, line in enumerate(text.chars.split("\n"), 1):
             alone = line.lstrip().startswith("#")
-            if found := _SILENCER.search(line):
+            if found := _IGNORE_COMMENT.search(line):
                 subjects = tuple((found[1] or "").replace(",", " ").split())
-                self.silencers.append(Silencer(name, number + alone, subjects))
+                self.ignore_comments.append(IgnoreComment(name, number + alone, subjects))
             for fact, hint in _HARDWARE_HINTS.items():
                 said = not alone or line.startswith("#SBATCH")
                 if said and hint.search(line) and (site := text[start : start + 1].site):

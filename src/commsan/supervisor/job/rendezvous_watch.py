@@ -1,31 +1,15 @@
 """What can be learnt from torchrun itself, before it has started any rank."""
 
 import contextlib
-import itertools
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import PurePath
 
 import psutil
 
 from commsan.analysis.recordings.launcher import LauncherWait
+from commsan.model.torchrun import torchrun_options
 
-_NAMES = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 _DEFAULT_PORTS = {"static": "29500", "c10d": "29400"}
-
-
-def torchrun_options(words: Sequence[str]) -> dict[str, str] | None:
-    """Return the long options of a command line that starts torchrun, or None for any other."""
-    start = next((n for n, word in enumerate(words) if PurePath(word).name in _NAMES), None)
-    if start is None:
-        return None
-    own = list(itertools.takewhile(lambda word: not word.endswith(".py"), words[start + 1 :]))
-    found: dict[str, str] = {}
-    for word, following in itertools.pairwise([*own, ""]):
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            found.setdefault(name.replace("_", "-"), value if equals else following)
-    return found
 
 
 def planned_address(words: Sequence[str], environ: Mapping[str, str]) -> str:

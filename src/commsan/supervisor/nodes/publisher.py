@@ -42,8 +42,8 @@ def abridged(summary: RankSummary) -> RankSummary:
         else op
         for op in summary.recent
     )
-    has_tags = any(lane.key[3] not in (0, ANY_TAG) for lane in summary.lanes)
-    lanes = (lane for lane in summary.lanes if has_tags or lane.key[3] != ANY_TAG)
+    has_tags = any(lane.key.tag not in (0, ANY_TAG) for lane in summary.lanes)
+    lanes = (lane for lane in summary.lanes if has_tags or lane.key.tag != ANY_TAG)
     return replace(summary, recent=tuple(recent), lanes=tuple(lanes))
 
 

@@ -7,7 +7,8 @@ from commsan.analysis.compare.curves.first_difference import Tolerance
 from commsan.analysis.compare.recordings.runs import RunWorld
 from commsan.analysis.compare.recordings.walk import Difference, Frontier, Walk, WalkResult
 from commsan.model.fingerprints import FingerprintedOp
-from commsan.model.recording import LaneKey, lane_of
+from commsan.model.lanes import LaneKey
+from commsan.model.recording import lane_of
 
 _MOST_ORIGINS = 8  # of differences that arose apart, so many have their sender looked up
 

@@ -17,7 +17,7 @@ from commsan.analysis.compare.recordings.runs import (
     paired_worlds,
 )
 from commsan.analysis.compare.recordings.values import SMALL, is_small
-from commsan.analysis.compare.recordings.wording import diverged, headline, location
+from commsan.analysis.compare.recordings.wording import at_line, diverged, headline
 from commsan.analysis.describe import sites_for
 from commsan.analysis.recordings.fingerprints.wording import message
 from commsan.model.finding import Fallout, Finding, Gap
@@ -131,7 +131,7 @@ def _looking_past_metrics(
         yield replace(finding, severity="note", context=(remark,), fix=(), fallout=())
     else:
         later = larger.origins[0]
-        remark = f"of larger tensors, {headline(a, b, later)}{location(later.differences[0].op)}"
+        remark = f"of larger tensors, {headline(a, b, later)}{at_line(later.differences[0].op)}"
         yield replace(finding, context=(*finding.context, remark))
 
 

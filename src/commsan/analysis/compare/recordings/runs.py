@@ -15,9 +15,10 @@ from commsan.analysis.recordings.worlds import RecordedWorld, recorded_worlds
 from commsan.model.config import JobConfig, Setting
 from commsan.model.curves import TrainingRun
 from commsan.model.fingerprints import FingerprintedOp
+from commsan.model.lanes import LaneKey
 from commsan.model.ops import World
 from commsan.model.ranks import name_ranks
-from commsan.model.recording import ANY_TAG, LaneKey, NodeState, RankSummary, lane_of
+from commsan.model.recording import ANY_TAG, NodeState, RankSummary, lane_of
 from commsan.model.report import Group
 from commsan.model.words import counted
 
@@ -58,8 +59,7 @@ class RunWorld:
         return world_of(self.recorded)
 
     def lane(self, key: LaneKey) -> LaneKey:
-        group, direction, peer, tag = key
-        return self.keys.get(group, group), direction, peer, tag
+        return key._replace(group=self.keys.get(key.group, key.group))
 
     def counts(self, rank: int) -> dict[LaneKey, int]:
         lanes = self.recorded.ranks[rank].lanes
@@ -77,16 +77,14 @@ class RunWorld:
         op, recorded = received.op, self.recorded
         if op.kind != "recv" or op.peer not in recorded.ranks or not op.seq:
             return None
-        *_, tag = lane_of(op)
-        after = {(op.group, "send", op.rank, tag): op.seq - 1}
+        after = {LaneKey(op.group, "send", op.rank, lane_of(op).tag): op.seq - 1}
         sent = next(self.run.fetch(recorded.nodes[op.peer], recorded.ranks[op.peer], after), None)
         return sent if sent and sent.op.seq == op.seq else None
 
 
 def _is_compared(key: LaneKey) -> bool:
     """Receives of any tag, and the making of communicators, have no counterpart by number."""
-    group, _, _, tag = key
-    return tag != ANY_TAG and not group.startswith("@")
+    return key.tag != ANY_TAG and not key.group.startswith("@")
 
 
 def has_finished(summary: RankSummary) -> bool:

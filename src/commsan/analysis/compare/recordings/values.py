@@ -34,7 +34,7 @@ def is_incidental(each: FingerprintedOp) -> bool:
     """Pickles hold addresses, host names and paths, and no two runs read the same time."""
     if each.is_pickled:
         return True
-    op, value = each.op, each.taken or each.given
+    op, value = each.op, each.input or each.output
     tensors = op.inputs or op.outputs or ()
     is_number = len(tensors) == 1 and tensors[0].dtype == "float64" and tensors[0].numel == 1
     return is_number and value is not None and _CLOCK[0] < value.norm < _CLOCK[1]
@@ -45,7 +45,7 @@ def is_small(op: Op) -> bool:
 
 
 def _may_be_pickled(each: FingerprintedOp) -> bool:
-    if each.taken or each.given:
+    if each.input or each.output:
         return each.is_pickled
     tensors = (*(each.op.inputs or ()), *(each.op.outputs or ()))
     return all(tensor.dtype == "uint8" and len(tensor.shape) == 1 for tensor in tensors)

@@ -15,8 +15,9 @@ from commsan.analysis.compare.recordings.runs import RunWorld, has_finished
 from commsan.analysis.compare.recordings.values import agree, is_incidental, is_small, same_call
 from commsan.model.fingerprints import FingerprintedOp
 from commsan.model.frames import Frame, user_frames
+from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op
-from commsan.model.recording import LaneKey, lane_of
+from commsan.model.recording import lane_of
 
 Kind = Literal["input", "output", "sequence"]
 Source = tuple[LaneKey, int | None]  # a lane, and the one rank that it is heard from, if only one
@@ -187,16 +188,16 @@ class Walk:
             return self._extra.difference
         if not same_call(a, b):
             return self._difference("sequence", ours, theirs)
-        if not agree(a.taken, b.taken, self._tolerance) and self._matters(a, b, is_input=True):
+        if not agree(a.input, b.input, self._tolerance) and self._matters(a, b, is_input=True):
             kind: Kind = "sequence" if self._is_displaced(ours, theirs) else "input"
             return self._difference(kind, ours, theirs)
-        has_values = (a.taken or a.given) and (b.taken or b.given)
+        has_values = (a.input or a.output) and (b.input or b.output)
         if not has_values and self._has_same_code and self._is_displaced(ours, theirs, sure=True):
             return self._difference("sequence", ours, theirs)
         self._has_same_code &= ours.line == theirs.line
         if self._a.has_hole or self._b.has_hole:
             self._note_hole(theirs)
-        if not (a.taken and b.taken) and b.op.kind not in ("recv", "barrier", "broadcast"):
+        if not (a.input and b.input) and b.op.kind not in ("recv", "barrier", "broadcast"):
             result.unread.add(theirs.lane)
         result.compared, result.last = result.compared + 1, b.op
         result.has_large = result.has_large or not (b.is_pickled or is_small(b.op))
@@ -227,8 +228,10 @@ class Walk:
             a, b = ours.record, theirs.record
             if source := _source(b.op, theirs.lane):
                 self._now.heard[source] = max(self._now.heard.get(source, 0), theirs.seq)
-            is_same = agree(a.given, b.given, self._tolerance)
-            if not (a.given and b.given) or (not is_same and (a.is_doubtful or b.is_doubtful)):
+            is_same = agree(a.output, b.output, self._tolerance)
+            if not (a.output and b.output) or (
+                not is_same and (a.may_be_overwritten or b.may_be_overwritten)
+            ):
                 self._result.has_unread_result |= bool(source) and b.op.kind != "barrier"
             elif not is_same and self._matters(a, b, is_input=False):
                 return Difference(self._rank, "output", a, b, self._frontier(), nth)
@@ -296,8 +299,7 @@ def _source(op: Op, lane: LaneKey) -> Source | None:
     """Return whom a rank has surely heard from once it has waited for an operation."""
     is_root = op.peer == op.rank
     if op.kind == "recv":
-        group, _, _, tag = lane
-        return (group, "send", op.rank, tag), op.peer
+        return LaneKey(lane.group, "send", op.rank, lane.tag), op.peer
     if op.kind in ("broadcast", "scatter"):
         return None if is_root else (lane, op.peer)
     if op.kind == "send" or (op.kind in ("reduce", "gather") and not is_root):

@@ -8,7 +8,7 @@ from commsan.analysis.compare.curves.first_difference import Tolerance
 from commsan.analysis.compare.recordings.origins import Origin, Outcome
 from commsan.analysis.compare.recordings.runs import RunWorld
 from commsan.analysis.compare.recordings.walk import Difference
-from commsan.analysis.describe import hosts_of, operation, payload, place, site_of, sites_for
+from commsan.analysis.describe import hosts_of, location, operation, payload, site_of, sites_for
 from commsan.analysis.recordings.fingerprints.wording import message, side
 from commsan.model.finding import Fallout, Finding, Side, Site
 from commsan.model.fingerprints import FingerprintedOp
@@ -47,7 +47,7 @@ def diverged(a: RunWorld, b: RunWorld, outcome: Outcome, tolerance: Tolerance) -
         hosts=hosts_of(b.world, ranks),
         attempt=b.recorded.attempt,
         context=(
-            f"{place((b if first.b else a).world, first.op)}; call {first.nth} from this line",
+            f"{location((b if first.b else a).world, first.op)}; call {first.nth} from this line",
             *_explanation(a, b, origin, tolerance),
             *(text for text, _ in blame),
             *doubts,
@@ -81,7 +81,7 @@ def headline(a: RunWorld, b: RunWorld, origin: Origin) -> str:
     return f"{calls} {ours} in {a.run.name}, but {theirs} in {b.run.name}"
 
 
-def location(op: Op) -> str:
+def at_line(op: Op) -> str:
     site = site_of(op)
     return f" at {site.file.rpartition('/')[2]}:{site.line}" if site else ""
 
@@ -95,7 +95,7 @@ def _telling_apart(x: Op, y: Op) -> tuple[str, str]:
         yield f"{operation(op)} ({op.reduce_op})"
         yield f"{operation(op)} with root {op.peer}"
         yield f"{operation(op)} with splits {op.sends} and {op.receives}"
-        yield f"{operation(op)}{location(op)}"
+        yield f"{operation(op)}{at_line(op)}"
 
     pairs = list(zip(descriptions(x), descriptions(y), strict=True))
     return next((pair for pair in pairs if pair[0] != pair[1]), pairs[0])
@@ -117,7 +117,7 @@ def _explanation(a: RunWorld, b: RunWorld, origin: Origin, tolerance: Tolerance)
 
 
 def _is_spoiled(sent: FingerprintedOp | None, got: FingerprintedOp | None) -> bool:
-    return bool(sent and got and sent.taken and got.given and sent.taken.hash != got.given.hash)
+    return bool(sent and got and sent.input and got.output and sent.input.hash != got.output.hash)
 
 
 def _misuse(a: RunWorld, b: RunWorld, origin: Origin) -> Iterator[tuple[str, tuple[Site, ...]]]:
@@ -151,10 +151,10 @@ def _doubts(a: RunWorld, b: RunWorld, outcome: Outcome, first: Difference) -> It
 def _sides(a: RunWorld, b: RunWorld, origin: Origin) -> Iterator[Side]:
     first = origin.differences[0]
     if sent := origin.sent_in_b:
-        yield side(sent.op, sent.taken, f"send in {b.run.name}")
+        yield side(sent.op, sent.input, f"send in {b.run.name}")
     for run_world, each in ((a, first.a), (b, first.b)):
         if each:
-            value = each.given if first.kind == "output" else each.taken
+            value = each.output if first.kind == "output" else each.input
             yield side(each.op, value, f"{each.op.kind} in {run_world.run.name}")
 
 
@@ -173,7 +173,7 @@ def _advice(origin: Origin, tolerance: Tolerance) -> Iterator[str]:
     if first.kind == "output":
         yield "Run `commsan diagnose` on each recording: it names buffers touched in flight."
     x, y = (
-        (p.given if first.kind == "output" else p.taken) if p else None for p in (first.a, first.b)
+        (p.output if first.kind == "output" else p.input) if p else None for p in (first.a, first.b)
     )
     if x and y and tolerance == Tolerance() and abs(x.norm - y.norm) <= _ROUNDING * x.norm:
         yield "The norms are close enough for rounding. To look past it, pass `--rtol 1e-3`."

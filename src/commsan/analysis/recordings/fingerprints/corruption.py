@@ -15,9 +15,10 @@ from commsan.model.backends import traits_of
 from commsan.model.digest import MODULUS
 from commsan.model.finding import Finding, Gap
 from commsan.model.fingerprints import SAME_RESULT_KINDS, FingerprintedOp, LaneFingerprints
+from commsan.model.lanes import LaneKey
 from commsan.model.ops import World
 from commsan.model.ranks import name_ranks
-from commsan.model.recording import LaneKey, NodeState, RankSummary
+from commsan.model.recording import NodeState, RankSummary
 from commsan.model.words import counted
 
 # A rank's operations after the given sequence numbers in the given lanes; all of them for None.
@@ -58,7 +59,7 @@ class CorruptionSearch:
         for name, members in sequences(recorded):
             parties = {r: lanes[r, m.key] for r, m in members.items() if (r, m.key) in lanes}
             if len(parties) > 1 and not any(lane.is_unordered for lane in parties.values()):
-                group = recorded.groups.get(name.lane[0])
+                group = recorded.groups.get(name.lane.group)
                 is_whole = name.sender is not None or not group or len(parties) == len(group.ranks)
                 progress = self._progress[name]
                 if is_whole or final:

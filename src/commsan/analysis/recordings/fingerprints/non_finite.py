@@ -9,9 +9,10 @@ from commsan.analysis.recordings.fingerprints.wording import message, side
 from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.finding import Fallout, Finding
 from commsan.model.fingerprints import FingerprintSummary, NonFiniteSpan
+from commsan.model.lanes import LaneKey
 from commsan.model.ops import World
 from commsan.model.ranks import name_ranks
-from commsan.model.recording import LaneKey, lane_of
+from commsan.model.recording import lane_of
 from commsan.model.words import counted
 
 # A scaler that starts at 2**32 may halve this often before the gradients fit.
@@ -66,12 +67,13 @@ def _origins(spans: Iterable[NonFiniteSpan]) -> list[NonFiniteSpan]:
     own = [span for span in spans if not span.was_received]
     first: dict[tuple[LaneKey, int | None], int] = {}  # by the lane, and a message's receiver
     for op in (span.op for span in own):
-        key = ((op.group, "recv", op.rank, op.tag), op.peer) if op.is_p2p else (lane_of(op), None)
+        lane = LaneKey(op.group, "recv", op.rank, op.tag) if op.is_p2p else lane_of(op)
+        key = lane, op.peer if op.is_p2p else None
         first[key] = min(first.get(key, op.seq or 0), op.seq or 0)
 
     def has_received(span: NonFiniteSpan) -> bool:
         return any(
-            first.get((lane, span.op.rank if lane[1] else None), reached + 1) <= reached
+            first.get((lane, span.op.rank if lane.direction else None), reached + 1) <= reached
             for lane, reached in span.lane_seqs
         )
 

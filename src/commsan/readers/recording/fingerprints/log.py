@@ -10,7 +10,8 @@ from commsan.model.fingerprints import (
     FingerprintSummary,
     LaneFingerprints,
 )
-from commsan.model.recording import LaneKey, NodeState, RankSummary, lane_of
+from commsan.model.lanes import LaneKey
+from commsan.model.recording import NodeState, RankSummary, lane_of
 from commsan.readers.recording import stored
 from commsan.readers.recording.fingerprints.events import decode_event
 from commsan.readers.recording.fingerprints.non_finite import NonFiniteTracker

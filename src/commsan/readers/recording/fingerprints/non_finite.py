@@ -3,8 +3,9 @@
 from msgspec.structs import replace
 
 from commsan.model.fingerprints import NonFiniteSpan
+from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op
-from commsan.model.recording import LaneKey, lane_of
+from commsan.model.recording import lane_of
 from commsan.readers.recording.fingerprints.events import FingerprintEvent
 from commsan.readers.recording.slots import Decoder, Reference
 
@@ -61,7 +62,7 @@ class NonFiniteTracker:
                 else:
                     self._masks.add(line)
                     self.mask = self.mask or (None if event.is_result else found)
-        if lane[1] != "send" and (lane[1] or not event.is_result or value is None):
+        if lane.direction != "send" and (lane.direction or not event.is_result or value is None):
             self._lane_seqs[lane] = max(self._lane_seqs.get(lane, 0), reference.seq)
 
     def _site(self, reference: Reference, template: Op, decoder: Decoder) -> int:

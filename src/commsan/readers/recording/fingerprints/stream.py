@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from commsan.model.fingerprints import FingerprintedOp
-from commsan.model.recording import LaneKey
+from commsan.model.lanes import LaneKey
 from commsan.readers.recording import stored
 from commsan.readers.recording.fingerprints.events import decode_event
 from commsan.readers.recording.slots import Decoder, Event, lane_counts
@@ -30,9 +30,9 @@ def fingerprinted_ops(
             each.is_pickled = found.is_pickled
             each.is_closed |= found.is_result or each.op.kind == "send"
             if found.is_result:
-                each.given, each.is_doubtful = found.value, found.may_be_overwritten
+                each.output, each.may_be_overwritten = found.value, found.may_be_overwritten
             else:
-                each.taken = found.value
+                each.input = found.value
 
     decoder = Decoder(take, read_source)
     for segment in segments:
