@@ -27,13 +27,13 @@ lint: .venv/installed
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
-frameworks: $(patsubst tests/frameworks/requirements/%.txt,.frameworks/%/installed,$(wildcard tests/frameworks/requirements/*.txt))
+frameworks: $(patsubst tests/run/frameworks/requirements/%.txt,.frameworks/%/installed,$(wildcard tests/run/frameworks/requirements/*.txt))
 
 test-frameworks: frameworks
 	$(BIN)/pytest -m frameworks $(ARGS)
 
 # Each has an environment of its own, which borrows torch and commsan from .venv.
-.frameworks/%/installed: tests/frameworks/requirements/%.txt | .venv/installed
+.frameworks/%/installed: tests/run/frameworks/requirements/%.txt | .venv/installed
 	$(BIN)/python tools/make_environment.py $(@D) $<
 	touch $@
 

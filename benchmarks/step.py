@@ -21,7 +21,7 @@ from collections import defaultdict
 from pathlib import Path
 
 TESTS = Path(__file__).parent.parent / "tests"
-JOB = TESTS / "frameworks" / "jobs" / "titan_llama.py"
+JOB = TESTS / "run" / "frameworks" / "jobs" / "titan_llama.py"
 WARM_UP, STEPS = 6, 46
 FLAGS = {"run": [], **{flag: [f"--{flag}"] for flag in ("protect", "strict", "fingerprint")}}
 
@@ -49,7 +49,7 @@ def job(arguments):
 
 
 def measure(mode, arguments):
-    sys.path.insert(0, str(TESTS))
+    sys.path.insert(0, str(TESTS / "support"))
     from jobs import execute, framework_python, sanitize, torchrun
 
     python = framework_python("torchtitan")

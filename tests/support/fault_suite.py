@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jobs import free_port, marked_lines
 
-FOLDER = Path(__file__).parent / "faults"
+FOLDER = Path(__file__).parents[1] / "run" / "faults"
 CASES = json.loads((FOLDER / "programs" / "cases.json").read_text())["cases"]
 PYTHON = os.environ.get("FAULT_SUITE_PYTHON", sys.executable)  # to try another torch
 GENERATIONS = ("nccl", "nccl2")

@@ -19,7 +19,7 @@ os.environ.update(WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1
 if re.search("ddp|fsdp|pipeline|compile|correct|inside", os.path.basename(" ".join(sys.argv))):
     import torch._dynamo  # noqa: F401  Each rank would import it, slowly.
 if os.environ.get("NCCL_STAND_IN"):
-    sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    sys.path.append(os.path.abspath(os.path.join(__file__, "../../../support")))
     import nccl_stand_in
 
     nccl_stand_in.install()

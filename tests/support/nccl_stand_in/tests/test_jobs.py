@@ -40,7 +40,7 @@ def seen(generation, tmp_path_factory):
 def test_entries_are_those_of_real_nccl_or_of_the_hook(seen, generation):
     result = seen("like_the_real_dump", 1)
     ours = result["dump"]
-    with tarfile.open(ROOT / "tests" / "gpu" / "h200.tar.gz") as archive:
+    with tarfile.open(ROOT / "tests" / "run" / "gpu" / "h200.tar.gz") as archive:
         real = json.load(archive.extractfile("healthy/json/json_rank_1.json"))
 
     assert result["handles"] == 1

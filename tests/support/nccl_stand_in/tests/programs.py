@@ -33,7 +33,7 @@ def refusal(call, *args, **kwargs):
 
 
 def like_the_real_dump(rank, gloo):
-    """The calls that open the dump of real NCCL in tests/gpu/h200.tar.gz."""
+    """The calls that open the dump of real NCCL in tests/run/gpu/h200.tar.gz."""
     value = torch.ones(1024)
     dist.all_reduce(value)
     ops = [

@@ -12,7 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
+SUPPORT = Path(__file__).parent
 COMMSAN = [sys.executable, "-m", "commsan"]
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",

@@ -1,6 +1,6 @@
 """Seeded random programs that are correct, and that `commsan run` must therefore leave alone.
 
-    cd tests
+    cd tests/support
     python -m generated                  # seeds 0 to 499
     python -m generated 120 200          # seeds 120 to 199
     python -m generated 137 --show       # one program's source

@@ -6,7 +6,7 @@ from jobs import ROOT, framework_python, sanitize, torchrun
 
 import commsan
 
-JOB = ROOT / "tests" / "frameworks" / "jobs" / "megatron_vpp.py"
+JOB = ROOT / "tests" / "run" / "frameworks" / "jobs" / "megatron_vpp.py"
 MESSAGE = re.compile(r"message \d+ from rank \d to rank \d")
 
 

@@ -5,7 +5,7 @@ import sys
 import xml.etree.ElementTree as xml
 
 import pytest
-from jobs import ROOT, execute
+from jobs import SUPPORT, execute
 
 RANKS = """\
 import os, sys, time
@@ -41,7 +41,7 @@ TESTS = """\
 import multiprocessing, os, subprocess, tempfile, time, unittest
 import pytest
 import torch.multiprocessing as mp
-from jobs import torchrun
+from jobs import torchrun, SUPPORT
 from ranks import serve, work
 
 def start(tmp_path, fault, method="fork", join=True):
@@ -108,7 +108,7 @@ def session(folder, tests, *flags):
     (folder / "test_it.py").write_text(tests)
     plugins = ["-p", "commsan.pytest_plugin", "-p", "xdist.plugin", "-o", "junit_logging=all"]
     command = [sys.executable, "-m", "pytest", *plugins, "--junitxml=results.xml", *flags]
-    path = str(ROOT / "tests")
+    path = str(SUPPORT)
     outcome = execute(command, folder, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": path})
     told = {}
     if (folder / "results.xml").exists():

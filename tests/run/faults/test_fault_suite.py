@@ -3,7 +3,7 @@ import os
 import msgspec
 import pytest
 from fault_suite import CASES, FOLDER, GENERATIONS, PYTHON, launch, marks, on_stand_in
-from jobs import execute, sanitize, torchrun
+from jobs import SUPPORT, execute, sanitize, torchrun
 
 import commsan
 
@@ -37,7 +37,7 @@ def check(case, tmp_path):
         program, options = [FOLDER / "programs" / case["input"]], []
         if env and "NCCL_STAND_IN" in env:
             program, options = ["nccl_stand_in", *program], ["--module"]
-            paths = [str(FOLDER.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+            paths = [str(SUPPORT), *filter(None, [os.environ.get("PYTHONPATH")])]
             env = {**env, "PYTHONPATH": os.pathsep.join(paths)}
         command = torchrun(case["nproc"], *program, python=PYTHON, options=options)
     flags = [*case.get("flags", ()), *os.environ.get("FAULT_SUITE_FLAGS", "").split()]

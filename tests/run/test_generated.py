@@ -3,8 +3,6 @@ import sys
 from dataclasses import replace
 
 import pytest
-from jobs import ROOT, Outcome, execute
-
 from generated import checking
 from generated.patterns import PATTERNS
 from generated.patterns.device import device_released_from_another_stream
@@ -12,6 +10,7 @@ from generated.patterns.later import by_timer
 from generated.patterns.threads import all_receive_before_any_sends
 from generated.programs import Step, generate, sample
 from generated.source import source_of
+from jobs import SUPPORT, Outcome, execute
 
 
 def test_commsan_leaves_the_sample_alone(tmp_path):
@@ -20,7 +19,7 @@ def test_commsan_leaves_the_sample_alone(tmp_path):
 
 def test_a_seed_gives_the_same_program_in_another_process():
     command = [sys.executable, "-m", "generated", "0", "60", "--show"]
-    shown = execute(command, ROOT / "tests", {"PYTHONHASHSEED": "random"})
+    shown = execute(command, SUPPORT, {"PYTHONHASHSEED": "random"})
     sources = [source_of(generate(seed)) for seed in range(60)]
 
     assert shown.stdout == "\n".join(sources), shown.stderr

@@ -2,7 +2,7 @@
 
 Run an unchanged program on it through the fault suite's launcher:
 
-    NCCL_STAND_IN=nccl2 python tests/faults/launch.py RANKS PORT SCRIPT
+    NCCL_STAND_IN=nccl2 python tests/run/faults/launch.py RANKS PORT SCRIPT
 
 or under any other launcher, with this package's folder on PYTHONPATH:
 
