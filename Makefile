@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint frameworks test-frameworks single-file
+.PHONY: demo test test-slow lint frameworks test-frameworks single-file
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -18,8 +18,11 @@ demo: .venv/installed
 		$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/pipeline.py; \
 		test $$? -eq 1
 
-test: .venv/installed .frameworks/megatron-0.12/installed
-	$(BIN)/pytest -n 4 --dist loadgroup -m 'not frameworks' $(ARGS)
+test: .venv/installed
+	$(BIN)/pytest -n 4 --dist loadgroup -m 'not slow and not frameworks' $(ARGS)
+
+test-slow: .venv/installed .frameworks/megatron-0.12/installed
+	$(BIN)/pytest -n 4 --dist loadgroup -m 'slow and not frameworks' $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

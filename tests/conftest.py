@@ -1,7 +1,25 @@
 import signal
+from pathlib import Path
 
 import pytest
 
+# `make test` leaves these folders and files to `make test-slow`, to stay under five minutes.
+SLOW = (
+    "diagnose/test_real_jobs.py",
+    "probe/test_cluster.py",
+    "project/test_installing.py",
+    "project/test_single_file.py",
+    "run/faults/",
+    "run/fingerprints/",
+    "run/frameworks/",
+    "run/nodes/",
+    "run/test_generated.py",
+    "run/trust/",
+    "snapshot/test_real_jobs.py",
+    "supervisor/test_acting.py",
+    "support/nccl_stand_in/tests/test_jobs.py",
+    "testing/test_plugin.py",
+)
 # Tests that share jobs through a fixture stay on one worker. These have none, and are many.
 SPREAD = ("test_names_the_cause_the_rank_and_the_line", "test_gives_nccls_answer_on_the_stand_in")
 
@@ -9,6 +27,8 @@ SPREAD = ("test_names_the_cause_the_rank_and_the_line", "test_gives_nccls_answer
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.path.relative_to(Path(__file__).parent).as_posix().startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
         if getattr(item, "originalname", "") not in SPREAD:
             item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
 

@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from commsan.version import __version__ as __version__
-
 if TYPE_CHECKING:
     from commsan.api.check import check
     from commsan.api.compare import compare
@@ -19,6 +17,7 @@ if TYPE_CHECKING:
     from commsan.recorder.attach import attach
     from commsan.recorder.flight_recorder import FlightRecorderConfig
     from commsan.render.formats import render_report
+    from commsan.version import __version__ as __version__
 
 __all__ = [
     "Finding",
@@ -42,6 +41,7 @@ _MODULES = {
     "FlightRecorderConfig": "recorder.flight_recorder",
     "InputError": "model.errors",
     "Report": "model.report",
+    "__version__": "version",
     "attach": "recorder.attach",
     "check": "api.check",
     "compare": "api.compare",
