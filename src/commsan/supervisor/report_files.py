@@ -21,6 +21,8 @@ def not_written(out: Path) -> str:
 
 
 class ReportWriter:
+    """Writes the live and the final report, and remembers where the last one went."""
+
     def __init__(self, say: Callable[[str], None]) -> None:
         self.whereabouts = ""  # of the last report, as a sentence
         self._say = say

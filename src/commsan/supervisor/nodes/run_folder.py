@@ -29,6 +29,8 @@ def write_atomically(path: Path, data: bytes, writer: str) -> None:
 
 
 class RunFolder:
+    """One node's view of the folder: it writes its own files and reads the other nodes'."""
+
     def __init__(self, path: Path, node: str) -> None:
         self.path, self.node = path, node
         self.own = self._folder_of(node)
