@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
 from commsan.model.finding import Site
-from commsan.model.frames import user_frames
+from commsan.model.frames import Frame, sites_of, user_frames
 from commsan.model.lanes import BATCH_TAG, CONNECT, owning_group
 from commsan.model.ops import ANY_SOURCE, CREATIONS, Op, TensorMeta, World
 from commsan.model.ranks import name_process, name_ranks
@@ -13,6 +14,7 @@ from commsan.model.words import counted
 
 _NO_DESCRIPTION = ("", "undefined")
 _BITS = re.compile(r"\d+")
+_LONGEST_MESSAGE = 160
 
 Item = TypeVar("Item", bound=Hashable)
 
@@ -30,12 +32,17 @@ def distinct(items: Iterable[Item]) -> tuple[Item, ...]:
     return tuple(dict.fromkeys(items))
 
 
+def is_setup(key: str) -> bool:
+    """Tell whether a key is no group's, but stands for the calls that make or connect groups."""
+    return key.startswith("@")
+
+
 def members_of(world: World, key: str) -> Sequence[int]:
     """Return a group's ranks, or nothing where they are unknown."""
     group = world.groups.get(key)
     if group and group.ranks:
         return group.ranks
-    return range(world.size or 0) if key.startswith("@") else ()
+    return range(world.size or 0) if is_setup(key) else ()
 
 
 def description_of(world: World, key: str) -> str:
@@ -58,7 +65,7 @@ def location(world: World, op: Op) -> str:
     """Return "group mesh_pp (ranks 0-1, nccl), message 1 from rank 0 to rank 1"."""
     if op.kind == CONNECT:
         return f"group {group_name(world, op.group)}, before its first call"
-    if op.group.startswith("@"):
+    if is_setup(op.group):
         return f"call {op.seq} among those that create groups" if op.seq else op.kind
     members = members_of(world, op.group)
     facts = ", ".join(filter(None, [name_ranks(members) if members else "", backend_of(world, op)]))
@@ -102,7 +109,12 @@ def payload(op: Op) -> str:
     return ", ".join(shown) + (f" and {len(tensors) - 3} more" if len(tensors) > 3 else "")
 
 
-def item_bytes(dtype: str | None) -> int | None:
+def shortened(message: str) -> str:
+    """Cut an error's message down to what a summary has room for."""
+    return message if len(message) <= _LONGEST_MESSAGE else message[: _LONGEST_MESSAGE - 3] + "..."
+
+
+def _item_bytes(dtype: str | None) -> int | None:
     bits = _BITS.search(dtype or "")
     return max(int(bits[0]) // 8, 1) if bits else 1 if dtype == "bool" else None
 
@@ -110,7 +122,7 @@ def item_bytes(dtype: str | None) -> int | None:
 def size(op: Op) -> str:
     """Return "80 bytes", or nothing where a dtype is unknown."""
     tensors = own_tensors(op)
-    widths = [item_bytes(each.dtype) for each in tensors]
+    widths = [_item_bytes(each.dtype) for each in tensors]
     if not tensors or None in widths:
         return ""
     return counted(sum(t.numel * (w or 0) for t, w in zip(tensors, widths, strict=True)), "byte")
@@ -130,14 +142,13 @@ def distinct_sites(sites: Iterable[Site | None]) -> tuple[Site, ...]:
 
 
 def sites_for(ops: Sequence[Op]) -> tuple[Site, ...]:
-    """Return the best line of each operation, and then the frameworks' lines below them."""
-    stacks = [(op.rank, user_frames(op.frames)) for op in ops]
-    return distinct_sites(
-        frame.site(rank)
-        for depth in (slice(1), slice(1, None))
-        for rank, frames in stacks
-        for frame in frames[depth]
-    )
+    return sites_in((op.frames, op.rank) for op in ops)
+
+
+def sites_in(stacks: Iterable[tuple[Sequence[Frame], int | None]]) -> tuple[Site, ...]:
+    """Return the best line of each rank's stack, and then the frameworks' lines below them."""
+    sites = (sites_of(frames, rank) for frames, rank in stacks)
+    return distinct_sites(site for depth in zip_longest(*sites) for site in depth)
 
 
 def hosts_of(world: World, ranks: Iterable[int]) -> tuple[str, ...]:

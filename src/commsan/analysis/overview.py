@@ -1,12 +1,15 @@
 """The overview of a job that goes with its findings: who did what, and who waits for whom."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 from commsan.analysis import describe
-from commsan.analysis.hangs.graph import WaitGraph
+from commsan.analysis.describe import is_setup
+from commsan.analysis.findings import errors_in
+from commsan.analysis.grouping import grouped_by
+from commsan.analysis.hangs.graph import BlockedOp, WaitGraph
 from commsan.analysis.matching.faults import find_faults
 from commsan.analysis.rank_sets import RankRole, rank_sets, with_culprits
+from commsan.analysis.vote import parties_by
 from commsan.model.finding import Finding, Gap
 from commsan.model.frames import Frame
 from commsan.model.ops import Op, RankState, World
@@ -18,11 +21,11 @@ TIMELINE_RANKS, TIMELINE_CALLS, WAITS, STACKS = 8, 12, 64, 16
 
 def overview(world: World, findings: Sequence[Finding]) -> Report:
     """Return a report of `findings` with the world's groups, ranks, waits, timeline and stacks."""
-    root = next((finding for finding in findings if finding.severity == "error"), None)
+    root = next(iter(errors_in(findings)), None)
     graph = WaitGraph(world)
     silent = tuple(rank for rank in range(world.size or 0) if rank not in world.ranks)
     missing = tuple(rank for rank in silent if rank not in world.unreadable)
-    groups = tuple(group for key, group in world.groups.items() if not key.startswith("@"))
+    groups = tuple(group for key, group in world.groups.items() if not is_setup(key))
     return Report(
         findings=tuple(findings),
         groups=groups,
@@ -37,16 +40,12 @@ def overview(world: World, findings: Sequence[Finding]) -> Report:
 
 def group_stacks(stacks: Mapping[int, tuple[Frame, ...]]) -> tuple[StackGroup, ...]:
     """Gather ranks with the same stack, the rarest stacks first."""
-    alike: dict[tuple[Frame, ...], list[int]] = defaultdict(list)
-    for rank, stack in sorted(stacks.items()):
-        if stack:
-            alike[stack].append(rank)
-    rows = sorted(alike.items(), key=lambda row: len(row[1]))
+    rows = parties_by(sorted(stacks), lambda rank: stacks[rank] or None)
     if len(rows) > STACKS:
         rows = [*rows[: STACKS - 1], rows[-1]]
     return tuple(
-        StackGroup(ranks=tuple(ranks), frames=tuple(frame.site(None) for frame in stack))
-        for stack, ranks in rows
+        StackGroup(ranks=tuple(ranks), frames=tuple(frame.site(None) for frame in stacks[ranks[0]]))
+        for ranks in rows
     )
 
 
@@ -70,26 +69,31 @@ def _role(state: RankState) -> tuple[Role, str]:
 def _waits(graph: WaitGraph, root: Finding | None) -> tuple[Wait, ...]:
     """Merge the edges that are equally far from the culprits and in the same kind of call."""
     distances = {r: hop.distance for r, hop in graph.behind(root.ranks if root else ()).items()}
-    edges: dict[Hashable, tuple[set[int], set[int], list[str]]] = {}
-    for blocked in sorted(
-        graph.blocked_ops, key=lambda b: distances.get(b.op.rank, len(distances))
-    ):
-        if blockers := blocked.absent or blocked.unknown:
-            op = blocked.op
-            group = "" if op.group.startswith("@") else describe.group_name(graph.world, op.group)
-            group = f"group {group}" if group.isdecimal() else group
-            key = distances.get(op.rank) or f"rank {op.rank}", op.kind, group
-            waiters, awaited, names = edges.setdefault(key, (set(), set(), []))
-            waiters.update(blocked.waiters)
-            awaited.update(blockers)
-            names[:] = [
-                (op.kind if names or op.is_p2p else describe.operation(op))
-                + (f" in {group}" if group else "")
-            ]
-    return tuple(
-        Wait(waiters=tuple(sorted(waiters)), blockers=tuple(sorted(awaited)), operation=names[0])
-        for waiters, awaited, names in list(edges.values())[:WAITS]
+
+    def key(blocked: BlockedOp) -> Hashable:
+        op = blocked.op
+        return distances.get(op.rank) or f"rank {op.rank}", op.kind, _in_group(graph.world, op)
+
+    edges = [blocked for blocked in graph.blocked_ops if blocked.blockers]
+    edges.sort(key=lambda blocked: distances.get(blocked.op.rank, len(distances)))
+    merged = list(grouped_by(edges, key).values())
+    return tuple(_wait(graph.world, alike) for alike in merged[:WAITS])
+
+
+def _wait(world: World, alike: Sequence[BlockedOp]) -> Wait:
+    op = alike[0].op
+    name = op.kind if len(alike) > 1 or op.is_p2p else describe.operation(op)
+    return Wait(
+        waiters=tuple(sorted({rank for each in alike for rank in each.waiters})),
+        blockers=tuple(sorted({rank for each in alike for rank in each.absent or each.unknown})),
+        operation=name + _in_group(world, op),
     )
+
+
+def _in_group(world: World, op: Op) -> str:
+    name = "" if is_setup(op.group) else describe.group_name(world, op.group)
+    name = f"group {name}" if name.isdecimal() else name
+    return f" in {name}" if name else ""
 
 
 def _timeline(world: World, root: Finding | None) -> tuple[Call, ...]:
@@ -103,7 +107,7 @@ def _timeline(world: World, root: Finding | None) -> tuple[Call, ...]:
     calls = []
     for rank in sorted(ranks[:TIMELINE_RANKS]):
         state = world.ranks[rank]
-        ops = [op for op in state.ops if not op.group.startswith("@") or rank in mismatched_at]
+        ops = [op for op in state.ops if not is_setup(op.group) or rank in mismatched_at]
         focus = mismatched_at.get(rank, max((op.index for op in state.blocked_in), default=None))
         end = len(ops) if focus is None else sum(op.index <= focus for op in ops) + 2
         for op in ops[:end][-TIMELINE_CALLS:]:
@@ -116,7 +120,7 @@ def _call(world: World, op: Op, mismatched: bool) -> Call:
     return Call(
         rank=op.rank,
         kind=op.kind,
-        group=group.name if group else "new groups" if op.group.startswith("@") else op.group,
+        group=group.name if group else "new groups" if is_setup(op.group) else op.group,
         seq=op.seq,
         peer=op.peer,
         payload=describe.payload(op),

@@ -1,18 +1,17 @@
 """The minority vote, by which the ranks that differ from the rest get the blame."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
+
+from commsan.analysis.grouping import grouped_by
 
 Voter = TypeVar("Voter")
 
 
 def parties_by(voters: Iterable[Voter], key: Callable[[Voter], Hashable]) -> list[list[Voter]]:
     """Group the voters that agree, the smallest party first. A key of None abstains."""
-    alike: dict[Hashable, list[Voter]] = defaultdict(list)
-    for voter in voters:
-        if (value := key(voter)) is not None:
-            alike[value].append(voter)
+    alike = grouped_by(voters, key)
+    alike.pop(None, None)
     return sorted(alike.values(), key=len)
 
 

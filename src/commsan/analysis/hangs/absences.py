@@ -1,13 +1,12 @@
 """The findings for a rank that never makes the call: it left, is elsewhere or left no record."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct, group_name, operation
-from commsan.analysis.hangs.graph import BlockedOp, WaitGraph
-from commsan.analysis.hangs.roots import Root
+from commsan.analysis.grouping import grouped_by
+from commsan.analysis.hangs.graph import BlockedOp, Root, WaitGraph
 from commsan.analysis.hangs.wording import MESSAGE_FIX, SHOWN_SIDES, hang
 from commsan.model.finding import Finding, Side, Site
 from commsan.model.frames import sites_of
@@ -62,14 +61,13 @@ def explain_absence(graph: WaitGraph, root: Root) -> Finding:
     cause = "p2p.unmatched" if first.op.is_p2p else "collective.missing-rank"
     waiters = name_ranks(first.waiters, "waits", "wait")
     awaited = f"{call}{' that' if first.op.is_p2p else ', which'} {waiters} for"
+    waiting = f"{waiters} for {'it' if len(ranks) == 1 else 'them'} in {operation(first.op)}"
     if not states:
         lost = "no readable" if world.unreadable.issuperset(silent) else "no"
-        summary = f"{name_ranks(ranks)} left {lost} {world.source}, and {waiters} for "
-        summary += f"{'it' if len(ranks) == 1 else 'them'} in {operation(first.op)}"
+        summary = f"{name_ranks(ranks)} left {lost} {world.source}, and {waiting}"
     elif all(state.is_frozen for state in states):
         cause = "process.frozen"
-        summary = f"{name_ranks(ranks, 'has', 'have')} stopped running, and {waiters} for "
-        summary += f"{'it' if len(ranks) == 1 else 'them'} in {operation(first.op)}"
+        summary = f"{name_ranks(ranks, 'has', 'have')} stopped running, and {waiting}"
     elif statuses <= {"exited", "died"}:
         left = "died before finishing" if statuses == {"died"} else "left without calling"
         summary = f"{name_ranks(ranks)} {left} {awaited}"
@@ -98,36 +96,36 @@ def explain_absence(graph: WaitGraph, root: Root) -> Finding:
         sites=sites,
         notes=notes,
     )
-    last = [s.ops[-1].origin for s in states[:2] if s.ops and s.ops[-1].origin]
-    return replace(finding, evidence=(*finding.evidence[:2], *filter(None, last)))
+    last = [op.origin for state in states[:2] for op in state.ops[-1:] if op.origin]
+    return replace(finding, evidence=(*finding.evidence[:2], *last))
 
 
 def _locations(states: Sequence[RankState]) -> tuple[list[Side], list[Site]]:
-    """Say where the absent ranks are, or else what they did last, once for those alike."""
-    ranks: dict[Hashable, list[int]] = defaultdict(list)
-    shown: dict[Hashable, tuple[str, tuple[Site, ...]]] = {}
-    for state in states:
-        gone: str = state.status if state.status in ("exited", "died") else ""
-        gone = "stopped" if state.is_frozen else gone
-        if state.stack:
-            action, sites = (
-                gone or "elsewhere",
-                sites_of(state.stack, state.rank, gone or "is here"),
-            )
-        elif state.ops:
-            action = f"{gone or 'no call'} after {operation(state.ops[-1])}"
-            sites = sites_of(state.ops[-1].frames, state.rank, "its last call")
-        else:
-            action, sites = gone or "nothing in flight", ()
-        key = action, tuple((site.file, site.line) for site in sites)
-        ranks[key].append(state.rank)
-        shown.setdefault(key, (action, sites))
-    rows = list(shown.items())[:SHOWN_SIDES]
-    sides = [
-        Side(ranks=tuple(ranks[key]), action=action, site=sites[0] if sites else None)
-        for key, (action, sites) in rows
-    ]
-    return sides, [site for _, (_, sites) in rows for site in sites]
+    """Show the absent ranks once for each place that some are in."""
+
+    def place(state: RankState) -> Hashable:
+        action, sites = _location(state)
+        return action, *((site.file, site.line) for site in sites)
+
+    sides, all_sites = [], list[Site]()
+    for alike in list(grouped_by(states, place).values())[:SHOWN_SIDES]:
+        action, sites = _location(alike[0])
+        ranks = tuple(state.rank for state in alike)
+        sides.append(Side(ranks=ranks, action=action, site=sites[0] if sites else None))
+        all_sites += sites
+    return sides, all_sites
+
+
+def _location(state: RankState) -> tuple[str, tuple[Site, ...]]:
+    """Say where an absent rank is, or else what it did last."""
+    gone: str = state.status if state.status in ("exited", "died") else ""
+    gone = "stopped" if state.is_frozen else gone
+    if state.stack:
+        return gone or "elsewhere", sites_of(state.stack, state.rank, gone or "is here")
+    if state.ops:
+        action = f"{gone or 'no call'} after {operation(state.ops[-1])}"
+        return action, sites_of(state.ops[-1].frames, state.rank, "its last call")
+    return gone or "nothing in flight", ()
 
 
 def _fix(ranks: Sequence[int], states: Sequence[RankState], first: BlockedOp) -> list[str]:

@@ -1,12 +1,11 @@
 """Finds the cycles in the wait-for graph, and decides which of their ranks are at fault."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 from commsan.analysis.describe import distinct
-from commsan.analysis.hangs.graph import BlockedOp, WaitGraph
+from commsan.analysis.hangs.graph import BlockedOp, Root, WaitGraph
 from commsan.model.finding import Certainty
 from commsan.model.ops import CREATIONS, Channel, Op
 
@@ -14,22 +13,14 @@ _HISTORY_CALLS = 256  # how many of a rank's calls show its usual order
 _RECENT_CALLS = 4  # a change of order among this many last calls counts as the cause
 
 
-class Cycle(NamedTuple):
-    """One kind of cycle: the operations of its first instance, and the culprits of them all."""
-
-    cause: str
-    certainty: Certainty
-    blocked_ops: list[BlockedOp]
-    culprits: set[int]
-
-
-def blamed_cycles(graph: WaitGraph, suspects: set[int], certain: set[int]) -> list[Cycle]:
+def blamed_cycles(graph: WaitGraph, suspects: set[int], certain: set[int]) -> list[Root]:
     """Return each kind of cycle among `suspects` once, however many groups repeat it.
 
-    Nothing can release the ranks in `certain`.
+    A root has the operations of the first instance, and the culprits of them all. Nothing can
+    release the ranks in `certain`.
     """
     capabilities = graph.world.capabilities
-    kinds: dict[Hashable, Cycle] = {}
+    kinds: dict[Hashable, Root] = {}
     for cycle in _sink_cycles(graph, suspects) if suspects else ():
         inside = distinct(b for rank in sorted(cycle) for b in graph.waits_in[rank])
         blocked_ops = [b for b in inside if not cycle.isdisjoint(b.absent)]
@@ -43,8 +34,8 @@ def blamed_cycles(graph: WaitGraph, suspects: set[int], certain: set[int]) -> li
         certainty: Certainty = "proven" if clear and cycle <= certain else "likely"
         if not capabilities.shows_blocking_op and (free := _maybe_not_waiting(graph, cycle)):
             certainty, culprits = "possible", culprits | free
-        kind = kinds.setdefault((cause, certainty), Cycle(cause, certainty, blocked_ops, set()))
-        kind.culprits.update(culprits)
+        root = Root("cycle", set(), blocked_ops, certainty, cause)
+        kinds.setdefault((cause, certainty), root).ranks.update(culprits)
     return list(kinds.values())
 
 
@@ -134,7 +125,7 @@ def _late_partners(graph: WaitGraph, blocked: BlockedOp) -> list[int]:
     op = blocked.op
     if not blocked.takes_any:
         return blocked.absent
-    sent = Counter[int]()
+    sent = {}
     for rank in blocked.absent:
         counts = graph.world.ranks[rank].sent or {}
         sent[rank] = counts.get(Channel(op.group, rank, op.rank, op.tag), 0)

@@ -2,8 +2,7 @@
 
 from commsan.analysis.describe import group_name, operation
 from commsan.analysis.hangs.cycles import differ_in_tag_or_group
-from commsan.analysis.hangs.graph import BlockedOp, WaitGraph
-from commsan.analysis.hangs.roots import Root
+from commsan.analysis.hangs.graph import BlockedOp, Root, WaitGraph
 from commsan.analysis.hangs.wording import MESSAGE_FIX, hang
 from commsan.model.finding import Finding
 from commsan.model.ops import CREATIONS

@@ -7,10 +7,20 @@ from typing import Literal, NamedTuple
 
 from commsan.analysis.describe import backend_of, members_of
 from commsan.model.backends import traits_of
+from commsan.model.finding import Certainty
 from commsan.model.lanes import CONNECT
 from commsan.model.ops import ANY_SOURCE, CREATIONS, ROOTED, SYNCHRONISING, Op, RankState, World
 
 Progress = Literal["absent", "queued", "present", "passed"]
+RootKind = Literal[
+    "exited",  # they exited or died without making the call
+    "extra-call",  # they make a call after most ranks have finished
+    "device",  # every rank made the call, and their devices are behind
+    "cycle",  # they wait for ranks that wait for them
+    "absent",  # they wait for no one, and have not made the call
+    "silent",  # they left no record
+    "unexplained",  # no rank is known to be absent
+]
 
 _OPEN = ("issued", "started")
 _COMPARED_MEMBERS = 32
@@ -41,6 +51,16 @@ class BlockedOp:
     @property
     def takes_any(self) -> bool:
         return self.op.kind == "recv" and self.op.peer == ANY_SOURCE
+
+
+class Root(NamedTuple):
+    """The ranks at the bottom of a chain of waits, and the operations that they hold up."""
+
+    kind: RootKind
+    ranks: set[int]
+    blocked_ops: list[BlockedOp]
+    certainty: Certainty
+    cause: str = ""  # of a cycle, which can come about in several ways
 
 
 class Hop(NamedTuple):
@@ -77,7 +97,7 @@ class WaitGraph:
         self._backlogs: dict[int, dict[Hashable, Op]] = {}
         by_slot: dict[Hashable, BlockedOp] = defaultdict(lambda: BlockedOp([]))
         for rank, state in sorted(world.ranks.items()):
-            if state.status in ("exited", "died"):
+            if self.is_gone(rank):
                 continue
             for op in state.blocked_in:
                 own = rank if op.is_p2p or op.seq is None else _outline(op.members or ())
@@ -151,9 +171,7 @@ class WaitGraph:
         seq = op.seq or 0
         if state.completed.get(op.group, 0) >= seq:
             return "passed"
-        if state.issued.get(op.group, 0) < seq:
-            return "absent"
-        if state.status == "died" or state.is_frozen:
+        if state.issued.get(op.group, 0) < seq or state.status == "died" or state.is_frozen:
             return "absent"
         return "queued" if _slot(op) in self.backlog(state.rank) else "present"
 
@@ -184,15 +202,15 @@ class WaitGraph:
     def _listens_to_all(self, state: RankState, send: Op) -> bool:
         return any(
             op.peer == ANY_SOURCE and (op.group, op.tag) == (send.group, send.tag)
-            for op in (*state.blocked_in, *(op for op in state.ops if op.state in _OPEN))
+            for op in _unfinished(state)
         )
 
     def _has_message(self, recv: Op, senders: Iterable[int]) -> bool:
         wanted = ("send", recv.group, recv.rank, recv.tag)
         return any(
             (op.kind, op.group, op.peer, op.tag) == wanted
-            for state in (self.world.ranks[rank] for rank in senders)
-            for op in (*state.blocked_in, *(op for op in state.ops if op.state in _OPEN))
+            for rank in senders
+            for op in _unfinished(self.world.ranks[rank])
         )
 
     def deadlocked(self, *, certain: bool = False) -> set[int]:
@@ -284,6 +302,10 @@ class WaitGraph:
         if op.channel is None or op.peer is None:
             return []
         return [b for b in self.waits_in.get(op.peer, ()) if _slot(b.op) == _slot(op)]
+
+
+def _unfinished(state: RankState) -> tuple[Op, ...]:
+    return *state.blocked_in, *(op for op in state.ops if op.state in _OPEN)
 
 
 def _outline(members: Sequence[int]) -> Hashable:

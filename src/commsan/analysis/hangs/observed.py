@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from commsan.analysis.describe import distinct
-from commsan.analysis.hangs.graph import WaitGraph
-from commsan.analysis.hangs.roots import RootKind, find_roots
+from commsan.analysis.hangs.graph import RootKind, WaitGraph
+from commsan.analysis.hangs.roots import find_roots
 from commsan.model.ops import Op, RankState, World
 from commsan.model.report import Group
 from commsan.model.sources import SourceKind

@@ -1,34 +1,14 @@
 """Follows the wait-for graph to its roots. Every source's hangs are decided here."""
 
 from collections.abc import Collection, Iterable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from commsan.analysis.describe import distinct
 from commsan.analysis.hangs.cycles import blamed_cycles
-from commsan.analysis.hangs.graph import BlockedOp, WaitGraph
+from commsan.analysis.hangs.graph import BlockedOp, Root, RootKind, WaitGraph
 from commsan.model.finding import Certainty
 from commsan.model.lanes import CONNECT
 from commsan.model.ops import OVERWRITTEN, SYNCHRONISING
-
-RootKind = Literal[
-    "exited",  # they exited or died without making the call
-    "extra-call",  # they make a call after most ranks have finished
-    "device",  # every rank made the call, and their devices are behind
-    "cycle",  # they wait for ranks that wait for them
-    "absent",  # they wait for no one, and have not made the call
-    "silent",  # they left no record
-    "unexplained",  # no rank is known to be absent
-]
-
-
-class Root(NamedTuple):
-    """The ranks at the bottom of a chain of waits, and the operations that they hold up."""
-
-    kind: RootKind
-    ranks: set[int]
-    blocked_ops: list[BlockedOp]
-    certainty: Certainty
-    cause: str = ""  # of a cycle, which can come about in several ways
 
 
 class _Votes(NamedTuple):
@@ -157,9 +137,7 @@ class _Search:
             overwritten = (each for each in self.graph.blocked_ops if each.op.kind == OVERWRITTEN)
             suspects -= {rank for each in overwritten for rank in each.waiters}
         for cycle in blamed_cycles(self.graph, suspects, self.certain):
-            self._add(
-                Root("cycle", cycle.culprits, cycle.blocked_ops, cycle.certainty, cycle.cause)
-            )
+            self._add(cycle)
 
     def _idle(self) -> list[int]:
         graph = self.graph

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Iterable
 from commsan.analysis.hangs.absences import explain_absence, explain_extra_call
 from commsan.analysis.hangs.deadlocks import explain_cycle
 from commsan.analysis.hangs.fallout import fallout
-from commsan.analysis.hangs.graph import WaitGraph
-from commsan.analysis.hangs.roots import Root, RootKind, find_roots
+from commsan.analysis.hangs.graph import Root, RootKind, WaitGraph
+from commsan.analysis.hangs.roots import find_roots
 from commsan.analysis.hangs.stalls import explain_stalled_device, explain_unexplained
 from commsan.model.finding import Fallout, Finding
 from commsan.model.ops import World

@@ -4,21 +4,14 @@ from msgspec.structs import replace
 
 from commsan.analysis.describe import backend_of, distinct, operation
 from commsan.analysis.hangs.fallout import fallout
-from commsan.analysis.hangs.graph import WaitGraph
-from commsan.analysis.hangs.roots import Root
+from commsan.analysis.hangs.graph import Root, WaitGraph
 from commsan.analysis.hangs.wording import HALF_BATCHED, hang
 from commsan.model.backends import traits_of
 from commsan.model.finding import Finding, Side
-from commsan.model.ops import OVERWRITTEN
+from commsan.model.ops import OVERWRITTEN, ROOTED
 from commsan.model.ranks import name_ranks
 
-_UNRECORDED = {
-    "all_to_all": "splits",
-    "broadcast": "root",
-    "reduce": "root",
-    "gather": "root",
-    "scatter": "root",
-}
+_UNRECORDED = {"all_to_all": "splits", **dict.fromkeys(ROOTED, "root")}
 
 
 def explain_stalled_device(graph: WaitGraph, root: Root) -> Finding:
@@ -51,17 +44,15 @@ def explain_unexplained(graph: WaitGraph, root: Root) -> Finding:
     blocked_ops = sorted(root.blocked_ops, key=lambda b: max(op.time_ns or 0 for op in b.ops))
     first, source = blocked_ops[0], graph.world.source
     name = operation(first.op)
+    waiting = f"{name_ranks(first.waiters, 'waits', 'wait')} in {name}"
     if unknown := distinct(rank for blocked in blocked_ops for rank in blocked.unknown):
-        summary = f"{name_ranks(first.waiters, 'waits', 'wait')} in {name}, and too many ranks "
-        summary += f"left no {source} to say for whom"
+        summary = f"{waiting}, and too many ranks left no {source} to say for whom"
         fix = [f"Collect the {source} of {name_ranks(unknown)} too: each host keeps its own."]
     elif first.op.kind == OVERWRITTEN:
-        summary = f"{name_ranks(first.waiters, 'waits', 'wait')} in {name}, whose entry later "
-        summary += "calls have overwritten"
+        summary = f"{waiting}, whose entry later calls have overwritten"
         fix = ["Raise TORCH_FR_BUFFER_SIZE, to at least 2000."]
     elif first.op.seq is None:
-        summary = f"{name_ranks(first.waiters, 'waits', 'wait')} in {name}, which the {source}s "
-        summary += "cannot pair with the other ranks' calls"
+        summary = f"{waiting}, which the {source}s cannot pair with the other ranks' calls"
         fix = ["Run the job under commsan run, which numbers every call itself."]
     else:
         who = "both ends entered" if first.op.is_p2p else "every rank entered"

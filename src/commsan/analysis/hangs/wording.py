@@ -1,12 +1,11 @@
 """What every hang's finding shows: the waiters' side, their lines and their records."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 
 from commsan.analysis import describe
+from commsan.analysis.grouping import grouped_by
 from commsan.analysis.hangs.fallout import chain, fallout
-from commsan.analysis.hangs.graph import BlockedOp, WaitGraph
-from commsan.analysis.hangs.roots import Root
+from commsan.analysis.hangs.graph import BlockedOp, Root, WaitGraph
 from commsan.model.finding import Finding, Side, Site
 from commsan.model.lanes import BATCH_TAG
 from commsan.model.ops import Op
@@ -19,20 +18,16 @@ HALF_BATCHED = (
 )
 
 
-def _alike(ops: Iterable[Op]) -> list[list[Op]]:
-    """Gather the ranks that wait in the same call from the same line, as far as can be shown."""
-    parties: dict[Hashable, list[Op]] = defaultdict(list)
-    for op in ops:
-        site = describe.site_of(op)
-        line = site and (site.file, site.line)
-        parties[op.kind, op.is_p2p or (op.group, op.seq), line].append(op)
-    return list(parties.values())[:SHOWN_SIDES]
+def _call_and_line(op: Op) -> Hashable:
+    """Return what the ranks that share a row of the finding have in common."""
+    site = describe.site_of(op)
+    return op.kind, op.is_p2p or (op.group, op.seq), site and (site.file, site.line)
 
 
 def _waiting_side(graph: WaitGraph, party: Sequence[Op]) -> Side:
     op = party[0]
     action = op.kind if op.is_p2p and len(party) > 1 else describe.operation(op)
-    if not op.is_p2p and not op.group.startswith("@"):
+    if not op.is_p2p and not describe.is_setup(op.group):
         action += f" in group {describe.group_name(graph.world, op.group)}"
     return Side(
         ranks=tuple(sorted({each.rank for each in party})),
@@ -73,9 +68,11 @@ def hang(
         culprits = set(ends)
         summary = f"rank {batching} puts a message in a batch, and rank {plain} does not"
         cause, fix = "p2p.unmatched", [HALF_BATCHED]
-    parties = _alike(op for blocked in blocked_ops for op in blocked.ops)
+    ops = (op for blocked in blocked_ops for op in blocked.ops)
+    parties = list(grouped_by(ops, _call_and_line).values())[:SHOWN_SIDES]
     examples = [party[0] for party in parties]
     waited = describe.sites_for(examples)
+    context = [describe.location(world, blocked_ops[0].op), chain(graph, culprits), *notes]
     return Finding(
         cause=cause,
         severity="error",
@@ -88,10 +85,6 @@ def hang(
         fix=tuple(fix),
         fallout=fallout(graph, culprits),
         attempt=world.attempt,
-        context=tuple(
-            filter(
-                None, [describe.location(world, blocked_ops[0].op), chain(graph, culprits), *notes]
-            )
-        ),
+        context=tuple(filter(None, context)),
         sides=(*sides, *(_waiting_side(graph, party) for party in parties)),
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
+from commsan.analysis.grouping import grouped_by
 from commsan.analysis.inspections.stacks import Process, call_of, working_thread
 from commsan.model.finding import Evidence
 from commsan.model.inspections import StoredSnapshot
@@ -72,9 +73,7 @@ def current_jobs(snapshots: Sequence[StoredSnapshot]) -> list[JobActivity]:
     """Return the newest snapshot's job, and those that ran beside it. The rest are history."""
     ordered = sorted(snapshots, key=lambda each: each.content.time_s)
     newest = ordered[-1].content
-    by_job: dict[str, list[StoredSnapshot]] = defaultdict(list)
-    for each in ordered:
-        by_job[each.content.job].append(each)
+    by_job = grouped_by(ordered, lambda each: each.content.job)
     since = max(_latest_start(ordered[-1:]), newest.time_s - _ONE_ROUND_S)
     current = [
         each for each in by_job.values() if each[-1].content.time_s >= min(since, newest.time_s)

@@ -177,12 +177,7 @@ def _exited(job: JobActivity, exited: Sequence[int], waiting: Sequence[RankActiv
         sites=first.sites,
         evidence=(first.origin,),
         fix=("Pass the job's log to commsan diagnose too: its end says why.",),
-        fallout=(
-            Fallout(
-                summary=f"waiting {where(first)}",
-                ranks=ranks_of(waiters),
-            ),
-        ),
+        fallout=(Fallout(summary=f"waiting {where(first)}", ranks=ranks_of(waiters)),),
     )
 
 

@@ -85,9 +85,9 @@ def _is_uneven(communicator: RasCommunicator) -> bool:
 
 
 def _about(
-    members: Sequence[RasMember], ranks: Mapping[RasProcess, int], verbs: tuple[str, str]
+    members: Sequence[RasMember], ranks: Mapping[RasProcess, int], verbs: tuple[str, str], what: str
 ) -> Finding:
-    """Return a finding that names these members, for the caller to complete."""
+    """Return an error that says `what` of these members, for the caller to complete."""
     processes = distinct(each.process for each in members if each.process)
     known = tuple(sorted(ranks[each] for each in processes if each in ranks))
     names = [ProcessName(ranks.get(each), each.host, each.pid) for each in processes]
@@ -95,7 +95,7 @@ def _about(
         cause="error.unexplained",
         severity="error",
         certainty="likely",
-        summary=name_processes(names, *verbs),
+        summary=f"{name_processes(names, *verbs)} {what}",
         ranks=known,
         hosts=distinct(each.host for each in processes),
         gpus=tuple(f"{each.host}:{each.gpu}" for each in processes if each.gpu is not None),
@@ -115,13 +115,12 @@ def _lost(lost: list[RasMember], ranks: Mapping[RasProcess, int], report: RasRep
     if len(set(missing)) == len(processes):
         ranks = {**dict(zip(processes, distinct(missing), strict=True)), **ranks}
     dead = any(each.state == "dead" for each in lost)
-    finding = _about(lost, ranks, ("has", "have") if dead else ("does", "do"))
+    verbs = ("has", "have") if dead else ("does", "do")
     outcome = "not answered NCCL's RAS for a minute" if dead else "not answer NCCL's RAS"
     return replace(
-        finding,
+        _about(lost, ranks, verbs, f"{outcome}: dead, stopped or cut off"),
         cause="peer.lost",
         certainty="likely" if dead else "possible",
-        summary=f"{finding.summary} {outcome}: dead, stopped or cut off",
         fix=("Read the end of that process's log, and dmesg on its host.",),
     )
 
@@ -131,12 +130,10 @@ def _failed(failed: list[RasMember], ranks: Mapping[RasProcess, int]) -> Finding
     # One rank's failure gives many others the same error, so the rarest says the most.
     if parties := parties_by((each for each in own if each.rank >= 0), lambda each: each.error):
         own = [each for each in own if each.error == parties[0][0].error]
-    finding = _about(own or failed, ranks, ("reports", "report"))
-    finding = replace(
-        finding,
-        summary=f"{finding.summary} to NCCL's RAS: {(own or failed)[0].error}",
-        fix=("Read the first NCCL WARN line in that process's log; NCCL_DEBUG=WARN turns it on.",),
-    )
+    shown = own or failed
+    fix = "Read the first NCCL WARN line in that process's log; NCCL_DEBUG=WARN turns it on."
+    finding = _about(shown, ranks, ("reports", "report"), f"to NCCL's RAS: {shown[0].error}")
+    finding = replace(finding, fix=(fix,))
     return finding if own else replace(finding, cause="peer.lost", ranks=(), hosts=(), gpus=())
 
 
@@ -174,15 +171,13 @@ def _out_of_step(
         outcome += f"launched {furthest:,}"
     elif culprits := [each for each in late if each.who in in_cycle]:
         cause, outcome = "deadlock.cycle", "fallen behind in one communicator and wait in another"
-    finding = _about([each.member for each in culprits], ranks, ("has", "have"))
     shown = culprits[0].communicator if culprits else communicators[0]
     again = "Query RAS again: the counts also differ in a healthy job, but then they grow."
     return replace(
-        finding,
+        _about([each.member for each in culprits], ranks, ("has", "have"), outcome),
         cause=cause,
         severity="error" if confirmed else "warning",
         certainty="likely" if is_likely else "possible",
-        summary=f"{finding.summary} {outcome}",
         context=(
             f"communicator {shown.name.partition(' ')[0]}"
             + (", unchanged between two reports" * confirmed),

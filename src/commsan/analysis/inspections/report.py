@@ -14,17 +14,15 @@ from commsan.analysis.verdict.observation import SourceReport, observe
 from commsan.model.finding import Gap
 from commsan.model.inspections import Inspections
 from commsan.model.ops import World
-from commsan.model.report import Report, Role
+from commsan.model.report import Report
 from commsan.model.words import counted
 
 
 def explain_inspections(inspected: Inspections) -> SourceReport:
     """Findings count as the latest attempt's, since only a living job can be inspected."""
-    parts = (
-        [_explain_without_snapshots(inspected)] if inspected.samples or inspected.reports else []
-    )
-    if inspected.snapshots:
-        parts.insert(0, snapshots.explain_snapshots(inspected.snapshots))
+    parts = [snapshots.explain_snapshots(inspected.snapshots)] if inspected.snapshots else []
+    if inspected.samples or inspected.reports:
+        parts.append(_explain_without_snapshots(inspected))
     report = with_pods(merge_reports(parts), inspected)
     return SourceReport([*map(observe, report.findings)], report, last_attempt=0)
 
@@ -40,27 +38,22 @@ def with_pods(report: Report, inspected: Inspections) -> Report:
 def _explain_without_snapshots(inspected: Inspections) -> Report:
     processes = _processes(inspected)
     hosts = _hosts(inspected, processes)
-    roles: dict[int, Role] = {
-        each.rank: "waiting" if each.call else "unknown"
-        for each in processes
-        if each.rank is not None
-    }
-    known = {
-        rank: RankRole(hosts.get(rank, ""), roles.get(rank, "unknown"))
-        for rank in hosts.keys() | roles.keys()
-    }
+    ranked = {each.rank: each for each in processes if each.rank is not None}
+    roles = {rank: RankRole(host, "unknown") for rank, host in hosts.items()}
+    for rank, process in ranked.items():
+        roles[rank] = RankRole(hosts.get(rank, ""), "waiting" if process.call else "unknown")
     nameless = [each for each in processes if each.rank is None]
     gap = Gap(
         summary=f"{counted(len(nameless), 'stack')} could not be given a rank",
         remedy="Name each file after its rank, as in rank3.txt.",
     )
-    counts = (len(inspected.reports), "RAS report"), (len(inspected.samples), "stack dump")
+    counts = {"RAS report": len(inspected.reports), "stack dump": len(inspected.samples)}
     version = next((report.version for report in inspected.reports if report.version), "")
     seen = Report(
         gaps=(gap,) if nameless else (),
-        scope=", ".join(counted(*each) for each in counts if each[0]),
-        ranks=rank_sets(known),
-        stacks=group_stacks({each.rank: each.stack for each in processes if each.rank is not None}),
+        scope=", ".join(counted(count, noun) for noun, count in counts.items() if count),
+        ranks=rank_sets(roles),
+        stacks=group_stacks({rank: process.stack for rank, process in ranked.items()}),
         versions={"nccl": version} if version else {},
     )
     by_ras = Report(findings=tuple(review_ras(inspected.reports)))

@@ -4,16 +4,12 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
+from commsan.analysis.findings import at_most_warning, with_note
 from commsan.analysis.logs.calls import match_calls
 from commsan.analysis.logs.candidates import TIMEOUT, root_event
 from commsan.analysis.logs.dump_signal import stray_signal
 from commsan.analysis.logs.setups import MUST_AGREE, differences, values
-from commsan.analysis.logs.unrecovered import (
-    STEPS_AFTER_RAISING,
-    Unrecovered,
-    is_generic,
-    unrecovered_events,
-)
+from commsan.analysis.logs.unrecovered import Unrecovered, is_generic, unrecovered_events, went_on
 from commsan.analysis.logs.watchdog import explain_timeouts
 from commsan.analysis.logs.wording import alike, describe, fallout
 from commsan.analysis.verdict.causality import explains, may_explain
@@ -55,14 +51,13 @@ def _explain(attempt: LoggedAttempt) -> list[Observation]:
         root = observe(_with_events(matched.pop(0), same, others), facts=facts)
     elif root and root.finding.cause == TIMEOUT:
         root = observe(explain_timeouts(attempt, events.errors, root.finding), facts=facts)
-    fatal = next((each for each in differing if each[0] in MUST_AGREE), None)
+    fatal = next((name for name in differing if name in MUST_AGREE), None)
     if root and fatal and may_explain(Kind.SETTINGS, root):
-        differing.remove(fatal)
-        root = observe(_with_events(replace(fatal[1], severity="error"), same, others))
+        root = observe(_with_events(replace(differing.pop(fatal), severity="error"), same, others))
 
     if root:
         root = replace(root, finding=_weighed_by_outcome(root.finding, line, events.errors))
-    warnings = [*(each for _, each in differing), *_warnings(attempt, events, line, versions)]
+    warnings = [*differing.values(), *_warnings(attempt, events, line, versions)]
     return [*([root] if root else []), *map(observe, [*matched, *warnings[:_MAX_WARNINGS]])]
 
 
@@ -91,18 +86,14 @@ def _with_events(finding: Finding, same: list[LogEvent], others: list[LogEvent])
 
 def _restarted_and_went_on(errors: list[LogEvent]) -> bool:
     last = {event.file: event for event in errors}.values()
-    return bool(last) and all(
-        event.fields.get("first") == "agent"
-        and (event.steps_after >= STEPS_AFTER_RAISING or event.finished_after)
-        for event in last
-    )
+    return bool(last) and all(e.fields.get("first") == "agent" and went_on(e) for e in last)
 
 
 def _weighed_by_outcome(finding: Finding, root: LogEvent | None, errors: list[LogEvent]) -> Finding:
     """Lower a finding where the log does not show that it ended the job."""
     if _restarted_and_went_on(errors):
         note = "torchrun restarted the workers, and the job went on"
-        return replace(finding, severity="warning", context=(*finding.context, note))
+        return at_most_warning(with_note(finding, note))
     is_caught = bool(errors) and all(
         event.disposition == "caught" and event.chain for event in errors
     )
@@ -110,10 +101,10 @@ def _weighed_by_outcome(finding: Finding, root: LogEvent | None, errors: list[Lo
         return finding
     if all(event.ended_before for event in errors):
         note = "the program caught this after training had ended"
-        return replace(finding, severity="warning", context=(*finding.context, note))
+        return at_most_warning(with_note(finding, note))
     if is_generic(root):
         note = "the program caught this, and the log does not show that the job then failed"
-        return replace(finding, certainty="possible", context=(*finding.context, note))
+        return replace(with_note(finding, note), certainty="possible")
     return finding
 
 
@@ -136,7 +127,7 @@ def _warnings(
             kinds[signature].append(event)
     findings: dict[tuple[str, object], Finding] = {}
     for signature, events in kinds.items():
-        finding = describe(events, (), versions, "warning")
+        finding = at_most_warning(describe(events, (), versions))
         if signature.role != "warning":
             finding = replace(finding, certainty="possible", context=("the job went on after it",))
         findings.setdefault((signature.cause, signature.role == "warning" and signature), finding)

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
+from commsan.analysis.findings import at_most_likely, with_note
 from commsan.analysis.matching.faults import find_mismatches
 from commsan.model.collectives import plain_kind_of
 from commsan.model.finding import Evidence, Finding
@@ -56,13 +57,13 @@ def match_calls(attempt: LoggedAttempt) -> list[Finding]:
     findings[:0] = match_logged_ops(attempt, groups, ops)
     if all(call.counted for call in attempt.calls):
         return findings
-    return [replace(f, certainty="likely") if f.certainty == "proven" else f for f in findings]
+    return list(map(at_most_likely, findings))
 
 
 def without_ranks(finding: Finding) -> Finding:
     """Return a finding that was made with a group's own numbers, and so blames no global rank."""
     note = "these ranks are counted within the group: the log does not give global ranks"
-    return replace(finding, ranks=(), hosts=(), context=(*finding.context, note))
+    return replace(with_note(finding, note), ranks=(), hosts=())
 
 
 def match_logged_ops(

@@ -6,6 +6,7 @@ The loudest line and the last one are seldom the cause.
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+from commsan.analysis.grouping import grouped_by
 from commsan.analysis.logs.unrecovered import Unrecovered, before, is_generic, same_process
 from commsan.analysis.verdict.causality import first_of
 from commsan.analysis.verdict.observation import Kind
@@ -37,7 +38,7 @@ def root_event(events: Unrecovered) -> LogEvent | None:
             Kind.LOST_PEER: log.lost_peer,
             Kind.OTHER_SYMPTOM: lambda: earliest(log.symptoms),
             Kind.RETRYING: lambda: earliest(events.stalls),
-            Kind.AFTERMATH: lambda: _most_telling_aftermath(events.errors),
+            Kind.AFTERMATH: lambda: _best_aftermath(events.errors),
         }
     )
     if root is None or (root.signature.role == "cause" and root.signature.cause not in ENDINGS):
@@ -136,8 +137,9 @@ def earliest(events: Iterable[LogEvent]) -> LogEvent | None:
     """Return the first in time. A line that says more is preferred to a catch-all."""
     best = None
     for event in events:
-        vaguer = best and event.signature.broad - best.signature.broad
-        if best is None or (vaguer or 0) < 0 or (not vaguer and before(event, best)):
+        if best and event.signature.broad == best.signature.broad:
+            best = event if before(event, best) else best
+        elif best is None or best.signature.broad:
             best = event
     return best
 
@@ -146,9 +148,7 @@ class _SymptomIndex:
     """Timeouts, lost connections and the like, looked up by the process that had them."""
 
     def __init__(self, events: Sequence[LogEvent]) -> None:
-        self._by_rank: dict[int | None, list[LogEvent]] = {}
-        for event in events:
-            self._by_rank.setdefault(event.origin.rank, []).append(event)
+        self._by_rank = grouped_by(events, lambda event: event.origin.rank)
         self._any = _sample(events)
         self._unranked = _sample(self._by_rank.get(None, ()))
 
@@ -190,12 +190,8 @@ def _is_reason(symptom: LogEvent, event: LogEvent) -> bool:
 
 def _sample(events: Iterable[LogEvent]) -> list[LogEvent]:
     """Return the first few of each kind, which keeps comparisons linear in the ranks."""
-    kinds: dict[object, list[LogEvent]] = {}
-    for event in events:
-        kind = kinds.setdefault(event.signature, [])
-        if len(kind) < _EXAMINED:
-            kind.append(event)
-    return [event for kind in kinds.values() for event in kind]
+    kinds = grouped_by(events, lambda event: event.signature)
+    return [event for kind in kinds.values() for event in kind[:_EXAMINED]]
 
 
 def _is_noise(event: LogEvent) -> bool:
@@ -237,7 +233,7 @@ def _best_ending(found: Iterable[LogEvent]) -> LogEvent | None:
     )
 
 
-def _most_telling_aftermath(errors: list[LogEvent]) -> LogEvent | None:
+def _best_aftermath(errors: list[LogEvent]) -> LogEvent | None:
     """Choose among the lines that end every failure."""
     return min(
         errors,

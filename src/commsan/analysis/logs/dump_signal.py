@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from commsan.analysis.logs.candidates import TIMEOUT
 from commsan.analysis.logs.setups import values
-from commsan.analysis.logs.unrecovered import STEPS_AFTER_RAISING, before, same_process
+from commsan.analysis.logs.unrecovered import before, same_process, went_on
 from commsan.analysis.logs.wording import ranks_of
 from commsan.knowledge.known_bugs.schema import ON
 from commsan.knowledge.signatures.dump_signal import ENDED, FIXES, RELAYED, SENDER, SENT
@@ -39,10 +39,8 @@ def stray_signal(attempt: LoggedAttempt) -> tuple[LoggedAttempt, Finding] | None
     named = {int(found[1]) for event in relays if (found := SENDER.search(event.text))}
     is_heard = bool(named) and named <= attempt.hosts.keys()
     is_set = bool(re.fullmatch(ON, values(attempt, "variable").get(_VARIABLE, "")))
-    went_on = not ended and all(
-        event.steps_after >= STEPS_AFTER_RAISING or event.finished_after for event in relays
-    )
-    if not (sent or went_on or (is_heard and (is_set or ended))):
+    was_survived = not ended and all(map(went_on, relays))
+    if not (sent or was_survived or (is_heard and (is_set or ended))):
         return None
     senders = sorted(named) or ranks_of(sent)
     sender = name_ranks(senders) if senders else "a rank"

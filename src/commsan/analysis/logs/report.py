@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from commsan.analysis.findings import at_most_warning
 from commsan.analysis.logs.attempt import explain_attempt
 from commsan.analysis.logs.calls import groups_of
 from commsan.analysis.logs.setups import config_of, values
@@ -32,7 +33,7 @@ def explain_logs(logged: JobLogs) -> SourceReport:
     # Settings seen in a log may be any process's, so they never outrank what happened.
     known = {each.finding.cause for each in found} & {"config.known-bug"}
     reviewed = [
-        replace(f, severity="warning" if f.severity == "error" else f.severity, attempt=last.number)
+        replace(at_most_warning(f), attempt=last.number)
         for f in review_settings(config_of(last))
         if f.cause not in known
     ]

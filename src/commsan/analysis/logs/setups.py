@@ -1,7 +1,6 @@
 """The versions and settings that a log shows, and where its hosts differ in them."""
 
-from collections import defaultdict
-
+from commsan.analysis.grouping import grouped_by
 from commsan.analysis.vote import lead_of, minority, parties_by
 from commsan.knowledge.variables import settings_that_agree
 from commsan.model.config import JobConfig, Setting
@@ -36,18 +35,15 @@ def config_of(attempt: LoggedAttempt) -> JobConfig:
     )
 
 
-def differences(attempt: LoggedAttempt) -> list[tuple[str, Finding]]:
+def differences(attempt: LoggedAttempt) -> dict[str, Finding]:
     """Return a warning for each version or setting, by name, in which hosts differ."""
-    seen: dict[str, list[LoggedFact]] = defaultdict(list)
-    for fact in attempt.facts:
-        if fact.host and fact.name in _COMPARED:
-            seen[fact.name].append(fact)
-    found = []
-    for name, facts in seen.items():
+    compared = (fact for fact in attempt.facts if fact.host and fact.name in _COMPARED)
+    found = {}
+    for name, facts in grouped_by(compared, lambda fact: fact.name).items():
         parties = parties_by(facts, lambda fact: fact.value)
         hosts = [{fact.host for fact in party} for party in parties]
         if len(parties) > 1 and hosts[0].isdisjoint(hosts[-1]):
-            found.append((name, _difference(attempt, name, parties)))
+            found[name] = _difference(attempt, name, parties)
     return found
 
 

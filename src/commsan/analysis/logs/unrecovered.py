@@ -7,7 +7,7 @@ from commsan.model.logs import LogEvent, LoggedAttempt
 
 # A job has recovered from an error once its log shows this many further steps. Buffered output
 # follows a dying process's traceback, so a step or two prove little.
-STEPS_AFTER_RAISING = 3
+_STEPS_AFTER_RAISING = 3
 _STEPS_AFTER_SIGNAL = 6
 _STEPS_IN_FAILED_JOB, _STEPS_IN_FAILED_JOB_IF_HANDLED = 4, 2
 _STEPS_OTHERWISE, _STEPS_OTHERWISE_IF_CAUGHT = 2, 1
@@ -60,6 +60,10 @@ def is_generic(event: LogEvent) -> bool:
     return event.signature.cause == "process.exception" and event.signature.broad
 
 
+def went_on(event: LogEvent) -> bool:
+    return event.steps_after >= _STEPS_AFTER_RAISING or event.finished_after
+
+
 def before(one: LogEvent, other: LogEvent) -> bool:
     """Return whether one surely came first. Hosts' clocks are trusted to within two seconds."""
     if one.file == other.file:
@@ -95,12 +99,12 @@ def _was_survived(event: LogEvent, failed: bool) -> bool:
             and event.steps_after >= _STEPS_AFTER_SIGNAL
         )
     if event.disposition == "raised":
-        return not failed and (event.steps_after >= STEPS_AFTER_RAISING or event.finished_after)
+        return not failed and went_on(event)
     if failed:
         is_handled = event.disposition == "handled"
         enough = _STEPS_IN_FAILED_JOB_IF_HANDLED if is_handled else _STEPS_IN_FAILED_JOB
         return event.steps_after >= enough
     teardown = event.finished_before and event.signature.role in ("symptom", "link")
-    went_on = event.disposition == "caught" and event.lines_after > 1
-    enough = _STEPS_OTHERWISE_IF_CAUGHT if went_on else _STEPS_OTHERWISE
+    logged_more = event.disposition == "caught" and event.lines_after > 1
+    enough = _STEPS_OTHERWISE_IF_CAUGHT if logged_more else _STEPS_OTHERWISE
     return teardown or event.finished_after or event.steps_after >= enough

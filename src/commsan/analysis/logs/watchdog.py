@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from commsan.analysis.findings import errors_in, with_note
+from commsan.analysis.grouping import grouped_by
 from commsan.analysis.hangs.deadlocks import ORDER_FIX
 from commsan.analysis.hangs.observed import ObservedWait, observed_roots
 from commsan.analysis.logs.calls import match_logged_ops, without_ranks
@@ -40,13 +42,13 @@ class _Timeout:
     seq: int  # 0 where an old torch printed none
 
 
-def explain_timeouts(attempt: LoggedAttempt, live: Sequence[LogEvent], plain: Finding) -> Finding:
+def explain_timeouts(attempt: LoggedAttempt, errors: Sequence[LogEvent], plain: Finding) -> Finding:
     """Return a cause that the timeouts show together, or else `plain` with what they add."""
-    waits = _waits(live)
-    found = _mismatch(waits, attempt) or _by_counters(live) or _by_silence(attempt, live, waits)
+    waits = _waits(errors)
+    found = _mismatch(waits, attempt) or _by_counters(errors) or _by_silence(attempt, errors, waits)
     if found is None:
         return replace(plain, context=(*_positions(waits), *plain.context))
-    waiting = tuple(rank for rank in ranks_of(_timeouts(live)) if rank not in found.ranks)
+    waiting = tuple(rank for rank in _timed_out_ranks(errors) if rank not in found.ranks)
     told = {*found.ranks, *waiting}
     fallout = tuple(each for each in plain.fallout if set(each.ranks).isdisjoint(told))
     if waiting and not found.sides:
@@ -61,16 +63,16 @@ def explain_timeouts(attempt: LoggedAttempt, live: Sequence[LogEvent], plain: Fi
     )
 
 
-def _timeouts(live: Sequence[LogEvent]) -> list[LogEvent]:
-    return [event for event in live if event.signature.cause == TIMEOUT]
+def _timed_out_ranks(errors: Sequence[LogEvent]) -> tuple[int, ...]:
+    return ranks_of([event for event in errors if event.signature.cause == TIMEOUT])
 
 
-def _waits(live: Sequence[LogEvent]) -> list[_Timeout]:
+def _waits(errors: Sequence[LogEvent]) -> list[_Timeout]:
     statuses: dict[tuple[int | None, str], set[str]] = defaultdict(set)
-    for event in live:
+    for event in errors:
         if "group" in event.fields and "seq" in event.fields:
             statuses[event.origin.rank, event.fields["seq"]].add(event.fields["group"])
-    events = [e for e in live if plain_kind_of(e.fields.get("op", "")) not in _UNMATCHED]
+    events = [e for e in errors if plain_kind_of(e.fields.get("op", "")) not in _UNMATCHED]
     labelled = any(e.origin.rank is not None and "default_pg" not in e.text for e in events)
     waits: dict[tuple[int, str, int, str], _Timeout] = {}
     for event in events:
@@ -109,7 +111,7 @@ def _mismatch(waits: list[_Timeout], attempt: LoggedAttempt) -> Finding | None:
         )
     names = {op.group for each in ops.values() for op in each}
     groups = {name: Group(name="(unnamed)" if name == "?" else name) for name in names}
-    found = next((f for f in match_logged_ops(attempt, groups, ops) if f.severity == "error"), None)
+    found = next(iter(errors_in(match_logged_ops(attempt, groups, ops))), None)
     if found is None:
         return None
     # The watchdog omits dtypes and cannot tell a barrier from an all_reduce of one element.
@@ -119,7 +121,7 @@ def _mismatch(waits: list[_Timeout], attempt: LoggedAttempt) -> Finding | None:
     if max([attempt.size or 0, *(rank + 1 for rank in attempt.hosts)]) > max(ops) + 1:
         return without_ranks(found)
     note = "the watchdog's numbers are taken as global ranks: the log shows no other group"
-    return replace(found, context=(*found.context, note))
+    return with_note(found, note)
 
 
 def _one_group(waits: list[_Timeout]) -> bool:
@@ -133,18 +135,16 @@ def _flat(event: LogEvent, side: str, kind: str) -> tuple[TensorMeta, ...] | Non
     return (TensorMeta(None, (int(event.fields[side][:20]),)),) if known else None
 
 
-def _by_counters(live: Sequence[LogEvent]) -> Finding | None:
+def _by_counters(errors: Sequence[LogEvent]) -> Finding | None:
     """Explain the timeouts by the counters that each rank prints for a group."""
     # Sends and receives have a counter of their own, which these lines mix with the collectives'.
-    if any(event.fields.get("op") in ("SEND", "RECV", "COALESCED") for event in live):
+    if any(event.fields.get("op") in ("SEND", "RECV", "COALESCED") for event in errors):
         return None
-    statuses: dict[str, list[LogEvent]] = defaultdict(list)
-    for event in live:
-        if "enqueued" in event.fields:
-            statuses[event.fields["group"]].append(event)
+    counted = (event for event in errors if "enqueued" in event.fields)
+    statuses = grouped_by(counted, lambda event: event.fields["group"])
     waits = {group: wait for group, lines in statuses.items() if (wait := _first_wait(lines))}
     # A rank that has timed out waits for something, even if no line says in which group.
-    timed_out = ObservedWait[int | None]({e.origin.rank for e in live if "seq" in e.fields})
+    timed_out = ObservedWait[int | None]({e.origin.rank for e in errors if "seq" in e.fields})
     roots = observed_roots("log", [*waits.values(), timed_out])
     ranks = {rank for rank in roots.get("absent") or roots.get("cycle", []) if rank is not None}
     if not ranks:
@@ -202,14 +202,14 @@ def _first_wait(statuses: Sequence[LogEvent]) -> ObservedWait[int | None] | None
 
 
 def _by_silence(
-    attempt: LoggedAttempt, live: Sequence[LogEvent], waits: list[_Timeout]
+    attempt: LoggedAttempt, errors: Sequence[LogEvent], waits: list[_Timeout]
 ) -> Finding | None:
     """Explain the timeouts as one wait of the whole job, in which a few ranks printed nothing."""
-    timed_out = ranks_of(_timeouts(live))
+    timed_out = _timed_out_ranks(errors)
     if not timed_out or len({wait.seq for wait in waits}) > 1:
         return None
-    failed = ranks_of([e for e in live if "code" not in e.fields])
-    has_exits = bool(ranks_of([e for e in live if "code" in e.fields]))
+    failed = ranks_of([e for e in errors if "code" not in e.fields])
+    has_exits = bool(ranks_of([e for e in errors if "code" in e.fields]))
     size = attempt.size or (max(attempt.hosts) + 1 if has_exits else 0)
     unseen = sorted(set(range(size)).difference(failed))
     silent = unseen and observed_roots("log", [ObservedWait(failed, unseen=unseen)]).get("silent")
@@ -233,11 +233,8 @@ def _by_silence(
 
 
 def _positions(waits: list[_Timeout]) -> list[str]:
-    waiters: dict[tuple[int, str], set[int]] = defaultdict(set)
-    for wait in waits:
-        if wait.is_global and wait.seq:
-            waiters[wait.seq, wait.kind].add(wait.rank)
+    waiters = grouped_by((w for w in waits if w.is_global and w.seq), lambda w: (w.seq, w.kind))
     return [
-        f"{name_ranks(ranks, 'waits', 'wait')} in {kind} #{seq}"
-        for (seq, kind), ranks in sorted(waiters.items())[:3]
+        f"{name_ranks((w.rank for w in waiters[seq, kind]), 'waits', 'wait')} in {kind} #{seq}"
+        for seq, kind in sorted(waiters)[:3]
     ]

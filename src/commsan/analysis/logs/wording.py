@@ -2,14 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
-from commsan.analysis.describe import distinct, distinct_sites
+from commsan.analysis.describe import distinct, shortened, sites_in
 from commsan.analysis.logs.unrecovered import is_generic
 from commsan.analysis.vote import minority, parties_by
 from commsan.knowledge.versions import in_range
 from commsan.model.finding import Certainty, Fallout, Finding, Site
-from commsan.model.frames import sites_of
 from commsan.model.log_signature import SYMPTOMS, Advice
 from commsan.model.logs import LogEvent
 from commsan.model.ranks import name_process, name_ranks
@@ -17,7 +15,7 @@ from commsan.model.ranks import name_process, name_ranks
 # Messages that can mean one thing only, and that no other rank's failure brings about.
 _SELF_EVIDENT = ("process.device-oom", "device.duplicate", "rendezvous.port-in-use")
 _SUBJECT = "{who} "
-_MAX_QUOTES, _MAX_FALLOUT, _MAX_MESSAGE = 3, 4, 160
+_MAX_QUOTES, _MAX_FALLOUT = 3, 4
 
 
 def ranks_of(events: Sequence[LogEvent]) -> tuple[int, ...]:
@@ -44,18 +42,15 @@ def alike(root: LogEvent, events: Sequence[LogEvent]) -> list[LogEvent]:
 
 
 def describe(
-    same: Sequence[LogEvent],
-    others: Sequence[LogEvent],
-    versions: Mapping[str, str],
-    severity: Literal["error", "warning"] = "error",
+    same: Sequence[LogEvent], others: Sequence[LogEvent], versions: Mapping[str, str]
 ) -> Finding:
-    """Return the finding that `same` show, with `others` folded under it."""
+    """Return the error that `same` show, with `others` folded under it."""
     root, signature = same[0], same[0].signature
     in_subgroup = _counts_within_group(root, others)
-    speakers = _outvoted(same) or same
+    reporters = _outvoted(same) or same
     exit_status = "code" in root.fields
     blameless = signature.shared or (signature.cause in SYMPTOMS and not exit_status)
-    blamed = [] if blameless and speakers is same else list(speakers)
+    blamed = [] if blameless and reporters is same else list(reporters)
     if blamed and not ranks_of(blamed) and not exit_status:
         blamed += _only_exit(others)
     ranks = _listed(root) or ranks_of(blamed)
@@ -72,14 +67,14 @@ def describe(
     advice = [each.text for each in signature.advice if _applies(each, versions)]
     return Finding(
         cause=signature.cause,
-        severity=severity,
+        severity="error",
         certainty=_certainty(same, others, ranks),
         summary=signature.summary.format_map(fields),
         ranks=ranks,
         hosts=distinct(e.origin.host for e in blamed if e.origin.host),
         gpus=distinct(f"{e.origin.host}:{e.origin.gpu}" for e in blamed if _has_gpu(e)),
         pods=distinct(e.origin.pod for e in blamed if e.origin.pod),
-        sites=_sites([*speakers, *(e for e in others if _shares_traceback(e, root))]),
+        sites=_sites([*reporters, *(e for e in others if _shares_traceback(e, root))]),
         evidence=tuple(e.evidence() for e in _quotes(same, others)),
         fix=(*(text.format_map(fields) for text in signature.fix), *advice),
         fallout=fallout(others, set(ranks)),
@@ -117,18 +112,16 @@ def _fallout_line(events: Sequence[LogEvent], ranks: tuple[int, ...]) -> Fallout
     return Fallout(summary=predicate, ranks=ranks)
 
 
-def _fields(root: LogEvent, speakers: Sequence[LogEvent]) -> dict[str, str]:
+def _fields(root: LogEvent, reporters: Sequence[LogEvent]) -> dict[str, str]:
     fields: dict[str, str] = defaultdict(lambda: "?", root.fields)
-    message = root.fields.get("message", "")
-    if len(message) > _MAX_MESSAGE:
-        message = message[: _MAX_MESSAGE - 3] + "..."
+    message = shortened(root.fields.get("message", ""))
     name = root.fields.get("type", "")
     if is_generic(root):
         fields["error"] = f"{name}: {message}" if message else name
-    fields["who"] = _who(speakers)
+    fields["who"] = _who(reporters)
     if listed := _listed(root):
         fields["culprits"] = name_ranks(listed)
-    if len(ranks_of(speakers)) > 1 and root.signature.plural_verb:
+    if len(ranks_of(reporters)) > 1 and root.signature.plural_verb:
         fields["who"] = f"each of {fields['who']}"
     return fields
 
@@ -148,10 +141,10 @@ def _counts_within_group(event: LogEvent, others: Sequence[LogEvent]) -> bool:
 
     A desync report does not say whose it is, so any such rank casts doubt on it.
     """
-    witnesses = [event] if "group_rank" in event.fields else others
+    printers = [event] if "group_rank" in event.fields else others
     return "culprits" in event.fields and any(
         e.origin.rank is not None and e.fields["group_rank"] != str(e.origin.rank)
-        for e in witnesses
+        for e in printers
         if "group_rank" in e.fields
     )
 
@@ -190,8 +183,7 @@ def _shares_traceback(event: LogEvent, root: LogEvent) -> bool:
 
 def _sites(events: Sequence[LogEvent]) -> tuple[Site, ...]:
     stacks = {event.frames: event.origin.rank for event in reversed(events) if event.frames}
-    sites = [sites_of(frames, rank) for frames, rank in list(stacks.items())[::-1][:8]]
-    return distinct_sites([site for depth in (0, 1) for each in sites for site in each[depth:][:1]])
+    return sites_in(list(stacks.items())[::-1][:8])
 
 
 def _quotes(same: Sequence[LogEvent], others: Sequence[LogEvent]) -> list[LogEvent]:

@@ -8,6 +8,7 @@ from heapq import heappop, heappush
 from itertools import pairwise
 
 from commsan.analysis.describe import description_of, payload, site_of
+from commsan.analysis.grouping import grouped_by
 from commsan.analysis.matching.mismatches import Mismatch, compare_collective, compare_message
 from commsan.analysis.matching.wording import explain
 from commsan.model.finding import Finding
@@ -58,9 +59,7 @@ def _mismatches(world: World) -> Iterator[Mismatch]:
             elif channel := op.channel:
                 ends[channel, op.seq][op.kind] = op
 
-    siblings: dict[str, list[str]] = defaultdict(list)
-    for key in collectives:
-        siblings[description_of(world, key)].append(key)
+    siblings = grouped_by(collectives, lambda key: description_of(world, key))
     siblings[""] = []
     for key, by_seq in collectives.items():
         for seq in sorted(by_seq):

@@ -1,11 +1,11 @@
 """Whether the ranks' parts in one operation agree, and who is at fault where they do not."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import attrgetter, mul
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from commsan.analysis.describe import members_of, own_tensors
 from commsan.analysis.vote import lead_of, minority, parties_by
@@ -20,7 +20,7 @@ Key = Callable[[Op], Hashable | None]
 
 _IN_PLACE = frozenset({"all_reduce", "broadcast", "reduce"})
 _SIZED = _IN_PLACE | {"all_gather", "reduce_scatter", "gather", "scatter"}
-arguments = attrgetter("kind", "inputs", "outputs", "peer", "reduce_op", "members", "backend")
+_arguments = attrgetter("kind", "inputs", "outputs", "peer", "reduce_op", "members", "backend")
 
 
 @dataclass(slots=True)
@@ -44,6 +44,15 @@ class Mismatch:
         return self.parties[0][0]
 
 
+class _Split(NamedTuple):
+    """The elements of an all_to_all that go from one rank to another, as each end counts them."""
+
+    sender: Op
+    receiver: Op
+    sent: int
+    expected: int
+
+
 def compare_message(send: Op, recv: Op) -> Mismatch | None:
     sent, expected = own_tensors(send), own_tensors(recv)
     if sent == expected or not sent or not expected:
@@ -59,12 +68,14 @@ def compare_message(send: Op, recv: Op) -> Mismatch | None:
 
 def compare_collective(world: World, ops: Sequence[Op]) -> Mismatch | None:
     """Return the most serious way in which the ranks' parts in one collective disagree."""
-    kind, usual = ops[0].kind, arguments(ops[0])
-    if any(arguments(op) != usual for op in ops):
+    kind, usual = ops[0].kind, _arguments(ops[0])
+    if any(_arguments(op) != usual for op in ops):
         for aspect, key in _aspects(world, ops):
             parties = _parties(ops, key)
             if len(parties) > 1:
-                return _blame(world, _refined(aspect, parties), parties, key)
+                tensors = [own_tensors(party[0]) for party in parties]
+                is_view = aspect == "layout" and _all_in_same_order(tensors)
+                return _blame(world, "view" if is_view else aspect, parties, key)
     return _compare_splits(world, ops) if kind == "all_to_all" else None
 
 
@@ -89,8 +100,7 @@ def _aspects(world: World, ops: Sequence[Op]) -> Iterable[tuple[Aspect, Key]]:
     yield "reduce_op", attrgetter("reduce_op")
     if comparable:
         shapes = {_shapes(op): own_tensors(op) for op in ops if own_tensors(op)}
-        finest = max(shapes.values(), key=lambda tensors: len(_cuts(tensors)), default=())
-        if kind in _IN_PLACE or not all(_same_order(finest, each) for each in shapes.values()):
+        if kind in _IN_PLACE or not _all_in_same_order(shapes.values()):
             yield "layout", lambda op: _shapes(op) if own_tensors(op) else None
 
 
@@ -105,14 +115,6 @@ def _members_key(ops: Sequence[Op]) -> Key:
         return frozenset(op.members)
 
     return key
-
-
-def _refined(aspect: Aspect, parties: list[list[Op]]) -> Aspect:
-    if aspect != "layout":
-        return aspect
-    tensors_by_party = [own_tensors(party[0]) for party in parties]
-    finest = max(tensors_by_party, key=lambda tensors: len(_cuts(tensors)))
-    return "view" if all(_same_order(finest, each) for each in tensors_by_party) else "layout"
 
 
 def _parties(ops: Sequence[Op], key: Key) -> list[list[Op]]:
@@ -144,7 +146,7 @@ def _compare_splits(world: World, ops: Sequence[Op]) -> Mismatch | None:
     if len({each for _, op in known for each in {*(op.sends or ()), *(op.receives or ())}}) == 1:
         return None
     wrong = [
-        (sender, receiver, sent, expected)
+        _Split(sender, receiver, sent, expected)
         for source, sender in known
         for target, receiver in known
         if sender.sends and receiver.receives
@@ -152,11 +154,9 @@ def _compare_splits(world: World, ops: Sequence[Op]) -> Mismatch | None:
     ]
     if not wrong:
         return None
-    tally = Counter(rank for pair in wrong for rank in {pair[0].rank, pair[1].rank})
+    tally = Counter(rank for each in wrong for rank in {each.sender.rank, each.receiver.rank})
     culprits = {rank for rank, count in tally.items() if count == len(wrong)} or set(tally)
-    sender, receiver, sent, expected = next(
-        (pair for pair in wrong if pair[0] is not pair[1]), wrong[0]
-    )
+    sender, receiver, sent, expected = min(wrong, key=lambda each: each.sender is each.receiver)
     ends = {sender.rank: [sender], receiver.rank: [receiver]}
     note = f"rank {sender.rank} sends {sent:,} elements, rank {receiver.rank} expects {expected:,}"
     return Mismatch(
@@ -216,6 +216,11 @@ def _same_order(one: Sequence[TensorMeta], other: Sequence[TensorMeta]) -> bool:
     if len(one) != len(other):
         return True
     return _cuts(one) <= _cuts(other) or _cuts(other) <= _cuts(one)
+
+
+def _all_in_same_order(layouts: Collection[Sequence[TensorMeta]]) -> bool:
+    finest = max(layouts, key=lambda tensors: len(_cuts(tensors)), default=())
+    return all(_same_order(finest, each) for each in layouts)
 
 
 def _list_of(op: Op) -> tuple[TensorMeta, ...] | None:

@@ -215,9 +215,10 @@ def _earlier_shift(
         {f for op in ops.values() for f in op.frames} for ops in (mine, theirs)
     )
     for seq in seqs[-_DRIFT_WINDOW:]:
-        fork = _fork(mine[seq], theirs[seq])
-        if fork and fork[0] in their_lines and fork[1] in my_lines:
-            return seq, fork
+        if fork := _fork(mine[seq], theirs[seq]):
+            my_line, their_line = fork
+            if my_line in their_lines and their_line in my_lines:
+                return seq, fork
     return None
 
 

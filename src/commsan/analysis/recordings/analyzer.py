@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct
+from commsan.analysis.findings import errors_in
 from commsan.analysis.matching.faults import find_mismatches
 from commsan.analysis.recordings.backends import review_backends
 from commsan.analysis.recordings.comparison import Comparison, Fetch
@@ -16,7 +17,6 @@ from commsan.analysis.recordings.gaps import recording_gaps
 from commsan.analysis.recordings.hazards import HazardReview, lost_messages
 from commsan.analysis.recordings.observations import (
     WorldFindings,
-    errors_in,
     observe_world,
     or_doubtful_mismatch,
 )
@@ -41,6 +41,8 @@ _SILENT_AFTER_S = 10.0
 _CONFIRMING_BEATS = 2
 _LAUNCHERS_TURN_S = 10.0
 
+_Analysis = tuple[World, list[Observation]]
+
 
 @dataclass
 class AnalysisResult:
@@ -64,7 +66,7 @@ class _Round(NamedTuple):
     now: float
     final: bool
     succeeded: bool
-    stale: set[str]
+    stale: set[str]  # the nodes whose waits cannot be timed; at the end, all count as they stand
     waiting_across: set[str]  # the recordings of ranks that wait in a group that spans worlds
     result: AnalysisResult
 
@@ -80,7 +82,7 @@ class _WorldState:
         self.positions: dict[int, int] = {}
         self.beats: dict[str, int] = {}
         self.first_death: float | None = None
-        self.closed: tuple[World, list[Observation]] | None = None
+        self.closed: _Analysis | None = None
 
 
 class Analyzer:
@@ -89,7 +91,8 @@ class Analyzer:
     def __init__(self, fetch: Fetch, fetch_fingerprints: FetchFingerprints) -> None:
         self._fetchers = fetch, fetch_fingerprints
         self._states: dict[str, _WorldState] = {}
-        self._heard: dict[str, tuple[int, float]] = {}
+        self._beats: dict[str, int] = {}
+        self._heard_at: dict[str, float] = {}
 
     def examine(
         self,
@@ -108,7 +111,8 @@ class Analyzer:
         statuses = {node.status for node in nodes if node.is_finished and node.node not in gone}
         succeeded = final and statuses == {0}
         result = AnalysisResult(uses_nccl=any(recorded.runs_ahead for recorded in worlds))
-        this = _Round(nodes[0].limits, now, final, succeeded, stale, set(), result)
+        untimed = set() if final else stale
+        this = _Round(nodes[0].limits, now, final, succeeded, untimed, set(), result)
         across = cross_world_groups(nodes)
         every = [*worlds, *(group.recorded for group in across)]
         self._states = {
@@ -145,46 +149,36 @@ class Analyzer:
     def _stale(self, nodes: Sequence[NodeState], now: float, final: bool) -> set[str]:
         """Return the nodes whose news is old. Their clocks differ, so only ours is used."""
         for node in nodes:
-            if self._heard.get(node.node, (-1, 0))[0] != node.beat:
-                self._heard[node.node] = node.beat, now
+            if self._beats.get(node.node) != node.beat:
+                self._beats[node.node], self._heard_at[node.node] = node.beat, now
         return {
             node.node
             for node in nodes
             if not node.is_finished and not any(rank.stopped_for for rank in node.ranks[-1:])
-            if final or now - self._heard[node.node][1] > _SILENT_AFTER_S
+            if final or now - self._heard_at[node.node] > _SILENT_AFTER_S
         }
 
 
-def _analyse_if_open(
-    state: _WorldState, recorded: RecordedWorld, this: _Round
-) -> tuple[World, list[Observation]]:
+def _analyse_if_open(state: _WorldState, recorded: RecordedWorld, this: _Round) -> _Analysis:
     """A world whose ranks have all ended is analysed again only for the final report."""
     if state.closed and not this.final:
         return state.closed
-    mismatches = find_mismatches(state.comparison.update(recorded, this.now, this.final))
-    recorded.mismatched_at = (
-        state.comparison.mismatched_at(recorded) if errors_in(mismatches) else {}
-    )
-    world = world_of(recorded)
-    analysed = world, _analyse(state, recorded, world, mismatches, this)
+    world, found = _analyse(state, recorded, this)
     is_over = all(summary.ending for summary in recorded.ranks.values())
-    state.closed = analysed if is_over and len(world.ranks) == recorded.size else None
-    return analysed
+    state.closed = (world, found) if is_over and len(world.ranks) == recorded.size else None
+    return world, found
 
 
-def _analyse(
-    state: _WorldState,
-    recorded: RecordedWorld,
-    world: World,
-    mismatches: list[Finding],
-    this: _Round,
-) -> list[Observation]:
+def _analyse(state: _WorldState, recorded: RecordedWorld, this: _Round) -> _Analysis:
+    mismatches = find_mismatches(state.comparison.update(recorded, this.now, this.final))
+    if errors_in(mismatches):
+        recorded.mismatched_at = state.comparison.mismatched_at(recorded)
+    world = world_of(recorded)
     is_confirmed = _confirm(state, recorded, world) or this.final
     hazards = state.hazards.findings(recorded, world)
     data = state.fingerprints.findings(recorded, world, this.now, this.final)
     away = [rank for rank, s in recorded.ranks.items() if s.recording in this.waiting_across]
-    stale = set() if this.final else this.stale
-    waiting = review_waiting(recorded, world, this.limits, is_confirmed, stale, away)
+    waiting = review_waiting(recorded, world, this.limits, is_confirmed, this.stale, away)
     waits = [or_doubtful_mismatch(state.comparison, recorded, each) for each in waiting.findings]
     found = WorldFindings(hazards, mismatches, data, waits)
     observed = observe_world(recorded, world, found, state.comparison, this.final, this.succeeded)
@@ -204,7 +198,7 @@ def _analyse(
     )
     if (is_hung or waiting.is_past_limit) and not _is_launchers_turn(state, recorded, this.now):
         _order_stop(recorded, "stall" if waiting.is_past_limit else "hang", this.result)
-    return observations
+    return world, observations
 
 
 def _analyse_across(state: _WorldState, group: CrossWorldGroup, this: _Round) -> list[Finding]:
@@ -217,9 +211,7 @@ def _analyse_across(state: _WorldState, group: CrossWorldGroup, this: _Round) ->
     if not any(each.blocked_in for each in ranks) or any(each.status == "died" for each in ranks):
         return misuse
     this.waiting_across.update(recorded.ranks[s.rank].recording for s in ranks if s.blocked_in)
-    waiting = review_waiting(
-        recorded, world, this.limits, False, set() if this.final else this.stale
-    )
+    waiting = review_waiting(recorded, world, this.limits, False, this.stale)
     this.result.is_stalled |= waiting.is_stalled
     if waiting.is_past_limit:
         _order_stop(recorded, "stall", this.result)
@@ -252,10 +244,8 @@ def _is_launchers_turn(state: _WorldState, recorded: RecordedWorld, now: float) 
 
 
 def _was_restarted(recorded: RecordedWorld, worlds: Sequence[RecordedWorld]) -> bool:
-    def restarts(each: RecordedWorld) -> int:
-        return max(summary.restart for summary in each.ranks.values())
-
-    return any(restarts(other) > restarts(recorded) for other in worlds)
+    restart = max(summary.restart for summary in recorded.ranks.values())
+    return any(summary.restart > restart for each in worlds for summary in each.ranks.values())
 
 
 def _survived(error: Observation) -> Observation:

@@ -1,6 +1,9 @@
 """Whether the backends doing the work are those that were asked for, and would port to NCCL."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct, sites_for
 from commsan.analysis.recordings.comparison import digests_differ
@@ -33,9 +36,9 @@ def _binding(recorded: RecordedWorld, limits: Limits) -> list[Finding]:
     if any(summary.wants_torchcomms for summary in recorded.ranks.values()):
         fix = "Install torchcomms in the job's environment: without it torch ignores the request."
         asked["torchcomms"] = "TORCH_DISTRIBUTED_USE_TORCHCOMMS", fix
+    busy = {key: names for key, names in serving.items() if any(map(_communicates, names))}
     findings = []
     for wanted, (source, fix) in asked.items():
-        busy = {key: names for key, names in serving.items() if any(map(_communicates, names))}
         others = {k: n for k, n in busy.items() if not any(_is(b, wanted) for b in n)}
         if not others:
             continue
@@ -55,18 +58,12 @@ def _timeouts(recorded: RecordedWorld) -> list[Finding]:
     if ignored:
         rank, first = next(((r, e) for r, e in ignored if _communicates(e.backend)), ignored[0])
         groups = [recorded.groups[e.group] for _, e in ignored if e.backend == first.backend]
-        findings.append(
-            Finding(
-                cause="backend.timeout-ignored",
-                severity="warning" if _communicates(first.backend) else "note",  # it never waits
-                certainty="proven",
-                summary=f"the timeout of {first.seconds:g} s does not reach {first.backend}, "
-                f"which serves {_named(groups)}",
-                sites=sites_of(first.frames, rank),
-                fix=("Give that backend its timeout where its group is made.",),
-                attempt=recorded.attempt,
-            )
-        )
+        severity: Severity = "warning" if _communicates(first.backend) else "note"  # it never waits
+        summary = f"the timeout of {first.seconds:g} s does not reach {first.backend}, "
+        summary += f"which serves {_named(groups)}"
+        fix = "Give that backend its timeout where its group is made."
+        finding = _finding(recorded, "backend.timeout-ignored", severity, summary, fix)
+        findings.append(replace(finding, sites=sites_of(first.frames, rank)))
     chosen = next((s.world_timeout_s for s in recorded.ranks.values() if s.world_timeout_s), None)
     world = next((group for group in recorded.groups.values() if group.name == "0"), None)
     if chosen and world and world.timeout_s == chosen:
@@ -128,15 +125,15 @@ def _finding(
     severity: Severity,
     summary: str,
     fix: str,
-    ops: list[Op] | None = None,
+    ops: Sequence[Op] = (),
 ) -> Finding:
     return Finding(
         cause=cause,
         severity=severity,
         certainty="proven",
         summary=summary,
-        ranks=tuple(sorted({op.rank for op in ops or ()})),
-        sites=sites_for(ops or ())[:4],
+        ranks=tuple(sorted({op.rank for op in ops})),
+        sites=sites_for(ops)[:4],
         fix=(fix,),
         attempt=recorded.attempt,
     )

@@ -75,16 +75,15 @@ def _held(recorded: RecordedWorld, summary: RankSummary) -> Blocked:
     others = [thread for thread in summary.threads if not thread.is_main]
     waiting = [thread for thread in summary.threads if thread.waiting]
     innermost = next(iter(main_stack(summary)), Frame("", 0))
+    is_alone = not others or _is_in_backward(others, innermost)
     host_waits = any(not traits_of(t.waiting[0].backend).runs_ahead for t in waiting if t.is_main)
     if not host_waits and (on_device := stuck_on_device(recorded, summary)).ops:
-        is_alone = not others or _is_in_backward(others, innermost)
         is_sure = is_still and on_device.is_sure and is_alone
         return Blocked(on_device.ops, is_sure, host_is_free=not on_device.host_is_blocked)
     if waiting:
-        is_alone = not others or _is_in_backward(others, innermost)
         ops = tuple(op for thread in waiting for op in _past_connecting(recorded, thread.waiting))
-        is_the_front = host_waits or not may_yet_show_on_device(summary)
-        return Blocked(ops, is_still and is_alone and is_the_front)
+        is_earliest = host_waits or not may_yet_show_on_device(summary)
+        return Blocked(ops, is_still and is_alone and is_earliest)
     unwatched = tuple(
         lane.last
         for lane in summary.lanes

@@ -23,6 +23,7 @@ _CONTEXT_OPS, _DIFFERENCES_KEPT = 32, 32
 _LONGEST_BACKOFF_S = 30.0
 _STUCK_S = 1.0
 
+SHARE_OUT = "Give every node the same --out, so that a difference is seen as it occurs."
 _MOVES_NO_DATA = "made calls on {backend}, a backend that moves no data, so they were not compared"
 _ANY_SOURCE_RACE = "overlapped receives from any source, so those messages were not compared"
 _TO_ITSELF = "sent messages to itself, which were not compared"
@@ -132,7 +133,7 @@ class Comparison:
                 summary=f"may differ in group {group.description or group.name}, in operations "
                 "whose records are gone",
                 ranks=group.ranks,
-                remedy="Give every node the same --out, so that a difference is seen as it occurs.",
+                remedy=SHARE_OUT,
             )
             for key, group in recorded.groups.items()
             if key in groups

@@ -5,11 +5,11 @@ findings are then put in terms of who those members really are.
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from commsan.analysis.findings import at_most_likely
 from commsan.analysis.recordings.worlds import RecordedWorld, without_groups
 from commsan.model.finding import Finding, Gap, Site
 from commsan.model.lanes import owning_group
@@ -22,6 +22,8 @@ _MEMBERS_NAMED = 4
 
 
 class CrossWorldGroup:
+    """One such group in one attempt, with its members' calls numbered by their places in it."""
+
     def __init__(self, group: RecordedGroup, attempt: int) -> None:
         self.key, self.name = group.key, group.name
         self.size = sum(count for _, count, _ in group.ranks)
@@ -83,8 +85,7 @@ class CrossWorldGroup:
         shown = [*finding.ranks, *(member for side in finding.sides for member in side.ranks)]
         who = [self._who(member) for member in dict.fromkeys(shown) if member in self.members]
         return replace(
-            finding,
-            certainty="possible" if finding.certainty == "possible" else "likely",
+            at_most_likely(finding),
             summary=f"in group {self.name}, which spans worlds, {_as_members(finding.summary)}",
             ranks=tuple(sorted(set(self._ranks(finding.ranks)))),
             context=(*who[:_MEMBERS_NAMED], *map(_as_members, finding.context)),
@@ -115,19 +116,15 @@ class CrossWorldGroup:
 
 
 def cross_world_groups(nodes: Sequence[NodeState]) -> list[CrossWorldGroup]:
-    claims: dict[tuple[str, int], list[tuple[RecordedGroup, RankSummary, NodeState]]]
-    claims = defaultdict(list)
+    found: dict[tuple[str, int], CrossWorldGroup] = {}
     for node in nodes:
         for summary in node.ranks:
             for group in summary.groups:
                 if group.member is not None:
-                    claims[group.key, summary.restart].append((group, summary, node))
-    found = []
-    for (_, attempt), members in claims.items():
-        found.append(CrossWorldGroup(members[0][0], attempt))
-        for group, summary, node in members:
-            found[-1].add(group.member or 0, summary, node)
-    return found
+                    new = CrossWorldGroup(group, summary.restart)
+                    across = found.setdefault((group.key, summary.restart), new)
+                    across.add(group.member, summary, node)
+    return list(found.values())
 
 
 def _as_members(text: str) -> str:

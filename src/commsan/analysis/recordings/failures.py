@@ -1,11 +1,18 @@
 """Ranks that raised, crashed or were stopped."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from commsan.analysis.describe import distinct, distinct_sites, hosts_of, operation, site_of
+from commsan.analysis.describe import (
+    distinct,
+    distinct_sites,
+    hosts_of,
+    operation,
+    shortened,
+    site_of,
+)
+from commsan.analysis.grouping import grouped_by
 from commsan.analysis.hangs.search import hang_fallout
 from commsan.analysis.recordings.worlds import RecordedWorld, has_failed, is_victim, lost_its_peers
 from commsan.knowledge.signatures.classifier import Match, classify, traits_of
@@ -15,7 +22,6 @@ from commsan.model.ops import Op, World
 from commsan.model.ranks import name_ranks
 from commsan.model.recording import RankSummary, RecordedException
 
-_SUMMARY_LIMIT = 160
 _SUDDEN_S = 5.0
 _MAX_QUOTE = 600
 # A recording has an exception's bare name, and signatures are written for a traceback's.
@@ -31,17 +37,21 @@ def own_failures(
 
     `handled` holds the exceptions that ranks were cleaning up after when they fell out of step.
     """
-    alike: dict[object, list[tuple[RankSummary, RecordedException | None]]] = defaultdict(list)
     failed = [s for rank, s in recorded.ranks.items() if has_failed(s) or rank in handled]
-    for summary in sorted(failed, key=lambda s: s.ending.time_ns if s.ending else 0):
-        failure = handled.get(summary.rank) or _own_exception(summary)
-        frames = failure.frames if failure else summary.ending.frames if summary.ending else ()
-        kind = failure.type if failure else summary.ending and summary.ending.detail
-        alike[kind, tuple(user_frames(frames)[:1])].append((summary, failure))
-    return [
-        _raised(world, each, each[0][1]) if each[0][1] else _crashed(world, each)
-        for each in alike.values()
-    ]
+    failed.sort(key=lambda s: s.ending.time_ns if s.ending else 0)
+    raised = {s.rank: handled.get(s.rank) or _own_exception(s) for s in failed}
+
+    def kind_and_line(summary: RankSummary) -> Hashable:
+        if failure := raised[summary.rank]:
+            return failure.type, *user_frames(failure.frames)[:1]
+        ending = summary.ending
+        return ending and (ending.detail, *user_frames(ending.frames)[:1])
+
+    findings = []
+    for alike in grouped_by(failed, kind_and_line).values():
+        failure = raised[alike[0].rank]
+        findings.append(_raised(world, alike, failure) if failure else _crashed(world, alike))
+    return findings
 
 
 def signalled_alone(
@@ -53,27 +63,27 @@ def signalled_alone(
     """
     summaries = recorded.ranks.values()
     absent = [recorded.ranks.get(rank) for hang in hangs[:1] for rank in hang.ranks]
-    ended = [(s, s.ending) for s in absent if s and s.ending and s.ending.how == "terminated"]
+    ended = [s for s in absent if s and s.ending and s.ending.how == "terminated"]
+    endings = [summary.ending for summary in ended if summary.ending]
     if not ended or len(ended) < len(absent) or len(summaries) < recorded.size:
         return []
     # On NCCL nobody notices the loss, so the others go on waiting long after it.
-    just_before_ns = min(ending.time_ns for _, ending in ended) - _SUDDEN_S * 1e9
+    just_before_ns = min(ending.time_ns for ending in endings) - _SUDDEN_S * 1e9
 
     def waited_before(summary: RankSummary) -> bool:
         began = next((op.time_ns or 0 for op in summary.recent[-1:]), 0)
         has_waited = summary.stopped_for or summary.waited_s > _SUDDEN_S
         return bool(has_waited) and (not recorded.runs_ahead or began < just_before_ns)
 
-    has_other_reason = any(node.signal for node in recorded.nodes.values()) or any(
+    has_other_reason = recorded.signal or any(
         waited_before(s) or (s.exit_code and not is_victim(s)) or _timed_out(s) for s in summaries
     )
     has_cost_the_job = any(s.stopped_for or lost_its_peers(s) for s in summaries)
     if has_other_reason or not has_cost_the_job:
         return []
-    failed = [(summary, None) for summary, _ in ended]
     what = "got SIGTERM before any rank had failed"
     fix = "Find the sender: a preemption or an eviction of that node, or somebody's kill."
-    return [_finding(world, failed, "process.terminated", "likely", what, ended[0][1].frames, fix)]
+    return [_finding(world, ended, "process.terminated", "likely", what, endings[0].frames, fix)]
 
 
 def handled_out_of_step(
@@ -96,7 +106,7 @@ def skipped_wait(
     world: World, ranks: Sequence[RankSummary], failure: RecordedException, op: Op
 ) -> Finding:
     """Return an exception that the job caught, but only after it had skipped a wait()."""
-    finding = _raised(world, [(summary, failure) for summary in ranks], failure)
+    finding = _raised(world, ranks, failure)
     return replace(
         finding,
         certainty="likely",
@@ -106,7 +116,7 @@ def skipped_wait(
     )
 
 
-def suffering(recorded: RecordedWorld, told: Iterable[int]) -> tuple[Fallout, ...]:
+def fallout_on_victims(recorded: RecordedWorld, told: Iterable[int]) -> tuple[Fallout, ...]:
     """Return what became of the victims that no other fallout mentions."""
     skipped = set(told)
     victims = [
@@ -129,22 +139,21 @@ def crashed_at_shutdown(recorded: RecordedWorld, world: World) -> Finding | None
     fix = "Look for threads or native libraries that are still at work when the script ends."
     if not first.has_left:
         fix = "End with dist.destroy_process_group(), or the backend's threads outlive Python."
-    failed = [(summary, None) for summary in late]
-    return _finding(world, failed, "process.crash", "proven", what, first.exit_frames, fix)
+    return _finding(world, late, "process.crash", "proven", what, first.exit_frames, fix)
 
 
 def bare_symptom(recorded: RecordedWorld, world: World) -> Finding | None:
     """Say what little is known where a job failed and no rank is to blame."""
     summaries = [summary for _, summary in sorted(recorded.ranks.items())]
-    signal = next((node.signal for node in recorded.nodes.values() if node.signal), "")
+    signal = recorded.signal
     cut_off = [s for s in summaries if lost_its_peers(s) and not recorded.may_succeed]
-    quitters = [s for s in summaries if s.exit_code and not is_victim(s)]
+    exited = [s for s in summaries if s.exit_code and not is_victim(s)]
     ranks: tuple[int, ...] = ()
     if signal:
         cause, text = "process.terminated", f"the job was stopped from outside by {signal}"
         fix, sample = "Ask the scheduler why: a time limit, a preemption or a cancellation.", None
-    elif quitters:
-        sample, ranks = quitters[0], tuple(s.rank for s in quitters)
+    elif exited:
+        sample, ranks = exited[0], tuple(s.rank for s in exited)
         cause = "error.unexplained"
         text = f"{name_ranks(ranks)} called exit with status {sample.exit_code}"
         fix = "Read what the job printed just before that line."
@@ -180,28 +189,21 @@ def _own_exception(summary: RankSummary) -> RecordedException | None:
     return summary.failure
 
 
-def _raised(
-    world: World,
-    failed: Sequence[tuple[RankSummary, RecordedException | None]],
-    failure: RecordedException,
-) -> Finding:
-    first = failed[0][0]
+def _raised(world: World, failed: Sequence[RankSummary], failure: RecordedException) -> Finding:
+    first = failed[0]
     text = ": ".join(filter(None, [failure.type, failure.message.strip().partition("\n")[0]]))
-    if len(text) > _SUMMARY_LIMIT:
-        text = text[: _SUMMARY_LIMIT - 3] + "..."
-    quote = _quote(first, failure)
+    shown, quote = shortened(text), _quote(first, failure)
+    # The summary shows a short message whole, but the action is chosen from evidence alone.
+    needs_quote = shown != text or traits_of(quote[0].text) - {"communication"}
     finding = _finding(
         world,
         failed,
         cause="process.exception",
         certainty="proven" if first.ending or first.failure else "likely",
-        what=f"raised {text}",
+        what=f"raised {shown}",
         frames=failure.frames,
         fix="Fix the exception at that line. What the other ranks report follows from it.",
-        # The summary shows a short message whole, but the action is chosen from evidence alone.
-        evidence=quote
-        if text.endswith("...") or traits_of(quote[0].text) - {"communication"}
-        else (),
+        evidence=quote if needs_quote else (),
     )
     if not (match := _known_cause(failure)):
         return finding
@@ -224,10 +226,8 @@ def _timed_out(summary: RankSummary) -> bool:
     return summary.failure is not None and "timeout" in traits_of(summary.failure.message)
 
 
-def _crashed(
-    world: World, failed: Sequence[tuple[RankSummary, RecordedException | None]]
-) -> Finding:
-    first = failed[0][0]
+def _crashed(world: World, failed: Sequence[RankSummary]) -> Finding:
+    first = failed[0]
     if first.ending and first.ending.how == "crashed":
         what = f"crashed: {first.ending.detail}"
         fix = "Look at the native code that this line calls. A core dump gives its own stack."
@@ -243,7 +243,7 @@ def _crashed(
 
 def _finding(
     world: World,
-    failed: Sequence[tuple[RankSummary, RecordedException | None]],
+    failed: Sequence[RankSummary],
     cause: str,
     certainty: Certainty,
     what: str,
@@ -251,7 +251,7 @@ def _finding(
     fix: str,
     evidence: tuple[Evidence, ...] = (),
 ) -> Finding:
-    ranks = tuple(sorted(summary.rank for summary, _ in failed))
+    ranks = tuple(sorted(summary.rank for summary in failed))
     return Finding(
         cause=cause,
         severity="error",
@@ -259,8 +259,8 @@ def _finding(
         summary=f"{name_ranks(ranks)} {what}",
         ranks=ranks,
         hosts=hosts_of(world, ranks),
-        pods=distinct(summary.pod for summary, _ in failed if summary.pod),
-        sites=sites_of(frames, failed[0][0].rank),
+        pods=distinct(summary.pod for summary in failed if summary.pod),
+        sites=sites_of(frames, failed[0].rank),
         evidence=evidence,
         fix=(fix,),
         fallout=hang_fallout(world, ranks),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from commsan.analysis.dumps import explain_dumps
+from commsan.analysis.findings import errors_in
 from commsan.analysis.logs.report import explain_logs
 from commsan.analysis.recordings.analyzer import AnalysisResult
 from commsan.analysis.recordings.silent_nodes import with_silent_nodes
@@ -73,7 +74,7 @@ class FinalAnalysis:
         added = [explain_dumps(dumps, None)] if dumps else []
         if output:
             logged = explain_logs(output)
-            added.append(logged._replace(observations=self._news_in(logged.observations)))
+            added.append(logged._replace(observations=self._not_yet_known(logged.observations)))
         # The recordings' own gaps and scope say what was seen of the run.
         added = [
             each._replace(overview=replace(each.overview, gaps=(), scope="")) for each in added
@@ -81,7 +82,7 @@ class FinalAnalysis:
         recorded = SourceReport(self._observations, self._result.found.overview)
         return with_silent_nodes(merge_reports([recorded, *added]), self._nodes, running)
 
-    def _news_in(self, logged: Sequence[Observation]) -> list[Observation]:
+    def _not_yet_known(self, logged: Sequence[Observation]) -> list[Observation]:
         """A job that succeeds may print errors that it got over, and the records know settings."""
         summaries = [summary for node in self._nodes for summary in node.ranks]
         failed = {node.node for node in self._nodes if node.status}
@@ -93,7 +94,7 @@ class FinalAnalysis:
         if any(summary.stopped_for for summary in summaries):
             warned.add("process.terminated")  # that was us
 
-        def is_news(seen: Observation) -> bool:
+        def is_new(seen: Observation) -> bool:
             cause = seen.finding.cause
             if self._root and crashed_late and cause == "process.crash":
                 return False
@@ -103,7 +104,7 @@ class FinalAnalysis:
                 self._result.survived_errors and seen.kind in SYMPTOM
             )
 
-        return list(filter(is_news, logged))
+        return list(filter(is_new, logged))
 
 
 def _dumps_can_be_paired(nodes: Sequence[NodeState]) -> bool:
@@ -128,7 +129,7 @@ def _with_what_was_seen_live(
     last = [
         m for m in best_first[:1] if m.finished_nodes or is_cut_short or (m.stop and was_stopped)
     ]
-    errors = [f for message in last for f in message.findings if f.severity == "error"]
+    errors = errors_in(finding for message in last for finding in message.findings)
     proof = next((finding for finding in errors if finding.certainty == "proven"), None)
     is_proven = root is not None and root.finding.certainty == "proven"
     if proof and not is_proven and not _was_survived(proof, observations):

@@ -13,7 +13,6 @@ from commsan.analysis.describe import (
     operation,
     own_tensors,
     payload,
-    site_of,
 )
 from commsan.analysis.hangs.search import hang_fallout
 from commsan.analysis.recordings.comparison import Fetch
@@ -234,11 +233,8 @@ def _modified(summary: RankSummary, hazard: Hazard) -> tuple[Severity, Certainty
     if hazard.kind == "written":
         if hazard.frames:
             return "error", "likely", "The write races with NCCL's stream."
-        return (
-            "warning",
-            "possible",
-            "It races with NCCL, unless the device was synchronised first.",
-        )
+        text = "It races with NCCL, unless the device was synchronised first."
+        return "warning", "possible", text
     if op.is_p2p and (consequence := early_reuse(summary.variables)):
         return "error", "likely", consequence
     return "warning", "proven", "Stock NCCL keeps the memory until it is done; others do not."
@@ -299,18 +295,10 @@ def _finding(world: World, assessments: list[_Assessment]) -> Finding:
         if op.kind == "send" and not hazard.covered:
             fix += " Until then, `commsan run --protect` sends a private copy."
     label = _label(hazard)
-    touched, issued = (
-        _sites(hazard.frames, op.rank, label),
-        _sites(op.frames, op.rank, "issued here"),
-    )
-    sides = [
-        Side(
-            ranks=(op.rank,),
-            action=operation(op),
-            payload=payload(op),
-            site=issued[0] if issued else site_of(op),
-        )
-    ]
+    touched = _sites(hazard.frames, op.rank, label)
+    issued = _sites(op.frames, op.rank, "issued here")
+    site = issued[0] if issued else None
+    sides = [Side(ranks=(op.rank,), action=operation(op), payload=payload(op), site=site)]
     if touched:
         sides.append(Side(ranks=(op.rank,), action=label.removesuffix(" here"), site=touched[0]))
     others = [

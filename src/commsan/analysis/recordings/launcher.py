@@ -14,12 +14,11 @@ class LauncherWait(NamedTuple):
 def explain_launcher_wait(wait: LauncherWait, limits: Limits) -> Finding | None:
     """Return a warning once the wait is a stall, and an error once it is past the limit."""
     address, waited_s = wait
-    is_past_limit = limits.is_past_limit(waited_s)
     if not limits.is_stall(waited_s):
         return None
     return Finding(
         cause="rendezvous.incomplete",
-        severity="error" if is_past_limit else "warning",
+        severity="error" if limits.is_past_limit(waited_s) else "warning",
         certainty="possible",
         summary=f"torchrun has started no rank, and still waits for other nodes at {address}, "
         f"after {waited_s:.0f} s",

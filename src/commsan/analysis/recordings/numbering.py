@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from commsan.analysis.grouping import grouped_by
 from commsan.model.recording import NodeState, RankSummary
 
 _WorldKey = tuple[str, int]  # its name and its size
@@ -25,7 +26,7 @@ class _Counter:
 
 def attempt_numbers(nodes: Sequence[NodeState]) -> list[dict[int, int]]:
     """Return, for each node, the job's attempt behind each of its generations."""
-    counters = [_Counter(node, _by_generation(node)) for node in nodes]
+    counters = [_Counter(node, grouped_by(node.ranks, lambda s: s.generation)) for node in nodes]
     waiting = sorted(counters, key=lambda counter: counter.node.started_ns)
     while waiting := [c for c in waiting if len(c.attempts) < len(c.by_generation)]:
         attempt = min(min(c.by_generation.keys() - c.attempts) + c.missed for c in waiting)
@@ -37,13 +38,6 @@ def attempt_numbers(nodes: Sequence[NodeState]) -> list[dict[int, int]]:
             else:
                 counter.attempts[attempt - counter.missed] = attempt
     return [counter.attempts for counter in counters]
-
-
-def _by_generation(node: NodeState) -> dict[int, list[RankSummary]]:
-    found: dict[int, list[RankSummary]] = {}
-    for summary in node.ranks:
-        found.setdefault(summary.generation, []).append(summary)
-    return found
 
 
 def _latecomers(present: list[_Counter], attempt: int) -> set[_Counter]:
@@ -65,7 +59,8 @@ def _latecomers(present: list[_Counter], attempt: int) -> set[_Counter]:
                 joins_later[_world(summaries[0])].add(counter)
     late = {c for c, world in replacements.items() if joins_later[world] - {c}}
     for world, counters in members.items():
-        if len(taken[world]) < world[1] and joins_later[world] - counters - replacements.keys():
+        _, size = world
+        if len(taken[world]) < size and joins_later[world] - counters - replacements.keys():
             late |= counters
     return late if len(late) < len(present) else set()
 

@@ -1,16 +1,17 @@
 """A recorded world's findings, with the facts that the verdict needs to weigh them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from commsan.analysis.findings import errors_in, with_note
 from commsan.analysis.hangs.search import hang_fallout
 from commsan.analysis.matching.faults import find_mismatches
 from commsan.analysis.recordings import failures
 from commsan.analysis.recordings.comparison import Comparison
 from commsan.analysis.recordings.worlds import RecordedWorld, has_caught_its_error, lost_its_peers
-from commsan.analysis.verdict.causality import fold_effects, in_order, without_lesser_views
+from commsan.analysis.verdict.causality import fold_effects, in_order, without_covered_warnings
 from commsan.analysis.verdict.observation import Facts, Kind, Observation, observe
 from commsan.analysis.verdict.rules import LAST_RESORT
 from commsan.knowledge.signatures.classifier import traits_of
@@ -48,7 +49,7 @@ def observe_world(
     observations += (observe(each, Kind.HANG) for each in found.waits)
     if final and not succeeded:
         observations += _last_resorts(recorded, world, comparison)
-    kept = without_lesser_views(fold_effects(in_order(observations)))
+    kept = without_covered_warnings(fold_effects(in_order(observations)))
     if kept and kept[0].is_error and kept[0].kind not in LAST_RESORT:
         kept[0] = _with_victims(kept[0], recorded, world, blamed)
     return kept
@@ -62,13 +63,8 @@ def or_doubtful_mismatch(
         return finding
     for mismatch in errors_in(find_mismatches(comparison.doubtful(recorded)))[-1:]:
         doubt = "Graph replays or other calls that are not counted may explain this difference."
-        context = (*mismatch.context, doubt)
-        return replace(mismatch, severity=finding.severity, certainty="possible", context=context)
+        return replace(with_note(mismatch, doubt), severity=finding.severity, certainty="possible")
     return finding
-
-
-def errors_in(findings: Iterable[Finding]) -> list[Finding]:
-    return [finding for finding in findings if finding.severity == "error"]
 
 
 def _own_failures(
@@ -122,4 +118,4 @@ def _with_victims(
     if not any(row.ranks for row in fallout):
         fallout = (*hang_fallout(world, root.finding.ranks), *fallout)
     told = blamed.union(root.finding.ranks, *(row.ranks for row in fallout))
-    return root.amended(fallout=(*fallout, *failures.suffering(recorded, told)))
+    return root.amended(fallout=(*fallout, *failures.fallout_on_victims(recorded, told)))

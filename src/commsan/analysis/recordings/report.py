@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct
+from commsan.analysis.findings import at_most_warning
 from commsan.analysis.overview import overview
 from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.analysis.settings.review import review_settings
@@ -50,10 +51,8 @@ def report_on(
             key = finding.summary, finding.sites[:1], seen.is_error and each.recorded.attempt
             once.setdefault(key, _with_pods_and_advice(seen, each.recorded, config))
     # The job is running, so a setting that cannot work is evidently not fatal to it.
-    settings = [
-        observe(replace(finding, severity="warning") if finding.severity == "error" else finding)
-        for finding in (review_settings(config) if first.variables else ())
-    ]
+    reviewed = review_settings(config) if first.variables else ()
+    settings = [observe(at_most_warning(finding)) for finding in reviewed]
     ordered = sorted(
         [*spanning, *once.values(), *settings], key=lambda e: SEVERITIES.index(e.finding.severity)
     )

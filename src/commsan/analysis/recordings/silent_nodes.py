@@ -22,7 +22,7 @@ _STUCK_S = 5.0
 def with_silent_nodes(
     report: Report, nodes: Sequence[NodeState], running: Sequence[NodeState]
 ) -> Report:
-    """Where ranks lost their peers and a node has gone silent, say that, not its old news."""
+    """Where ranks lost their peers and a node has gone silent, distrust its last records."""
     root = report.root_cause
     if root is None:
         return report

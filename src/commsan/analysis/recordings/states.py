@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from commsan.analysis.describe import is_setup
 from commsan.analysis.recordings.blocking import Blocked, blocked
 from commsan.analysis.recordings.device import stuck_on_device
 from commsan.analysis.recordings.worlds import (
@@ -104,5 +105,5 @@ def _is_frozen(recorded: RecordedWorld, summary: RankSummary, held: Blocked) -> 
     if summary.has_left or summary.is_stopped or not summary.frozen_s:
         return summary.is_stopped and not summary.has_left
     is_unmet = any(lane.last and recorded.is_unmet(summary.rank, lane) for lane in summary.lanes)
-    is_creating = any(op.group.startswith("@") for op in (*held.ops, *unfinished_last(summary)))
+    is_creating = any(is_setup(op.group) for op in (*held.ops, *unfinished_last(summary)))
     return bool(held.ops or unfinished_last(summary)) and not is_unmet and not is_creating

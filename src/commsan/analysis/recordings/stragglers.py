@@ -155,10 +155,10 @@ def _clock_offsets(recorded: RecordedWorld, lanes: dict[int, Lane]) -> dict[int,
     if any(traits_of(lane.backend).runs_ahead for lane in lanes.values()):
         return None  # its hosts share no moment, as none of them waits
     for candidates in (lanes, recorded.lanes.get(LaneKey("@init"), {})):
-        moments = {r: candidates[r].departure if r in candidates else None for r in lanes}
-        seqs = {moment and moment[0] for moment in moments.values()}
-        if len(seqs) == 1 and None not in seqs:
-            times = {rank: moment[1] for rank, moment in moments.items() if moment}
+        departures = [candidates[rank].departure if rank in candidates else None for rank in lanes]
+        moments = list(filter(None, departures))
+        if len(moments) == len(lanes) and len({seq for seq, _ in moments}) == 1:
+            times = {rank: time for rank, (_, time) in zip(lanes, moments, strict=True)}
             first = times[min(times)]
             return {rank: time - first for rank, time in times.items()}
     return None

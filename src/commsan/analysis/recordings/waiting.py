@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from commsan.analysis.describe import hosts_of, location, operation, sites_for
+from commsan.analysis.findings import at_most_likely, with_note
 from commsan.analysis.hangs.graph import WaitGraph
 from commsan.analysis.hangs.search import find_hangs
 from commsan.analysis.hangs.wording import MESSAGE_FIX
@@ -76,15 +77,14 @@ def review_waiting(
         for op in world.ranks[rank].blocked_in
     )
     ended_stalled = is_stalled and not awaits_work and any(s.ending for s in summaries)
-    was_signalled = any(node.signal for node in recorded.nodes.values())
-    is_dismissed = awaits_work and (was_signalled or not has_failed) and not was_stopped
+    is_dismissed = awaits_work and (recorded.signal or not has_failed) and not was_stopped
     stuck = WaitGraph(world).deadlocked(certain=True) if hangs else set()
     for hang in hangs:
-        leavers = [recorded.ranks.get(rank) for rank in hang.ranks]
+        culprits = [recorded.ranks.get(rank) for rank in hang.ranks]
         if (
             is_dismissed
             and all(s.ending for s in summaries)
-            and all(s and s.ending for s in leavers)
+            and all(s and s.ending for s in culprits)
         ):
             continue
         is_final = hang.certainty == "proven" or not stuck.isdisjoint(hang.ranks)
@@ -92,7 +92,8 @@ def review_waiting(
             result.is_hung = True
             result.findings.append(hang)
         elif is_past_limit or (was_stopped and is_stalled) or has_failed or ended_stalled:
-            result.findings.append(_at_most_likely(hang, longest))
+            timed = with_note(hang, f"after {longest:.0f} s of waiting") if longest >= 1 else hang
+            result.findings.append(at_most_likely(timed))
         elif is_stalled:
             result.findings.append(_stall_warning(hang, longest, awaits_work))
     return result
@@ -189,14 +190,6 @@ def is_stuck(recorded: RecordedWorld, world: World) -> bool:
         and all(state.blocked_in and state.settled for state in living)
         and all(recorded.ranks[state.rank].quiet_s >= _STUCK_AFTER_S for state in living)
     )
-
-
-def _at_most_likely(hang: Finding, waited_s: float) -> Finding:
-    context = (
-        (*hang.context, f"after {waited_s:.0f} s of waiting") if waited_s >= 1 else hang.context
-    )
-    certainty = "likely" if hang.certainty == "proven" else hang.certainty
-    return replace(hang, certainty=certainty, context=context)
 
 
 def _stall_warning(hang: Finding, waited_s: float, awaits_work: bool) -> Finding:

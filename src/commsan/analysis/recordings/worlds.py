@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from commsan.analysis.recordings.numbering import attempt_numbers
 from commsan.model.backends import traits_of
+from commsan.model.fingerprints import FingerprintSummary
 from commsan.model.frames import Frame
 from commsan.model.lanes import EVERY_GROUP, GRAPH_REPLAYS, LaneKey, owning_group
 from commsan.model.ops import Op, RankState, World
@@ -26,9 +28,7 @@ class RecordedWorld:
     attempt: int
     ranks: dict[int, RankSummary] = field(default_factory=dict)
     nodes: dict[int, NodeState] = field(default_factory=dict)
-    mismatched_at: dict[LaneKey, int] = field(
-        default_factory=dict
-    )  # where ranks disagree, and wait
+    mismatched_at: dict[LaneKey, int] = field(default_factory=dict)  # where ranks differ, and wait
     stale: set[str] = field(default_factory=set)  # the nodes whose news is old
     may_succeed: bool = False  # the job still runs, or has ended well
     _heard: dict[str, bool] = field(default_factory=dict)
@@ -69,6 +69,15 @@ class RecordedWorld:
     def runs_ahead(self) -> bool:
         backends = {lane.backend for each in self.lanes.values() for lane in each.values()}
         return any(traits_of(backend).runs_ahead for backend in backends)
+
+    @cached_property
+    def fingerprints(self) -> dict[int, FingerprintSummary]:
+        return {rank: s.fingerprints for rank, s in sorted(self.ranks.items()) if s.fingerprints}
+
+    @property
+    def signal(self) -> str:
+        """The one from outside that ended the job, if any."""
+        return next((node.signal for node in self.nodes.values() if node.signal), "")
 
     @cached_property
     def _uncounted_groups(self) -> set[str]:
@@ -131,16 +140,22 @@ class RecordedWorld:
         }
 
 
+class _Member(NamedTuple):
+    attempt: int  # the earliest that it can belong to
+    summary: RankSummary
+    node: NodeState
+
+
 def recorded_worlds(nodes: Sequence[NodeState]) -> list[RecordedWorld]:
     """Return the worlds, oldest first. A rank that is already taken belongs to a later attempt."""
     found: dict[tuple[str, int], RecordedWorld] = {}
     members = [
-        (attempts[summary.generation], summary, node)
+        _Member(attempts[summary.generation], summary, node)
         for node, attempts in zip(nodes, attempt_numbers(nodes), strict=True)
         for summary in node.ranks
     ]
-    for earliest, summary, node in sorted(members, key=lambda m: (m[0], m[2].started_ns)):
-        name, attempt = summary.world_name, earliest
+    for attempt, summary, node in sorted(members, key=lambda m: (m.attempt, m.node.started_ns)):
+        name = summary.world_name
         while (name, attempt) in found and summary.rank in found[name, attempt].ranks:
             attempt += 1
         if (name, attempt) not in found:

@@ -6,8 +6,9 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct
+from commsan.analysis.findings import with_note
 from commsan.analysis.verdict.observation import Kind, Observation, first_error, observe
-from commsan.analysis.verdict.rules import ORDER, RULES, SYMPTOM, Fold, Scope
+from commsan.analysis.verdict.rules import ORDER, SYMPTOM, WITHIN_SOURCE, Fold, Rule
 from commsan.model.finding import Fallout, Finding
 from commsan.model.grades import CERTAINTIES
 from commsan.model.ranks import name_ranks
@@ -36,13 +37,14 @@ def in_order(observations: Iterable[Observation]) -> list[Observation]:
     return sorted(observations, key=key)
 
 
-def explains(cause: Observation, effect: Observation, scope: Scope = Scope.SOURCE) -> Fold | None:
+def explains(
+    cause: Observation, effect: Observation, rules: Sequence[Rule] = WITHIN_SOURCE
+) -> Fold | None:
     """Return how `effect` folds under `cause`, or None if it does not follow from it."""
     if cause.finding.attempt != effect.finding.attempt:
         return None
-    for rule in RULES:
-        fits = rule.scope is scope and cause.kind in rule.causes and effect.kind in rule.effects
-        if fits and rule.when(cause, effect):
+    for rule in rules:
+        if cause.kind in rule.causes and effect.kind in rule.effects and rule.when(cause, effect):
             return rule.fold
     return None
 
@@ -67,7 +69,7 @@ def fold_effects(observations: Sequence[Observation]) -> list[Observation]:
     return list(kept.values())
 
 
-def without_lesser_views(observations: Sequence[Observation]) -> list[Observation]:
+def without_covered_warnings(observations: Sequence[Observation]) -> list[Observation]:
     """Drop the warnings that the root cause accounts for: slowness, and more of its own kind."""
     root = first_error(observations)
     covered = ("process.slow", root.finding.cause) if root else ()
@@ -104,8 +106,7 @@ def _with_awaited(failure: Finding, hang: Finding) -> Finding:
     """A failure whose log names no rank is most likely that of the one rank that is missing."""
     if failure.ranks or not hang.ranks:
         return failure
-    note = f"the job waited for {name_ranks(hang.ranks)}"
-    failure = replace(failure, context=(*failure.context, note))
+    failure = with_note(failure, f"the job waited for {name_ranks(hang.ranks)}")
     if len(hang.ranks) > 1 or not failure.cause.startswith(("process.", "device.")):
         return failure
     certainty = max(failure.certainty, hang.certainty, "likely", key=CERTAINTIES.index)

@@ -10,7 +10,7 @@ from commsan.analysis.describe import distinct, distinct_sites
 from commsan.analysis.rank_sets import RankRole, rank_sets, with_culprits
 from commsan.analysis.verdict.causality import explains, with_effect
 from commsan.analysis.verdict.observation import Kind, Observation, SourceReport, kind_of, observe
-from commsan.analysis.verdict.rules import SYMPTOM, Fold, Scope, may_share_ranks
+from commsan.analysis.verdict.rules import BETWEEN_SOURCES, SYMPTOM, Fold, may_share_ranks
 from commsan.model.finding import Finding
 from commsan.model.grades import CERTAINTIES, SEVERITIES
 from commsan.model.report import RankSet, Report
@@ -76,7 +76,7 @@ def _entries(sources: Sequence[SourceReport]) -> list[_Entry]:
             # The finer kinds hold only against the other observations of the same source.
             seen = replace(seen, kind=kind_of(seen.finding), trust=(number, position))
             if entry := next((each for each in earlier if _is_same_fault(each.seen, seen)), None):
-                entry.seen = _with_second_view(entry.seen, seen)
+                entry.seen = _seen_by_both(entry.seen, seen)
                 entry.sources.add(number)
             else:
                 entries.append(_Entry(seen, {number}))
@@ -104,7 +104,7 @@ def _is_same_fault(first: Observation, second: Observation) -> bool:
     return (one.cause == other.cause or are_alike) and may_share_ranks(one, other)
 
 
-def _with_second_view(first: Observation, second: Observation) -> Observation:
+def _seen_by_both(first: Observation, second: Observation) -> Observation:
     finding = _combined(first.finding, second.finding)
     facts = replace(
         first.facts,
@@ -163,7 +163,7 @@ def _explains(cause: _Entry, effect: _Entry) -> Fold | None:
     is_later_symptom = cause.seen.trust < effect.seen.trust and effect.seen.kind in SYMPTOM
     if cause.sources == effect.sources and not is_later_symptom:
         return None  # these two have been weighed within their source
-    return explains(cause.seen, effect.seen, Scope.JOB)
+    return explains(cause.seen, effect.seen, BETWEEN_SOURCES)
 
 
 def _rank_sets(parts: Sequence[Report]) -> tuple[RankSet, ...]:

@@ -1,8 +1,9 @@
 """The one table of causes: which kind of fault comes first, and which follows from which.
 
-`ORDER` ranks faults that nothing connects. A row of `RULES` says that an observation of one kind
-explains one of another, if its condition holds. Conditions read causes, ranks and typed facts, and
-never the words of a finding.
+`ORDER` ranks faults that nothing connects. A `Rule` says that an observation of one kind explains
+one of another, if its condition holds. Conditions read causes, ranks and typed facts, and never the
+words of a finding. Two observations of one source can be compared more closely than two of
+different ones, so each case has its own rules.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from commsan.analysis.verdict.observation import HANGS, Kind, Observation
 from commsan.model.finding import Finding
+from commsan.model.grades import CERTAINTIES
 
 # Within one stage, reliable times decide where a source has them, and this order where it has not.
 ORDER: tuple[tuple[Kind, ...], ...] = (
@@ -33,13 +35,6 @@ ORDER: tuple[tuple[Kind, ...], ...] = (
 )
 
 
-class Scope(Enum):
-    """Two observations of one source can be compared more closely than two of different ones."""
-
-    SOURCE = auto()
-    JOB = auto()
-
-
 class Fold(Enum):
     """What is left of an effect in the finding that explains it."""
 
@@ -51,11 +46,10 @@ class Fold(Enum):
 class Rule(NamedTuple):
     """An observation of a kind in `causes` explains one in `effects`, `when` they fit."""
 
-    scope: Scope
     causes: set[Kind]
     effects: set[Kind]
     when: Callable[[Observation, Observation], bool]
-    fold: Fold
+    fold: Fold = Fold.ALL
 
 
 ANY = set(Kind)
@@ -119,14 +113,14 @@ def _is_a_message(known: Observation, error: Observation) -> bool:
     return error.facts.is_message
 
 
-def _is_weaker_view(proof: Observation, later: Observation) -> bool:
+def _has_less_evidence(proof: Observation, later: Observation) -> bool:
     """Stopping a job destroys some of the evidence that proved its hang."""
     cause = later.finding.cause
     is_about_waiting = cause in (*HANGS, "process.slow") or later.kind in SYMPTOM
     return proof.facts.seen_live and (cause == proof.finding.cause or is_about_waiting)
 
 
-def _rests_on_old_news(lost: Observation, other: Observation) -> bool:
+def _rests_on_stale_records(lost: Observation, other: Observation) -> bool:
     """The ranks of a node that fell silent seem to be missing from whatever came next."""
     if lost.facts.unheard is None or other.finding.certainty == "proven":
         return False
@@ -137,16 +131,14 @@ def _rests_on_old_news(lost: Observation, other: Observation) -> bool:
 
 def _says_more(one: Observation, other: Observation) -> bool:
     """Of two symptoms, a rank's own unexplained failure says more than a wait."""
-    own = [each.kind is Kind.SILENT_EXIT for each in (one, other)]
-    return own[0] if own[0] != own[1] else one.trust < other.trust
+    if (one.kind is Kind.SILENT_EXIT) != (other.kind is Kind.SILENT_EXIT):
+        return one.kind is Kind.SILENT_EXIT
+    return one.trust < other.trust
 
 
 def _is_surer(one: Observation, other: Observation) -> bool:
-    def doubt(hang: Observation) -> tuple[bool, bool, tuple[int, int]]:
-        certainty = hang.finding.certainty
-        return certainty != "proven", certainty == "possible", hang.trust
-
-    return doubt(one) < doubt(other)
+    doubt, others_doubt = (CERTAINTIES.index(each.finding.certainty) for each in (one, other))
+    return (doubt, one.trust) < (others_doubt, other.trust)
 
 
 def _is_as_sure(misuse: Observation, hang: Observation) -> bool:
@@ -209,53 +201,38 @@ def may_share_ranks(one: Finding, other: Finding) -> bool:
     return not one.ranks or not other.ranks or _share_ranks(one, other)
 
 
-def _in_source(
-    causes: set[Kind],
-    effects: set[Kind],
-    when: Callable[[Observation, Observation], bool] = _always,
-    fold: Fold = Fold.NOTHING,
-) -> Rule:
-    return Rule(Scope.SOURCE, causes, effects, when, fold)
-
-
-def _in_job(
-    causes: set[Kind],
-    effects: set[Kind],
-    when: Callable[[Observation, Observation], bool] = _always,
-) -> Rule:
-    return Rule(Scope.JOB, causes, effects, when, Fold.ALL)
-
-
-RULES: tuple[Rule, ...] = (
+WITHIN_SOURCE = (
     # Where the calls are known.
-    _in_source(OWN_FAILURE, {Kind.MISMATCH}, _in_cleanup),
-    _in_source(MISUSE, {Kind.BAD_DATA}, fold=Fold.SUMMARY),
-    _in_source(MISUSE | {Kind.BAD_DATA}, OWN_FAILURE, _follows_the_call, Fold.SUMMARY),
-    _in_source(ANY, {Kind.HANG}, _holds_up),
+    Rule(OWN_FAILURE, {Kind.MISMATCH}, _in_cleanup, Fold.NOTHING),
+    Rule(MISUSE, {Kind.BAD_DATA}, _always, Fold.SUMMARY),
+    Rule(MISUSE | {Kind.BAD_DATA}, OWN_FAILURE, _follows_the_call, Fold.SUMMARY),
+    Rule(ANY, {Kind.HANG}, _holds_up, Fold.NOTHING),
     # A mismatch that no device has reached is not what stopped the job, unless nothing else is.
-    _in_source({Kind.MISMATCH, Kind.HANG}, {Kind.QUEUED_MISMATCH}, _stopped_the_device),
-    _in_source({Kind.QUEUED_MISMATCH}, {Kind.HANG, Kind.TIMEOUT}, _names_no_culprit),
+    Rule({Kind.MISMATCH, Kind.HANG}, {Kind.QUEUED_MISMATCH}, _stopped_the_device, Fold.NOTHING),
+    Rule({Kind.QUEUED_MISMATCH}, {Kind.HANG, Kind.TIMEOUT}, _names_no_culprit, Fold.NOTHING),
     # Where comparing the ranks explains an error that does not explain itself.
-    _in_source({Kind.MISMATCH}, ANY, _is_how_a_mismatch_ends, Fold.SUMMARY),
-    _in_source({Kind.SETTINGS}, ANY, _failed_at_start, Fold.SUMMARY),
-    _in_source({Kind.KNOWN_ERROR}, SYMPTOM | ENDING, _is_a_message),
+    Rule({Kind.MISMATCH}, ANY, _is_how_a_mismatch_ends, Fold.SUMMARY),
+    Rule({Kind.SETTINGS}, ANY, _failed_at_start, Fold.SUMMARY),
+    Rule({Kind.KNOWN_ERROR}, SYMPTOM | ENDING, _is_a_message, Fold.NOTHING),
     # Where the records are incomplete.
-    _in_source(ANY, ANY, _is_weaker_view),
-    _in_source({Kind.LOST_PEER}, SYMPTOM | {Kind.HANG}, _rests_on_old_news),
-    _in_source(ANY - LAST_RESORT, LAST_RESORT),
-    _in_source({Kind.CRASH_AT_EXIT}, {Kind.AFTERMATH}),
-    # Between sources: symptoms and signals.
-    _in_job(FAULT, SYMPTOM),
-    _in_job(SYMPTOM, SYMPTOM, _says_more),
-    _in_job(FAULT - {Kind.SIGNAL}, {Kind.SIGNAL}, _ended_a_failed_job),
-    # Between sources: what a hang follows from.
-    _in_job({Kind.HANG}, {Kind.HANG}, _is_surer),
-    _in_job(MISUSE, {Kind.HANG}, _is_as_sure),
-    _in_job({Kind.SIGNAL}, {Kind.HANG}, _took_the_awaited),
-    _in_job(OTHER_FAULT, {Kind.HANG}, _failed_the_awaited),
-    # Between sources: a rank's own failure, as cause and as effect.
-    _in_job(CATCHABLE, {Kind.MISMATCH}, _raised_and_fell_out_of_step),
-    _in_job(MISUSE, FAILURE, _did_not_come_first),
-    _in_job({Kind.HANG}, FAILURE, _raised_while_waiting),
-    _in_job(OTHER_FAULT - {Kind.CRASH}, {Kind.CRASH, Kind.EXCEPTION}, _is_the_same_failure),
+    Rule(ANY, ANY, _has_less_evidence, Fold.NOTHING),
+    Rule({Kind.LOST_PEER}, SYMPTOM | {Kind.HANG}, _rests_on_stale_records, Fold.NOTHING),
+    Rule(ANY - LAST_RESORT, LAST_RESORT, _always, Fold.NOTHING),
+    Rule({Kind.CRASH_AT_EXIT}, {Kind.AFTERMATH}, _always, Fold.NOTHING),
+)
+BETWEEN_SOURCES = (
+    # Symptoms and signals.
+    Rule(FAULT, SYMPTOM, _always),
+    Rule(SYMPTOM, SYMPTOM, _says_more),
+    Rule(FAULT - {Kind.SIGNAL}, {Kind.SIGNAL}, _ended_a_failed_job),
+    # What a hang follows from.
+    Rule({Kind.HANG}, {Kind.HANG}, _is_surer),
+    Rule(MISUSE, {Kind.HANG}, _is_as_sure),
+    Rule({Kind.SIGNAL}, {Kind.HANG}, _took_the_awaited),
+    Rule(OTHER_FAULT, {Kind.HANG}, _failed_the_awaited),
+    # A rank's own failure, as cause and as effect.
+    Rule(CATCHABLE, {Kind.MISMATCH}, _raised_and_fell_out_of_step),
+    Rule(MISUSE, FAILURE, _did_not_come_first),
+    Rule({Kind.HANG}, FAILURE, _raised_while_waiting),
+    Rule(OTHER_FAULT - {Kind.CRASH}, {Kind.CRASH, Kind.EXCEPTION}, _is_the_same_failure),
 )

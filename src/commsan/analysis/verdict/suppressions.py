@@ -13,14 +13,14 @@ from commsan.model.suppression import Suppression
 
 def suppress(report: Report, suppressions: Sequence[Suppression]) -> Report:
     """Return the report with matching findings last, as notes, and its action worked out again."""
-    findings = tuple(suppress_finding(finding, suppressions) for finding in report.findings)
+    findings = tuple(_suppressed(finding, suppressions) for finding in report.findings)
     if findings == report.findings:
         return report
     ordered = tuple(sorted(findings, key=lambda finding: bool(finding.suppressed)))
-    return with_action(replace(report, findings=ordered, action="unknown", exclude=()))
+    return with_action(replace(report, findings=ordered))
 
 
-def suppress_finding(finding: Finding, suppressions: Sequence[Suppression]) -> Finding:
+def _suppressed(finding: Finding, suppressions: Sequence[Suppression]) -> Finding:
     rule = next((rule for rule in suppressions if _matches(rule, finding)), None)
     if rule is None or finding.suppressed:
         return finding

@@ -8,9 +8,10 @@ from heapq import merge
 from itertools import groupby
 
 from commsan.analysis.describe import hosts_of, location, sites_for
-from commsan.analysis.recordings.comparison import Progress, SequenceKey, sequences
+from commsan.analysis.recordings.comparison import SHARE_OUT, Progress, SequenceKey, sequences
 from commsan.analysis.recordings.fingerprints.wording import message, side
 from commsan.analysis.recordings.worlds import RecordedWorld
+from commsan.analysis.vote import lead_of, minority, parties_by
 from commsan.model.backends import traits_of
 from commsan.model.digest import MODULUS
 from commsan.model.finding import Finding, Gap
@@ -52,8 +53,8 @@ class CorruptionSearch:
     ) -> list[Finding]:
         lanes = {
             (rank, lane.key): lane
-            for rank, summary in recorded.ranks.items()
-            for lane in (summary.fingerprints.lanes if summary.fingerprints else ())
+            for rank, summary in recorded.fingerprints.items()
+            for lane in summary.lanes
         }
         corrupted = []
         for name, members in sequences(recorded):
@@ -75,7 +76,7 @@ class CorruptionSearch:
             Gap(
                 summary="may hold different data after operations whose records are gone",
                 ranks=progress.unread,
-                remedy="Give every node the same --out, so that a difference is seen as it occurs.",
+                remedy=SHARE_OUT,
             )
             for progress in self._progress.values()
             if progress.unread and not progress.first
@@ -140,10 +141,11 @@ def _by_digest(parties: Parties, checked: int) -> tuple[list[list[int]], int]:
     """Group ranks by their digests after `checked`, and return where those digests end."""
     common = set.intersection(*(set(lane.digests) for lane in parties.values()))
     start, end = max((p for p in common if p <= checked), default=0), max(common, default=0)
-    classes: dict[int, list[int]] = defaultdict(list)
-    for rank, lane in parties.items():
-        classes[(lane.digests.get(end, 0) - lane.digests.get(start, 0)) % MODULUS].append(rank)
-    return sorted(classes.values(), key=len), end
+
+    def span(rank: int) -> int:
+        return (parties[rank].digests.get(end, 0) - parties[rank].digests.get(start, 0)) % MODULUS
+
+    return parties_by(parties, span), end
 
 
 def _sample(classes: list[list[int]]) -> list[int]:
@@ -183,15 +185,12 @@ def _finding(
     recorded: RecordedWorld, world: World, calls: list[FingerprintedOp], count: int
 ) -> Finding:
     op = calls[0].op
-    alike: dict[str, list[FingerprintedOp]] = defaultdict(list)
-    for each in calls:
-        alike[each.shared_value.hash if each.shared_value else ""].append(each)
-    classes = sorted(alike.values(), key=len)
+    classes = parties_by(calls, lambda each: each.shared_value and each.shared_value.hash)
     odd = calls
     if op.is_p2p:
         summary = f"{message(op)} arrived with other values than were sent"
-    elif len(classes[-1]) > len(classes[-2]):
-        odd = [each for same in classes[:-1] for each in same]
+    elif lead_of(classes):
+        odd = minority(classes)
         who = name_ranks((each.op.rank for each in odd), "holds", "hold")
         summary = f"{who} another result of {message(op)} than the other ranks"
     else:

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from commsan.analysis.describe import hosts_of, location, sites_for
+from commsan.analysis.findings import at_most_likely, at_most_warning, with_note
 from commsan.analysis.recordings.fingerprints.wording import message, side
 from commsan.analysis.recordings.worlds import RecordedWorld
-from commsan.model.finding import Fallout, Finding
+from commsan.model.finding import Certainty, Fallout, Finding
 from commsan.model.fingerprints import FingerprintSummary, NonFiniteSpan
 from commsan.model.lanes import LaneKey
 from commsan.model.ops import World
@@ -29,16 +30,16 @@ def review_non_finite(
     recorded: RecordedWorld, world: World, final: bool, corrupted: list[Finding]
 ) -> list[Finding]:
     """Return `corrupted` together with what there is to say of NaN, which it may explain."""
-    summaries = {r: s.fingerprints for r, s in sorted(recorded.ranks.items()) if s.fingerprints}
-    last = [each.last_span for each in summaries.values() if each.last_span]
-    masks = [each.mask for each in summaries.values() if each.mask]
+    summaries = list(recorded.fingerprints.values())
+    last = [each.last_span for each in summaries if each.last_span]
+    masks = [each.mask for each in summaries if each.mask]
     if not last:
         return [*corrupted, *([_mask(world, masks)] if masks else [])]
     lasting = [span for span in last if not span.is_over]
     if lasting:
         origins = _origins(lasting) or _origins(last)
     else:
-        origins = _origins(each.first_span for each in summaries.values() if each.first_span)
+        origins = _origins(each.first_span for each in summaries if each.first_span)
     if not origins and corrupted:
         fallout = Fallout(summary="received NaN or infinity", ranks=_ranks(last))
         return [replace(corrupted[0], fallout=(fallout,))]
@@ -51,11 +52,11 @@ def review_non_finite(
     )
     if masks:
         earlier = f"rank {masks[0].op.rank} had passed on infinity in {message(masks[0].op)}"
-        finding = replace(finding, context=(*finding.context, earlier), certainty="likely")
+        finding = at_most_likely(with_note(finding, earlier))
     spread = tuple(rank for rank in _ranks(last) if rank not in finding.ranks)
     if origins and spread:
         finding = replace(finding, fallout=(Fallout(summary="got it in turn", ranks=spread),))
-    return [*corrupted, _with_outcome(finding, list(summaries.values()), lasting, final)]
+    return [*corrupted, _with_outcome(finding, summaries, lasting, final)]
 
 
 def _ranks(spans: Iterable[NonFiniteSpan]) -> tuple[int, ...]:
@@ -78,16 +79,29 @@ def _origins(spans: Iterable[NonFiniteSpan]) -> list[NonFiniteSpan]:
         )
 
     earliest = [span for span in own if not has_received(span)] or own
-    lead = earliest[0].op if earliest else None
-    return [
-        span
-        for span in earliest
-        if lead and (lane_of(span.op), span.op.seq) == (lane_of(lead), lead.seq)
-    ]
+    places = [(lane_of(span.op), span.op.seq) for span in earliest]
+    return [span for span, place in zip(earliest, places, strict=True) if place == places[0]]
 
 
 def _what(span: NonFiniteSpan) -> str:
     return "NaN" if span.first.has_nan else "infinity"
+
+
+def _finding(
+    world: World, spans: list[NonFiniteSpan], certainty: Certainty, summary: str, *fix: str
+) -> Finding:
+    """Return an error that shows these spans, and blames no rank yet."""
+    return Finding(
+        cause="data.non-finite",
+        severity="error",
+        certainty=certainty,
+        summary=summary,
+        attempt=world.attempt,
+        context=(location(world, spans[0].op),),
+        sites=sites_for([span.op for span in spans]),
+        sides=tuple(side(span.op, span.first) for span in spans[:8]),
+        fix=fix,
+    )
 
 
 def _origin_finding(recorded: RecordedWorld, world: World, origins: list[NonFiniteSpan]) -> Finding:
@@ -96,56 +110,28 @@ def _origin_finding(recorded: RecordedWorld, world: World, origins: list[NonFini
         summary.lost_records or summary.broken or not summary.fingerprints
         for summary in recorded.ranks.values()
     )
-    return Finding(
-        cause="data.non-finite",
-        severity="error",
-        certainty="proven" if is_whole else "likely",
-        summary=f"{_what(first)} first enters communication from {name_ranks(ranks)}, "
-        f"in {message(first.op)}",
-        ranks=ranks,
-        hosts=hosts_of(world, ranks),
-        attempt=world.attempt,
-        context=(location(world, first.op),),
-        sites=sites_for([span.op for span in origins]),
-        sides=tuple(side(span.op, span.first) for span in origins[:8]),
-        fix=_FIND_IT,
-    )
+    summary = f"{_what(first)} first enters communication from {name_ranks(ranks)}, "
+    summary += f"in {message(first.op)}"
+    finding = _finding(world, origins, "proven" if is_whole else "likely", summary, *_FIND_IT)
+    return replace(finding, ranks=ranks, hosts=hosts_of(world, ranks))
 
 
 def _without_origin(world: World, spans: list[NonFiniteSpan]) -> Finding:
     first = next((span for span in spans if span.op.reduce_op), spans[0])
     advice = "Divide before summing, or reduce in a wider dtype: the sum itself may overflow."
-    return Finding(
-        cause="data.non-finite",
-        severity="error",
-        certainty="likely",
-        summary=f"{message(first.op)} gives {_what(first)} that no recorded rank put in",
-        attempt=world.attempt,
-        context=(location(world, first.op),),
-        sites=sites_for([first.op]),
-        sides=(side(first.op, first.first),),
-        fix=(advice if first.op.reduce_op else "Record every rank with `--fingerprint`.",),
-    )
+    fix = advice if first.op.reduce_op else "Record every rank with `--fingerprint`."
+    summary = f"{message(first.op)} gives {_what(first)} that no recorded rank put in"
+    return _finding(world, [first], "likely", summary, fix)
 
 
 def _mask(world: World, masks: list[NonFiniteSpan]) -> Finding:
     origins = _origins(masks)
     first, ranks = origins[0], _ranks(origins)
-    return Finding(
-        cause="data.non-finite",
-        severity="warning",
-        certainty="proven",
-        summary=f"{name_ranks(ranks, 'puts', 'put')} infinity into {message(first.op)}",
-        ranks=ranks,
-        attempt=world.attempt,
-        context=(
-            location(world, first.op),
-            "it did so from this line's first call, and no NaN came",
-        ),
-        sites=sites_for([first.op]),
-        sides=(side(first.op, first.first),),
-        fix=("If this is a mask, nothing is wrong.", _FIND_IT[0]),
-    )
+    summary = f"{name_ranks(ranks, 'puts', 'put')} infinity into {message(first.op)}"
+    fix = "If this is a mask, nothing is wrong."
+    finding = _finding(world, [first], "proven", summary, fix, _FIND_IT[0])
+    finding = with_note(finding, "it did so from this line's first call, and no NaN came")
+    return replace(finding, severity="warning", ranks=ranks)
 
 
 def _with_outcome(
@@ -158,13 +144,9 @@ def _with_outcome(
     if not lasting:
         outcome = f"{'the loss scaler' if has_scaler else 'the job'} recovered{again}"
     elif max(span.streak for span in lasting) > _SCALER_STEPS or (final and not has_scaler):
-        return replace(finding, context=(*finding.context, "the job never got over it"))
+        return with_note(finding, "the job never got over it")
     else:
         outcome = "the loss scaler may recover" if has_scaler else "the job may yet recover"
     fix = ("A loss scaler skips such a step, so nothing is wrong unless it is frequent.",)
-    return replace(
-        finding,
-        severity="warning",
-        context=(*finding.context, outcome),
-        fix=fix if has_scaler else finding.fix,
-    )
+    finding = at_most_warning(with_note(finding, outcome))
+    return replace(finding, fix=fix) if has_scaler else finding

@@ -21,26 +21,23 @@ class FingerprintReview:
     def findings(
         self, recorded: RecordedWorld, world: World, now: float, final: bool
     ) -> list[Finding]:
-        if not any(summary.fingerprints for summary in recorded.ranks.values()):
+        if not recorded.fingerprints:
             return []
         corrupted = self._corruptions.findings(recorded, world, now, final)
         return review_non_finite(recorded, world, final, corrupted)
 
     def gaps(self, recorded: RecordedWorld) -> list[Gap]:
         unread: Counter[str] = Counter()
-        ranks = []
-        for rank, summary in sorted(recorded.ranks.items()):
-            if summary.fingerprints and summary.fingerprints.unread:
-                unread |= Counter(summary.fingerprints.unread)
-                ranks.append(rank)
+        for each in recorded.fingerprints.values():
+            unread |= Counter(each.unread)
+        ranks = tuple(rank for rank, each in recorded.fingerprints.items() if each.unread)
         listed = ", ".join(counted(count, kind) for kind, count in unread.most_common())
         text = f"had results that could not be read at their wait, and were not checked: {listed}"
-        own = [Gap(summary=text, ranks=tuple(ranks))] if ranks else []
+        own = [Gap(summary=text, ranks=ranks)] if ranks else []
         racing = tuple(
             rank
-            for rank, summary in sorted(recorded.ranks.items())
-            if summary.fingerprints
-            and any(lane.is_unordered for lane in summary.fingerprints.lanes)
+            for rank, each in recorded.fingerprints.items()
+            if any(lane.is_unordered for lane in each.lanes)
         )
         if racing:
             text = "called one group from several threads at once, so its values were not compared"
