@@ -59,6 +59,8 @@ def as_json(dump):
         ("_dump_{}.json", lambda dump: as_json(dump).encode()),
         ("job77_rank_{}_try2.txt", lambda dump: as_json(dump).encode("utf-8-sig")),
         ("trace{}", lambda dump: json.dumps(dump, indent=2).encode("utf-16")),
+        ("trace{}", lambda dump: json.dumps(dump).encode("utf-32-le")),
+        ("trace{}", lambda dump: json.dumps(dump).encode("utf-32-be")),
     ],
 )
 def test_every_schema_and_name_gives_the_same_verdict(tmp_path, name, encode):

@@ -315,10 +315,10 @@ def test_any_damage_is_reported_and_nothing_else_is_raised(archive, data):
 @SEEDED
 @given(
     st.lists(st.text("ab\n", max_size=9).map(lambda text: text.encode() * 700)),
-    st.lists(st.tuples(st.sampled_from(["read", "readline"]), st.integers(-1, 9000))),
+    st.lists(st.integers(-1, 9000)),
 )
-def test_chunks_read_like_a_file(chunks, calls):
+def test_chunks_read_like_a_file(chunks, sizes):
     ours, plain = ChunkStream(iter(chunks)), io.BytesIO(b"".join(chunks))
-    for method, size in calls:
-        assert getattr(ours, method)(size) == getattr(plain, method)(size)
+    for size in sizes:
+        assert ours.read(size) == plain.read(size)
     assert ours.tell() == plain.tell()

@@ -37,13 +37,9 @@ class FingerprintedOp(Struct, kw_only=True, gc=False):
     @property
     def shared_value(self) -> Fingerprint | None:
         """Return the fingerprint that the other ranks in the operation must have too."""
-        return (
-            self.input
-            if self.op.kind == "send"
-            else None
-            if self.may_be_overwritten
-            else self.output
-        )
+        if self.op.kind == "send":
+            return self.input
+        return None if self.may_be_overwritten else self.output
 
 
 class LaneFingerprints(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):

@@ -1,6 +1,7 @@
 """Bytes to text, for every reader. Windows PowerShell saves redirected output as UTF-16."""
 
 import codecs
+import re
 
 from commsan.readers.source import HEAD_BYTES
 
@@ -9,6 +10,7 @@ _MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
+_UNMARKED_UTF_32 = re.compile(rb"(?:\0{3})?(?:[\t-~]\0{3}){4}")
 
 
 def encoding_of(data: bytes) -> str:
@@ -20,6 +22,8 @@ def encoding_of(data: bytes) -> str:
     for encoding, marks in _MARKS.items():
         if data.startswith(marks):
             return encoding
+    if _UNMARKED_UTF_32.match(data):
+        return "utf-32-le" if data[0] else "utf-32-be"
     # In UTF-16 with no mark, every other byte of English text is NUL.
     head = data[:HEAD_BYTES]
     even, odd = head[::2].count(0), head[1::2].count(0)

@@ -17,6 +17,12 @@ class Source:
     path: Path | None = None  # a plain file that holds exactly these bytes, and may be reopened
     size: int | None = None
 
+    def read_whole(self, limit_mib: int) -> bytes:
+        data = self.stream.read((limit_mib << 20) + 1)
+        if len(data) > limit_mib << 20:
+            raise Unreadable(f"is larger than {limit_mib} MiB, which is the limit")
+        return data
+
 
 class Unreadable(Exception):
     """A source is damaged or past a limit. The message reads on after the source's name.

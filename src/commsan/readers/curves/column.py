@@ -61,10 +61,6 @@ class Column(Sequence[Number]):
             del self._offsets[chunk:]
         del self.tail[length - CHUNK * len(self._offsets) :]
 
-    def chunks(self) -> Iterator["array[Any]"]:
-        yield from map(self._chunk, range(len(self._offsets)))
-        yield self.tail
-
     def _chunk(self, number: int) -> "array[Any]":
         offset = self._offsets[number]
         if self._cached is None or self._cached[0] != offset:
@@ -75,8 +71,9 @@ class Column(Sequence[Number]):
         return CHUNK * len(self._offsets) + len(self.tail)
 
     def __iter__(self) -> Iterator[Number]:
-        for chunk in self.chunks():
-            yield from chunk
+        for number in range(len(self._offsets)):
+            yield from self._chunk(number)
+        yield from self.tail
 
     def __getitem__(self, index: Any) -> Any:
         index += len(self) if index < 0 else 0

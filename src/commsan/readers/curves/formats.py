@@ -17,7 +17,7 @@ class Style(NamedTuple):
     per_epoch: bool = False
 
 
-class Entry(NamedTuple):
+class Metrics(NamedTuple):
     """One line's metrics, as they were printed."""
 
     style: Style
@@ -76,37 +76,37 @@ _LIGHTNING = re.compile(
 )
 
 
-def entries(line: str) -> Iterable[Entry]:
+def entries(line: str) -> Iterable[Metrics]:
     """Return what a line without colours or carriage returns says of the training loss."""
     entry = framework_entry(line)
     return [entry] if entry else _plain(line)
 
 
-def framework_entry(line: str) -> Entry | None:
+def framework_entry(line: str) -> Metrics | None:
     if match := _MEGATRON.search(line):
         numbers = _numbers(line, match.end())
         # Megatron leaves out a loss that is not above zero, and so one that is NaN.
         if LOSS not in numbers and _MEGATRON_NAN.search(line):
             numbers[LOSS] = "nan"
         if step := _NEMO_STEP.search(line):  # its iteration starts again with each job
-            return Entry(NEMO, int(step[1]), numbers)
-        return Entry(MEGATRON, int(match[1]), numbers)
+            return Metrics(NEMO, int(step[1]), numbers)
+        return Metrics(MEGATRON, int(match[1]), numbers)
     if match := _TORCHTITAN.search(line):
         numbers = _numbers(line, match.start())
         if re.match(r"-\d", numbers.get(LOSS, "")):  # a pipeline stage other than the last
             del numbers[LOSS]
-        return Entry(TORCHTITAN, int(match[1]), numbers)
+        return Metrics(TORCHTITAN, int(match[1]), numbers)
     if match := _DEEPSPEED.search(line):
-        return Entry(DEEPSPEED, int(match[1]), _numbers(line, match.start()))
+        return Metrics(DEEPSPEED, int(match[1]), _numbers(line, match.start()))
     if match := _TRANSFORMERS.search(line):
         step = _STEP.search(line, match.start())
         number = _count(step["step"]) if step else None
-        return Entry(TRANSFORMERS, number, _numbers(line, match.start()), match[1])
+        return Metrics(TRANSFORMERS, number, _numbers(line, match.start()), match[1])
     if match := _LIGHTNING.search(line):
         done, total = int(match[2] or match[4] or match[5]), match[3] or match[6] or ""
         # An empty bar still shows the last epoch's loss.
         numbers = _numbers(line, match.end()) if done else {}
-        return Entry(LIGHTNING, done, numbers, match[1], int(total) if total.isdigit() else None)
+        return Metrics(LIGHTNING, done, numbers, match[1], int(total) if total.isdigit() else None)
     return None
 
 
@@ -115,12 +115,12 @@ def epoch_of(line: str) -> str | None:
     return match[1] if match else None
 
 
-def _plain(line: str) -> Iterator[Entry]:
+def _plain(line: str) -> Iterator[Metrics]:
     steps = [*_EPOCH_AND_STEP.finditer(line)] or [*_STEP.finditer(line)]
     epoch = epoch_of(line)
     if not steps:
         if epoch and (numbers := _numbers(line)):
-            yield Entry(Style("epoch", agreed=False, unit="epoch"), int(epoch), numbers)
+            yield Metrics(Style("epoch", agreed=False, unit="epoch"), int(epoch), numbers)
         return
     first = min(steps, key=_vagueness)
     # Two ranks' lines can run together.
@@ -133,7 +133,7 @@ def _plain(line: str) -> Iterator[Entry]:
             # One script may print a running loss and a measured one, in lines worded apart.
             name = f"{_name(step)} {loss['name'].lower() if loss else GRAD_NORM}"
             length = int(step["of"]) if step["of"] else None
-            yield Entry(Style(name, agreed=False), _count(step["step"]), numbers, epoch, length)
+            yield Metrics(Style(name, agreed=False), _count(step["step"]), numbers, epoch, length)
 
 
 def _name(step: re.Match[str]) -> str:

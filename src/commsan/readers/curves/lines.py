@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from commsan.knowledge.literals import Literals
 from commsan.model.secrets import mask
 from commsan.readers.curves.formats import entries
-from commsan.readers.logs.text import chunks
+from commsan.readers.logs.text import MAX_LINE_BYTES, chunks
 from commsan.readers.source import Source
 
-MAX_LINE_BYTES = 16 << 10
 MAX_QUOTED_BYTES = 32 << 20
 
 

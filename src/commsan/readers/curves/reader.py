@@ -7,13 +7,13 @@ from commsan.model.config import JobConfig, Setting
 from commsan.model.curves import FILE, LOSS, TrainingRun
 from commsan.model.finding import Gap, Site
 from commsan.readers.curves import arguments, formats
-from commsan.readers.curves.formats import Entry, Style
+from commsan.readers.curves.formats import Metrics, Style
 from commsan.readers.curves.lines import LineFinder
 from commsan.readers.curves.series import SeriesBuilder, precision_of
 from commsan.readers.curves.trainer import TrainerLog, is_trainer_state, state_entries
 from commsan.readers.logs import facts
 from commsan.readers.logs.attempts import origin_of_path
-from commsan.readers.logs.prefixes import Line, Prefixes
+from commsan.readers.logs.prefixes import LogLine, Prefixes
 from commsan.readers.source import Source, Unreadable
 
 MAX_STYLES = 64
@@ -92,13 +92,13 @@ class CurveReader:
     def _wants_next(self) -> bool:
         return self._bar_lines > 0 or self._arguments.in_block
 
-    def _read_line(self, line: Line, location: int, ended: bool) -> None:
+    def _read_line(self, line: LogLine, location: int, ended: bool) -> None:
         text = line.text
         if self._bar_lines:
             self._bar_lines = 0 if self._trainer.take_bar(text) else self._bar_lines - 1
         found = [entry for entry in formats.entries(text) if entry.numbers]
         for entry in found:
-            self._add(entry if ended else self._without_cut(entry, text), location, _speaker(line))
+            self._add(entry if ended else self._without_cut(entry, text), location, _rank_of(line))
         if found:
             return
         if resumed := _RESUMED.search(text):
@@ -112,7 +112,7 @@ class CurveReader:
         if cues := {cue for cue in _SETUP_CUES if cue in text}:
             self._setup.read(line, cues)
 
-    def _add(self, entry: Entry, location: int, rank: int | None) -> None:
+    def _add(self, entry: Metrics, location: int, rank: int | None) -> None:
         if entry.step is None:
             if LOSS in entry.numbers and self._trainer.add(entry, location):
                 self._bar_lines = 2
@@ -129,7 +129,7 @@ class CurveReader:
             builder.epoch_length = entry.epoch_length or builder.epoch_length
             builder.add(epoch, entry.step, number, location, rank)
 
-    def _without_cut(self, entry: Entry, text: str) -> Entry:
+    def _without_cut(self, entry: Metrics, text: str) -> Metrics:
         """A killed job's last line may end in the middle of a number."""
 
         def is_cut(metric: str, number: str) -> bool:
@@ -160,7 +160,7 @@ class CurveReader:
         return tuple(words)
 
 
-def _speaker(line: Line) -> int | None:
+def _rank_of(line: LogLine) -> int | None:
     """Return the global rank where the line says it, and otherwise nothing: a local one repeats."""
     if line.origin.rank is not None:
         return line.origin.rank

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
 from heapq import heappop, heappush
 from itertools import chain, pairwise
@@ -96,10 +97,10 @@ class SeriesBuilder:
         self.precision = Precision()
         self.epoch_length: int | None = None
         self._per_epoch = style.per_epoch
-        self._tracks: dict[int | None, _Track] = {}
+        spill_file = SpillFile()
+        self._tracks: dict[int | None, _Track] = defaultdict(lambda: _Track(spill_file))
         self._resumed_at: set[int] = set()
         self._restarted = False
-        self._spill_file = SpillFile()
 
     def restart(self) -> None:
         """Take the next value for the first of a run that was resumed."""
@@ -109,10 +110,7 @@ class SeriesBuilder:
         value = float(number.replace(",", ""))
         if math.isfinite(value):
             self.precision = finest(self.precision, precision_of(number))
-        speaker = None if self.style.agreed else rank
-        track = self._tracks.get(speaker) or self._tracks.setdefault(
-            speaker, _Track(self._spill_file)
-        )
+        track = self._tracks[None if self.style.agreed else rank]
         position = epoch * EPOCH + step
         if track.positions.tail:
             last_epoch, last_step = divmod(track.positions.tail[-1], EPOCH)

@@ -1,5 +1,6 @@
 """transformers' Trainer prints each loss with its epoch but no step, which must be worked out."""
 
+import json
 import re
 from bisect import bisect_left
 from collections import Counter
@@ -12,11 +13,11 @@ from msgspec.structs import replace
 
 from commsan.model.config import Setting
 from commsan.model.curves import GRAD_NORM, LOSS, Bounds, Series
-from commsan.readers.curves.formats import TRANSFORMERS, Entry, Style
+from commsan.readers.curves.formats import TRANSFORMERS, Metrics, Style
 from commsan.readers.curves.series import SeriesBuilder, finest, precision_of
 from commsan.readers.source import Source, Unreadable
 
-MAX_STATE_BYTES = 128 << 20
+STATE_LIMIT_MIB = 128
 
 _BAR = re.compile(r"(?:^|[^:] |\]:|\d: ) *\d+%\|[^|]*\| (\d{1,12})/\d+ \[")
 _STATE = Style("trainer_state.json", averaged=True)
@@ -38,7 +39,7 @@ class TrainerLog:
     def __init__(self) -> None:
         self._rows: list[_Row] = []
 
-    def add(self, entry: Entry, location: int) -> bool:
+    def add(self, entry: Metrics, location: int) -> bool:
         """Return whether the entry is new, rather than another node's copy."""
         row = _Row(entry.epoch or "0", entry.numbers[LOSS], entry.numbers.get(GRAD_NORM), location)
         rows, epoch = self._rows, float(row.epoch)
@@ -67,10 +68,8 @@ class TrainerLog:
         if not steps:
             printed = arguments.get("logging_steps", Setting(None)).value or ""
             interval = int(float(printed)) if re.fullmatch(r"[1-9]\d{0,8}(\.0)?", printed) else 0
-            by_epochs = (
-                "epoch" in (arguments.get("logging_strategy", Setting("")).value or "").lower()
-            )
-            if by_epochs or not interval:
+            strategy = arguments.get("logging_strategy", Setting(None)).value or ""
+            if "epoch" in strategy.lower() or not interval:
                 style, interval = TRANSFORMERS._replace(unit="entry"), 1
             first = self._first_entry(interval, resumed_from if style.unit == "step" else None)
             steps = [(first + index) * interval for index in range(len(self._rows))]
@@ -83,10 +82,7 @@ class TrainerLog:
                         builders[metric].restart()
                     builders[metric].add(0, step, number, row.location, None)
         pace = self._pace(steps)
-        finished = (
-            replace(builder.finish(), epochs_per_step=pace) for builder in builders.values()
-        )
-        return [series for series in finished if series.tracks]
+        return [replace(builder.finish(), epochs_per_step=pace) for builder in builders.values()]
 
     def _steps_by_bars(self) -> list[int]:
         """Trust the bars only if they are regular: a buffer can put stdout and stderr apart."""
@@ -134,19 +130,15 @@ def is_trainer_state(source: Source) -> bool:
     return source.head.lstrip().startswith(b"{") and b'"log_history":' in source.head
 
 
-def state_entries(source: Source) -> list[Entry]:
+def state_entries(source: Source) -> list[Metrics]:
     """Read a checkpoint's trainer_state.json, which has the steps and every digit."""
-    import json  # which, unlike msgspec, reads NaN
-
-    data = source.stream.read(MAX_STATE_BYTES + 1)
-    if len(data) > MAX_STATE_BYTES:
-        raise Unreadable(f"is larger than {MAX_STATE_BYTES >> 20} MiB, which is the limit")
     try:
-        logs = msgspec.convert(json.loads(data)["log_history"], list[_Logged])
+        state = json.loads(source.read_whole(STATE_LIMIT_MIB))  # msgspec would refuse NaN
+        logs = msgspec.convert(state["log_history"], list[_Logged])
     except (ValueError, KeyError, RecursionError, msgspec.ValidationError) as error:
         raise Unreadable(f"is no whole trainer_state.json ({error})") from error
     return [
-        Entry(_STATE, log.step, {metric: repr(value) for metric, value in log.metrics()})
+        Metrics(_STATE, log.step, {metric: repr(value) for metric, value in log.metrics()})
         for log in logs
         if 0 <= log.step < 10**12
     ]

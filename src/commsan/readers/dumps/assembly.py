@@ -11,13 +11,13 @@ from commsan.model.ops import OVERWRITTEN, World
 from commsan.readers.dumps.attempts import Attempt, split_attempts
 from commsan.readers.dumps.names import has_dump_name, ranks_in_name, series_of
 from commsan.readers.dumps.ranks import RankDump, align_counters, borrow_names, identify
-from commsan.readers.dumps.workers import Outcome
+from commsan.readers.dumps.workers import Digested
 from commsan.readers.dumps.worlds import build_world
 
 MAX_ATTEMPTS = 16
 
 
-def assemble(outcomes: Mapping[str, Outcome], damaged: list[str], gaps: list[Gap]) -> list[World]:
+def assemble(outcomes: Mapping[str, Digested], damaged: list[str], gaps: list[Gap]) -> list[World]:
     owners: list[RankDump] = []
     for name, outcome in outcomes.items():
         if isinstance(outcome, str):
@@ -42,7 +42,7 @@ def assemble(outcomes: Mapping[str, Outcome], damaged: list[str], gaps: list[Gap
     largest: Counter[str] = Counter()
     for attempt in split_attempts(owners):
         backend, count = attempt.backend or "nccl", len(attempt.dumps)
-        # A restart overwrites most files. The few that it leaves cannot tell their own story.
+        # A restart overwrites most files. The few that it leaves are too few to diagnose.
         if 2 * count <= largest[backend] or ages[backend] >= MAX_ATTEMPTS:
             left = list(attempt.dumps.values())
             gaps.append(_about(left, "is from an earlier attempt or another job, and was not used"))
@@ -68,7 +68,7 @@ def _world(attempt: Attempt, unreadable: set[int], number: int, gaps: list[Gap])
     owners = {rank: owner for rank, owner in attempt.dumps.items() if rank not in outdated}
     world = build_world(owners, unreadable | outdated, number)
     if number == MAX_ATTEMPTS - 1:
-        gaps.extend(_blind_spots(list(owners.values()), world))
+        gaps.extend(_missing_evidence(list(owners.values()), world))
     return world
 
 
@@ -77,7 +77,7 @@ def _about(owners: Sequence[RankDump], summary: str) -> Gap:
     return Gap(file=owners[0].name, summary=summary + more)
 
 
-def _blind_spots(owners: Sequence[RankDump], world: World) -> Iterator[Gap]:
+def _missing_evidence(owners: Sequence[RankDump], world: World) -> Iterator[Gap]:
     dumps = [owner.dump for owner in owners]
     blocked = [op for state in world.ranks.values() for op in state.blocked_in]
     if not any(dump.records or dump.status for dump in dumps):

@@ -47,11 +47,11 @@ def split_attempts(owners: Sequence[RankDump]) -> list[Attempt]:
     for cluster in sorted(_clusters(owners), key=lambda each: -max(map(_end, each))):
         part = Attempt()
         _absorb(part, cluster, messaging)
-        home = next((attempt for attempt in attempts if _fits(attempt, part)), None)
-        if home is None:
+        match = next((attempt for attempt in attempts if _fits(attempt, part)), None)
+        if match is None:
             attempts.append(part)
         else:
-            _absorb(home, cluster, messaging)
+            _absorb(match, cluster, messaging)
     for attempt in attempts:
         _set_aside_outdated(attempt, messaging)
     return attempts
@@ -85,7 +85,7 @@ def _bounds(owner: RankDump, messaging: set[str]) -> Iterator[tuple[str, _Bounds
     dump = owner.dump
     for pg_id, key in owner.keys.items():
         issued = owner.issued(pg_id)
-        enqueued, completed = (0, 0) if key in messaging else dump.status.get(pg_id, (0, 0))
+        enqueued, completed = owner.counters(pg_id, messaging)
         joint = dump.lanes[pg_id].joint if pg_id in dump.lanes else 0
         entered = max(joint - SLACK * (dump.recorder == "gloo"), completed - SLACK)
         hidden = dump.active_only and key in messaging and pg_id not in dump.messaging
@@ -97,8 +97,8 @@ def _bounds(owner: RankDump, messaging: set[str]) -> Iterator[tuple[str, _Bounds
 
 def _absorb(attempt: Attempt, cluster: list[RankDump], messaging: set[str]) -> None:
     for owner in cluster:
-        rival = attempt.dumps.get(owner.rank)
-        if rival and _completeness(rival) >= _completeness(owner):
+        earlier = attempt.dumps.get(owner.rank)
+        if earlier and _completeness(earlier) >= _completeness(owner):
             continue
         attempt.dumps[owner.rank] = owner
         for key, new in _bounds(owner, messaging):
@@ -118,8 +118,8 @@ def _fits(attempt: Attempt, part: Attempt) -> bool:
     worlds = {key for o in (ours, theirs) for key, (name, _) in o.labels.items() if name == "0"}
     if len(worlds) > 1 or len({attempt.backend, part.backend} - {""}) > 1:
         return False
-    if twins := [(attempt.dumps[r], each) for r, each in part.dumps.items() if r in attempt.dumps]:
-        return all(_same_run(*pair) for pair in twins)
+    if pairs := [(attempt.dumps[r], each) for r, each in part.dumps.items() if r in attempt.dumps]:
+        return all(_same_run(*pair) for pair in pairs)
     silence_ms = (_end(ours) - _end(theirs)) / 1e6
     if len(part.dumps) == 1 and theirs.dump.pending and silence_ms > 2 * theirs.dump.timeout_ms > 0:
         return False  # its operation would have timed out long before the others stopped

@@ -97,7 +97,7 @@ def _batching_groups(runs: list[list[Entry]], status: Status) -> set[int]:
         last = run[-1]
         if _is_message(last["profiling_name"]):
             calls = last.get("collective_seq_id", 0) + _number(last)
-            completed = status.get(last["pg_id"], (0, 0))[1]
+            _, completed = status.get(last["pg_id"], (0, 0))
             if len(run) > 1 or last.get("op_id", 0) > calls or _number(last) == completed:
                 signs[last["pg_id"]] += _STALE_MEMBERS
             elif _number(last) < completed:
@@ -120,4 +120,5 @@ def _is_trailer(entry: Entry) -> bool:
 
 
 def _is_message(name: str) -> bool:
-    return parse_name(name)[1] in ("send", "recv")
+    _, kind, _ = parse_name(name)
+    return kind in ("send", "recv")

@@ -38,9 +38,23 @@ _DTYPES = {
 }
 
 
+class GroupLabel(NamedTuple):
+    """What torch calls a group."""
+
+    name: str
+    description: str
+
+
+class MessageEnds(NamedTuple):
+    """Ranks within the group."""
+
+    own: int
+    peer: int  # or ANY_SOURCE
+
+
 class _Fields(msgspec.Struct, array_like=True):
     pg_id: int
-    process_group: tuple[str, str] | None
+    process_group: GroupLabel | None
     profiling_name: str
     state: str
     retired: bool | None
@@ -50,15 +64,15 @@ class _Fields(msgspec.Struct, array_like=True):
     output_dtypes: list[str] | None
 
 
-class Call(NamedTuple):
+class DumpCall(NamedTuple):
     """What the entries of one call site share, parsed once for all of them."""
 
     pg_id: int
-    group: tuple[str, str] | None  # name and description, from torch 2.4
+    group: GroupLabel | None  # from torch 2.4
     name: str
     backend: str
     kind: str
-    ends: tuple[int, int] | None  # a message's own rank and peer within the group, or ANY_SOURCE
+    ends: MessageEnds | None
     state: OpState
     inputs: Tensors
     outputs: Tensors
@@ -73,7 +87,7 @@ _decode = msgspec.msgpack.Decoder(_Fields).decode
 
 
 @lru_cache(maxsize=1 << 14)
-def parse_call(packed: bytes) -> Call:
+def parse_call(packed: bytes) -> DumpCall:
     fields = _decode(packed)
     backend, kind, ends = parse_name(fields.profiling_name)
     inputs = _tensors(fields.input_sizes, fields.input_dtypes)
@@ -89,19 +103,19 @@ def parse_call(packed: bytes) -> Call:
     on_gloo = traits_of(backend).flight_recorder == "gloo"
     done = fields.state == "completed" or (on_gloo and fields.retired)
     state: OpState = "completed" if done else "started" if fields.state == "started" else "issued"
-    return Call(
+    return DumpCall(
         fields.pg_id, fields.process_group, fields.profiling_name, backend, kind, ends, state,
         inputs, outputs, mark,
     )  # fmt: skip
 
 
 @lru_cache(maxsize=1 << 12)
-def parse_name(name: str) -> tuple[str, str, tuple[int, int] | None]:
+def parse_name(name: str) -> tuple[str, str, MessageEnds | None]:
     """Return the backend, the kind and a message's ends of a name such as "nccl:send 0->1"."""
     match = _NAME.match(name)
     backend, variant, own, peer = match.groups() if match else ("", name, None, None)
     kind = kind_of(variant) or variant
-    ends = (int(own), ANY_SOURCE if peer == "?" else int(peer)) if own and peer else None
+    ends = MessageEnds(int(own), ANY_SOURCE if peer == "?" else int(peer)) if own and peer else None
     return backend or "nccl", kind, ends
 
 

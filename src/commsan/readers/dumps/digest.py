@@ -17,7 +17,7 @@ import msgspec
 
 from commsan.model.ops import SYNCHRONISING
 from commsan.readers.dumps.batches import Entry, may_hold_batches, resolve_batches
-from commsan.readers.dumps.calls import FIELDS, MARK_BITS, Call, parse_call
+from commsan.readers.dumps.calls import FIELDS, MARK_BITS, DumpCall, GroupLabel, parse_call
 from commsan.readers.dumps.decode import load
 from commsan.readers.dumps.hooked import likely_batches, recorder_of, unconfirmed_tail
 from commsan.readers.source import Unreadable
@@ -34,12 +34,15 @@ _frame = itemgetter("filename", "line", "name")
 unpack_stack = msgspec.msgpack.Decoder(Stack).decode
 
 
-class Lane(NamedTuple):
+class GroupCollectives(NamedTuple):
     """A rank's collectives in one group."""
 
     marks: "array[int]"  # ascending: the sequence number, then MARK_BITS of the call's mark
     positions: "array[int]"
     joint: int  # the last one that completed and that every member must have entered
+
+    def seq(self, index: int) -> int:
+        return self.marks[index] >> MARK_BITS
 
 
 class Counters(NamedTuple):
@@ -56,7 +59,7 @@ class Dump:
     library: str  # the version of NCCL or its like
     groups: dict[str, tuple[str, str]]  # name to description and members, as a list's text
     status: dict[int, Counters]  # by pg_id
-    names: dict[int, tuple[str, str]]  # pg_id to name and description, where an entry tells
+    names: dict[int, GroupLabel]  # by pg_id, where an entry tells
     backend: str
     recorder: str  # who wrote the entries, as in `Traits.flight_recorder`
     # pg_id to how far each number of `status` is ahead of the collectives', where it is an op_id
@@ -68,7 +71,7 @@ class Dump:
     records: "array[int]"
     seqs: "array[int]"
     times: "array[int]"
-    lanes: dict[int, Lane]
+    lanes: dict[int, GroupCollectives]
     messages: "array[int]"  # positions
     pending: list[int]  # positions
     unconfirmed: list[int]  # positions that ended at issue, and may yet be unfinished
@@ -79,7 +82,7 @@ class Dump:
     active_only: bool
     timeout_ms: int
 
-    def call(self, position: int) -> Call:
+    def call(self, position: int) -> DumpCall:
         return parse_call(self.calls[self.call_column[position]])
 
 
@@ -171,7 +174,7 @@ def _digest(content: dict[str, Any]) -> Dump:
     )
 
 
-def _calls(entries: list[Entry]) -> tuple[list[bytes], list[Call], "array[int]"]:
+def _calls(entries: list[Entry]) -> tuple[list[bytes], list[DumpCall], "array[int]"]:
     calls, column = _tabulate(map(_pack, map(itemgetter(*FIELDS), entries)))
     return calls, [parse_call(packed) for packed in calls], column
 
@@ -213,8 +216,8 @@ def _overtaken(pending: list[int], records: Sequence[int], all_records: Sequence
 
 
 def _lanes(
-    calls: list[Call], column: Sequence[int], seqs: Sequence[int], pending: set[int]
-) -> dict[int, Lane]:
+    calls: list[DumpCall], column: Sequence[int], seqs: Sequence[int], pending: set[int]
+) -> dict[int, GroupCollectives]:
     shifted = map(lshift, seqs, repeat(MARK_BITS))
     marks = list(map(add, shifted, map([call.mark for call in calls].__getitem__, column)))
     lanes = {}
@@ -228,12 +231,14 @@ def _lanes(
             for at in reversed(positions)
             if calls[column[at]].kind in SYNCHRONISING and at not in pending
         )
-        lanes[pg_id] = Lane(array("q", own[start:]), array("I", positions[start:]), next(joint, 0))
+        lanes[pg_id] = GroupCollectives(
+            array("q", own[start:]), array("I", positions[start:]), next(joint, 0)
+        )
     return lanes
 
 
 def _leads(
-    entries: list[Entry], lanes: dict[int, Lane], status: dict[int, Counters]
+    entries: list[Entry], lanes: dict[int, GroupCollectives], status: dict[int, Counters]
 ) -> dict[int, Counters]:
     leads = {}
     for pg_id in lanes.keys() & status.keys():
@@ -246,10 +251,8 @@ def _leads(
     return leads
 
 
-def _has_holes(lane: Lane | None) -> bool:
-    if lane is None:
-        return False
-    return (lane.marks[-1] >> MARK_BITS) - (lane.marks[0] >> MARK_BITS) >= len(lane.marks)
+def _has_holes(lane: GroupCollectives | None) -> bool:
+    return lane is not None and lane.seq(-1) - lane.seq(0) >= len(lane.marks)
 
 
 def _stacks(entries: list[Entry], calls: Sequence[int]) -> tuple[list[bytes], "array[int]"]:

@@ -2,12 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from commsan.model.backends import traits_of
 from commsan.model.ops import ANY_SOURCE, Channel
 from commsan.readers.dumps.ranks import RankDump
 
 _DISPUTES = 4  # in each channel
+
+
+class MessageNumber(NamedTuple):
+    """A message's place in its channel, from 1."""
+
+    channel: Channel
+    seq: int
 
 
 class Messages:
@@ -20,7 +28,7 @@ class Messages:
         self, owners: Mapping[int, RankDump], pending: Mapping[int, Collection[int]]
     ) -> None:
         self._owners = owners
-        self.numbers: dict[int, dict[int, tuple[Channel, int]]] = defaultdict(dict)
+        self.numbers: dict[int, dict[int, MessageNumber]] = defaultdict(dict)  # by rank, position
         self._queues: dict[tuple[Channel, str], list[int]] = defaultdict(list)
         self._counts: dict[tuple[int, str], dict[Channel, int]] = defaultdict(dict)
         for owner in owners.values():
@@ -39,7 +47,7 @@ class Messages:
         """Return by rank the positions of both ends of what is awaited, and of what differs."""
         slots = {self.numbers[r][at] for r in heads for at in heads[r] if at in self.numbers[r]}
         for channel in {channel for channel, _ in self._queues}:
-            slots.update((channel, seq) for seq in self._differing(channel)[:_DISPUTES])
+            slots.update(self._differing(channel)[:_DISPUTES])
         positions: dict[int, set[int]] = defaultdict(set)
         for channel, seq in slots:
             for rank, kind in ((channel.sender, "send"), (channel.receiver, "recv")):
@@ -55,9 +63,9 @@ class Messages:
                 queue = self._queues[channel, kind]
                 queue.append(position)
                 self._counts[owner.rank, kind][channel] = len(queue)
-                self.numbers[owner.rank][position] = channel, len(queue)
+                self.numbers[owner.rank][position] = MessageNumber(channel, len(queue))
 
-    def _differing(self, channel: Channel) -> list[int]:
+    def _differing(self, channel: Channel) -> list[MessageNumber]:
         sends, recvs = (self._queues.get((channel, kind), ()) for kind in ("send", "recv"))
         if not sends or not recvs:
             return []
@@ -67,7 +75,7 @@ class Messages:
             sent, expected = sender.call(send).inputs, receiver.call(recv).outputs
             if sent != expected:
                 firsts.setdefault((sent, expected), seq)
-        return list(firsts.values())
+        return [MessageNumber(channel, seq) for seq in firsts.values()]
 
 
 def channel_of(owner: RankDump, position: int) -> Channel | None:
@@ -76,10 +84,10 @@ def channel_of(owner: RankDump, position: int) -> Channel | None:
     members = owner.members[key] if key else ()
     if not key or not call.ends:
         return None
-    _, group_rank = call.ends
+    group_rank = call.ends.peer
     if group_rank == ANY_SOURCE or (members and group_rank >= len(members)):
         return None
-    if not members and owner.labels[key][0] != "0":
+    if not members and owner.labels[key].name != "0":
         return None
     peer = members[group_rank] if members else group_rank
     return Channel(key, *((owner.rank, peer) if call.kind == "send" else (peer, owner.rank)))

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from commsan.model.ops import SYNCHRONISING
 from commsan.model.report import Group
 from commsan.readers.dumps.attempts import SLACK, messaging_groups
-from commsan.readers.dumps.calls import MARK_BITS
 from commsan.readers.dumps.digest import Counters
 from commsan.readers.dumps.ranks import RankDump
 from commsan.readers.dumps.unconfirmed import still_open
@@ -17,7 +16,7 @@ _SMALLEST_RING = 8  # a shorter dump is active-only, and its watchdog has merely
 
 
 @dataclass(slots=True)
-class Progress:
+class RankProgress:
     """One rank's unfinished entries by position, and its counters by group."""
 
     pending: list[int]
@@ -27,7 +26,7 @@ class Progress:
     lost: dict[str, int] = field(default_factory=dict)  # unfinished, and already overwritten
 
 
-def measure(owners: Mapping[int, RankDump], groups: Mapping[str, Group]) -> dict[int, Progress]:
+def measure(owners: Mapping[int, RankDump], groups: Mapping[str, Group]) -> dict[int, RankProgress]:
     messaging = messaging_groups(list(owners.values()))
     furthest: dict[str, int] = {}
     for owner in owners.values():
@@ -54,7 +53,7 @@ def measure(owners: Mapping[int, RankDump], groups: Mapping[str, Group]) -> dict
     return progress
 
 
-def _find_outrun(owners: Mapping[int, RankDump], progress: dict[int, Progress]) -> None:
+def _find_outrun(owners: Mapping[int, RankDump], progress: dict[int, RankProgress]) -> None:
     """Take a rank to be stuck in its first unfinished collective that half the members finished.
 
     They needed its part, so nothing earlier holds it up. After a device error a rank stops
@@ -86,12 +85,12 @@ def _find_outrun(owners: Mapping[int, RankDump], progress: dict[int, Progress]) 
 
 def _counters(
     owner: RankDump, reopened: set[int], messaging: set[str], furthest: dict[str, int]
-) -> Progress:
+) -> RankProgress:
     dump = owner.dump
     # What belongs to a group that was destroyed holds up nothing.
     pending = sorted(at for at in {*dump.pending, *reopened} if dump.call(at).pg_id in owner.keys)
     overtaken = len(set(dump.pending[: dump.overtaken]).intersection(pending))
-    progress = Progress(pending, heads(dump, pending, overtaken))
+    progress = RankProgress(pending, heads(dump, pending, overtaken))
     # A host that runs far enough ahead of its device fills the ring with unfinished entries.
     overrun = (
         len({*pending, *dump.unconfirmed}) == len(dump.records) >= _SMALLEST_RING
@@ -101,14 +100,14 @@ def _counters(
     )
     for pg_id, key in owner.keys.items():
         issued = owner.issued(pg_id)
-        enqueued, completed = (0, 0) if key in messaging else dump.status.get(pg_id, (0, 0))
+        enqueued, completed = owner.counters(pg_id, messaging)
         # A number far beyond every member's entries counts messages that no dump shows.
         if enqueued > furthest.get(key, enqueued) + SLACK:
             enqueued = completed = 0
         if issued is not None or enqueued > 0:
             progress.issued[key] = progress.completed[key] = max(issued or 0, enqueued)
         lane = dump.lanes.get(pg_id)
-        oldest = lane.marks[0] >> MARK_BITS if lane else enqueued + 1
+        oldest = lane.seq(0) if lane else enqueued + 1
         watched = completed > 0 or 0 < enqueued <= SLACK
         if overrun and watched and max(completed, 0) + 1 < oldest:
             progress.lost[key] = max(completed, 0) + 1
@@ -118,7 +117,7 @@ def _counters(
 
 
 def _find_unfinished_on_gloo(
-    owners: Mapping[int, RankDump], groups: Mapping[str, Group], progress: dict[int, Progress]
+    owners: Mapping[int, RankDump], groups: Mapping[str, Group], progress: dict[int, RankProgress]
 ) -> None:
     """Gloo retires a collective that failed too, and one that succeeded only a moment later.
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from commsan.model.ranks import MAX_RANK
-from commsan.readers.dumps.calls import MARK_BITS, parse_call
+from commsan.readers.dumps.calls import GroupLabel, parse_call
 from commsan.readers.dumps.digest import COUNT_OP_IDS, Counters, Dump
 from commsan.readers.dumps.names import NUMBER, ranks_in_name, series_of
 
@@ -22,13 +22,18 @@ class RankDump:
     dump: Dump
     keys: dict[int, str] = field(default_factory=dict)  # pg_id to the group's key in the job
     members: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by key; () is unknown
-    labels: dict[str, tuple[str, str]] = field(default_factory=dict)  # key to name, description
+    labels: dict[str, GroupLabel] = field(default_factory=dict)  # by key
 
     def issued(self, pg_id: int) -> int | None:
         """Return the rank's last collective in a group, where entries show it."""
         lane = self.dump.lanes.get(pg_id)
-        last = lane.marks[-1] >> MARK_BITS if lane else None
+        last = lane.seq(-1) if lane else None
         return max(last or 0, self.dump.messaging[pg_id]) if pg_id in self.dump.messaging else last
+
+    def counters(self, pg_id: int, messaging: set[str]) -> Counters:
+        """Return a group's status, unless the group has messages, which the status counts too."""
+        is_mixed = self.keys[pg_id] in messaging
+        return Counters() if is_mixed else self.dump.status.get(pg_id, Counters())
 
 
 @lru_cache(maxsize=1 << 14)
@@ -50,9 +55,10 @@ def identify(name: str, dump: Dump) -> RankDump | None:
             return _with_groups(RankDump(name, rank, dump))
     possible = sets[0].intersection(*sets[1:]) if sets else frozenset()
     for call in map(parse_call, dump.calls):
-        members = _members(dump.groups.get(call.group[0], ("", ""))[1]) if call.group else ()
-        if call.ends and call.ends[0] < len(members):
-            possible &= {members[call.ends[0]]}
+        if call.group and call.ends:
+            _, text = dump.groups.get(call.group.name, ("", ""))
+            if call.ends.own < len(ranks := _members(text)):
+                possible &= {ranks[call.ends.own]}
     return _with_groups(RankDump(name, min(possible), dump)) if len(possible) == 1 else None
 
 
@@ -73,7 +79,7 @@ def _with_groups(owner: RankDump) -> RankDump:
         # Groups that were split from one parent can share a name.
         keys[name] = f"{ordinals[text] if numbered else name} {_fingerprint(text)}"
         owner.members[keys[name]] = _members(text)
-        owner.labels[keys[name]] = name, description
+        owner.labels[keys[name]] = GroupLabel(name, description)
     # A name that was used again, after its group was destroyed, means the later group.
     latest = {name: pg_id for pg_id, name in sorted(names.items())}
     owner.keys = {pg_id: keys[name] for name, pg_id in latest.items()}

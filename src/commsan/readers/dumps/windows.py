@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from commsan.readers.dumps.calls import MARK_BITS
-from commsan.readers.dumps.digest import Dump, Lane
+from commsan.readers.dumps.digest import Dump, GroupCollectives
 from commsan.readers.dumps.ranks import RankDump
 
 _DISPUTES = 16  # different ones, in each group
@@ -40,14 +40,14 @@ def disputed(owners: Iterable[RankDump]) -> dict[str, set[int]]:
     return found
 
 
-def positions_of(lane: Lane, seqs: Collection[int]) -> list[int]:
+def positions_of(lane: GroupCollectives, seqs: Collection[int]) -> list[int]:
     if len(seqs) > len(lane.marks):
         pairs = zip(lane.marks, lane.positions, strict=True)
         return [position for mark, position in pairs if mark >> MARK_BITS in seqs]
     found = []
     for seq in seqs:
         index = bisect_left(lane.marks, seq << MARK_BITS)
-        if index < len(lane.marks) and lane.marks[index] >> MARK_BITS == seq:
+        if index < len(lane.marks) and lane.seq(index) == seq:
             found.append(lane.positions[index])
     return found
 
@@ -60,6 +60,6 @@ def heads(dump: Dump, pending: Sequence[int], overtaken: int) -> list[int]:
     """
     first = pending[overtaken : overtaken + 1]
     batch = dump.batches.get(first[0]) if first else None
-    mates = [at for at in pending[overtaken + 1 :] if dump.batches.get(at, -1) == batch]
+    same_batch = [at for at in pending[overtaken + 1 :] if dump.batches.get(at, -1) == batch]
     begun = [at for at in pending[overtaken + 1 :] if dump.call(at).state == "started"]
-    return sorted({*pending[:overtaken], *first, *mates, *begun})
+    return sorted({*pending[:overtaken], *first, *same_batch, *begun})

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future, ProcessPoolExecutor
 
 Content = Path | bytes
-Outcome = Dump | str  # or what is wrong with the file
+Digested = Dump | str  # or what is wrong with the file
 
 MAX_WORKERS = 16
 _BATCH_BYTES, _BATCH_FILES = 2 << 20, 32
@@ -29,10 +29,10 @@ class Workers:
     """Takes files one by one, and gives their outcomes in the same order."""
 
     def __init__(self) -> None:
-        self._outcomes: list[Outcome] = []
+        self._outcomes: list[Digested] = []
         self._batch: list[Content] = []
         self._batch_bytes = 0
-        self._running: deque[tuple[list[Content], Future[list[Outcome]] | None]] = deque()
+        self._running: deque[tuple[list[Content], Future[list[Digested]] | None]] = deque()
         self._pool: ProcessPoolExecutor | None = None
         self._count = 1
         self._shared: dict[bytes, bytes] = {}
@@ -47,7 +47,7 @@ class Workers:
             while len(self._running) > 2 * self._count:
                 self._collect()
 
-    def finish(self) -> list[Outcome]:
+    def finish(self) -> list[Digested]:
         try:
             self._dispatch()
             while self._running:
@@ -61,7 +61,7 @@ class Workers:
             self._running.append((self._batch, self._start(self._batch)))
         self._batch, self._batch_bytes = [], 0
 
-    def _start(self, batch: list[Content]) -> "Future[list[Outcome]] | None":
+    def _start(self, batch: list[Content]) -> "Future[list[Digested]] | None":
         """Return None where no child can be had, and the batch is to be read here."""
         import multiprocessing
         from concurrent.futures import ProcessPoolExecutor
@@ -87,8 +87,8 @@ class Workers:
             self._outcomes.append(outcome)
 
     def _await(
-        self, batch: list[Content], future: "Future[list[Outcome]] | None", alone: bool = False
-    ) -> list[Outcome]:
+        self, batch: list[Content], future: "Future[list[Digested]] | None", alone: bool = False
+    ) -> list[Digested]:
         from concurrent.futures import BrokenExecutor
 
         try:
@@ -128,7 +128,7 @@ def _prepare_child() -> None:
     gc.freeze()
 
 
-def _digest_confined(batch: list[Content]) -> list[Outcome]:
+def _digest_confined(batch: list[Content]) -> list[Digested]:
     import resource
     import signal
 
@@ -145,7 +145,7 @@ def _digest_confined(batch: list[Content]) -> list[Outcome]:
     return outcomes
 
 
-def _digest_file(content: Content) -> Outcome:
+def _digest_file(content: Content) -> Digested:
     try:
         return digest(content if isinstance(content, bytes) else content.read_bytes())
     except Unreadable as damage:

@@ -11,9 +11,10 @@ from commsan.model.finding import Evidence
 from commsan.model.frames import Frame
 from commsan.model.ops import ANY_SOURCE, OVERWRITTEN, Op, OpState, RankState, World
 from commsan.model.report import Group
+from commsan.readers.dumps.calls import GroupLabel
 from commsan.readers.dumps.digest import unpack_stack
 from commsan.readers.dumps.messages import Messages, channel_of
-from commsan.readers.dumps.progress import Progress, measure
+from commsan.readers.dumps.progress import RankProgress, measure
 from commsan.readers.dumps.ranks import RankDump
 from commsan.readers.dumps.windows import disputed, positions_of
 
@@ -64,7 +65,7 @@ def _groups(
 ) -> dict[str, Group]:
     """Where dumps do not list a group's members, take the ranks that have used it."""
     users: dict[str, list[int]] = defaultdict(list)
-    labels: dict[str, tuple[str, str]] = {}
+    labels: dict[str, GroupLabel] = {}
     for rank, owner in sorted(owners.items()):
         labels |= owner.labels
         for key in owner.labels:
@@ -80,7 +81,7 @@ def _groups(
     }
 
 
-def _with_counts(groups: dict[str, Group], progress: Iterable[Progress]) -> dict[str, Group]:
+def _with_counts(groups: dict[str, Group], progress: Iterable[RankProgress]) -> dict[str, Group]:
     counts: Counter[str] = Counter()
     for each in progress:
         for key, issued in each.issued.items():
@@ -107,7 +108,7 @@ def _creations(
     calls: dict[int, list[Op]] = defaultdict(list)
     for rank, owner in owners.items() if contested else ():
         for key in contested.intersection(owner.labels) if owner.dump.names else ():
-            seq = int(owner.labels[key][0])
+            seq = int(owner.labels[key].name)
             origin = Evidence(file=owner.name, text=f"pg_config of group {seq}", rank=rank)
             calls[rank].append(
                 Op(
@@ -118,7 +119,7 @@ def _creations(
     return calls
 
 
-def _surroundings(owner: RankDump, progress: Progress, depth: int) -> set[int]:
+def _surroundings(owner: RankDump, progress: RankProgress, depth: int) -> set[int]:
     count = len(owner.dump.records)
     focus = progress.heads[-1] if progress.heads else count - 1
     around = range(max(focus - depth, 0), min(focus + 1 + depth // 4, count))
@@ -126,7 +127,7 @@ def _surroundings(owner: RankDump, progress: Progress, depth: int) -> set[int]:
 
 
 def _state(
-    owner: RankDump, progress: Progress, messages: Messages, positions: set[int], ops: list[Op]
+    owner: RankDump, progress: RankProgress, messages: Messages, positions: set[int], ops: list[Op]
 ) -> RankState:
     pending = set(progress.pending)
     by_position = {
@@ -157,16 +158,17 @@ def _op(owner: RankDump, position: int, messages: Messages, pending: bool) -> Op
     seq = dump.seqs[position] if call.pg_id in dump.lanes else None
     peer, relative, number = None, False, f" #{seq}" if seq else ""
     if call.is_p2p:
-        seq, number = messages.numbers[owner.rank].get(position, (None, None))[1], ""
+        message = messages.numbers[owner.rank].get(position)
+        seq, number = message.seq if message else None, ""
         if channel := channel_of(owner, position):
             peer = channel.receiver if call.kind == "send" else channel.sender
             relative = messages.is_relative(channel)
-        elif call.ends and call.ends[1] == ANY_SOURCE:
+        elif call.ends and call.ends.peer == ANY_SOURCE:
             peer = ANY_SOURCE
     state: OpState = (
         "completed" if not pending else "started" if call.state == "started" else "issued"
     )
-    text = f"entry {record}: {call.name}{number} in group {owner.labels[key][0]}, "
+    text = f"entry {record}: {call.name}{number} in group {owner.labels[key].name}, "
     return Op(
         rank=owner.rank,
         index=record,

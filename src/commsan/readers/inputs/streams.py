@@ -52,7 +52,7 @@ class ChunkStream(io.BufferedIOBase):
         self._position = 0
         self._damage: Unreadable | None = None
         self._raised = False
-        self.head = self._gather(HEAD_BYTES, line=False)
+        self.head = self._gather(HEAD_BYTES)
         self._chunk = io.BytesIO(self.head + self._chunk.read())
 
     @property
@@ -64,13 +64,15 @@ class ChunkStream(io.BufferedIOBase):
         return True
 
     def read(self, size: int | None = -1, /) -> bytes:
-        return self._give(size, line=False)
+        data = self._gather(-1 if size is None else size)
+        if not data and size != 0 and self._damage:
+            self._raised = True
+            raise self._damage
+        self._position += len(data)
+        return data
 
     def read1(self, size: int = -1, /) -> bytes:
         return self.read(CHUNK_BYTES if size < 0 else size)
-
-    def readline(self, size: int | None = -1, /) -> bytes:
-        return self._give(size, line=True)
 
     def tell(self) -> int:
         return self._position
@@ -79,23 +81,13 @@ class ChunkStream(io.BufferedIOBase):
         while self._position < position and self.read(min(position - self._position, CHUNK_BYTES)):
             pass
 
-    def _give(self, size: int | None, line: bool) -> bytes:
-        data = self._gather(-1 if size is None else size, line)
-        if not data and size != 0 and self._damage:
-            self._raised = True
-            raise self._damage
-        self._position += len(data)
-        return data
-
-    def _gather(self, size: int, line: bool) -> bytes:
+    def _gather(self, size: int) -> bytes:
         parts = []
         while size:
-            part = self._chunk.readline(size) if line else self._chunk.read(size)
+            part = self._chunk.read(size)
             if not part and not self._advance():
                 break
             parts.append(part)
-            if line and part.endswith(b"\n"):
-                break
             if size > 0:
                 size -= len(part)
         return b"".join(parts)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -126,12 +127,18 @@ def parse_text(text: str, file: str) -> Iterator[RasReport]:
     yield report.finish()
 
 
+class _TextCommunicator(NamedTuple):
+    size: int | None
+    members: dict[int, RasMember]
+    furthest: dict[str, int]
+
+
 class _TextReport:
     def __init__(self) -> None:
         self.version = ""
         self.sizes: dict[int, int] = {}  # by the summary's group number
         self._ranks: int | None = None
-        self._communicators: dict[str, tuple[int | None, dict[int, RasMember], dict[str, int]]] = {}
+        self._communicators: dict[str, _TextCommunicator] = {}
         self._lost: list[RasMember] = []
         self._unlisted: dict[tuple[str, str], Evidence] = {}  # by communicator and error
         self._name = self._tag = self._kind = self._error = ""
@@ -147,7 +154,7 @@ class _TextReport:
             self._name, self._tag, self._kind, self._error = match[2] or "", match[3], "", ""
             if self._name:
                 size = self.sizes.get(int(match[1]))
-                self._communicators.setdefault(self._name, (size, {}, {}))
+                self._communicators.setdefault(self._name, _TextCommunicator(size, {}, {}))
         elif match := _GROUP.match(line):
             self.sizes[int(match[1])] = int(match[2])
         elif match := _TOTALS.match(line):
@@ -190,7 +197,7 @@ class _TextReport:
     def finish(self) -> RasReport:
         for number, ((name, error), origin) in enumerate(self._unlisted.items(), 1):
             member = RasMember(rank=-1, state="failed", error=error, origin=origin)
-            self._communicators[name][1][-number] = member
+            self._communicators[name].members[-number] = member
         communicators = tuple(
             RasCommunicator(
                 name=name, size=size, members=tuple(members.values()), furthest=furthest

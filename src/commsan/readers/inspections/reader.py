@@ -10,9 +10,9 @@ from commsan.model.inspections import Inspections, RasReport, StackSample, Store
 from commsan.readers.encoding import decode, with_unix_newlines
 from commsan.readers.inspections import ras, snapshots, stacks
 from commsan.readers.rank_names import global_rank_in_path
-from commsan.readers.source import Source, Unreadable
+from commsan.readers.source import Source
 
-MAX_BYTES = 256 << 20
+LIMIT_MIB = 256
 
 Record = RasReport | StackSample | StoredSnapshot
 Parser = Callable[[str, str], Iterator[Record]]
@@ -31,11 +31,8 @@ class InspectionReader:
         return _parser(source.head) is not None
 
     def read(self, source: Source) -> None:
-        data = source.stream.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise Unreadable(f"is larger than {MAX_BYTES >> 20} MiB, which is the limit")
         if parse := _parser(source.head):
-            self._records.extend(parse(_text(data), source.name))
+            self._records.extend(parse(_text(source.read_whole(LIMIT_MIB)), source.name))
 
     def finish(self, gaps: list[Gap]) -> Inspections | None:
         samples = tuple(each for each in self._records if isinstance(each, StackSample))

@@ -12,7 +12,7 @@ from commsan.model.ranks import MAX_RANK
 from commsan.model.snapshot import VERSION, Snapshot
 from commsan.readers.inspections import ras
 from commsan.readers.inspections.documents import documents
-from commsan.readers.source import Unreadable
+from commsan.readers.source import HEAD_BYTES, Unreadable
 
 # A tool may have reordered the keys, and a chat put a line before them.
 MARK = re.compile(r'(?:.*\n){0,3}?[ \t]*\{[\s\S]*?"(?:commsan_snapshot|glances)"\s*:')
@@ -41,7 +41,7 @@ def parse(text: str, file: str) -> Iterator[StoredSnapshot]:
 
 def _ras_reports(snapshot: Snapshot, file: str) -> Iterator[RasReport]:
     for number, answer in enumerate(snapshot.ras):
-        parser = ras.parser_for(answer[:8192])
+        parser = ras.parser_for(answer[:HEAD_BYTES])
         if parser is None:
             raise Unreadable("is in no known form")
         yield from parser(answer, f"{file}#ras/{number}")

@@ -38,7 +38,8 @@ _LONGEST_HEADING = 80
 def parser_for(head: str) -> Callable[[str, str], Iterator[StackSample]] | None:
     if _SPY_JSON.match(head):
         return parse_json
-    lines = [text for line in head.split("\n")[:-1] if (text := _split_label(line)[1].strip())]
+    labelled = map(_split_label, head.split("\n")[:-1])
+    lines = [text.strip() for _, text in labelled if text.strip()]
     if any(map(_PROCESS.match, lines[:_PREAMBLE_LINES])):
         return parse_text if any(line.startswith("Python v") for line in lines) else None
     headers = all(

@@ -3,11 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from msgspec.structs import replace
 
-from commsan.model.logs import LineOrigin, LogEvent, LoggedAttempt, LoggedCommunicator, NcclCall
+from commsan.model.logs import LineOrigin, LogEvent, LoggedAttempt
 from commsan.readers.logs.calls import CallLines
 from commsan.readers.logs.identity import Identities
 from commsan.readers.logs.logfile import LogFile, Part
@@ -39,11 +39,11 @@ def assemble(files: Sequence[LogFile], calls: CallLines) -> tuple[LoggedAttempt,
     """Line up files by their ends, as a file that shows no restart most likely shows the last."""
     numbered = {file: _numbered(file.name) for file in files}
     last = max(len(file.parts) - 1 if n is None else n for file, n in numbered.items())
-    parts: dict[int, list[tuple[LogFile, int]]] = defaultdict(list)
+    parts: dict[int, list[tuple[LogFile, Part]]] = defaultdict(list)
     for file, number in numbered.items():
-        for index in range(len(file.parts)):
+        for index, part in enumerate(file.parts):
             from_end = len(file.parts) - 1 - index
-            parts[last - from_end if number is None else number].append((file, index))
+            parts[last - from_end if number is None else number].append((file, part))
     scale = TimeScale(
         event.timestamp for file in files for part in file.parts for event in part.all_events()
     )
@@ -65,16 +65,15 @@ def _scope(name: str) -> str:
 
 
 def _attempt(
-    number: int, pieces: list[tuple[LogFile, int]], lines: CallLines, scale: TimeScale
+    number: int, parts: list[tuple[LogFile, Part]], lines: CallLines, scale: TimeScale
 ) -> LoggedAttempt:
-    parts = [(file, file.parts[index]) for file, index in pieces]
     seen = [(_scope(file.name), origin) for file, part in parts for origin in part.origins]
     misnamed = {_scope(file.name) for file, part in parts if _contradicts_name(file, part)}
     joined = [
-        (_scope(file.name), communicator)
+        (_scope(file.name), start.communicator)
         for file, part in parts
-        for uses in part.setup.handles.values()
-        for _, communicator in uses
+        for starts in part.setup.handles.values()
+        for start in starts
     ]
     size = max(part.setup.size for _, part in parts)
     if size > MAX_WORLD or any((origin.rank or 0) >= size for _, origin in seen):
@@ -98,24 +97,28 @@ def _attempt(
         if origin.rank is not None and not hosts.get(origin.rank):
             hosts[origin.rank] = origin.host
     resolved = {used: replace(used, origin=resolve(scope, used.origin)) for scope, used in joined}
+    seconds = cache(scale.seconds)  # thousands of ranks fail within the same few seconds
     events = [
         replace(
             event,
             origin=resolve(_scope(file.name), event.origin),
             attempt=number,
-            time=scale.seconds(event.timestamp),
+            time=seconds(event.timestamp),
         )
         for file, part in parts
         for event in _events(file, part)
+    ]
+    calls = [
+        replace(call, communicator=resolved[call.communicator])
+        for file, part in parts
+        for call in lines.parse(file.name, part.setup.handles, part.start, part.end)
     ]
     return LoggedAttempt(
         number=number,
         events=tuple(events),
         facts=tuple(fact for _, part in parts for fact in part.setup.facts.values()),
         communicators=tuple(resolved.values()),
-        calls=tuple(
-            call for file, index in pieces for call in _calls(file, index, lines, resolved)
-        ),
+        calls=tuple(calls),
         hosts=hosts,
         size=size or None,
         progressed=any(file.progress.went_on(part.start) for file, part in parts),
@@ -128,33 +131,15 @@ def _contradicts_name(file: LogFile, part: Part) -> bool:
 
 
 def _events(file: LogFile, part: Part) -> list[LogEvent]:
-    events = []
-    for event in part.all_events():
-        before, after = file.progress.finished(event.line)
-        events.append(
-            replace(
-                event,
-                frames=tuple(part.stacks.get(event.line, event.frames)),
-                steps_after=file.progress.steps_after(event.line),
-                lines_after=file.lines - event.line,
-                finished_before=before,
-                finished_after=after,
-                ended_before=file.progress.has_ended(event.line),
-            )
+    return [
+        replace(
+            event,
+            frames=tuple(part.stacks.get(event.line, event.frames)),
+            steps_after=file.progress.steps_after(event.line),
+            lines_after=file.lines - event.line,
+            finished_before=file.progress.finished_before(event.line),
+            finished_after=file.progress.finished_after(event.line),
+            ended_before=file.progress.has_ended(event.line),
         )
-    return sorted(events, key=lambda event: event.line)
-
-
-def _calls(
-    file: LogFile,
-    index: int,
-    lines: CallLines,
-    resolved: dict[LoggedCommunicator, LoggedCommunicator],
-) -> list[NcclCall]:
-    part = file.parts[index]
-    end = file.parts[index + 1].start if index + 1 < len(file.parts) else float("inf")
-    handles = {
-        key: [(line, resolved[used]) for line, used in uses]
-        for key, uses in part.setup.handles.items()
-    }
-    return lines.parse(file.name, handles, part.start, end) if handles else []
+        for event in sorted(part.all_events(), key=lambda event: event.line)
+    ]

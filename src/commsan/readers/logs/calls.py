@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from commsan.model.logs import LoggedCommunicator, NcclCall
+from commsan.readers.logs.facts import Handles
 
 MAX_BYTES = 24 << 20  # up to here every call is matched
 TAIL_BYTES = 2 << 20  # past it, this much of the ends of the files
@@ -15,8 +16,6 @@ _CALL = re.compile(
     rb"comm (0x[0-9a-f]+) \[nranks=(\d{1,7})\](?: stream \S+)?"
 )
 _MARK = b" sendbuff "
-
-Handles = dict[tuple[str, int | None, str], list[tuple[int, LoggedCommunicator]]]
 
 
 class CallLines:
@@ -37,9 +36,11 @@ class CallLines:
 
     def parse(self, file: str, handles: Handles, start: int, end: float) -> list[NcclCall]:
         """Return a file's calls between two lines, on communicators whose start was seen."""
+        if not handles:
+            return []
         if self.partial and self._size > TAIL_BYTES + MIN_TAIL_BYTES * len(self._chunks):
             self._trim()
-        found = [call for call in self._lines(file) if start <= call[0] < end]
+        found = [(number, match) for number, match in self._lines(file) if start <= number < end]
         # One garbled line would shift the count of all that follow it.
         whole = not self.partial and all(match for _, match in found)
         calls = []

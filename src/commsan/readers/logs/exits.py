@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from commsan.knowledge.signatures.exits import SIGNAL_NAMES, SIGNAL_WORDS, WINDOWS_CODES
 from commsan.model.logs import LineOrigin
 from commsan.model.slurm import expand_ranges
-from commsan.readers.logs.prefixes import Line
+from commsan.readers.logs.prefixes import LogLine
 
 _SIGNAL = r"(?P<signal>SIG[A-Z]+|\d{1,2})"
 _CODE = r"(?P<code>-?\d{1,10})"
@@ -44,6 +44,7 @@ _TABLE_RANK = re.compile(r"\s*rank *: (\d{1,7}) \(local_rank: (\d{1,7})\)")
 _SIGNALLED = re.compile(r"(?:Sending|shutdown) process (\d{1,9})")
 _STOPPING = ("CANCELLED AT", "srun: Terminating", "Job step aborted", "Received sigquit")
 CUES = (*_FORMS, *_STOPPING, "host      : ", "(local_rank: ", "Root Cause", "closing signal")
+_CUE_SET = frozenset(CUES)  # most lines have none, and a set says so at once
 _ROWS = ("exitcode ", "exitcode: ", "received by PID")
 _FIRST_REPORTS = ("failed (", "terminated with", "exits with", "exited on")
 MAX_TASKS = 4096
@@ -69,36 +70,38 @@ class Exits:
         self._signalled: set[tuple[int | None, int | None]] = set()
         self._stopping = False
 
-    def read(self, line: Line, cues: set[str]) -> Exit | None:
-        speaker = line.origin
+    def read(self, line: LogLine, cues: set[str]) -> Exit | None:
+        if cues.isdisjoint(_CUE_SET):
+            return None
+        reporter = line.origin
         self._stopping = self._stopping or not cues.isdisjoint(_STOPPING)
         if "closing signal" in cues and (found := _SIGNALLED.search(line.body)):
-            self._signalled.add((speaker.task, int(found[1])))
+            self._signalled.add((reporter.task, int(found[1])))
         if "Root Cause" in cues:
-            self._root_rows.add(speaker)
+            self._root_rows.add(reporter)
         elif "failed (exitcode:" in cues:
-            self._root_rows.discard(speaker)
+            self._root_rows.discard(reporter)
         if "host      : " in cues and (found := _TABLE_HOST.match(line.body)):
             # With a loopback address, torchrun calls every node by this name.
-            host = speaker.host if found[1] == "localhost" else found[1]
-            self._rows[speaker] = replace(speaker, host=host)
+            host = reporter.host if found[1] == "localhost" else found[1]
+            self._rows[reporter] = replace(reporter, host=host)
         elif "(local_rank: " in cues and (found := _TABLE_RANK.match(line.body)):
-            row = self._rows.get(speaker, speaker)
+            row = self._rows.get(reporter, reporter)
             rank, local = map(int, found.groups())
-            self._rows[speaker] = replace(row, rank=rank, local=local, assumed=False, pid=None)
-        for cue in sorted(cues.intersection(_FORMS)):
+            self._rows[reporter] = replace(row, rank=rank, local=local, assumed=False, pid=None)
+        for cue in sorted(cues & _FORMS.keys()):
             if found := re.search(_FORMS[cue], line.body):
-                return self._exit(cue, found.groupdict(), speaker)
+                return self._exit(cue, found.groupdict(), reporter)
         return None
 
-    def _exit(self, cue: str, fields: dict[str, str], speaker: LineOrigin) -> Exit | None:
+    def _exit(self, cue: str, fields: dict[str, str], reporter: LineOrigin) -> Exit | None:
         origin = LineOrigin(
-            task=speaker.task, host=fields.get("host") or speaker.host, pod=speaker.pod
+            task=reporter.task, host=fields.get("host") or reporter.host, pod=reporter.pod
         )
         if cue in _ROWS:
-            origin = self._rows.get(speaker, origin)
+            origin = self._rows.get(reporter, origin)
         elif cue == "terminated with code":
-            origin = speaker
+            origin = reporter
         for name in ("local", "pid"):
             if fields.get(name):
                 origin = replace(origin, **{name: int(fields[name][:9])})
@@ -113,7 +116,7 @@ class Exits:
             return None
         numbers = expand_ranges(fields.get("tasks") or "", MAX_TASKS)
         tasks = [replace(origin, task=int(number)) for number in numbers]
-        first = speaker in self._root_rows if cue in _ROWS else cue.startswith(_FIRST_REPORTS)
+        first = reporter in self._root_rows if cue in _ROWS else cue.startswith(_FIRST_REPORTS)
         return Exit(
             tasks or [origin],
             signal,

@@ -3,11 +3,11 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from commsan.model.logs import LineOrigin, LoggedCommunicator, LoggedFact
+from commsan.model.logs import LoggedCommunicator, LoggedFact
 from commsan.model.secrets import is_secret_name
-from commsan.readers.logs.prefixes import Line
+from commsan.readers.logs.prefixes import LogLine
 
 _VERSION = r"(\d+\.\d+[\w.+]*\w|\d+\.\d+)"
 _VERSIONS = {
@@ -51,32 +51,40 @@ CUES = (
 MAX_FACTS, MAX_COMMUNICATORS = 100_000, 200_000
 
 
+class CommunicatorStart(NamedTuple):
+    """The line on which a process joins a communicator."""
+
+    line: int
+    communicator: LoggedCommunicator
+
+
+Handle = tuple[str, int | None, str]  # a host, a pid, and a communicator's address in that process
+Handles = dict[Handle, list[CommunicatorStart]]  # an address may be used again
+
+
 @dataclass
 class Setup:
     """What one attempt's part of one file says of the job."""
 
     file: str
     facts: dict[tuple[str, str, str], LoggedFact] = field(default_factory=dict)
-    # By host, pid and the communicator's address in that process, with the line of its start.
-    handles: dict[tuple[str, int | None, str], list[tuple[int, LoggedCommunicator]]] = field(
-        default_factory=dict
-    )
+    handles: Handles = field(default_factory=dict)
     nodes: dict[str, str] = field(default_factory=dict)  # a pod to the machine that it ran on
     size: int = 0
     one_node: int = 0  # the size of the largest communicator known to be on one node
-    _splits: Counter[tuple[str, int | None, str]] = field(default_factory=Counter)
-    _starting: set[tuple[str, int | None, str]] = field(default_factory=set)
+    _splits: Counter[Handle] = field(default_factory=Counter)
+    _starting: set[Handle] = field(default_factory=set)
 
-    def read(self, line: Line, cues: set[str]) -> None:
+    def read(self, line: LogLine, cues: set[str]) -> None:
         body = line.body
-        for cue in sorted(cues.intersection(_VERSIONS)):
+        for cue in sorted(cues & _VERSIONS.keys()):
             name, pattern = _VERSIONS[cue]
             if found := re.search(pattern, body):
                 number = found[1]
                 if name == "cuda-driver":
                     number = f"{int(number) // 1000}.{int(number) % 1000 // 10}"
                 self._note("version", name, number, line)
-        for cue in sorted(cues.intersection(_SIZES)):
+        for cue in sorted(cues & _SIZES.keys()):
             if found := re.search(_SIZES[cue], body):
                 self.size = max(self.size, int(found[1]))
         if not cues.isdisjoint(_FAMILIES):
@@ -95,7 +103,7 @@ class Setup:
             self._join(found, line)
 
     def _note(
-        self, kind: Literal["version", "variable", "network"], name: str, value: str, line: Line
+        self, kind: Literal["version", "variable", "network"], name: str, value: str, line: LogLine
     ) -> None:
         host = line.origin.host or line.origin.pod
         if (name, value, host) not in self.facts and len(self.facts) < MAX_FACTS:
@@ -109,8 +117,8 @@ class Setup:
                 text=line.text.strip()[:300],
             )
 
-    def _join(self, found: re.Match[str], line: Line) -> None:
-        origin: LineOrigin = line.origin
+    def _join(self, found: re.Match[str], line: LogLine) -> None:
+        origin = line.origin
         key = (origin.host, origin.pid, found["handle"] or "")
         self.size = max(self.size, int(found["size"]))
         if "COMPLETE" in line.body and key in self._starting:
@@ -122,13 +130,13 @@ class Setup:
             self._starting.add(key)
         name = found["name"] or ""
         parent_key = (origin.host, origin.pid, found["parent"] or "-")
-        if (parents := self.handles.get(parent_key)) and parents[-1][1].name:
+        if (parents := self.handles.get(parent_key)) and (parent := parents[-1].communicator.name):
             self._splits[parent_key] += 1
             count = re.search(r"(?:split|child)Count (\d+)", line.body)
             split = count[1] if count else self._splits[parent_key]
-            name = f"{parents[-1][1].name}/{split}/{found['color']}"
+            name = f"{parent}/{split}/{found['color']}"
         communicator = LoggedCommunicator(
             name=name, size=int(found["size"]), group_rank=int(found["group_rank"]), origin=origin
         )
-        uses = self.handles.setdefault(key, [])
-        uses[:] = [*uses[-15:], (line.number, communicator)]
+        starts = self.handles.setdefault(key, [])
+        starts[:] = [*starts[-15:], CommunicatorStart(line.number, communicator)]

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from functools import lru_cache
 from typing import TypeVar
 
@@ -23,7 +23,7 @@ class Identities:
 
     def __init__(
         self,
-        seen: Iterable[Seen],
+        seen: Sequence[Seen],
         communicators: Sequence[LoggedCommunicator],
         size: int,
         one_node: bool,
@@ -38,7 +38,6 @@ class Identities:
         self._tasks_are_ranks = not launched
         self._tasks_confirmed = False
         self._world = _world_ranks(communicators, size)
-        seen = list(seen)
         self._named_after_hosts = {scope for scope, o in seen if _is_named_after(scope, o.host)}
         task_pids: dict[int, set[int]] = defaultdict(set)
         for scope, origin in seen:
@@ -59,8 +58,8 @@ class Identities:
             ("task", origin.task),
             ("pod", origin.pod),
             ("pid", scope, origin.pid),
+            ("scope", scope),
         ]
-        keys += [("scope", scope)]
         host = origin.host or next(filter(None, (_only(self._hosts.get(key)) for key in keys)), "")
         return replace(origin, rank=rank, host=host, assumed=assumed)
 

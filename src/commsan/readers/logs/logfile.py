@@ -1,5 +1,6 @@
 """Reads one file into events, split by attempt."""
 
+import math
 import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -14,12 +15,13 @@ from commsan.model.log_signature import Signature
 from commsan.model.logs import ErrorDisposition, LineOrigin, LogEvent
 from commsan.model.secrets import mask
 from commsan.readers.logs import exits, facts, restarts, tracebacks
-from commsan.readers.logs.prefixes import Line, Prefixes
+from commsan.readers.logs.prefixes import LogLine, Prefixes
 from commsan.readers.logs.progress import ProgressSigns
 from commsan.readers.logs.restarts import LAUNCHER_STARTS, Restarts
+from commsan.readers.logs.text import MAX_LINE_BYTES
 from commsan.readers.logs.tracebacks import RECOVERY_WORDS, Raised
 
-MAX_LINE_BYTES, MAX_QUOTE, FOLLOW_LINES = 16 << 10, 1000, 5
+MAX_QUOTE, FOLLOW_LINES = 1000, 5
 MAX_EVENTS, MAX_ATTEMPTS, OPENING_LINES = 100_000, 50, 10
 
 _LAST_ERROR, _DEEPSPEED_LAUNCHER = "Last error:", "[launch.py:"
@@ -46,6 +48,7 @@ class Part:
 
     start: int
     setup: facts.Setup
+    end: float = math.inf  # where the next part starts
     events: dict[Hashable, list[LogEvent]] = field(default_factory=dict)
     origins: dict[LineOrigin, None] = field(default_factory=dict)  # in the order first seen
     stacks: dict[int, list[Frame]] = field(default_factory=dict)  # by the line of the crash
@@ -69,7 +72,7 @@ class LogFile:
         self._tracebacks = tracebacks.Tracebacks()
         self._exits = exits.Exits()
         self._follow = OPENING_LINES  # their prefixes show how the job was launched
-        self._label = (0, base)
+        self._labelled_line, self._label = 0, base
         self._last_error: tuple[list[LogEvent], int] | None = None
         self._quoting = False
         self._offset = 0
@@ -117,11 +120,11 @@ class LogFile:
             previous = b"".join(near.splitlines()[-1:]).decode(errors="replace")
         if start and chunk[start - 1] != ord("\n"):
             # The launcher's label stands once, before all the redraws of a progress bar.
-            if self._label[0] != number:
+            if self._labelled_line != number:
                 begin = chunk.rfind(b"\n", 0, start) + 1
                 label = chunk[begin : begin + 512].decode(errors="replace")
-                self._label = (number, self._prefixes.peel(number, label).origin)
-            outer = self._label[1]
+                self._labelled_line, self._label = number, self._prefixes.peel(number, label).origin
+            outer = self._label
         pieces = [text]
         if "Traceback (most recent call last):\\n" in text:  # quoted in JSON or by repr
             pieces = text.replace('\\"', '"').split("\\n")
@@ -130,7 +133,7 @@ class LogFile:
             for line in self._prefixes.split(number, piece, outer):
                 self._take(line, previous)
 
-    def _take(self, line: Line, previous: str) -> None:
+    def _take(self, line: LogLine, previous: str) -> None:
         text = line.text
         if self._quoting and line.body.strip() and not _UNRELATED.search(line.text):
             # torch repeats NCCL's last warning in its exception, without the prefix.
@@ -160,8 +163,8 @@ class LogFile:
         if _ONLY_QUOTES.match(line.body):
             return
         raised = self._tracebacks.exception(line)
-        frames = raised.frames if raised else self._tracebacks.continued(line)[0]
-        matched = self._classifier.match(text, cues, frames)
+        traceback = raised or self._tracebacks.continued(line)
+        matched = self._classifier.match(text, cues, traceback.frames if traceback else ())
         ended = self._exits.read(line, cues)
         if ended and not (matched and matched.signature.from_site):
             self._record_exit(line, ended)
@@ -176,18 +179,16 @@ class LogFile:
                 events[-1] = replace(events[-1], disposition="handled")
 
     def _record(
-        self, line: Line, signature: Signature, fields: dict[str, str], raised: Raised | None
+        self, line: LogLine, signature: Signature, fields: dict[str, str], raised: Raised | None
     ) -> None:
         if signature.role == "harmless" and not signature.cause:
             return
-        frames, chain = self._tracebacks.continued(line)
+        earlier = self._tracebacks.continued(line)
+        frames, chain = (earlier.frames, earlier.chain) if earlier else ((), 0)
         disposition: ErrorDisposition = "said"
         if raised:
-            frames, chain, disposition = (
-                raised.frames or frames,
-                raised.chain or chain,
-                raised.disposition,
-            )
+            frames, chain = raised.frames or frames, raised.chain or chain
+            disposition = raised.disposition
             fields = {"type": raised.name, "message": mask(raised.message)[:300]} | fields
         if signature.final or signature.cause in _ALWAYS_FINAL:
             disposition = "fatal"
@@ -205,9 +206,9 @@ class LogFile:
         origin = replace(origin, **{key: fields[key] for key in ("host", "gpu") if key in fields})
         if "Fatal Python error" in line.body:
             self.parts[-1].stacks[line.number] = self._tracebacks.stack_after(line)
-        self._add(self._event(line, signature, origin, fields, disposition, frames, chain))
+        self._add(line, signature, origin, fields, disposition, frames, chain)
 
-    def _record_exit(self, line: Line, ended: exits.Exit) -> None:
+    def _record_exit(self, line: LogLine, ended: exits.Exit) -> None:
         part = self.parts[-1]
         by_agent = ended.first == "agent"
         self.launched = self.launched or by_agent
@@ -220,19 +221,19 @@ class LogFile:
         signature = ending("SIGTERM" if ended.sent and ended.signal == "SIGKILL" else ended.signal)
         for origin in ended.origins:
             part.origins[origin] = None
-            self._add(self._event(line, signature, origin, fields, "fatal"))
+            self._add(line, signature, origin, fields, "fatal")
 
-    def _event(
+    def _add(
         self,
-        line: Line,
+        line: LogLine,
         signature: Signature,
         origin: LineOrigin,
         fields: dict[str, str],
         disposition: ErrorDisposition,
         frames: tuple[Frame, ...] = (),
         chain: int = 0,
-    ) -> LogEvent:
-        return LogEvent(
+    ) -> None:
+        event = LogEvent(
             signature=signature,
             origin=origin,
             file=self.name,
@@ -244,18 +245,16 @@ class LogFile:
             disposition=disposition,
             chain=chain,
         )
-
-    def _add(self, event: LogEvent) -> None:
         part = self.parts[-1]
-        mark = [event.fields.get(name) for name in _IDENTIFYING]
+        mark = [fields.get(name) for name in _IDENTIFYING]
         # Errors after the launcher's report may turn out to be the next attempt's.
-        key = (event.signature, event.origin, event.disposition, part.restarts.failures, *mark)
+        key = (signature, origin, disposition, part.restarts.failures, *mark)
         if key not in part.events and len(part.events) >= MAX_EVENTS:
             self.overflowed = True
             return
         events = part.events.setdefault(key, [])
         events[1:] = [event]
-        if event.signature.role not in ("warning", "harmless"):
+        if signature.role not in ("warning", "harmless"):
             self.progress.await_after(event.line)
             self._last_error = (events, event.line)
             if self._first_error is None:
@@ -263,6 +262,7 @@ class LogFile:
 
     def _restart(self, start: int) -> Part:
         old, new = self.parts[-1], Part(start, facts.Setup(self.name))
+        old.end = start
         for key, events in list(old.events.items()):
             if later := [event for event in events if event.line >= start]:
                 new.events[key, "moved"] = later
@@ -290,7 +290,7 @@ def _line_end(chunk: bytes, start: int, returns: bool) -> int:
     return end if end >= 0 else len(chunk)
 
 
-def _is_handled(line: Line) -> bool:
+def _is_handled(line: LogLine) -> bool:
     if RECOVERY_WORDS.search(line.body):
         return True
     return not line.native and (line.level in ("WARNING", "INFO") or bool(_MILD.search(line.body)))

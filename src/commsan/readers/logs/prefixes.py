@@ -51,7 +51,7 @@ _GLOG_LEVELS = {"I": "INFO", "V": "DEBUG", "E": "ERROR", "F": "FATAL", "W": "WAR
 
 
 @dataclass(slots=True)
-class Line:
+class LogLine:
     """One process's piece of a line. `body` is `text` without its prefixes, still indented."""
 
     number: int
@@ -75,7 +75,7 @@ class Prefixes:
         self._base = base
         self._teed = False  # the file's first [rankN]: is torchrun's, and so is a local rank
 
-    def split(self, number: int, text: str, outer: LineOrigin | None = None) -> Iterator[Line]:
+    def split(self, number: int, text: str, outer: LineOrigin | None = None) -> Iterator[LogLine]:
         """Yield a line's pieces, of which there are several where processes ran together."""
         if "m" in text and "[" in text:
             text = _PASTED_COLOUR.sub("", text)
@@ -93,7 +93,7 @@ class Prefixes:
             yield line
             outer = line.origin
 
-    def peel(self, number: int, text: str, outer: LineOrigin | None = None) -> Line:
+    def peel(self, number: int, text: str, outer: LineOrigin | None = None) -> LogLine:
         base = self._base
         outer = outer or base
         task, host, pod = outer.task, outer.host, outer.pod
@@ -148,4 +148,4 @@ class Prefixes:
         origin = LineOrigin(
             rank=rank, local=local, task=task, host=host, pod=pod, pid=pid, gpu=gpu, assumed=assumed
         )
-        return Line(number, text, text[position:], origin, level, native, hooked, stamps)
+        return LogLine(number, text, text[position:], origin, level, native, hooked, stamps)

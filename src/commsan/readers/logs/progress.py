@@ -47,13 +47,13 @@ class ProgressSigns:
         return min(ENOUGH_STEPS, len({text for number, text in self._steps if number > line}))
 
     def went_on(self, line: int) -> bool:
-        return self.steps_after(line) > 0 or self.finished(line)[1]
+        return self.steps_after(line) > 0 or self.finished_after(line)
 
-    def finished(self, line: int) -> tuple[bool, bool]:
-        """Return whether the job said that it had finished before this line, and after it."""
-        if not self._finishes:
-            return False, False
-        return self._finishes[0] < line, self._finishes[-1] > line
+    def finished_before(self, line: int) -> bool:
+        return bool(self._finishes) and self._finishes[0] < line
+
+    def finished_after(self, line: int) -> bool:
+        return bool(self._finishes) and self._finishes[-1] > line
 
     def has_ended(self, line: int) -> bool:
         """Return whether the job said before this line that training was over, and kept to it."""

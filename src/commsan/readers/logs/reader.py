@@ -8,8 +8,8 @@ from commsan.model.finding import Gap
 from commsan.model.logs import JobLogs
 from commsan.readers.logs.attempts import assemble, origin_of_path
 from commsan.readers.logs.calls import MAX_BYTES, CallLines
-from commsan.readers.logs.logfile import CUES, MAX_EVENTS, MAX_LINE_BYTES, LogFile
-from commsan.readers.logs.text import CHUNK_BYTES, chunks
+from commsan.readers.logs.logfile import CUES, MAX_EVENTS, LogFile
+from commsan.readers.logs.text import CHUNK_BYTES, MAX_LINE_BYTES, chunks
 from commsan.readers.source import Source, Unreadable
 
 _SCANNERS = 2

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from commsan.model.logs import Timestamp
-from commsan.readers.logs.prefixes import Line
+from commsan.readers.logs.prefixes import LogLine
 from commsan.readers.logs.times import seconds_between
 
 _ANNOUNCED = (
@@ -39,7 +39,7 @@ class Restarts:
         self._agents: dict[str, _Failure] = {}
         self._starts: dict[Hashable, int | None] = {}
 
-    def see(self, line: Line, cues: set[str]) -> int | None:
+    def see(self, line: LogLine, cues: set[str]) -> int | None:
         if not cues.isdisjoint(_ANNOUNCED):
             self._announced, self._ended_at = True, line.number
         if _GAVE_UP in cues:
@@ -58,7 +58,7 @@ class Restarts:
                 self._starts[key] = origin.pid
         return None
 
-    def exited(self, line: Line, by_agent: bool) -> int | None:
+    def exited(self, line: LogLine, by_agent: bool) -> int | None:
         """torchrun restarts workers silently by default, and one agent then reports twice."""
         agent = _agent(line) if by_agent else ""
         number, time = self._agents.get(agent, (0, None))
@@ -76,7 +76,7 @@ def _apart(first: Timestamp | None, second: Timestamp | None, seconds: float) ->
     return between is not None and between > seconds
 
 
-def _agent(line: Line) -> str:
+def _agent(line: LogLine) -> str:
     """Return what tells this torchrun agent from others in the file, or nothing."""
     process = re.search(r"\d (\d+) \S+\.py:\d+\]", line.text)
     origin = line.origin

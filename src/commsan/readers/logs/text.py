@@ -10,7 +10,7 @@ import msgspec
 from commsan.readers.encoding import decode, encoding_of
 from commsan.readers.source import HEAD_BYTES, Source, Unreadable
 
-CHUNK_BYTES = 2 << 20
+CHUNK_BYTES, MAX_LINE_BYTES = 2 << 20, 16 << 10
 MAX_ERROR_FILE_BYTES = 1 << 20
 
 _ESCAPES = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|\(B)")
@@ -39,7 +39,7 @@ def chunks(source: Source) -> Iterator[bytes]:
             yield report
             continue
         if b"\r" in chunk:
-            chunk = chunk.replace(b"\r\n", b"\n" if b"\n" in head else b"\r\n")
+            chunk = chunk.replace(b"\r\n", b"\n") if b"\n" in head else chunk
             chunk = chunk if b"\n" in chunk else chunk.replace(b"\r", b"\n")
         if wrapped:
             chunk = _docker_lines(chunk) or b"\n".join(map(_unwrap, chunk.split(b"\n")))
@@ -90,10 +90,9 @@ def _json(text: bytes) -> dict[str, Any]:
     if not text.lstrip().startswith(b"{"):
         return {}
     try:
-        value = msgspec.json.decode(text.rstrip().rstrip(b","))
+        return msgspec.json.decode(text.rstrip().rstrip(b","), type=dict)
     except (ValueError, RecursionError, msgspec.DecodeError):
         return {}
-    return value if isinstance(value, dict) else {}
 
 
 def _first_text(record: dict[str, Any], keys: tuple[str, ...]) -> str:

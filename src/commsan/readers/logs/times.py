@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone
+from functools import lru_cache
 
 from commsan.model.logs import Timestamp
 
@@ -24,17 +25,19 @@ def parse_timestamp(text: str) -> Timestamp | None:
     if not (found := _TIMESTAMP.fullmatch(text)):
         return None
     year, zone = found["year"] or found["last_year"], found["zone"]
+    hours, minutes, seconds = map(int, found.group("hours", "minutes", "seconds"))
     return Timestamp(
         year=int(f"20{year}" if len(year) == 2 else year) if year else None,
         month=int(found["month"]),
         day=int(found["day"]),
-        time=timedelta(**{unit: int(found[unit]) for unit in ("hours", "minutes", "seconds")}),
+        time=timedelta(hours=hours, minutes=minutes, seconds=seconds),
         utc_offset=datetime.strptime(zone, "%z").utcoffset() if zone else None,
         may_be_day_first=bool(found["last_year"]),
     )
 
 
-def timestamp_of_line(texts: Sequence[str]) -> Timestamp | None:
+@lru_cache(maxsize=256)
+def timestamp_of_line(texts: tuple[str, ...]) -> Timestamp | None:
     """Return a line's innermost timestamp, which is the program's own.
 
     A collector such as kubectl puts its own, with a zone, in front. Where both show the same
@@ -68,7 +71,7 @@ class TimeScale:
     """
 
     def __init__(self, timestamps: Iterable[Timestamp | None]) -> None:
-        stamps = [stamp for stamp in timestamps if stamp]
+        stamps = [stamp for stamp in dict.fromkeys(timestamps) if stamp]
         self._day_first = any(stamp.may_be_day_first and stamp.month > 12 for stamp in stamps)
         self._local_zones = {stamp.utc_offset for stamp in stamps if stamp.utc_offset}
         self._reference = self._reference_date(stamps)

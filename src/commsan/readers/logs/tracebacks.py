@@ -5,22 +5,18 @@ from collections import deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from commsan.model.frames import Frame
 from commsan.model.logs import ErrorDisposition
 from commsan.model.secrets import mask
 from commsan.readers.frames import PrintedFrame, find_frame
-from commsan.readers.logs.prefixes import Line
+from commsan.readers.logs.prefixes import LogLine
 
 CUES = (
     *("Traceback (most", 'File "', "Error:", "Exception:", "Error\n", "Error(", "Exception\n"),
-    *(
-        "KeyboardInterrupt",
-        "most recent call first",
-        "above exception",
-        ".exc.",
-        "StopIteration",
-        "\u2502 /",
-    ),
+    *("KeyboardInterrupt", "StopIteration", ".exc."),
+    *("most recent call first", "above exception", "\u2502 /"),
 )
 MAX_FRAMES, MAX_OPEN, MAX_LINES_APART = 200, 20_000, 2_000
 # How many lines after a traceback's last frame these may still belong to it:
@@ -67,7 +63,7 @@ class _Traceback:
     last_line: int
     handled: bool = False
     hooked: bool = False
-    header: Line | None = None
+    header: LogLine | None = None
     indent: int | None = None  # of the last frame, while its source line may still come
     frames: deque[Frame] = field(default_factory=lambda: deque(maxlen=MAX_FRAMES))
 
@@ -76,6 +72,9 @@ class _Traceback:
             return "handled" if self.handled else "fatal"
         caught = self.header and self.frames and self.frames[0].function not in _ENTRY_POINTS
         return "caught" if caught else "raised"
+
+    def raised(self, name: str = "", message: str = "") -> Raised:
+        return Raised(name, message, tuple(reversed(self.frames)), self.disposition(), self.chain)
 
 
 class Tracebacks:
@@ -88,11 +87,11 @@ class Tracebacks:
         self._stacks: dict[Hashable, list[Frame]] = {}
         self._filling: dict[Hashable, list[Frame]] = {}
 
-    def stack_after(self, line: Line) -> list[Frame]:
+    def stack_after(self, line: LogLine) -> list[Frame]:
         """Return a list that will fill with the faulthandler stack that follows this line."""
         return self._stacks.setdefault(_process(line), [])
 
-    def take(self, line: Line, previous: str) -> bool:
+    def take(self, line: LogLine, previous: str) -> bool:
         """Take a header, frame or source line, and return whether this was one."""
         key, body = _process(line), line.body
         if len(self._open) + len(self._ended) > MAX_OPEN:
@@ -108,7 +107,7 @@ class Tracebacks:
             else:
                 self._filling.pop(key, None)
             return False
-        if any(phrase in body for phrase in _CHAINED):
+        if "above exception" in body and any(phrase in body for phrase in _CHAINED):
             if key in self._ended:
                 self._chained[key] = self._ended[key]
             return True
@@ -119,18 +118,14 @@ class Tracebacks:
         if (traceback := self._open.get(key)) and traceback.indent is not None:
             indent, traceback.indent = traceback.indent, None
             if _indent(body) > indent and not _EXCEPTION.match(body):
-                frame = traceback.frames.pop()
-                code = mask(body.strip())[:200]
-                traceback.frames.append(Frame(frame.file, frame.line, frame.function, code))
+                traceback.frames[-1] = replace(traceback.frames[-1], code=mask(body.strip())[:200])
                 return True
         return bool(_SOURCE.match(body)) and not _MENTION.search(body)
 
-    def exception(self, line: Line) -> Raised | None:
+    def exception(self, line: LogLine) -> Raised | None:
         """Return the exception that this line states, and end its traceback."""
         key = _process(line)
-        traceback = self._open.get(key)
-        if traceback and line.number - traceback.last_line > MAX_LINES_APART:
-            traceback = None
+        traceback = _within(MAX_LINES_APART, self._open.get(key), line)
         if traceback is None and not any(word in line.body for word in _NAME_PARTS):
             return None
         found = _EXCEPTION.match(line.body)
@@ -144,7 +139,7 @@ class Tracebacks:
         if not found or found[1].endswith("Warning") or found[1] == "Error":
             return None
         name, message = found[1], (found[2] or "").strip()
-        if traceback is None or (not leads and line.number - traceback.last_line > _MENTION_LINES):
+        if traceback is None or not (leads or _within(_MENTION_LINES, traceback, line)):
             disposition: ErrorDisposition = "fatal" if line.hooked else "raised"
             if not leads:
                 reported = line.level in _ERROR_LEVELS or _REPORTED.search(
@@ -153,26 +148,19 @@ class Tracebacks:
                 disposition = "caught" if reported else "said"
             return Raised(name, message, (), disposition, 0)
         self._ended[key] = self._open.pop(key)
-        frames = tuple(reversed(traceback.frames))
-        return Raised(name, message, frames, traceback.disposition(), traceback.chain)
+        return traceback.raised(name, message)
 
-    def continued(self, line: Line) -> tuple[tuple[Frame, ...], int]:
-        """Return the frames and chain of an exception whose message may run on to this line."""
-        traceback = self._ended.get(_process(line))
-        if traceback is None or line.number - traceback.last_line > _MESSAGE_LINES:
-            return (), 0
-        return tuple(reversed(traceback.frames)), traceback.chain
+    def continued(self, line: LogLine) -> Raised | None:
+        """Return the traceback of an exception whose message may run on to this line."""
+        traceback = _within(_MESSAGE_LINES, self._ended.get(_process(line)), line)
+        return traceback.raised() if traceback else None
 
-    def unfinished(self) -> Iterator[tuple[Line, Raised]]:
+    def unfinished(self) -> Iterator[tuple[LogLine, Raised]]:
         for traceback in self._open.values():
             if traceback.header and traceback.frames:
-                frames = tuple(reversed(traceback.frames))
-                yield (
-                    traceback.header,
-                    Raised("", "", frames, traceback.disposition(), traceback.chain),
-                )
+                yield traceback.header, traceback.raised()
 
-    def _begin(self, key: Hashable, line: Line, lead_in: str) -> None:
+    def _begin(self, key: Hashable, line: LogLine, lead_in: str) -> None:
         earlier = self._chained.pop(key, None)
         mild = line.level in ("WARNING", "WARN", "DEBUG") or "--- Logging error" in lead_in
         ignored = "Exception ignored" in lead_in
@@ -186,14 +174,14 @@ class Tracebacks:
             hooked=line.hooked,
         )
 
-    def _add(self, key: Hashable, line: Line, printed: PrintedFrame) -> None:
+    def _add(self, key: Hashable, line: LogLine, printed: PrintedFrame) -> None:
         frame = printed.frame
         if not printed.in_traceback and key in self._filling:
             if frame.line and len(self._filling[key]) < MAX_FRAMES:
                 self._filling[key].append(frame)
             return
-        traceback = self._open.get(key)
-        if traceback is None or line.number - traceback.last_line > MAX_LINES_APART:
+        traceback = _within(MAX_LINES_APART, self._open.get(key), line)
+        if traceback is None:
             mild = line.level in ("WARNING", "WARN")
             traceback = _Traceback(line.number, line.number, handled=mild, hooked=line.hooked)
             self._open[key] = traceback
@@ -201,7 +189,12 @@ class Tracebacks:
         traceback.last_line, traceback.indent = line.number, _indent(line.body)
 
 
-def _process(line: Line) -> Hashable:
+def _within(lines: int, traceback: _Traceback | None, line: LogLine) -> _Traceback | None:
+    """Return the traceback, unless its last frame is more than that many lines before this one."""
+    return traceback if traceback and line.number - traceback.last_line <= lines else None
+
+
+def _process(line: LogLine) -> Hashable:
     origin = line.origin
     return origin.rank, origin.local, origin.task, origin.host, origin.pod, origin.pid
 

@@ -2,6 +2,7 @@
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import asdict, replace
 
 from commsan.model.finding import Gap
 from commsan.model.frames import Frame
@@ -35,6 +36,8 @@ class ProcessEvent(Struct, frozen=True):
 
 
 class _SettingsEvent(Struct, frozen=True):
+    """The fields are those of RankSummary."""
+
     variables: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     arguments: tuple[str, ...] = ()
@@ -101,18 +104,11 @@ class RankFacts:
 
     def identity(self, recording: str) -> RankSummary:
         """Return a summary that only says which rank this is."""
-        world = self.world
-        return RankSummary(
-            recording=recording,
-            rank=world.rank,
-            size=world.size,
-            address=world.address,
-            nth=world.nth,
-        )
+        return RankSummary(recording=recording, **asdict(self.world))
 
     def summary(self, recording: str) -> RankSummary:
-        process, settings = self.process, self._settings
-        return msgspec.structs.replace(
+        process = self.process
+        return replace(
             self.identity(recording),
             host=process.node_name or process.host,
             pod=process.host if process.in_pod else "",
@@ -130,8 +126,5 @@ class RankFacts:
             uncounted=dict(self.uncounted),
             gaps=tuple(self._gaps),
             broken=self.broken,
-            variables=settings.variables,
-            versions=settings.versions,
-            arguments=settings.arguments,
-            wants_torchcomms=settings.wants_torchcomms,
+            **asdict(self._settings),
         )

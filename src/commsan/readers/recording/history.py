@@ -231,10 +231,8 @@ class History:
         if op is None:
             return
         flags = {key: event[key] for key in ("kind", "dropped", "covered", "others_completed")}
-        frames, answer = (
-            self.decoder.frames(event["stack"]),
-            self.decoder.referenced_op(event["answer"]),
-        )
+        frames = self.decoder.frames(event["stack"])
+        answer = self.decoder.referenced_op(event["answer"])
         error = self.decoder.exception(event["error"]) if event.get("error") else None
         hazard = Hazard(op=op, frames=frames, answer=answer, error=error, **flags)
         if len(self._hazards) < _KEPT_EVENTS * (1 if hazard.kind == "dropped" else 2):

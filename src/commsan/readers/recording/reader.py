@@ -16,7 +16,7 @@ from commsan.model.recording import LeaderMessage, NodeState, RankSummary
 from commsan.readers.recording import limits, stored
 from commsan.readers.source import Source, Unreadable
 
-FILE_LIMIT = 256 << 20
+LIMIT_MIB = 256
 BIRTH_FILE, BIRTH_MAGIC = "started", b"commsanB"  # tells supervisors which folder is their run's
 _SAME_START_NS = 600 * 10**9
 
@@ -50,19 +50,19 @@ class RecordingReader:
             return
         self._first_name = self._first_name or source.name
         if source.head.startswith(stored.VERDICT_MAGIC):
-            verdict = stored.decode(_whole(source), LeaderMessage)
+            verdict = stored.decode(source.read_whole(LIMIT_MIB), LeaderMessage)
             limits.check_message(verdict)
             self._verdicts[path.parent].append(verdict)
         elif path.name == stored.STATE_FILE or source.head.startswith(stored.STATE_MAGIC):
-            state = stored.decode(_whole(source), NodeState)
+            state = stored.decode(source.read_whole(LIMIT_MIB), NodeState)
             limits.check_state(state)
             ranks = tuple(map(_without_secrets, state.ranks))
             self._states[path.parent.parent].append(replace(state, ranks=ranks))
         else:
-            kept = source.path or stored.Unpacked(_whole(source), source.name)
+            kept = source.path or stored.Unpacked(source.read_whole(LIMIT_MIB), source.name)
             self._files[path.parent.stem][path.name] = kept
             if path.suffix == ".segment" and not source.head.startswith(stored.SEGMENT_MAGIC):
-                raise Unreadable("is damaged: it does not begin as commsan's files do")
+                raise Unreadable(stored.BAD_MAGIC)
 
     def finish(self, gaps: list[Gap]) -> Recorded | None:
         if not self._states:
@@ -119,10 +119,3 @@ def _without_secrets(summary: RankSummary) -> RankSummary:
 @lru_cache(maxsize=16)  # thousands of ranks have the same few
 def _known_values_only(variables: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
     return tuple(known_values_only(dict(variables)).items())
-
-
-def _whole(source: Source) -> bytes:
-    data = source.stream.read(FILE_LIMIT + 1)
-    if len(data) > FILE_LIMIT:
-        raise Unreadable(f"is larger than {FILE_LIMIT >> 20} MiB, which no recording's file is")
-    return data

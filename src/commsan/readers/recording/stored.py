@@ -2,8 +2,8 @@
 
 import re
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op
 from commsan.model.recording import LeaderMessage, NodeState, lane_of
 from commsan.readers.recording.limits import OverLimit
-from commsan.readers.recording.slots import Decoder, lane_counts
+from commsan.readers.recording.slots import Decoder, Event, lane_counts
 from commsan.readers.source import Unreadable
 from commsan.recorder import format
 
@@ -26,6 +26,8 @@ FLIGHT_FOLDER = "flight"
 
 STATE_MAGIC, VERDICT_MAGIC, SEGMENT_MAGIC = b"commsanN", b"commsanV", b"commsanS"
 HEADER = struct.Struct("<8sIQ")  # magic, version, and a segment's first slot
+BAD_MAGIC = "is damaged: it does not begin as commsan's files do"
+DAMAGE = (OSError, Unreadable, ValueError, LookupError, TypeError, AttributeError)  # of a segment
 
 Stored = Path | bytes
 Files = Callable[[str], Mapping[str, Stored]]  # a node's files, by their names
@@ -88,8 +90,28 @@ def segments_of(files: Mapping[str, Stored], recording: str) -> list[Stored]:
     return [kept[first] for first in sorted(kept)]
 
 
+def segments_from(segments: Sequence[Stored], after: Mapping[LaneKey, int]) -> Sequence[Stored]:
+    """Leave out the segments that end before any of the given sequence numbers."""
+    for index in range(len(segments) - 1, 0, -1):
+        counts = _opening_counts(segments[index])
+        if counts is not None and all(counts.get(key, 0) <= n for key, n in after.items()):
+            return segments[index:]
+    return segments
+
+
+def _opening_counts(segment: Stored) -> dict[LaneKey, int] | None:
+    events: list[Event] = []
+    with suppress(*DAMAGE):
+        for _ in Decoder(events.append).records(*slots_of(segment)):
+            for event in events:
+                if event["event"] == "counts":
+                    return lane_counts(event)
+            events.clear()
+    return None
+
+
 def read_ops(
-    segments: Iterable[Stored], after: Mapping[LaneKey, int], read_source: bool = False
+    segments: Sequence[Stored], after: Mapping[LaneKey, int], read_source: bool = False
 ) -> tuple[list[Op], dict[int, int]]:
     """Return the operations of the given lanes after the given sequence numbers, in order.
 
@@ -97,26 +119,17 @@ def read_ops(
     """
     ops: list[Op] = []
     finished: dict[int, int] = {}
-    for stored in reversed(list(segments)):
-        counts: dict[LaneKey, int] = {}
-        try:
-            with within_limits(stored):
-                ops[:0] = _segment_ops(stored, after, counts, finished, read_source)
-        except (OSError, Unreadable, ValueError, LookupError, TypeError):
-            continue  # the caller sees which sequence numbers are missing
-        if all(counts.get(lane, 0) <= seq for lane, seq in after.items()):
-            break
+    for segment in segments_from(segments, after):
+        # The caller sees which sequence numbers are missing.
+        with suppress(*DAMAGE), within_limits(segment):
+            ops += _segment_ops(segment, after, finished, read_source)
     return [replace(op, state="completed") if op.index in finished else op for op in ops], finished
 
 
 def _segment_ops(
-    segment: Stored,
-    after: Mapping[LaneKey, int],
-    counts: dict[LaneKey, int],
-    finished: dict[int, int],
-    read_source: bool,
-) -> Iterator[Op]:
-    decoder = Decoder(lambda event: counts.update(lane_counts(event)), read_source)
+    segment: Stored, after: Mapping[LaneKey, int], finished: dict[int, int], read_source: bool
+) -> Iterable[Op]:
+    decoder = Decoder(lambda event: None, read_source)
     ops: dict[int, Op] = {}
     floors: dict[int, int | None] = {}
     for slot, kind, signature, stack, value, time in decoder.records(*slots_of(segment)):
@@ -131,12 +144,12 @@ def _segment_ops(
             finished[value] = slot
         elif kind == format.REFUSED:
             ops.pop(value, None)
-    return iter(ops.values())
+    return ops.values()
 
 
 def _check_header(data: bytes, magic: bytes) -> int:
     if len(data) < HEADER.size or not data.startswith(magic):
-        raise Unreadable("is damaged: it does not begin as commsan's files do")
+        raise Unreadable(BAD_MAGIC)
     _, version, first_slot = HEADER.unpack_from(data)
     if version > format.VERSION:
         raise Unreadable(f"is in format {version}, from a newer commsan: upgrade to read it")

@@ -1,7 +1,7 @@
 """Follows a command through its wrappers, such as srun, docker and bash -c, to the job itself."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import pairwise
 
@@ -58,7 +58,13 @@ def _from_program(words: Words) -> Words:
     return ()
 
 
-class Commands:
+def note_pinned_versions(words: Iterable[Text], scope: Scope) -> None:
+    for word in words:
+        if pin := _PIN.fullmatch(word.chars):
+            scope.versions[package_name(pin[1])] = Setting(pin[2], word.site)
+
+
+class CommandReader:
     """Records a launch for each command that may be the job."""
 
     def __init__(self, context: ScriptContext, run_shell: Callable[[Text, Scope], None]) -> None:
@@ -68,14 +74,12 @@ class Commands:
         self, words: Words, scope: Scope, stdin: Text | None = None, inline: bool = False
     ) -> None:
         """`inline` says that the command was given settings of its own."""
-        self.context.spend()
+        self.context.count_steps()
         names = [_name(word) for word in words]
         if not names or _UTILITY.fullmatch(names[0]):
             return
         if "install" in names[:5] and any(name.startswith("pip") for name in names[:3]):
-            for word in words:
-                if pin := _PIN.fullmatch(word.chars):
-                    scope.versions[package_name(pin[1])] = Setting(pin[2], word.site)
+            note_pinned_versions(words, scope)
         elif _PASSES_ON.fullmatch(names[0]):
             if names[1:2] not in (["install"], ["add"], ["create"], ["-v"]):
                 unnamed = words[1:] if names[0] in ("exec", "time", "nohup") else ()
@@ -118,8 +122,8 @@ class Commands:
         elif name == "env":
             command, scope = _enter_env(words, outer)
         elif name == "ssh":
-            remote = split_options(words[1:], re.compile("-[iplFoJ]").fullmatch)[1][1:]
-            self.run_shell(stdin or joined(remote, " "), Scope(complete=False))
+            _, host_and_command = split_options(words[1:], re.compile("-[iplFoJ]").fullmatch)
+            self.run_shell(stdin or joined(host_and_command[1:], " "), Scope(complete=False))
             return
         elif not verbs:
             return
@@ -190,9 +194,8 @@ def _enter_mpi(words: Words, outer: Scope) -> tuple[Words, Scope]:
     """Read mpirun's and enroot's variables, which stand among options too many to list."""
     scope = outer.child()
     if _name(words[0]) != "enroot":
-        scope.facts.pop("batch-shell", None)
-        scope.facts.pop("allocated-nodes", None)
-        scope.facts.pop("tasks-per-node", None)
+        for fact in ("batch-shell", "allocated-nodes", "tasks-per-node"):
+            scope.facts.pop(fact, None)
         scope.facts["fan-out"] = Setting("mpirun", words[0].site)
     command = _from_program(words[1:])
     own = words[1 : len(words) - len(command)]

@@ -22,7 +22,7 @@ def truth(node: Node, expand: Expander, scope: Scope) -> bool | None:
         return None if parts[0].type == "((" else truth(parts[1], expand, scope)
     if node.type == "unary_expression" and len(parts) == 2:
         test = expand.source(parts[0]).chars
-        value = expand.string(parts[1].start_byte, scope)[0].certain
+        value = expand.value(parts[1], scope).certain
         return None if value is None or test not in ("-z", "-n") else bool(value) == (test == "-n")
     if node.type != "binary_expression" or len(parts) != 3:
         return None
@@ -33,7 +33,7 @@ def truth(node: Node, expand: Expander, scope: Scope) -> bool | None:
         return decisive if decisive in sides else None if None in sides else not decisive
     if any(part.type.endswith("ary_expression") for part in parts):
         return None
-    left, right = (expand.string(part.start_byte, scope)[0] for part in parts[::2])
+    left, right = (expand.value(part, scope) for part in parts[::2])
     if test in ("=", "==", "!="):
         same = matches(left, right)
         return None if same is None else same == (test != "!=")

@@ -63,7 +63,7 @@ def apply_docker_option(name: str, value: Text, scope: Scope, context: ScriptCon
 def read_env_file(name: Text, scope: Scope, context: ScriptContext) -> None:
     if (text := context.open(name)) is None:
         scope.complete = False
-        context.gap(name[::-1].site, "names a file of variables that could not be read")
+        context.gap(name.last_site, "names a file of variables that could not be read")
     else:
         apply_env_file(text, scope)
 
@@ -85,7 +85,7 @@ def enter_docker(
         elif name == "--entrypoint":
             entry = (value,)
     if rest and words[verb].chars != "exec":
-        scope.image = rest[0].setting(rest[0][::-1].site)
+        scope.image = rest[0].setting(rest[0].last_site)
     return (*entry, *rest[1:]), scope
 
 
@@ -107,5 +107,5 @@ def enter_singularity(
             for pair in value.split(r".+?(?=,\w+=|$)"):
                 scope.export_pair(pair.without("^,"))
     if rest:
-        scope.image = rest[0].setting(rest[0][::-1].site)
+        scope.image = rest[0].setting(rest[0].last_site)
     return rest[1:], scope

@@ -3,12 +3,13 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 from msgspec.structs import replace
 
 from commsan.model.config import JobConfig, Setting
 from commsan.model.finding import Gap, Site
-from commsan.model.launch import HOLES, IgnoreComment, JobSpec, Written
+from commsan.model.launch import HOLES, Fact, IgnoreComment, JobSpec, Written
 from commsan.readers.encoding import decode
 from commsan.readers.scripts.scope import Binding, Scope, Words
 from commsan.readers.scripts.text import Text
@@ -18,7 +19,7 @@ LARGEST_FILE = 2**20
 _MOST_STEPS = 40_000
 _MOST_LAUNCHES = 500
 _IGNORE_COMMENT = re.compile(r"#\s*commsan:\s*ignore(?:\[([^\]]*)\])?")
-_HARDWARE_HINTS = {
+_HARDWARE_HINTS: dict[Fact, re.Pattern[str]] = {
     "infiniband": re.compile(r"(?i)/dev/infiniband|rdma/\w*(ib|hca)|nvidia\.com/mlnx"),
     "blackwell": re.compile(r"(?i)(?<![a-z0-9])(g?b[123]00|blackwell)(?![a-z0-9])"),
 }
@@ -38,11 +39,11 @@ class ScriptContext:
     open_ended: bool = True  # the last program, if any, may be a launcher that we do not know
     # Programs that may be the job, until a launcher shows that they only prepared for it.
     _possible_jobs: list[JobSpec] = field(default_factory=list)
-    _hardware_hints: dict[str, Site] = field(default_factory=dict)
+    _hardware: dict[Fact, Setting] = field(default_factory=dict)
     _unexported: dict[str, Binding] = field(default_factory=dict)
     _steps: int = 0
 
-    def spend(self, cost: int = 1) -> None:
+    def count_steps(self, cost: int = 1) -> None:
         """Count work done, so that loops and scripts that start scripts cannot run for ever."""
         self._steps += cost
         if self._steps > _MOST_STEPS or len(self.jobs) + len(self._possible_jobs) > _MOST_LAUNCHES:
@@ -55,8 +56,9 @@ class ScriptContext:
         if gap not in self.gaps:
             self.gaps.append(gap)
 
-    def take(self, name: str, content: bytes) -> Text:
+    def take(self, name: str, stream: BinaryIO) -> Text:
         """Decode a file as it may have been saved, and note its inline comments."""
+        content = stream.read(LARGEST_FILE + 1)
         if len(content) > LARGEST_FILE:
             raise Unreadable("is over 1 MiB, which is too large for a job script")
         text = Text.of_file(name, _decoded(content))
@@ -70,7 +72,7 @@ class ScriptContext:
             for fact, hint in _HARDWARE_HINTS.items():
                 said = not alone or line.startswith("#SBATCH")
                 if said and hint.search(line) and (site := text[start : start + 1].site):
-                    self._hardware_hints.setdefault(fact, site)
+                    self._hardware.setdefault(fact, Setting("yes", site))
             start += len(line) + 1
         return text
 
@@ -87,7 +89,7 @@ class ScriptContext:
             try:
                 if path.is_file():
                     with path.open("rb") as stream:
-                        return self.take(str(path), stream.read(LARGEST_FILE + 1))
+                        return self.take(str(path), stream)
             except (OSError, ValueError, Unreadable):
                 continue
         return None
@@ -100,10 +102,7 @@ class ScriptContext:
             if binding.exported and binding.items:
                 variables[name] = _setting(binding)
                 alternatives += [(name, _setting(option, True)) for option in binding.options]
-        facts = dict(scope.facts)
-        for fact in ("infiniband", "blackwell"):
-            if fact in self._hardware_hints:
-                facts[fact] = Setting("yes", self._hardware_hints[fact])
+        facts = scope.facts | self._hardware
         config = JobConfig(
             variables=variables,
             versions=dict(scope.versions),

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from commsan.readers.scripts.commands import note_pinned_versions
 from commsan.readers.scripts.context import ScriptContext
 from commsan.readers.scripts.scope import Binding, Scope, Words
 from commsan.readers.scripts.shell import Shell
@@ -10,7 +11,7 @@ from commsan.readers.scripts.text import UNKNOWABLE, Text, joined
 
 _INSTRUCTION = r"(?m)^[ \t]*[A-Za-z]+[ \t].*"
 _WORD = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|[^\s"'])+"""
-_REFERENCE = re.compile(r"(?<!\\)\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\}|\{[^}]*\})")
+_REFERENCE = r"(?<!\\)\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\}|\{[^}]*\})"
 _HERE_DOCUMENT = r"""(?ms)<<-?["']?(\w+)["']?[^\n]*\n.*?^\s*\1$"""
 
 
@@ -40,31 +41,26 @@ def read_dockerfile(text: Text, context: ScriptContext) -> None:
         elif verb == "ARG":
             for word in words:
                 name, value = word.partition("=")
-                default = (
-                    Binding((_expanded(value, scope).tentative(),), word.site) if value else None
-                )
-                if binding := default or before_stages.variables.get(name):
+                if value:
+                    default = _expanded(value, scope).tentative()
+                    scope.variables.setdefault(name, Binding((default,), word.site))
+                elif binding := before_stages.variables.get(name):
                     scope.variables.setdefault(name, binding)
         elif verb == "ENV":
             pairs = [(*word.partition("="), word.site) for word in words]
-            if pairs[0][1] is None:  # the older form: ENV NAME the rest of the line
+            if "=" not in words[0].chars:  # the older form: ENV NAME the rest of the line
                 pairs = [(words[0].chars, joined(words[1:], " "), words[0].site)]
             earlier = scope.copy()
             for name, value, site in pairs:
                 if value is not None:
                     scope.export(name, _expanded(value, earlier), site)
         elif verb == "RUN" and "pip" in line.chars:
-            _read_pins(words, scope, context)
+            note_pinned_versions([_expanded(word, scope) for word in words], scope)
         elif verb in ("ENTRYPOINT", "CMD"):
             commands[verb] = _command(line[line.chars.index(keyword.chars) + len(keyword) :])
     # Whoever starts the image can set more variables.
     command = (*commands.get("ENTRYPOINT", ()), *commands.get("CMD", ()))
     Shell(context).commands.start_container(command, replace(scope.child(), complete=False))
-
-
-def _read_pins(words: list[Text], scope: Scope, context: ScriptContext) -> None:
-    install = (Text.made("pip"), Text.made("install"), *(_expanded(w, scope) for w in words))
-    Shell(context).commands.start(install, scope)
 
 
 def _command(text: Text) -> Words:
@@ -76,10 +72,10 @@ def _command(text: Text) -> Words:
 
 def _expanded(word: Text, scope: Scope) -> Text:
     word = word.without(r"""(?<!\\)["']""")
-    parts, start = [], 0
-    for found in _REFERENCE.finditer(word.chars):
-        binding = scope.variables.get(found[1] or found[2] or "")
-        default = word[found.start(3) : found.end(3)].tentative() if found[3] else UNKNOWABLE
-        parts += [word[start : found.start()], binding.text if binding else default]
-        start = found.end()
-    return joined([*parts, word[start:]])
+
+    def value(found: re.Match[str]) -> Text:
+        if binding := scope.variables.get(found[1] or found[2] or ""):
+            return binding.text
+        return word[found.start(3) : found.end(3)].tentative() if found[3] else UNKNOWABLE
+
+    return word.sub(_REFERENCE, value)

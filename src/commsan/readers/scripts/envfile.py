@@ -2,7 +2,6 @@
 
 import re
 
-from commsan.model.launch import UNKNOWN
 from commsan.readers.scripts.scope import Scope
 from commsan.readers.scripts.text import Text
 
@@ -31,4 +30,4 @@ def with_references_unknown(value: Text) -> Text:
     """Replace what a tool fills in later with its default, or else with the unknown."""
     if default := re.fullmatch(r"\$\{\w+:?-([^${}]+)\}", value.chars):
         return value[default.start(1) : default.end(1)].tentative()
-    return Text(_REFERENCE.sub(lambda found: UNKNOWN * len(found[0]), value.chars), value.origins)
+    return value.with_unknown(_REFERENCE)

@@ -71,7 +71,11 @@ class Manifests:
             self.context.launch(scope)
 
     def _chars(self, node: Node | None, *path: str) -> str:
-        return self.file.text(self.file.at(node, *path)).chars
+        return self.file.text(node, *path).chars
+
+    def _image(self, fields: dict[str, Node]) -> Setting | None:
+        image = self.file.text(fields.get("image"))
+        return with_references_unknown(image).setting() if image else None
 
     def _start(self, command: Words, scope: Scope) -> None:
         scope.complete &= not self.file.is_template
@@ -88,15 +92,12 @@ class Manifests:
             elif name := self._chars(item, "name"):
                 node = self.file.at(item, "value")
                 value = with_references_unknown(self.file.text(node)) if node else UNKNOWABLE
-                scope.export(name, value, self.file.text(self.file.at(item, "name")).site)
+                scope.export(name, value, self.file.text(item, "name").site)
         for name, node in pairs:
             value = with_references_unknown(self.file.text(node))
             given = isinstance(node, ScalarNode) and not node.tag.endswith(":null")
-            site = (
-                value.site
-                or self.file.lines[min(node.start_mark.line, len(self.file.lines) - 1)].site
-            )
-            scope.export(name, value if given else UNKNOWABLE, site)
+            line = self.file.lines[min(node.start_mark.line, len(self.file.lines) - 1)]
+            scope.export(name, value if given else UNKNOWABLE, value.site or line.site)
 
     def _task(self, node: MappingNode) -> None:
         """Read a block of variables outside any container, as SkyPilot, Ray and others have."""
@@ -104,19 +105,16 @@ class Manifests:
         blocks = [fields[key] for key in _VARIABLE_BLOCKS if key in fields]
         script = self.file.text(fields.get("run")) if "steps" not in fields else Text()
         if blocks or script:
-            scope = Scope(complete=False)
+            scope = Scope(image=self._image(fields), complete=False)
             for block in blocks:
                 self._export(block, scope)
-            if image := self.file.text(fields.get("image")):
-                scope.image = with_references_unknown(image).setting()
             self._start((Text.made("bash"), Text.made("-c"), script) if script else (), scope)
 
     def _service(self, service: Node) -> None:
         fields = self.file.fields(service)
-        image = with_references_unknown(self.file.text(fields.get("image")))
         header = self.file.lines[max(service.start_mark.line - 1, 0)].site
         scope = docker_scope(header, Scope())
-        scope.image = image.setting() if image else None
+        scope.image = self._image(fields)
         for key, option in _COMPOSE_OPTIONS.items():
             for item in items(fields.get(key)):
                 value = self.file.at(item, "target") or self.file.at(item, "path") or item
@@ -138,8 +136,7 @@ class Manifests:
 
     def _container(self, container: Node, pod: Node, document: Node) -> None:
         fields = self.file.fields(container)
-        image = with_references_unknown(self.file.text(fields.get("image")))
-        scope = Scope(image=image.setting() if image else None)
+        scope = Scope(image=self._image(fields))
         for source in items(fields.get("envFrom")):
             name = self._chars(source, "configMapRef", "name")
             self.unused_maps.discard(name)
@@ -157,7 +154,7 @@ class Manifests:
         self._start(tuple(_substituted(word, scope) for word in words), scope)
 
     def _shared_memory(self, container: Node, pod: Node, scope: Scope) -> None:
-        site = self.file.text(self.file.at(container, "name")).site
+        site = self.file.text(container, "name").site
         scope.facts["container"] = Setting("kubernetes", site)
         mounts = items(self.file.at(container, "volumeMounts"))
         names = [
@@ -166,7 +163,7 @@ class Manifests:
         if not names and not self.file.is_template and self._chars(pod, "hostIPC") != "true":
             scope.facts["shm-bytes"] = Setting(DEFAULT_SHM_BYTES, site)
         for volume in items(self.file.at(pod, "volumes")):
-            limit = self.file.text(self.file.at(volume, "emptyDir", "sizeLimit"))
+            limit = self.file.text(volume, "emptyDir", "sizeLimit")
             size = kubernetes_bytes(limit.chars)  # a limit of 0 is no limit
             if limit and size != "0" and self._chars(volume, "name") in names:
                 scope.facts["shm-bytes"] = Setting(size, limit.site)
@@ -174,7 +171,7 @@ class Manifests:
     def _replicas(self, document: Node, scope: Scope) -> None:
         """Count the nodes of a PyTorchJob, whose every pod runs the launcher."""
         roles = self.file.fields(self.file.at(document, "spec", "pytorchReplicaSpecs")).values()
-        counts = [self.file.text(self.file.at(role, "replicas")) for role in roles]
+        counts = [self.file.text(role, "replicas") for role in roles]
         counted = all(re.fullmatch(r"[0-9]{1,9}", count.chars) for count in counts)
         if counts and counted and not self.file.at(document, "spec", "elasticPolicy"):
             total = sum(int(count.chars) for count in counts)
@@ -196,11 +193,9 @@ def _interpolated(word: Text) -> Text:
 
 def _substituted(word: Text, scope: Scope) -> Text:
     """Kubernetes fills in $(NAME) from the container's variables."""
-    parts = []
-    for part in word.split(r"(?s)\$\([A-Z_0-9]+\)|\$?[^$]+|\$"):
-        if re.fullmatch(r"\$\([A-Z_0-9]+\)", part.chars):
-            binding = scope.variables.get(part.chars[2:-1])
-            parts.append(binding.text if binding else UNKNOWABLE)
-        else:
-            parts.append(part)
-    return joined(parts)
+
+    def value(found: re.Match[str]) -> Text:
+        binding = scope.variables.get(found[1])
+        return binding.text if binding else UNKNOWABLE
+
+    return word.sub(r"\$\(([A-Z_0-9]+)\)", value)

@@ -1,11 +1,12 @@
 """Reads the files that launch a job, and never runs them."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 from commsan.model.errors import InputError
 from commsan.model.finding import Gap
-from commsan.readers.scripts.context import LARGEST_FILE, ScriptContext
+from commsan.readers.scripts.context import ScriptContext
 from commsan.readers.scripts.dockerfile import is_dockerfile, read_dockerfile
 from commsan.readers.scripts.envfile import apply_env_file, is_env_file
 from commsan.readers.scripts.manifests import Manifests, is_yaml
@@ -20,7 +21,8 @@ def read_script(name: str) -> ScriptContext:
     context = ScriptContext(Path(name).parent)
     shown = "<stdin>" if name == "-" else name
     try:
-        text = context.take(shown, _content(name))
+        with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as stream:
+            text = context.take(shown, stream)
     except OSError as error:
         raise InputError(f"{shown}: {error.strerror}") from error
     except Unreadable as error:
@@ -37,13 +39,6 @@ def read_script(name: str) -> ScriptContext:
         context.gaps.append(Gap(file=shown, summary="is nested too deeply to follow to its end"))
     context.finish()
     return context
-
-
-def _content(name: str) -> bytes:
-    if name == "-":
-        return sys.stdin.buffer.read(LARGEST_FILE + 1)
-    with open(name, "rb") as stream:
-        return stream.read(LARGEST_FILE + 1)
 
 
 def _read(name: str, text: Text, context: ScriptContext) -> None:

@@ -9,7 +9,7 @@ from tree_sitter import Node
 
 from commsan.model.config import Setting
 from commsan.model.launch import HOLES
-from commsan.readers.scripts.commands import Commands
+from commsan.readers.scripts.commands import CommandReader
 from commsan.readers.scripts.conditions import matches, truth
 from commsan.readers.scripts.context import ScriptContext
 from commsan.readers.scripts.scope import Binding, Scope, Words
@@ -23,16 +23,14 @@ _MOST_TURNS = 16
 # Files that scripts source to find their programs, and that seldom hold a job's settings.
 _ACTIVATES = re.compile(r"(activate|conda\.sh|mamba\.sh|[./]bashrc|profile|init/\w+|modules\.sh)$")
 
-Functions = dict[str, tuple["_Script", Node]]
-
 
 class Shell:
     """Reads shell text for one checked file, however deeply scripts start scripts."""
 
     def __init__(self, context: ScriptContext) -> None:
         self.context = context
-        self.commands = Commands(context, self.run)
-        self.functions: Functions = {}
+        self.commands = CommandReader(context, self.run)
+        self.functions: dict[str, tuple[_Script, Node]] = {}
         self.depth = 0
 
     def run(self, text: Text, scope: Scope) -> None:
@@ -62,7 +60,7 @@ class _Script:
         """Apply a statement to the scope, and return whether it succeeds, if that is certain."""
         if scope.ended:
             return None
-        self.context.spend()
+        self.context.count_steps()
         match node.type:
             case "command":
                 return self._command(node, scope)
@@ -96,8 +94,6 @@ class _Script:
             case "pipeline":
                 for stage in node.named_children:
                     self.visit(stage, scope.copy())
-            case "comment":
-                pass
             case _:
                 self._each(node.named_children, scope)
         return None
@@ -107,7 +103,7 @@ class _Script:
         return outcomes[-1] if outcomes else None
 
     def _either(self, scope: Scope, *branches: Callable[[Scope], object]) -> None:
-        self.context.spend(len(scope.variables) * len(branches) // 20)
+        self.context.count_steps(len(scope.variables) * len(branches) // 20)
         paths = [scope.copy() for _ in branches]
         for branch, path in zip(branches, paths, strict=True):
             branch(path)
@@ -150,11 +146,11 @@ class _Script:
 
     def _case(self, node: Node, scope: Scope) -> None:
         subject = node.child_by_field_name("value") or node
-        value = self.expand.string(subject.start_byte, scope)[0]
+        value = self.expand.value(subject, scope)
         bodies: list[list[Node]] = []
         for item in (child for child in node.children if child.type == "case_item"):
             patterns = item.children_by_field_name("value")
-            fits = {matches(value, self.expand.string(p.start_byte, scope)[0]) for p in patterns}
+            fits = {matches(value, self.expand.value(p, scope)) for p in patterns}
             if fits != {False}:
                 bodies.append([child for child in item.named_children if child not in patterns])
             if True in fits:
@@ -321,7 +317,7 @@ class _Script:
             return
         if (text := self.context.open(name)) is None:
             scope.complete = False
-            self.context.gap(name[::-1].site, "sources a file that could not be read")
+            self.context.gap(name.last_site, "sources a file that could not be read")
             return
         self.shell.run(text, scope)
         scope.ended = False

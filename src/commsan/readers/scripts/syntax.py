@@ -9,7 +9,6 @@ from itertools import islice
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from commsan.model.launch import UNKNOWN
 from commsan.readers.scripts.context import ScriptContext
 from commsan.readers.scripts.text import Text
 
@@ -20,7 +19,7 @@ _KEYWORD = re.compile(rb"\b(fi|done|esac|then|do|else|elif)\b|\}")
 _LINE_END = re.compile(rb"[ \t]*[#\n]")
 _PLACEHOLDER = re.compile(r"(?<=[= :/])<[A-Za-z][^<>\n]*>(?=[\s/_.:]|$)|\{\{[^{}\n]*\}\}")
 # Sound shell that tree-sitter misreads. Each group is hidden from it behind the filler.
-_STUMBLES = (
+_MISPARSED = (
     (re.compile(rb"\$\{\w+:?\?((?:[^{}\n]|\{\w+\})+)\}"), b"x"),
     (re.compile(rb"\$\{\w+(?:\[[@*]\])?([/#%^,@](?:[^{}\n]|\{\w+\})*)\}"), b"#"),
     (re.compile(rb"<<-? ?['\"]?\w+['\"]?( +\d?>&\d)"), b" "),
@@ -35,11 +34,11 @@ _STUMBLES = (
 def parse(text: Text, context: ScriptContext) -> tuple[Node, Text, bool]:
     """Return the tree, the text that its offsets index, and whether all of it was understood."""
     # `<your path>` and `{{ name }}` are left in templates to be filled in.
-    text = Text(_PLACEHOLDER.sub(lambda found: UNKNOWN * len(found[0]), text.chars), text.origins)
+    text = text.with_unknown(_PLACEHOLDER)
     # One byte for each character, so that the tree's offsets index the text.
     original = re.sub(r"[^\x00-\x7f]", "_", text.chars).encode() + b"\n"
-    context.spend(10)
-    parser, source = Parser(_BASH), _smoothed(original)
+    context.count_steps(10)
+    parser, source = Parser(_BASH), _without_misparsed(original)
     source = _with_assignments_apart(source, parser.parse(source).root_node)
     root = parser.parse(source).root_node
     skipped: list[int] = []
@@ -50,16 +49,16 @@ def parse(text: Text, context: ScriptContext) -> tuple[Node, Text, bool]:
             break
         source = repaired
     if skipped:
-        _report(text, skipped, _complaint_of_bash(original), context)
+        _report(text, skipped, _bash_error(original), context)
     return root, text, not skipped
 
 
-def _smoothed(source: bytes) -> bytes:
-    smooth = bytearray(source)
-    for pattern, filler in _STUMBLES:
+def _without_misparsed(source: bytes) -> bytes:
+    hidden = bytearray(source)
+    for pattern, filler in _MISPARSED:
         for found in pattern.finditer(source):
-            smooth[found.start(1) : found.end(1)] = filler * len(found[1])
-    return bytes(smooth)
+            hidden[found.start(1) : found.end(1)] = filler * len(found[1])
+    return bytes(hidden)
 
 
 def _with_assignments_apart(source: bytes, root: Node) -> bytes:
@@ -77,17 +76,17 @@ def _with_assignments_apart(source: bytes, root: Node) -> bytes:
     return bytes(apart)
 
 
-def _report(text: Text, skipped: list[int], complaint: str, context: ScriptContext) -> None:
+def _report(text: Text, skipped: list[int], bash_error: str, context: ScriptContext) -> None:
     """tree-sitter refuses some sound scripts, so only what bash refuses too is called an error."""
     sites = [site for start in skipped if (site := text[start : start + 200].site)]
-    if complaint and sites:
-        context.syntax_errors.append((sites.pop(0), _reason(text, skipped[0]) or complaint))
+    if bash_error and sites:
+        context.syntax_errors.append((sites.pop(0), _reason(text, skipped[0]) or bash_error))
     if sites:
         more = f", as were {len(sites) - 1} more" if len(sites) > 1 else ""
         context.gap(sites[0], f"could not be parsed and was left out{more}")
 
 
-def _complaint_of_bash(source: bytes) -> str:
+def _bash_error(source: bytes) -> str:
     """Ask bash, where there is one. With -n it parses and runs nothing."""
     if not (bash := shutil.which("bash")):
         return ""
@@ -117,9 +116,9 @@ def _repair(
     parser: Parser, source: bytes, fault: Node, context: ScriptContext
 ) -> tuple[int, bytes, Node]:
     """Blank the one line whose removal lets the parse get furthest."""
-    best: tuple[int, int, bytes, Node] | None = None
+    best, furthest = None, -1
     for start in dict.fromkeys(islice(_suspects(source, fault), _MOST_SUSPECTS)):
-        context.spend(len(source) // 200)
+        context.count_steps(len(source) // 200)
         end = source.find(b"\n", start)
         end -= source[start:end].endswith(b"\\")
         if not source[start:end].strip():
@@ -129,9 +128,9 @@ def _repair(
         following = _first_fault(root, repaired)
         if following is None:
             return start, repaired, root
-        if best is None or following.start_byte > best[0]:
-            best = (following.start_byte, start, repaired, root)
-    return best[1:] if best else (fault.start_byte, source, parser.parse(source).root_node)
+        if following.start_byte > furthest:
+            best, furthest = (start, repaired, root), following.start_byte
+    return best or (fault.start_byte, source, parser.parse(source).root_node)
 
 
 def _suspects(source: bytes, fault: Node) -> Iterator[int]:
@@ -163,8 +162,6 @@ def _reason(text: Text, start: int) -> str:
         if line.count(opener) > line.count(closer):
             return f"'{opener}' is never closed"
     keyword = (line.split() or [""])[0]
-    return (
-        f"'{keyword}' is not complete up to its '{_CLOSERS[keyword]}'"
-        if keyword in _CLOSERS
-        else ""
-    )
+    if keyword in _CLOSERS:
+        return f"'{keyword}' is not complete up to its '{_CLOSERS[keyword]}'"
+    return ""

@@ -1,7 +1,7 @@
 """Strings that remember which line each character was written on."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ _LONGEST_VALUE = 100_000
 _HOLE = re.compile(f"[{HOLES}]")
 
 
-class Origin(NamedTuple):
+class CharOrigin(NamedTuple):
     """The line of one character. `tentative` marks a default, which a caller may override."""
 
     site: Site
@@ -25,17 +25,18 @@ class Text:
     """A string with an origin for each character, which survives slicing and joining."""
 
     chars: str = ""
-    origins: tuple[Origin | None, ...] = ()
+    origins: tuple[CharOrigin | None, ...] = ()
 
     @staticmethod
     def made(chars: str, site: Site | None = None) -> "Text":
-        return Text(chars, (Origin(site) if site else None,) * len(chars))
+        return Text(chars, (CharOrigin(site) if site else None,) * len(chars))
 
     @staticmethod
     def of_file(name: str, content: str) -> "Text":
-        origins: list[Origin] = []
+        origins: list[CharOrigin] = []
         for number, line in enumerate(content.split("\n"), 1):
-            origins += [Origin(site_of(name, number, line))] * (len(line) + 1)
+            site = Site(file=name, line=number, code=mask(line.strip())[:400])
+            origins += [CharOrigin(site)] * (len(line) + 1)
         return Text(content, tuple(origins[:-1]))
 
     def __getitem__(self, span: slice) -> "Text":
@@ -61,8 +62,13 @@ class Text:
     def site(self) -> Site | None:
         return next((origin.site for origin in self.origins if origin), None)
 
+    @property
+    def last_site(self) -> Site | None:
+        """The line of its end, where a value that starts with a variable is written."""
+        return self[::-1].site
+
     def tentative(self) -> "Text":
-        return Text(self.chars, tuple(o and Origin(o.site, True) for o in self.origins))
+        return Text(self.chars, tuple(o and CharOrigin(o.site, True) for o in self.origins))
 
     def split(self, pattern: str = r"\S+") -> list["Text"]:
         """Return the parts that match."""
@@ -72,12 +78,19 @@ class Text:
         name, found, _ = self.chars.partition(separator)
         return name, self[len(name) + 1 :] if found else None
 
-    def without(self, pattern: str) -> "Text":
-        kept, start = [], 0
+    def sub(self, pattern: str, replacement: Callable[[re.Match[str]], "Text"]) -> "Text":
+        parts, start = [], 0
         for found in re.finditer(pattern, self.chars):
-            kept.append(self[start : found.start()])
+            parts += [self[start : found.start()], replacement(found)]
             start = found.end()
-        return joined([*kept, self[start:]]) if kept else self
+        return joined([*parts, self[start:]]) if parts else self
+
+    def without(self, pattern: str) -> "Text":
+        return self.sub(pattern, lambda _: NOTHING)
+
+    def with_unknown(self, pattern: re.Pattern[str]) -> "Text":
+        """Return the text with all that matches marked as unknown, at the same offsets."""
+        return Text(pattern.sub(lambda found: UNKNOWN * len(found[0]), self.chars), self.origins)
 
     def setting(self, site: Site | None = None, tentative: bool = False) -> Written:
         sites = dict.fromkeys(origin.site for origin in dict.fromkeys(self.origins) if origin)
@@ -90,13 +103,9 @@ NOTHING = Text()
 UNKNOWABLE = Text.made(UNKNOWN)
 
 
-def site_of(file: str, number: int, line: str) -> Site:
-    return Site(file=file, line=number, code=mask(line.strip())[:400])
-
-
 def joined(parts: Iterable[Text], separator: str = "") -> Text:
     chars: list[str] = []
-    origins: list[Origin | None] = []
+    origins: list[CharOrigin | None] = []
     for part in parts:
         if chars:
             chars.append(separator)

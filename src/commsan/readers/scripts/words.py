@@ -51,6 +51,11 @@ class Expander:
         pieces, end = self._scan(start, len(self.text), "word", scope)
         return _as_string(pieces), end
 
+    def value(self, node: Node, scope: Scope) -> Text:
+        """Expand the word that starts at a node, without splitting it."""
+        text, _ = self.string(node.start_byte, scope)
+        return text
+
     def words(self, nodes: Iterable[Node], scope: Scope, end: int = 0) -> list[Text]:
         """Expand the words that start at these nodes, from offset `end` on."""
         words: list[Text] = []
@@ -60,13 +65,13 @@ class Expander:
             elif node.type != "comment" and node.start_byte >= end:
                 pieces, end = self._scan(node.start_byte, len(self.text), "word", scope)
                 words += _as_words(pieces)
-        self.context.spend(sum(len(word) + 10 for word in words) // 100)
+        self.context.count_steps(sum(len(word) + 10 for word in words) // 100)
         return words
 
     def here_document(self, statement: Node, scope: Scope) -> Text | None:
         for redirect in statement.children:
             if redirect.type == "herestring_redirect" and redirect.named_children:
-                return self.string(redirect.named_children[-1].start_byte, scope)[0]
+                return self.value(redirect.named_children[-1], scope)
             parts = {child.type: child for child in redirect.children}
             if (body := parts.get("heredoc_body")) and (start := parts.get("heredoc_start")):
                 if re.search(r"""['"\\]""", self.source(start).chars):

@@ -28,7 +28,7 @@ class YamlFile:
 
     def _compose(self, lines: list[str]) -> list[Node]:
         for _ in range(_MOST_REPAIRS):
-            self.context.spend(len(lines))
+            self.context.count_steps(len(lines))
             try:
                 return [
                     node for node in yaml.compose_all("\n".join(lines), yaml.SafeLoader) if node
@@ -48,8 +48,9 @@ class YamlFile:
                 break
         raise Unreadable("is not valid YAML")
 
-    def text(self, node: Node | None) -> Text:
+    def text(self, node: Node | None, *path: str) -> Text:
         """Return a scalar, with each of its words placed on the line where it stands."""
+        node = self.at(node, *path)
         if not isinstance(node, ScalarNode):
             return NOTHING
         row = node.start_mark.line + (node.style in ("|", ">"))
@@ -69,7 +70,7 @@ class YamlFile:
     def fields(self, node: Node | None, depth: int = 0) -> dict[str, Node]:
         """Return a mapping's values by key, with those that `<<` merges in."""
         fields: dict[str, Node] = {}
-        self.context.spend()
+        self.context.count_steps()
         for key, value in node.value if isinstance(node, MappingNode) and depth < 8 else ():
             if key.value == "<<":
                 for merged in items(value):

@@ -1,7 +1,7 @@
 """Sums up a rank's fingerprints in bounded space, and reads them in full where that is needed."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from commsan.model.digest import MODULUS, weight
 from commsan.model.fingerprints import (
@@ -15,7 +15,7 @@ from commsan.model.recording import NodeState, RankSummary, lane_of
 from commsan.readers.recording import stored
 from commsan.readers.recording.fingerprints.events import decode_event
 from commsan.readers.recording.fingerprints.non_finite import NonFiniteTracker
-from commsan.readers.recording.fingerprints.stream import fingerprinted_ops, segments_from
+from commsan.readers.recording.fingerprints.stream import fingerprinted_ops
 from commsan.readers.recording.slots import Decoder, Event
 
 _STRIDES, _BLOCKS_PER_STRIDE = (1, 16, 256, 4096), 8
@@ -96,23 +96,20 @@ class FingerprintLog:
         )
 
 
-class _Fetcher:
-    def __init__(self, files: stored.Files, read_source: bool) -> None:
-        self._files, self._read_source = files, read_source
-
-    def __call__(
-        self, node: NodeState, summary: RankSummary, after: Mapping[LaneKey, int] | None
+def fingerprint_fetcher(
+    files: stored.Files, read_source: bool = False
+) -> Callable[[NodeState, RankSummary, Mapping[LaneKey, int] | None], Iterator[FingerprintedOp]]:
+    def fetch(
+        node: NodeState, summary: RankSummary, after: Mapping[LaneKey, int] | None
     ) -> Iterator[FingerprintedOp]:
         """Yield a rank's operations after the given sequence numbers, or all of them."""
-        segments = stored.segments_of(self._files(node.node), summary.recording)
+        segments = stored.segments_of(files(node.node), summary.recording)
         if after is None:
-            return fingerprinted_ops(segments, self._read_source)
+            return fingerprinted_ops(segments, read_source)
         return (
             each
-            for each in fingerprinted_ops(segments_from(segments, after), self._read_source)
+            for each in fingerprinted_ops(stored.segments_from(segments, after), read_source)
             if (floor := after.get(lane_of(each.op))) is not None and (each.op.seq or 0) > floor
         )
 
-
-def fingerprint_fetcher(files: stored.Files, read_source: bool = False) -> _Fetcher:
-    return _Fetcher(files, read_source)
+    return fetch
