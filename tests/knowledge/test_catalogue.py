@@ -11,7 +11,7 @@ from commsan.knowledge.causes.catalogue import CAUSES
 from commsan.knowledge.signatures import catalogue
 from commsan.knowledge.signatures.catalogue import SIGNATURES, SUBJECTS
 from commsan.knowledge.signatures.classifier import classify
-from commsan.knowledge.signatures.tables import signatures_of
+from commsan.knowledge.signatures.tables import named, signatures_of
 
 ALL = (*SIGNATURES, *signatures_of("exits"), *signatures_of("fallbacks"))
 MEANINGFUL = [each for each in ALL if each.role != "harmless"]
@@ -54,6 +54,14 @@ def test_entry_is_complete(signature):
     assert used <= {"who", *re.compile(signature.pattern).groupindex}
     needs_plural = signature.summary.startswith(("{who} was ", "{who} has ", "{who} runs "))
     assert bool(signature.plural_verb) == needs_plural
+
+
+def test_an_entry_takes_the_defaults_of_its_file_and_the_role_of_its_cause():
+    exited, killed = named("exits", "exited"), named("exits", "killed")
+    assert (exited.role, killed.role) == ("symptom", "cause")
+    assert exited.final and exited.source.startswith("torchrun")
+    causes = {each.cause for each in signatures_of("xids")}
+    assert {"device.hardware", "device.kernel-fault"} <= causes
 
 
 def test_every_file_is_loaded():

@@ -63,6 +63,23 @@ def test_config_flag_replaces_the_nearest_file(flags):
     assert "network.rdma" in result.output and "host.limits" not in result.output
 
 
+def test_each_call_uses_its_own_config():
+    diagnosed("", LINE)
+    Path("rdma.toml").write_text(SITE)
+    Path("limits.toml").write_text(entry(literals="fabricd"))
+    configs = ("rdma.toml", "limits.toml", None, "rdma.toml")
+    reports = [commsan.diagnose("job.log", config=config) for config in configs]
+    causes = [[finding.cause for finding in report.findings] for report in reports]
+    assert causes == [["network.rdma"], ["host.limits"], [], ["network.rdma"]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows(encoding):
+    diagnosed("", LINE)
+    Path("commsan.toml").write_text(SITE, encoding, newline="\r\n")
+    assert commsan.diagnose("job.log").root_cause.summary == SUMMARY
+
+
 def test_signatures_do_not_outlast_their_file():
     assert diagnosed(SITE, LINE).root_cause
     Path("commsan.toml").unlink()

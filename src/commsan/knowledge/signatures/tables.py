@@ -8,7 +8,7 @@ import msgspec
 import rtoml
 
 from commsan.knowledge.signatures.xids import xid_entries
-from commsan.model.log_signature import Signature
+from commsan.model.log_signature import SYMPTOMS, Signature
 
 
 def read_table(name: str) -> dict[str, Any]:
@@ -21,12 +21,18 @@ REMEDIES: dict[str, str] = read_table("remedies")
 
 @cache
 def signatures_of(subject: str) -> tuple[Signature, ...]:
+    """Return a file's entries. Its `[defaults]` hold for each that does not say otherwise."""
     document = read_table(subject)
-    entries = list(xid_entries(document)) if subject == "xids" else document["signature"]
-    for entry in entries:
-        fixes = entry.get("fix", ())
-        entry["fix"] = [REMEDIES[fix[1:]] if fix.startswith("@") else fix for fix in fixes]
-    return msgspec.convert(entries, tuple[Signature, ...])
+    entries = xid_entries(document) if subject == "xids" else document["signature"]
+    completed = [_completed(document.get("defaults", {}) | entry) for entry in entries]
+    return msgspec.convert(completed, tuple[Signature, ...])
+
+
+def _completed(entry: dict[str, Any]) -> dict[str, Any]:
+    """Give an entry the role that its cause implies, and the text of each shared remedy."""
+    role = "symptom" if entry.get("cause") in SYMPTOMS else "cause"
+    fixes = [REMEDIES[fix[1:]] if fix.startswith("@") else fix for fix in entry.get("fix", ())]
+    return {"role": role, **entry, "fix": fixes}
 
 
 def named(subject: str, name: str) -> Signature:

@@ -4,18 +4,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 _GPU = r"Xid \((?:PCI:)?(?P<gpu>[\w:.]+)\): "
-_DEFAULTS = {
-    "cause": "device.hardware",
-    "role": "cause",
-    "literals": ["Xid ("],
-    "source": "NVIDIA's kernel driver",
-}
 
 
 def xid_entries(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
     known = set(document["routine"])
     for row in document["xid"]:
-        entry = _DEFAULTS | row
+        entry = dict(row)
         numbers = entry.pop("numbers")
         known.update(numbers)
         entry["pattern"] = f"{_GPU}(?P<xid>{_one_of(numbers)}){entry.pop('then', '')}"
@@ -24,7 +18,7 @@ def xid_entries(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
         entry["example"] = f"NVRM: Xid (PCI:0000:3b:00): {numbers[0]}, {rest}"
         yield entry
     pattern = rf"{_GPU}(?!{_one_of(sorted(known))})(?P<xid>\d+)"
-    yield _DEFAULTS | document["unknown"] | {"pattern": pattern}
+    yield document["unknown"] | {"pattern": pattern}
 
 
 def _one_of(numbers: Iterable[int]) -> str:
