@@ -12,7 +12,7 @@ from probe_jobs import statuses, verdicts
 from commsan.analysis.probe.failures import cause_of, fix_for
 from commsan.analysis.probe.plan import plan, round_robin
 from commsan.analysis.probe.rendezvous import explain_rendezvous_error
-from commsan.analysis.probe.report import explain_survey, with_probe_action
+from commsan.analysis.probe.report import explain_results, with_probe_action
 from commsan.model.probe import (
     Check,
     Device,
@@ -54,7 +54,7 @@ def simulate(nodes, gpus, link=None, member=None, outcome=None, listens=None, ro
         for rank in range(nodes * gpus)
         for node in [rank // gpus]
     ]
-    survey = ProbeResults(
+    results = ProbeResults(
         launch=Launch(world_size=nodes * gpus),
         backend="nccl",
         timeout_s=60,
@@ -83,14 +83,14 @@ def simulate(nodes, gpus, link=None, member=None, outcome=None, listens=None, ro
         }
         return Outcome(rank, readings[step.test])
 
-    for step in plan(survey, rounds):
+    for step in plan(results, rounds):
         busy = [rank for team in step.teams for rank in team]
         assert len(busy) == len(set(busy))
-        survey.trials += [
+        results.trials += [
             StepResult(step.test, tuple(run(step, team, rank) for rank in team))
             for team in step.teams
         ]
-    return with_probe_action(explain_survey(survey))
+    return with_probe_action(explain_results(results))
 
 
 def across(gpus, ranks, result):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from commsan.analysis.probe.plan import plan
 from commsan.analysis.probe.rendezvous import explain_rendezvous_error
-from commsan.analysis.probe.report import explain_survey, with_probe_action
+from commsan.analysis.probe.report import explain_results, with_probe_action
 from commsan.collect.fabric.launch import read_launch
 from commsan.collect.fabric.session import take_part
 from commsan.knowledge.masking import without_secrets
@@ -53,5 +53,5 @@ def probe(
     else:
         if results is None:
             return None
-        report = explain_survey(results)
+        report = explain_results(results)
     return without_secrets(with_probe_action(replace(report, command="probe")))

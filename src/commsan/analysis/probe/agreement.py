@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 
-from commsan.analysis.probe.phrases import hosts_of, who
+from commsan.analysis.probe.phrases import skipped, stage_report, who
 from commsan.analysis.vote import minority, parties_by
 from commsan.knowledge.variables import settings_that_agree
 from commsan.model.finding import Finding, Side
 from commsan.model.probe import Member, ProbeResults
-from commsan.model.report import Report, Stage
+from commsan.model.report import Report
 from commsan.model.secrets import MASK
 from commsan.model.words import counted, listed
 
@@ -25,6 +25,8 @@ RanksByValue = dict[str, list[int]]  # the most common value first; empty stands
 
 def explain_agreement(results: ProbeResults) -> Report:
     members = results.members
+    if len(members) == 1:
+        return skipped("settings", "no other rank to compare with")
     versions = {name for member in members for name in member.versions}
     variables = {name for member in members for name in member.variables}
     # Of some only the name is known, which says nothing of whether they agree.
@@ -33,21 +35,10 @@ def explain_agreement(results: ProbeResults) -> Report:
     differing = {
         name: by_value for name in compared if len(by_value := _ranks_by_value(results, name)) > 1
     }
-    findings = tuple(_findings(results, differing))
-    if len(members) == 1:
-        stage = Stage(name="settings", status="skipped", detail="no other rank to compare with")
-    elif differing:
-        stage = Stage(name="settings", status="failed", detail=f"differing: {listed(differing)}")
-    else:
-        alike = f"{counted(len(versions), 'version')} and "
-        alike += f"{counted(len(compared) - len(versions), 'variable')} agree"
-        stage = Stage(name="settings", status="passed", detail=alike)
-    return Report(
-        findings=findings,
-        stages=(stage,),
-        versions=members[0].versions,
-        settings=members[0].variables,
-    )
+    alike = f"{counted(len(versions), 'version')} and "
+    alike += f"{counted(len(compared) - len(versions), 'variable')} agree"
+    findings = _findings(results, differing)
+    return stage_report("settings", findings, alike, f"differing: {listed(differing)}")
 
 
 def _value(member: Member, name: str) -> str:
@@ -91,7 +82,6 @@ def _findings(results: ProbeResults, differing: dict[str, RanksByValue]) -> Iter
             summary=summary,
             context=(f"they also differ in {listed(names[1:], 6)}",) if names[1:] else (),
             ranks=ranks,
-            hosts=hosts_of(results, ranks),
             sides=tuple(
                 Side(ranks=tuple(party), action=_shown(name, value))
                 for value, party in list(by_value.items())[:_MOST_SIDES]

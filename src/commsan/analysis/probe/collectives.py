@@ -12,19 +12,12 @@ from commsan.analysis.probe.failures import (
     quotes,
     what_happened,
 )
-from commsan.analysis.probe.phrases import delay, hosts_of, rate, skipped, stage_report, who
+from commsan.analysis.probe.phrases import delay, rate, skipped, stage_report, who
 from commsan.model.finding import Finding
 from commsan.model.probe import Check, ProbeFailure, ProbeResults, StepResult, Timing
 from commsan.model.ranks import name_ranks
 from commsan.model.report import Report
 from commsan.model.words import counted
-
-
-def bus_factor(operation: str, ranks: int) -> float:
-    """What nccl-tests multiplies bytes per second by, to compare with the hardware's peak."""
-    if operation == "broadcast":
-        return 1
-    return (2 if operation == "all_reduce" else 1) * (ranks - 1) / ranks
 
 
 def explain_collectives(results: ProbeResults) -> Report:
@@ -48,13 +41,19 @@ def explain_bandwidth(results: ProbeResults) -> Report:
     for outcome in trial.outcomes:
         for timing in outcome.all(Timing):
             times[timing.operation, timing.size].append(timing.seconds)
-    small, *large = ((name, size, fmean(each)) for (name, size), each in times.items())
+    small, *large = (Timing(name, size, fmean(each)) for (name, size), each in times.items())
     rates = ", ".join(
-        f"{name} {rate(size / seconds / 1e9 * bus_factor(name, len(trial.ranks)))}"
-        for name, size, seconds in large
+        f"{each.operation} {rate(_bus_bandwidth(each, len(trial.ranks)))}" for each in large
     )
-    passed = f"{rates} at {large[0][1] / 2**20:.3g} MiB; latency {delay(small[2] * 1e6)}"
+    passed = f"{rates} at {large[0].size / 2**20:.3g} MiB; latency {delay(small.seconds * 1e6)}"
     return stage_report("bus bandwidth", (), passed)
+
+
+def _bus_bandwidth(timing: Timing, ranks: int) -> float:
+    """Return GB/s, scaled as nccl-tests does to compare with the hardware's peak."""
+    share = (ranks - 1) / ranks
+    factor = {"broadcast": 1, "all_reduce": 2 * share}.get(timing.operation, share)
+    return timing.size / timing.seconds / 1e9 * factor
 
 
 def _why_not(results: ProbeResults) -> str:
@@ -90,7 +89,6 @@ def _findings(results: ProbeResults, trial: StepResult) -> Iterator[Finding]:
         summary=f"{who(results, seen_by)} {happened}",
         context=(context,),
         ranks=tuple(ranks),
-        hosts=hosts_of(results, ranks),
         evidence=quotes(results, [trial]),
         fix=fix_for(cause, trial),
     )

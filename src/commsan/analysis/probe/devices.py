@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from commsan.analysis.probe.failures import cause_of, fix_for, quotes, what_happened
 from commsan.analysis.probe.interfaces import advice, variable_of
-from commsan.analysis.probe.phrases import hosts_of, skipped, stage_report, who
+from commsan.analysis.probe.phrases import ranks_at_fault, skipped, stage_report, who
 from commsan.model.finding import Finding, Gap
 from commsan.model.probe import Device, ProbeResults, StepResult
 from commsan.model.report import Report
@@ -34,10 +34,7 @@ def explain_devices(results: ProbeResults) -> Report:
         )
     else:
         passed = "gloo starts on each rank's CPU; no GPU was tested"
-    bad = {rank for finding in findings for rank in finding.ranks}
-    report = stage_report(
-        "devices", findings, passed, f"{len(bad)} of {counted(len(trials), 'rank')}"
-    )
+    report = stage_report("devices", findings, passed, ranks_at_fault(findings, len(trials)))
     if results.backend == "gloo" and (
         without_gpu := tuple(m.rank for m in results.members if m.has_gpu_driver and not m.gpus)
     ):
@@ -84,7 +81,6 @@ def _duplicates(results: ProbeResults) -> Iterator[Finding]:
             + f" and uses {gpus[first[0]].uuid}",
         ),
         ranks=tuple(ranks),
-        hosts=hosts_of(results, ranks),
         fix=fix_for("device.duplicate"),
     )
 
@@ -104,28 +100,25 @@ def _failures(results: ProbeResults) -> Iterator[Finding]:
     for cause, trials in alike.items():
         ranks = [trial.ranks[0] for trial in trials]
         member, fix = members[ranks[0]], fix_for(cause, trials[0])
+        they_have = who(results, ranks, "has", "have")
         summary = f"{who(results, ranks)} {what_happened(trials[0], results.timeout_s)}"
         if cause == "device.not-visible":
-            summary = f"{who(results, ranks, 'has', 'have')} no GPU: torch sees {member.gpus} "
+            summary = f"{they_have} no GPU: torch sees {member.gpus} "
             summary += f"for local rank {member.local_rank}"
         elif cause == "backend.unsupported":
-            summary = (
-                f"{who(results, ranks, 'has', 'have')} a torch built without {results.backend}"
-            )
+            summary = f"{they_have} a torch built without {results.backend}"
         elif cause == "network.interface":
             name = variable_of(results)
-            summary = f"{who(results, ranks, 'has', 'have')} no interface"
+            summary = f"{they_have} no interface"
             summary += f" that matches {name}={v}" if (v := member.variables.get(name)) else ""
             fix = (advice(results, member),)
+        is_proven = cause in ("device.not-visible", "network.interface")
         yield Finding(
             cause=cause,
             severity="error",
-            certainty="proven"
-            if cause in ("device.not-visible", "network.interface")
-            else "likely",
+            certainty="proven" if is_proven else "likely",
             summary=summary,
             ranks=tuple(ranks),
-            hosts=hosts_of(results, ranks),
             evidence=quotes(results, trials),
             fix=fix,
         )

@@ -7,6 +7,7 @@ from commsan.model.finding import Evidence
 from commsan.model.log_signature import SYMPTOMS
 from commsan.model.probe import ProbeFailure, ProbeResults, StepResult
 
+_MOST_QUOTES = 2
 _FAILED_CONNECTIONS = ("network.interface", "rendezvous.unreachable")
 # What the catalogue advises suits a training job. These suit the probe, which runs no model.
 _FIXES = {
@@ -108,9 +109,7 @@ def describe_failure(why: ProbeFailure, timeout_s: float) -> str:
     return f"{verb} {'while' if why.doing.split()[0].endswith('ing') else 'in'} {why.doing}"
 
 
-def quotes(
-    results: ProbeResults, trials: Iterable[StepResult], most: int = 2
-) -> tuple[Evidence, ...]:
+def quotes(results: ProbeResults, trials: Iterable[StepResult]) -> tuple[Evidence, ...]:
     said: dict[str, int] = {}
     for trial in trials:
         for rank, check in trial.wrong.items():
@@ -120,5 +119,5 @@ def quotes(
                 said.setdefault(why.text, rank)
     return tuple(
         Evidence(file=results.by_rank()[rank].host, text=text, rank=rank)
-        for text, rank in list(said.items())[:most]
+        for text, rank in list(said.items())[:_MOST_QUOTES]
     )

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from ipaddress import IPv4Interface, IPv6Interface, ip_interface
+from typing import NamedTuple
 
 from commsan.analysis.probe.pairs import Pair
 from commsan.analysis.probe.phrases import hosts_of, who
@@ -10,25 +11,29 @@ from commsan.model.finding import Certainty, Evidence, Finding
 from commsan.model.probe import Listener, Member, ProbeResults
 from commsan.model.words import listed
 
-Address = IPv4Interface | IPv6Interface
+_NOT_YET_FAILED = "no link failed, but that holds only while it opens every connection itself"
 
-_BY_LUCK = "no link failed, but that holds only while it opens every connection itself"
+
+class Endpoint(NamedTuple):
+    """Where a rank's backend listens."""
+
+    address: IPv4Interface | IPv6Interface
+    interface: str
 
 
 def variable_of(results: ProbeResults) -> str:
     return f"{results.backend.upper()}_SOCKET_IFNAME"
 
 
-def _look_up(member: Member, address: str) -> tuple[Address, str]:
+def _look_up(member: Member, address: str) -> Endpoint:
     for with_prefix, name in member.interfaces.items():
         if with_prefix.partition("/")[0] == address:
-            return ip_interface(with_prefix), name
+            return Endpoint(ip_interface(with_prefix), name)
     bare = ip_interface(address)
-    return bare, "lo" if bare.ip.is_loopback else "an unknown interface"
+    return Endpoint(bare, "lo" if bare.ip.is_loopback else "an unknown interface")
 
 
-def listening(results: ProbeResults) -> dict[int, tuple[Address, str]]:
-    """Each rank's address and interface."""
+def listening(results: ProbeResults) -> dict[int, Endpoint]:
     members = results.by_rank()
     return {
         outcome.rank: _look_up(members[outcome.rank], listener.address)
@@ -47,9 +52,10 @@ def unreachable_listeners(results: ProbeResults, good: Iterable[Pair]) -> dict[s
     """
     if len({member.host for member in results.members}) == 1:
         return {}
-    members, addresses = results.by_rank(), listening(results)
-    connected = [pair.ranks for pair in good if pair.across and addresses.keys() >= {*pair.ranks}]
-    working = {addresses[a][1] for a, b in connected if addresses[a][1] == addresses[b][1]}
+    members, endpoints = results.by_rank(), listening(results)
+    connected = [pair.ranks for pair in good if pair.across and endpoints.keys() >= {*pair.ranks}]
+    used = [(endpoints[a].interface, endpoints[b].interface) for a, b in connected]
+    working = {first for first, second in used if first == second}
     # In Gloo one end opens the connection, so the other's address may never be put to the test.
     proven = {rank for ranks in connected for rank in ranks if results.backend == "nccl"}
     hosts_at = defaultdict(set)
@@ -58,7 +64,7 @@ def unreachable_listeners(results: ProbeResults, good: Iterable[Pair]) -> dict[s
             hosts_at[str(each.ip)].add(host)
             hosts_at[str(each.network)].add(host)
     found: dict[str, set[int]] = {}
-    for rank, (address, name) in addresses.items():
+    for rank, (address, name) in endpoints.items():
         alone = len(hosts_at[str(address.network)]) < 2 or len(hosts_at[str(address.ip)]) > 1
         untried = str(address.ip) != members[rank].route and name not in working
         if rank not in proven and (address.ip.is_loopback or (alone and untried)):
@@ -88,11 +94,11 @@ def wrong_interface(
     results: ProbeResults, ranks: list[int], evidence: tuple[Evidence, ...], harmful: bool
 ) -> Finding:
     member = results.by_rank()[ranks[0]]
-    addresses, hosts = listening(results), hosts_of(results, ranks)
-    address, interface = addresses[ranks[0]]
+    endpoints, hosts = listening(results), hosts_of(results, ranks)
+    address, interface = endpoints[ranks[0]]
     certainty: Certainty = "proven" if address.ip.is_loopback else "likely"
     everywhere = len(hosts) == len({each.host for each in results.members})
-    if certainty == "likely" and everywhere and len({addresses[r][0] for r in ranks}) > 1:
+    if certainty == "likely" and everywhere and len({endpoints[r].address for r in ranks}) > 1:
         certainty = "possible"  # a routed fabric that is down looks the same
     name = variable_of(results)
     if value := member.variables.get(name):
@@ -107,9 +113,8 @@ def wrong_interface(
         certainty=certainty,
         summary=f"{who(results, ranks, 'listens', 'listen')} on {interface} ({address.ip}), "
         + ("which other hosts cannot reach" if harmful else "where other hosts would not reach it"),
-        context=(why,) if harmful else (why, _BY_LUCK),
+        context=(why,) if harmful else (why, _NOT_YET_FAILED),
         ranks=tuple(ranks),
-        hosts=hosts,
         evidence=evidence,
         fix=(advice(results, member),),
     )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from commsan.analysis.probe.phrases import hosts_of, skipped, stage_report, who
+from commsan.analysis.probe.phrases import ranks_at_fault, skipped, stage_report, who
 from commsan.model.finding import Evidence, Finding
 from commsan.model.probe import Member, ProbeResults, Sharing
 from commsan.model.report import Report
@@ -36,8 +36,7 @@ def explain_ipc(results: ProbeResults) -> Report:
         "process on " + ("another GPU" if between else "the same GPU, for want of a visible peer")
     )
     findings = [*_handle_formats(results, attempts), *_failures(results, attempts)]
-    failed = len({rank for finding in findings for rank in finding.ranks})
-    return stage_report(_NAME, findings, passed, f"{failed} of {counted(len(attempts), 'rank')}")
+    return stage_report(_NAME, findings, passed, ranks_at_fault(findings, len(attempts)))
 
 
 def _handle_formats(results: ProbeResults, attempts: dict[int, list[Sharing]]) -> Iterator[Finding]:
@@ -59,7 +58,6 @@ def _handle_formats(results: ProbeResults, attempts: dict[int, list[Sharing]]) -
         f"{member.versions.get('torch', 'here')} gives {attempts[ranks[0]][0].torch_handle_bytes}",
         context=("its custom all-reduce will stop with `invalid argument`, though NCCL works",),
         ranks=tuple(ranks),
-        hosts=hosts_of(results, ranks),
         fix=("Upgrade to vLLM 0.6.4 or later, or use a torch older than 2.5.", _FALL_BACK),
         references=(f"{_ISSUES}/9774",),
     )
@@ -94,7 +92,6 @@ def _failures(results: ProbeResults, attempts: dict[int, list[Sharing]]) -> Iter
             + (f" under {setting}" if setting else ""),
             context=tuple(context),
             ranks=tuple(failed),
-            hosts=hosts_of(results, failed),
             evidence=(Evidence(file=members[rank].host, text=failed[rank].error, rank=rank),),
             fix=(fix, _FALL_BACK),
             references=(f"{_ISSUES}/42609",) if "expandable" in setting else (),

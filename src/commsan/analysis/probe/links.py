@@ -38,11 +38,10 @@ def explain_links(results: ProbeResults) -> Report:
 def _stage(name: str, pairs: list[Pair], lacking: str) -> Stage:
     if not pairs:
         return Stage(name=name, status="skipped", detail=f"{lacking} working ranks")
+    tested = counted(len(pairs), "pair")
     if failed := sum(not pair.trial.passed for pair in pairs):
-        return Stage(
-            name=name, status="failed", detail=f"{failed} of {counted(len(pairs), 'pair')}"
-        )
-    return Stage(name=name, status="passed", detail=f"{counted(len(pairs), 'pair')}, both ways")
+        return Stage(name=name, status="failed", detail=f"{failed} of {tested}")
+    return Stage(name=name, status="passed", detail=f"{tested}, both ways")
 
 
 def _untested(pairs: list[Pair]) -> tuple[Gap, ...]:
@@ -92,10 +91,10 @@ def _network_hints(results: ProbeResults, suspect: Suspect) -> Iterator[str]:
     example = suspect.pairs[0]
     if any(why.doing.startswith("sending") for why in example.trial.failures.values()):
         yield "Small messages pass and large ones do not: compare the hosts' and switches' MTUs."
-    addresses = listening(results)
+    endpoints = listening(results)
     for end in example.ends:
-        if end.route and end.rank in addresses and str(addresses[end.rank][0].ip) != end.route:
-            yield f"If {addresses[end.rank][1]} is not the fabric: {advice(results, end)}"
+        if end.route and end.rank in endpoints and str(endpoints[end.rank].address.ip) != end.route:
+            yield f"If {endpoints[end.rank].interface} is not the fabric: {advice(results, end)}"
             return
 
 
@@ -113,20 +112,20 @@ def _finding(results: ProbeResults, cause: str, suspect: Suspect) -> Finding:
     else:
         summary = f"{fails} between {who(results, suspect.ranks)} and any partner {where}"
 
-    addresses = listening(results)
+    endpoints = listening(results)
     first, second = (
-        "rank {} ({.ip}, {})".format(rank, *addresses[rank])
-        if rank in addresses
+        "rank {} ({.ip}, {})".format(rank, *endpoints[rank])
+        if rank in endpoints
         else f"rank {rank}"
         for rank in example.ranks
     )
     context = [] if cause in _ONE_RANK else [f"{first} with {second}: {happened}"]
-    hosts, fix = hosts_of(results, suspect.ranks), list(fix_for(cause, example.trial))
+    fix = list(fix_for(cause, example.trial))
     if cause == "network.unreachable":
         fix[:0] = _network_hints(results, suspect)
     if suspect.kind in ("node", "rank") and cause not in _ONE_RANK:
         context.append("the partners work with each other")
-        fix.append(f"Until then, leave out {listed(hosts)}.")
+        fix.append(f"Until then, leave out {listed(hosts_of(results, suspect.ranks))}.")
     return Finding(
         cause=cause,
         severity="error",
@@ -134,7 +133,6 @@ def _finding(results: ProbeResults, cause: str, suspect: Suspect) -> Finding:
         summary=summary,
         context=tuple(context),
         ranks=suspect.ranks,
-        hosts=hosts,
         evidence=quotes(results, (pair.trial for pair in suspect.pairs)),
         fix=tuple(fix),
     )

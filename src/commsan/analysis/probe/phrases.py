@@ -6,7 +6,7 @@ from commsan.model.finding import Finding
 from commsan.model.probe import ProbeResults
 from commsan.model.ranks import name_ranks
 from commsan.model.report import Report, Stage
-from commsan.model.words import listed
+from commsan.model.words import counted, listed
 
 
 def hosts_of(results: ProbeResults, ranks: Iterable[int]) -> tuple[str, ...]:
@@ -19,6 +19,11 @@ def who(results: ProbeResults, ranks: Iterable[int], singular: str = "", plural:
     ranks = set(ranks)
     verb = singular if len(ranks) == 1 else plural
     return f"{name_ranks(ranks)} on {listed(hosts_of(results, ranks), 3)} {verb}".rstrip()
+
+
+def ranks_at_fault(findings: Iterable[Finding], tested: int) -> str:
+    """Return "2 of 8 ranks"."""
+    return f"{len({rank for each in findings for rank in each.ranks})} of {counted(tested, 'rank')}"
 
 
 def rate(gigabytes_per_s: float) -> str:

@@ -14,6 +14,7 @@ from commsan.model.report import Report
 from commsan.model.words import counted, listed
 
 _LONGER = "If it was only slow to start, raise --timeout."
+_READ_RANK_0 = f"Read the output of rank 0. {_LONGER}"
 _SAME_LAUNCH = "Give every node the same --nnodes and --nproc-per-node, and its own --node-rank."
 
 
@@ -43,7 +44,6 @@ def numbering_errors(results: ProbeResults) -> Iterator[Finding]:
             certainty="proven",
             summary=f"the ranks disagree on the world size ({'; '.join(views)})",
             ranks=tuple(sorted(set(odd))),
-            hosts=hosts_of(results, odd),
             fix=(_SAME_LAUNCH,),
         )
     claims = Counter(member.rank for member in results.members)
@@ -55,7 +55,6 @@ def numbering_errors(results: ProbeResults) -> Iterator[Finding]:
             summary=f"{name_ranks(twice, 'is', 'are')} claimed more than once, "
             f"on {listed(hosts_of(results, twice))}",
             ranks=tuple(twice),
-            hosts=hosts_of(results, twice),
             fix=(_SAME_LAUNCH, "Expand a per-node variable on each node, not in the batch shell."),
         )
 
@@ -109,12 +108,7 @@ def explain_rendezvous_error(
     """Return the report of a rank that could not reach rank 0, and so reports by itself."""
     me, store = f"rank {launch.rank} on {host}", f"{launch.master}:{launch.port}"
 
-    def report(
-        cause: str,
-        summary: str,
-        *fix: str,
-        ranks: tuple[int, ...] = (),
-    ) -> Report:
+    def report(cause: str, summary: str, *fix: str, ranks: tuple[int, ...] = ()) -> Report:
         finding = Finding(
             cause=cause,
             severity="error",
@@ -148,8 +142,7 @@ def explain_rendezvous_error(
             return report("network.interface", summary, fix, ranks=(launch.rank,))
         case "leader":
             summary = f"rank 0 did not join within {timeout_s:g} s, so {me} tested nothing"
-            fix = f"Read the output of rank 0. {_LONGER}"
-            return report("rendezvous.incomplete", summary, fix, ranks=(0,))
+            return report("rendezvous.incomplete", summary, _READ_RANK_0, ranks=(0,))
         case "lost":
             return Report(findings=(_lost(launch, error.detail),), scope=me)
         case "store":
@@ -158,9 +151,4 @@ def explain_rendezvous_error(
                 fix = "If rank 0 is on another host, set MASTER_ADDR to that host's address."
             else:
                 fix = f"Check that rank 0 runs on {launch.master}, with the port open."
-            return report(
-                "rendezvous.unreachable",
-                f"{summary}: {error.detail}",
-                fix,
-                f"Read the output of rank 0. {_LONGER}",
-            )
+            return report("rendezvous.unreachable", f"{summary}: {error.detail}", fix, _READ_RANK_0)

@@ -30,6 +30,7 @@ _FEW = 64  # among more pairs than this, one bad node cannot move the median
 class SlowDirection(Struct, frozen=True):
     """A direction in which a pair is slow."""
 
+    pair: Pair
     sender: int
     measured: Transfer
     usual: Transfer
@@ -58,9 +59,8 @@ def slow_directions(results: ProbeResults, pairs: list[Pair]) -> dict[Pair, list
             is_low_bandwidth = best.gigabytes_per_s * factor < usual.gigabytes_per_s
             bound = usual.latency_us * _LATENCY_FACTOR + _LATENCY_MARGIN_US[results.backend]
             if is_low_bandwidth or best.latency_us > bound:
-                found[pair].append(
-                    SlowDirection(sender, best, usual, by_latency=not is_low_bandwidth)
-                )
+                by_latency = not is_low_bandwidth
+                found[pair].append(SlowDirection(pair, sender, best, usual, by_latency))
     return found
 
 
@@ -132,11 +132,9 @@ def _links(pair: Pair, directions: list[SlowDirection]) -> Iterator[Link]:
 def _finding(
     results: ProbeResults, suspect: Suspect, slow: dict[Pair, list[SlowDirection]]
 ) -> Finding:
-    example, direction = max(
-        ((pair, direction) for pair in suspect.pairs for direction in slow[pair]),
-        key=lambda x: x[1].factor,
-    )
-    measured, usual = direction.measured, direction.usual
+    directions = (each for pair in suspect.pairs for each in slow[pair])
+    direction = max(directions, key=lambda each: each.factor)
+    example, measured, usual = direction.pair, direction.measured, direction.usual
     if direction.by_latency:
         figures = f"{delay(measured.latency_us)} against {delay(usual.latency_us)}"
     else:
@@ -147,15 +145,11 @@ def _finding(
         subject = "all traffic across nodes"
     else:
         subject = f"traffic between {name_links(suspect.pairs)}"
-    receiver = sum(example.ranks) - direction.sender
-    context = [
-        f"worst from rank {direction.sender} to rank {receiver}, best of {example.tests} tests"
-    ]
-    addresses = listening(results)
-    if example.across and all(rank in addresses for rank in example.ranks):
-        context[0] += (
-            f" ({' to '.join(addresses[rank][1] for rank in (direction.sender, receiver))})"
-        )
+    sender, receiver = direction.sender, sum(example.ranks) - direction.sender
+    context = f"worst from rank {sender} to rank {receiver}, best of {example.tests} tests"
+    endpoints = listening(results)
+    if example.across and all(rank in endpoints for rank in example.ranks):
+        context += f" ({endpoints[sender].interface} to {endpoints[receiver].interface})"
     hosts = hosts_of(results, suspect.ranks)
     if example.across:
         fix = f"On {listed(hosts) or 'each host'}, check the link's speed and errors "
@@ -163,15 +157,14 @@ def _finding(
     else:
         fix = "Compare with nvidia-smi topo -m, as some boards do link their GPUs unevenly; then "
         fix += "check nvidia-smi nvlink -s, the PCIe width, and what else runs on the host."
-    crippling = example.across and not direction.by_latency and direction.factor >= _ERROR_FACTOR
+    is_severe = example.across and not direction.by_latency and direction.factor >= _ERROR_FACTOR
     return Finding(
         cause="process.slow",
-        severity="error" if crippling else "warning",
+        severity="error" if is_severe else "warning",
         certainty="likely" if example.across else "possible",
         summary=f"{subject} is slow: {figures} "
         + ("on gigabit Ethernet" if direction.usual is _GIGABIT else "elsewhere"),
-        context=tuple(context),
+        context=(context,),
         ranks=suspect.ranks,
-        hosts=hosts,
         fix=(fix,),
     )

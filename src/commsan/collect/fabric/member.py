@@ -22,16 +22,18 @@ _CUDA_IPC_HANDLE_BYTES = 64
 
 
 def describe_member(launch: Launch, worker: Worker, timeout_s: float) -> Member:
-    described = worker.run("device.describe", timeout_s=timeout_s).items
+    described = iter(worker.run("device.describe", timeout_s=timeout_s).items)
+    versions: dict[str, str] = next(described, {})
+    gpus: int = next(described, 0)
     route = worker.run("store.route", launch, timeout_s=timeout_s).items if launch.master else []
     return Member(
         rank=launch.rank,
         world_size=launch.world_size,
         host=socket.gethostname(),
         local_rank=launch.local_rank,
-        gpus=described[1] if len(described) > 1 else 0,
+        gpus=gpus,
         has_gpu_driver=os.path.exists("/dev/nvidiactl"),
-        versions={**(described[0] if described else {}), **_versions(), "commsan": __version__},
+        versions={**versions, **_versions(), "commsan": __version__},
         variables={
             name: os.fsencode(value).decode(errors="replace")
             for name, value in communication_settings(os.environ).items()

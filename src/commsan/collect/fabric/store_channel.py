@@ -58,9 +58,8 @@ class StoreChannel:
         try:
             return [msgspec.json.decode(post, type=kind) for post in posts]
         except msgspec.DecodeError as error:
-            raise RendezvousError(
-                "lost", f"a rank runs another version of commsan: {error}"
-            ) from None
+            detail = f"a rank runs another version of commsan: {error}"
+            raise RendezvousError("lost", detail) from None
 
     def _ask(self, task: str, *arguments: object, wait_s: float = 0) -> list[Any]:
         result = self._client.run(f"store.{task}", *arguments, timeout_s=wait_s + self._answer_s)

@@ -26,6 +26,7 @@ _IMPORT_S = 300  # from a cold network file system, torch takes minutes
 _POLL_S = 0.5
 _LOG_TAIL = 1 << 16
 _NOISE = re.compile(r"^(frame #|Exception raised from|C\+\+ CapturedTraceback|#\d+ )")
+_SOURCE_FOLDER = re.compile(r"(?<![\w/.])/\S*/(?=\w+\.(cc|cpp|h):\d)")
 _LOGGED_ERROR = re.compile(r"NCCL WARN .*|Fatal Python error: .*|what\(\): .*|ERROR .*")
 
 
@@ -178,6 +179,4 @@ def _brief(text: str) -> str:
     """Keep one line's worth: NCCL's own last error if it is there, and no C++ stack."""
     text = text.partition("Last error:\n")[2].strip() or text
     lines = (line.strip() for line in text.splitlines() if not _NOISE.match(line))
-    return re.sub(r"(?<![\w/.])/\S*/(?=\w+\.(cc|cpp|h):\d)", "", " ".join(filter(None, lines)))[
-        :400
-    ]
+    return _SOURCE_FOLDER.sub("", " ".join(filter(None, lines)))[:400]

@@ -9,6 +9,7 @@ import os
 import re
 import struct
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -52,24 +53,20 @@ def _address_of_environ(pid: int, maps: str) -> int | None:
     files = [(start, f"/proc/{pid}/exe") for start, _, path in mapped if path == executable][:1]
     files += [(start, f"/proc/{pid}/root{path}") for start, _, path in mapped if _LIBC.search(path)]
     for start, path in files:
-        if symbol := _environ_symbol(_File(path)):
+        status = os.stat(path)
+        if symbol := _environ_symbol(_File(status.st_dev, status.st_ino, path)):
             value, is_absolute = symbol
             return value if is_absolute else int(start, 16) + value
     return None
 
 
+@dataclass(frozen=True)
 class _File:
     """Equal to another where it is the same file, by whichever process's root it is reached."""
 
-    def __init__(self, path: str) -> None:
-        status = os.stat(path)
-        self.path, self._identity = path, (status.st_dev, status.st_ino)
-
-    def __hash__(self) -> int:
-        return hash(self._identity)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _File) and self._identity == other._identity
+    device: int
+    inode: int
+    path: str = field(compare=False)
 
 
 @cache
@@ -85,7 +82,8 @@ def _environ_symbol(file: _File) -> tuple[int, bool] | None:
         sections = list(struct.iter_unpack("<4xI16xQQI20x", read(table, 64 * count)))
         for section_kind, offset, size, link in sections:
             if section_kind == _DYNAMIC_SYMBOLS:
-                names = read(*sections[link][1:3])
+                _, names_offset, names_size, _ = sections[link]
+                names = read(names_offset, names_size)
                 for name, section, value in struct.iter_unpack("<I2xHQ8x", read(offset, size)):
                     if section and names.startswith((b"environ\0", b"__environ\0"), name):
                         return value, kind == _FIXED_ADDRESS

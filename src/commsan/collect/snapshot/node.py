@@ -90,9 +90,8 @@ class Collection:
 
     def _dumps(self) -> dict[int, bytes]:
         ranks = [rank for rank in self._living if rank.rank is not None]
-        if not self._uses_nccl and not any(
-            flight_recorder.PIPE_VARIABLE in r.environ for r in ranks
-        ):
+        has_pipe = any(flight_recorder.PIPE_VARIABLE in rank.environ for rank in ranks)
+        if not self._uses_nccl and not has_pipe:
             self._stage("Flight Recorder", "skipped", "only NCCL dumps on request")
             return {}
         fetch = partial(flight_recorder.fetch_dump, torch=self._versions.get("torch", ""))

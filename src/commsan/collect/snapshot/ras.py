@@ -37,13 +37,8 @@ def find_service(ranks: Sequence[Candidate]) -> Address | None:
     # NCCL lets jobs share the port, and the kernel then picks which of them answers.
     ours = {each.pid for each in ranks}
     for each in psutil.net_connections("tcp"):
-        is_foreign = each.status == psutil.CONN_LISTEN and each.pid not in ours
-        if (
-            is_foreign
-            and each.laddr
-            and each.laddr.port == address.port
-            and not _is_descendant(each.pid, ours)
-        ):
+        on_port = each.laddr and each.laddr.port == address.port
+        if on_port and each.status == psutil.CONN_LISTEN and not _belongs_to(each.pid, ours):
             raise Missed(f"another job shares its port, {address.port}")
     return address
 
@@ -82,8 +77,9 @@ def _listening(rank: Candidate) -> list[Address]:
     return []
 
 
-def _is_descendant(pid: int | None, ranks: set[int]) -> bool:
+def _belongs_to(pid: int | None, ranks: set[int]) -> bool:
     """A data loader's worker inherits its rank's sockets."""
     with contextlib.suppress(psutil.Error):
-        return pid is not None and any(p.pid in ranks for p in psutil.Process(pid).parents())
-    return False
+        if pid is not None and any(parent.pid in ranks for parent in psutil.Process(pid).parents()):
+            return True
+    return pid in ranks

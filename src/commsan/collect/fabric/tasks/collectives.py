@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from commsan.collect.fabric.command import Assignment
-from commsan.collect.fabric.tasks.group import PERIOD, pattern, settle, team, tiled, verify
+from commsan.collect.fabric.tasks.group import PERIOD, pattern, synchronize, team, tiled, verify
 from commsan.collect.fabric.workers import Doing
 from commsan.model.probe import Check, Reading, Timing
 
@@ -143,11 +143,11 @@ def measure(assignment: Assignment) -> Iterator[Reading | Doing]:
             yield Doing(name)
             if _where_supported(assignment, lambda: [call() for _ in range(_WARM_UPS)]):  # noqa: B023
                 dist.all_reduce(small)
-                settle(device)
+                synchronize(device)
                 start = time.perf_counter()
                 for _ in range(_REPEATS):
                     call()
-                settle(device)
+                synchronize(device)
                 yield Timing(name, size, (time.perf_counter() - start) / _REPEATS)
 
 

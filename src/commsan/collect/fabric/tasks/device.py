@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from commsan.collect.fabric.command import Assignment
-from commsan.collect.fabric.tasks.group import own_device, pattern, settle, team
+from commsan.collect.fabric.tasks.group import own_device, pattern, synchronize, team
 from commsan.collect.fabric.workers import Doing
 from commsan.model.probe import Device, Listener, Reading
 
@@ -35,11 +35,11 @@ def test(assignment: Assignment) -> Iterator[Reading | Doing]:
         yield Device(device.index, found.name, str(getattr(found, "uuid", "")))
     yield Doing("running a kernel")
     data = pattern(0, 1024, device) + 1
-    settle(device)
+    synchronize(device)
     yield Doing(f"starting {assignment.command.backend}")
     with team(assignment):
         dist.all_reduce(data)
-        settle(device)
+        synchronize(device)
         if address := _listening_address():
             yield Listener(address)
 

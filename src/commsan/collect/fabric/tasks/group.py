@@ -44,11 +44,11 @@ def team(assignment: Assignment) -> Iterator[Any]:
     yield device
     # Gloo fails a peer that is still receiving if this end closes first.
     dist.all_reduce(torch.zeros(1, device=device))
-    settle(device)
+    synchronize(device)
     dist.destroy_process_group()
 
 
-def settle(device: Any) -> None:
+def synchronize(device: Any) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 

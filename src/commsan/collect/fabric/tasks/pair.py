@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from commsan.collect.fabric.command import Assignment
-from commsan.collect.fabric.tasks.group import pattern, settle, team, verify
+from commsan.collect.fabric.tasks.group import pattern, synchronize, team, verify
 from commsan.collect.fabric.workers import Doing
 from commsan.model.probe import Reading, Transfer
 
@@ -40,11 +40,11 @@ def _send(peer: int, most: int, device: Any) -> Iterator[Reading | Doing]:
         dist.send(torch.tensor([count, repeats], device=device), peer)
         times = []
         for _ in range(repeats):
-            settle(device)
+            synchronize(device)
             start = time.perf_counter()
             dist.send(data, peer)
             dist.recv(receipt, peer)
-            settle(device)
+            synchronize(device)
             times.append(time.perf_counter() - start)
         return min(times)
 
