@@ -16,6 +16,11 @@ from commsan.readers.curves.formats import entries
 
 
 @pytest.fixture(autouse=True)
+def seeded():
+    random.seed(0)
+
+
+@pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from commsan.analysis.compare.curves.differences import setup_findings
 from commsan.analysis.compare.curves.first_difference import Tolerance
 from commsan.analysis.compare.curves.report import WHAT_TO_RECORD, compare_curves
+from commsan.api.paths import StrPath
 from commsan.knowledge.masking import without_secrets
 from commsan.model.curves import TrainingRun
 from commsan.model.errors import InputError
@@ -31,8 +32,8 @@ from commsan.readers.source import HEAD_BYTES, Source, Unreadable
 
 
 def compare(
-    a: str | os.PathLike[str],
-    b: str | os.PathLike[str],
+    a: StrPath,
+    b: StrPath,
     *,
     rtol: float | None = None,
     atol: float | None = None,
@@ -157,7 +158,8 @@ def _compare_recorded(a: _Run, b: _Run, tolerance: Tolerance) -> Report:
                 f"{report.reason}, and their output has no loss curve in common; record both runs "
                 "with one layout, or print a line such as `step 10 loss 2.345678` at every step"
             ) from None
-        curves = Report(findings=tuple(setup_findings(*logged)[0]))
+        findings, _ = setup_findings(*logged)
+        curves = Report(findings=tuple(findings))
     if isinstance(report, Incomparable):
         report = Report(gaps=(Gap(summary=f"only the curves were compared, as {report.reason}"),))
     return with_curves(report, curves)

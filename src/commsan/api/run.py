@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from commsan.api.paths import StrPath
 from commsan.model.errors import InputError
 from commsan.model.recording import Limits
 from commsan.model.report import Report
@@ -16,9 +17,9 @@ from commsan.supervisor.session import supervise
 
 
 def run(
-    command: Sequence[str | os.PathLike[str]],
+    command: Sequence[StrPath],
     *,
-    out: str | os.PathLike[str] = "commsan-out",
+    out: StrPath = "commsan-out",
     run_id: str | None = None,
     on_hang: Literal["stop", "report"] | None = None,
     halt: bool = False,
@@ -31,7 +32,7 @@ def run(
     expect_backend: str | None = None,
     on_finding: Sequence[str] = (),
     flight_recorder: FlightRecorderConfig | None = None,
-    config: str | os.PathLike[str] | None = None,
+    config: StrPath | None = None,
 ) -> Report:
     """Run `command`, a list of words, to its end. The options are those of `commsan run`.
 

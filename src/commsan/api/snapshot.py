@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from commsan.api.paths import StrPath
 from commsan.collect.snapshot import watch
 from commsan.collect.snapshot.deadline import STEP_S, Missed, within
 from commsan.collect.snapshot.discovery import find_jobs
@@ -22,7 +23,7 @@ from commsan.model.report import Report
 from commsan.model.snapshot import FILE_NAME, Snapshot
 
 
-def snapshot(out: str | os.PathLike[str], *, pid: int | None = None) -> Report:
+def snapshot(out: StrPath, *, pid: int | None = None) -> Report:
     """Watch the user's ranks on this node, or those under `pid`, and save what is seen in `out`.
 
     The report says what was collected and what could not be. For the verdict, pass every node's

@@ -24,10 +24,9 @@ _SWITCHES = {
 def _flight_recorder_options(command: Callable[..., None]) -> Callable[..., None]:
     for name, text in reversed(_SWITCHES.items()):
         flag, target = f"flight-recorder-{name}", name.replace("-", "_")
-        command = click.option(f"--disable-{flag}", f"not_{target}", is_flag=True, hidden=True)(
-            command
-        )
-        command = click.option(f"--{flag}/--no-{flag}", target, default=None, help=text)(command)
+        disable = click.option(f"--disable-{flag}", f"not_{target}", is_flag=True, hidden=True)
+        switch = click.option(f"--{flag}/--no-{flag}", target, default=None, help=text)
+        command = switch(disable(command))
     command = click.option(
         "--flight-recorder-trace-buffer-size",
         "trace_buffer_size",

@@ -54,19 +54,15 @@ MISNOMERS = {
     "CUDA_MAX_CONNECTIONS": "CUDA_DEVICE_MAX_CONNECTIONS",
 }
 
-# Names that people expect NCCL or torch to read. Some frameworks do, so they are never typos.
-_NO_TIMEOUT = "Pass timeout= to init_process_group: no variable sets the collectives' timeout."
-FOLKLORE = dict.fromkeys(
-    (
-        "NCCL_TIMEOUT",
-        "NCCL_TIMEOUT_MS",
-        "NCCL_TIMEOUT_S",
-        "NCCL_TIMEOUT_SEC",
-        "NCCL_SOCKET_TIMEOUT",
-        "TORCH_NCCL_TIMEOUT",
-        "GLOO_TIMEOUT",
-    ),
-    _NO_TIMEOUT,
+# Timeouts that people expect NCCL or torch to read. Some frameworks do, so they are never typos.
+UNREAD_TIMEOUTS = (
+    "NCCL_TIMEOUT",
+    "NCCL_TIMEOUT_MS",
+    "NCCL_TIMEOUT_S",
+    "NCCL_TIMEOUT_SEC",
+    "NCCL_SOCKET_TIMEOUT",
+    "TORCH_NCCL_TIMEOUT",
+    "GLOO_TIMEOUT",
 )
 
 ALLOCATOR_SWITCHES = (

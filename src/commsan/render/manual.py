@@ -23,10 +23,10 @@ def render_cause(identifier: str, colour: bool, width: int | None) -> str:
     page.wrap((identifier, "note"), (f": {cause.title}", "strong"), rest=[("    ", "")])
     page.blank()
     page.wrap((cause.meaning, ""), first=[("  ", "")], rest=[("  ", "")])
-    for label, style, steps in (("confirm", "strong", cause.confirm), ("fix", "good", cause.fix)):
-        page.blank()
-        for index, step in enumerate(steps):
-            page.item(("" if index else label, style), (step, ""), indent=2)
+    page.blank()
+    page.items(("confirm", "strong"), cause.confirm)
+    page.blank()
+    page.items(("fix", "good"), cause.fix)
     return str(page)
 
 

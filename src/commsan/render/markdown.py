@@ -66,8 +66,7 @@ def _finding(finding: Finding, is_root: bool) -> list[str]:
         (
             rank_ranges(side.ranks),
             *(side.action, side.payload, side.size),
-            phrases.location(side.site) if side.site else "",
-            side.site.code.strip() if side.site else "",
+            *phrases.location_and_code(side.site),
         )
         for side in phrases.merged_sides(finding)
     ]

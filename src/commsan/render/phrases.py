@@ -70,6 +70,10 @@ def location(source: Site | Evidence) -> str:
     return f"{source.file}:{source.line}" if source.line and source.file else source.file
 
 
+def location_and_code(site: Site | None) -> tuple[str, str]:
+    return (location(site), site.code.strip()) if site else ("", "")
+
+
 def site_remark(site: Site) -> str:
     """Return what follows a site's location: "in main (rank 0): freed here"."""
     words = [f"in {site.function}"] if site.function not in ("", "<module>") else []

@@ -4,9 +4,10 @@ import getpass
 import ipaddress
 import platform
 import re
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache
 
 from commsan.model.report import Report
 from commsan.model.strings import map_strings
@@ -22,7 +23,7 @@ class Redactor:
 
     def __init__(self) -> None:
         self._aliases: dict[str, str] = {}
-        self._counts: dict[str, int] = {}
+        self._counts: Counter[str] = Counter()
         self._lengths: dict[str, set[int]] = {}  # of the known names, by their first token
 
     def redact(self, report: Report) -> Report:
@@ -38,7 +39,7 @@ class Redactor:
             self._learn("user", getpass.getuser())
         # cuBLAS 12.4.5.8 is not an address.
         versions = {text for text in report.versions.values() if text.replace(".", "").isdigit()}
-        replace = lru_cache(maxsize=None)(self._replace)
+        replace = cache(self._replace)
         return map_strings(report, lambda text: text if text in versions else replace(text))
 
     def _learn_fields(self, report: Report) -> None:
@@ -72,7 +73,7 @@ class Redactor:
 
     def _alias(self, kind: str, name: str) -> str:
         if name not in self._aliases:
-            self._counts[kind] = self._counts.get(kind, 0) + 1
+            self._counts[kind] += 1
             self._aliases[name] = f"{kind}-{self._counts[kind]}"
         return self._aliases[name]
 

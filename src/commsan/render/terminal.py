@@ -1,12 +1,13 @@
 """Wraps, aligns and colours lines for a terminal, with a job's control characters escaped."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from commsan.render.plain import printable
 
 Span = tuple[str, str]  # text and the name of its style
 
+NO_LABEL: Span = ("", "")
 DEFAULT_WIDTH = 100
 GUTTER = 11  # an indent, a label and a space
 
@@ -56,8 +57,9 @@ class TerminalPage:
                     self.line(*line)
                     line, used, empty = list(rest), _length(rest), True
                 word = word.lstrip() if empty else word
-                if not empty and line[-1][1] == style:
-                    line[-1] = (line[-1][0] + word, style)
+                last_text, last_style = ("", None) if empty else line[-1]
+                if last_style == style:
+                    line[-1] = (last_text + word, style)
                 else:
                     line.append((word, style))
                 used, empty = used + len(word), False
@@ -65,8 +67,14 @@ class TerminalPage:
 
     def item(self, label: Span, *spans: Span, bar: str = "", indent: int = 0) -> None:
         """Write text beside a label in the gutter, behind `bar` if it is a quotation."""
-        first = [(f"  {label[0]}".ljust(GUTTER - 1), label[1]), (" ", ""), (bar, "faint")]
+        name, style = label
+        first = [(f"  {name}".ljust(GUTTER - 1), style), (" ", ""), (bar, "faint")]
         self.wrap(*spans, first=first, rest=[(" " * (GUTTER + indent), ""), (bar, "faint")])
+
+    def items(self, label: Span, texts: Iterable[str]) -> None:
+        """Write a list, with the label beside its first entry."""
+        for index, text in enumerate(texts):
+            self.item(NO_LABEL if index else label, (text, ""), indent=2)
 
     def _styled(self, text: str, style: str) -> str:
         text = printable(text)

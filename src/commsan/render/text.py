@@ -11,12 +11,14 @@ from commsan.model.words import counted
 from commsan.render import phrases
 from commsan.render.curves import by_metric, difference_table
 from commsan.render.plain import clip
-from commsan.render.terminal import GUTTER, Span, TerminalPage, aligned
+from commsan.render.terminal import GUTTER, NO_LABEL, Span, TerminalPage, aligned
 
 T = TypeVar("T")
 
 SCREEN_LINES = 44
-_NO_LABEL = ("", "")
+# The cells of a side are its ranks, call, data, size, location and code.
+_SIDE_STYLES = ("strong", "", "strong", "", "location", "")
+_LOCATION, _CODE, _ALL_CELLS = 4, 5, 6
 _STAGE_STYLES = {"passed": "good", "failed": "error", "skipped": "warning"}
 
 
@@ -60,6 +62,12 @@ def render_finding(finding: Finding, colour: bool = False, width: int | None = N
     return str(writer.page)
 
 
+def _side_cells(side: Side) -> tuple[str, ...]:
+    location, code = phrases.location_and_code(side.site)
+    call = (clip(cell, 60) for cell in (side.action, side.payload, side.size))
+    return name_ranks(side.ranks) if side.ranks else "", *call, location, clip(code, 200)
+
+
 class _ReportWriter:
     """Writes a report within `limits`, and counts what it had to leave out."""
 
@@ -84,10 +92,8 @@ class _ReportWriter:
         self._stages(report.stages)
         self.page.blank()
         if report.command == "run" or any(f.cause.startswith("backend.") for f in report.findings):
-            rows = self._take(
-                phrases.brief_group_rows(report.groups), 2 * self.limits.rows, "group"
-            )
-            self._table("groups", rows)
+            rows = phrases.brief_group_rows(report.groups)
+            self._table("groups", self._take(rows, 2 * self.limits.rows, "group"))
         gaps = self._take(phrases.merged_gaps(report.gaps), self.limits.rows, "gap")
         self._list(("gaps", "warning"), [phrases.gap_phrase(gap) for gap in gaps])
         if report.root_cause and report.scope:
@@ -119,7 +125,7 @@ class _ReportWriter:
         fixes = self._take(finding.fix, self.limits.fixes if is_root else rows, "suggestion")
         self._list(("fix", "good"), fixes, lines=6)
         for index, reference in enumerate(finding.references[: min(rows, 2)]):
-            page.item(_NO_LABEL if index else ("see", "strong"), (reference, "location"))
+            page.item(NO_LABEL if index else ("see", "strong"), (reference, "location"))
         fallout = self._take(finding.fallout, rows, "consequence")
         self._list(("fallout", "strong"), [phrases.fallout_phrase(item) for item in fallout])
 
@@ -158,35 +164,25 @@ class _ReportWriter:
             self.page.line(*spans)
 
     def _sides(self, sides: Sequence[Side]) -> None:
-        rows = aligned(
-            [
-                (
-                    name_ranks(side.ranks) if side.ranks else "",
-                    *(clip(cell, 60) for cell in (side.action, side.payload, side.size)),
-                    phrases.location(side.site) if side.site else "",
-                    clip(side.site.code.strip(), 200) if side.site else "",
-                )
-                for side in sides
-            ]
-        )
+        rows = aligned([_side_cells(side) for side in sides])
         # If a row is too wide, its code moves to the next line, and then its location does too.
-        same_location = len({tuple(row[4:]) for row in rows}) == 1
-        longest = max((len("".join(row)) for row in rows), default=0)
-        with_location = max((len("".join(row[:5])) for row in rows), default=0)
-        inline = 6 if longest <= self.page.width else 5
-        if inline == 5 and (same_location or with_location > self.page.width):
-            inline = 4
+        same_location = len({tuple(row[_LOCATION:]) for row in rows}) == 1
+        if self._fits(rows, _ALL_CELLS):
+            inline = _ALL_CELLS
+        else:
+            inline = _CODE if self._fits(rows, _CODE) and not same_location else _LOCATION
         for row in rows:
-            spans = list(zip(row, ("strong", "", "strong", "", "location", ""), strict=True))
+            spans = list(zip(row, _SIDE_STYLES, strict=True))
             self.page.line(("  ", ""), *spans[:inline])
-            location, code = row[4].strip(), row[5].strip()
-            if inline == 6 or (same_location and row is not rows[-1]):
+            if inline == _ALL_CELLS or (same_location and row is not rows[-1]):
                 continue
-            if inline == 4 and location:
-                self.page.item(
-                    ("at", "strong") if same_location else _NO_LABEL, (location, "location")
-                )
-            self._code(code)
+            if inline == _LOCATION and (location := row[_LOCATION].strip()):
+                label = ("at", "strong") if same_location else NO_LABEL
+                self.page.item(label, (location, "location"))
+            self._code(row[_CODE].strip())
+
+    def _fits(self, rows: Sequence[Sequence[str]], cells: int) -> bool:
+        return all(len("".join(row[:cells])) <= self.page.width for row in rows)
 
     def _code(self, code: str) -> None:
         if code:
@@ -195,24 +191,21 @@ class _ReportWriter:
 
     def _sites(self, sites: Sequence[Site]) -> None:
         for index, site in enumerate(sites):
-            label = _NO_LABEL if index else ("at", "strong")
+            label = NO_LABEL if index else ("at", "strong")
             remark = f" {self._clipped(phrases.site_remark(site), 2)}"
             self.page.item(label, (phrases.location(site), "location"), (remark, ""))
             self._code(site.code.strip())
 
     def _evidence(self, evidence: Sequence[Evidence]) -> None:
         for index, item in enumerate(evidence):
-            label = _NO_LABEL if index else ("seen", "strong")
+            label = NO_LABEL if index else ("seen", "strong")
             rank = f" (rank {item.rank})" if item.rank is not None else ""
             self.page.item(label, (phrases.location(item), "location"), (rank, ""))
             if text := phrases.quotation(item.text, self._characters(self.limits.quote)):
-                self.page.item(_NO_LABEL, (text, ""), bar="| ")
+                self.page.item(NO_LABEL, (text, ""), bar="| ")
 
     def _list(self, label: Span, texts: Sequence[str], lines: int = 3) -> None:
-        for index, text in enumerate(texts):
-            self.page.item(
-                _NO_LABEL if index else label, (self._clipped(text, lines), ""), indent=2
-            )
+        self.page.items(label, (self._clipped(text, lines) for text in texts))
 
     def _table(self, label: str, rows: Sequence[Sequence[str]]) -> None:
         for index, row in enumerate(aligned([[clip(cell, 48) for cell in row] for row in rows])):

@@ -1,4 +1,4 @@
-"""Holds a job against the entries of `knowledge.known_bugs`."""
+"""Checks a job against the entries of `knowledge.known_bugs`."""
 
 import re
 from collections.abc import Iterator, Sequence

@@ -7,11 +7,11 @@ from commsan.analysis.settings.faults import SettingFault, make_fault
 from commsan.analysis.settings.spelling import nearest
 from commsan.analysis.settings.view import JobView
 from commsan.knowledge.variables import (
-    FOLKLORE,
     FOREIGN,
     MISNOMERS,
     NCCL_VARIABLES,
     TORCH_VARIABLES,
+    UNREAD_TIMEOUTS,
     Variable,
     known_variables,
 )
@@ -22,7 +22,7 @@ from commsan.model.launch import is_tentative
 
 _OURS = re.compile(r"(TORCH_)?(NCCL|GLOO|FR)_")
 _NEARLY_OURS = re.compile(r"(?i)(N[CL]{1,4}|GLO+|(PY)?T[ORCH]{3,5}|CUDA|MASTER)_")
-_LONG_GONE = {"nccl": "2.12", "torch": "2.0"}  # with no version given, these are surely behind us
+_LONG_GONE = {"nccl": "2.12", "torch": "2.0"}  # with no version given, the job surely has these
 
 
 def review_names(view: JobView) -> Iterator[SettingFault]:
@@ -73,12 +73,11 @@ def _unread(
 
 
 def _review_spelling(name: str, setting: Setting, view: JobView) -> Iterator[SettingFault]:
-    if name in FOLKLORE:
+    if name in UNREAD_TIMEOUTS:
         summary = f"neither NCCL nor torch reads {name}"
         effect = "It has no effect, unless your framework reads it."
-        yield _unread(
-            "note", "likely", summary, [name], setting, FOLKLORE[name], TORCH_VARIABLES, effect
-        )
+        fix = "Pass timeout= to init_process_group: no variable sets the collectives' timeout."
+        yield _unread("note", "likely", summary, [name], setting, fix, TORCH_VARIABLES, effect)
     elif meant := _meant(name):
         severity: Severity = "note" if meant.name in view.variables else "warning"
         summary = f"{meant.reader} does not read {name}; did you mean {meant.name}?"

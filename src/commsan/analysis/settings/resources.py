@@ -1,7 +1,7 @@
 """Shared memory, limits, interfaces and adapters: what a container or this host gives the job."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from commsan.analysis.settings.faults import SettingFault, make_fault
 from commsan.analysis.settings.view import JobView
@@ -94,7 +94,7 @@ def _selected(choice: str, names: Iterable[str]) -> list[str]:
 
 
 def _interfaces(view: JobView, host: Host) -> Iterator[SettingFault]:
-    usable = [name for name, is_up in host.interfaces.items() if is_up]
+    usable = _working(host.interfaces)
     for name, failure in (
         ("NCCL_SOCKET_IFNAME", "NCCL fails with 'no socket interface found'."),
         ("GLOO_SOCKET_IFNAME", "Gloo fails with 'Unable to find address'."),
@@ -123,7 +123,7 @@ def _interfaces(view: JobView, host: Host) -> Iterator[SettingFault]:
 def _adapters(view: JobView, host: Host) -> Iterator[SettingFault]:
     if number_in(view.variables.get("NCCL_IB_DISABLE")):
         return
-    active = [name for name, is_active in host.rdma_devices.items() if is_active]
+    active = _working(host.rdma_devices)
     setting = view.variables.get("NCCL_IB_HCA")
     choice = setting.value or "" if setting else ""
     named = {item.partition(":")[0] for item in re.split("[,^=]", choice)}
@@ -135,13 +135,13 @@ def _adapters(view: JobView, host: Host) -> Iterator[SettingFault]:
         summary, effect = f"NCCL_IB_HCA={choice} matches no active adapter of {host.name}", slow
         fix = f"Name an active one: {', '.join(active) or 'there is none'}."
     elif "=" not in choice and (
-        strays := [
+        others := [
             name
             for name in active
             if name not in named and name.startswith(tuple(named & host.rdma_devices.keys()))
         ]
     ):
-        summary = f"NCCL_IB_HCA={choice} matches by prefix, so it also means {', '.join(strays)}"
+        summary = f"NCCL_IB_HCA={choice} matches by prefix, so it also means {', '.join(others)}"
         effect = "NCCL uses other adapters than were meant."
         fix = "Put '=' before the first name, for exact names."
     else:
@@ -165,29 +165,23 @@ def host_stages(job: JobSpec, findings: Sequence[Finding]) -> tuple[Stage, ...]:
         return ()
     shm, memlock = (number_in(job.facts.get(fact)) for fact in ("shm-bytes", "memlock-bytes"))
     locked = "unlimited" if memlock is None else f"{memlock // 1024} KiB"
-    versions = [f"{package} {one.value}" for package, one in job.config.versions.items()]
-    seen = {
-        ("settings", "config."): ", ".join(versions) or "torch is not installed in this Python",
-        ("/dev/shm", "host.shared-memory"): "" if shm is None else f"{shm // _MIB} MiB",
-        (
-            "limits",
-            "host.limits",
-        ): f"memlock {locked}, open files {job.host.open_files or 'unlimited'}",
-        ("interfaces", "network.interface"): ", ".join(
-            n for n, up in job.host.interfaces.items() if up
-        ),
-        ("RDMA", "network.rdma"): ", ".join(job.host.rdma_devices),
-    }
-    faults = [one.cause for one in findings if one.severity != "note"]
-    return tuple(
-        Stage(
-            name=name,
-            status="failed"
-            if any(f.startswith(cause) for f in faults)
-            else "passed"
-            if detail
-            else "skipped",
-            detail=detail or "none found",
-        )
-        for (name, cause), detail in seen.items()
+    versions = ", ".join(f"{package} {one.value}" for package, one in job.config.versions.items())
+    limits = f"memlock {locked}, open files {job.host.open_files or 'unlimited'}"
+    causes = [one.cause for one in findings if one.severity != "note"]
+
+    def stage(name: str, cause_prefix: str, seen: str) -> Stage:
+        if any(cause.startswith(cause_prefix) for cause in causes):
+            return Stage(name=name, status="failed", detail=seen or "none found")
+        return Stage(name=name, status="passed" if seen else "skipped", detail=seen or "none found")
+
+    return (
+        stage("settings", "config.", versions or "torch is not installed in this Python"),
+        stage("/dev/shm", "host.shared-memory", "" if shm is None else f"{shm // _MIB} MiB"),
+        stage("limits", "host.limits", limits),
+        stage("interfaces", "network.interface", ", ".join(_working(job.host.interfaces))),
+        stage("RDMA", "network.rdma", ", ".join(job.host.rdma_devices)),
     )
+
+
+def _working(devices: Mapping[str, bool]) -> list[str]:
+    return [name for name, is_up in devices.items() if is_up]

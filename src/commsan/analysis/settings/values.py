@@ -79,12 +79,16 @@ def _leading_integer(value: str, any_base: bool) -> tuple[int | None, str]:
     return int(found[1] + found[2], base), value[found.end() :].strip()
 
 
+def _switch_value(word: str) -> str:
+    """Return "1" for a word such as "on", "0" for one such as "off", and else nothing."""
+    return "1" if word.lower() in _MEANT_ON else "0" if word.lower() in _MEANT_OFF else ""
+
+
 def _integer(variable: Variable, value: str, view: JobView) -> _BadValue | None:
     name, reader = variable.name, variable.reader
     number, rest = _leading_integer(value, any_base=reader == "NCCL")
     if number is None:
-        word = value.strip("\"' ").lower()
-        meant = "1" if word in _MEANT_ON else "0" if word in _MEANT_OFF else ""
+        meant = _switch_value(value.strip("\"' "))
         fix = f"Set {name}={meant}." if meant else f"Set {name} to a whole number, unquoted."
         if reader == "torch":
             return _BadValue("is not a number", "torch raises an error at start-up.", fix, "error")
@@ -114,8 +118,7 @@ def _integer(variable: Variable, value: str, view: JobView) -> _BadValue | None:
 def _boolean(variable: Variable, value: str, view: JobView) -> _BadValue | None:
     if value.lower() in (*_YES, *_NO):
         return None
-    meant = "1" if value.lower() in _MEANT_ON else "0" if value.lower() in _MEANT_OFF else "0 or 1"
-    fix = f"Set {variable.name} to {meant}, or unset it."
+    fix = f"Set {variable.name} to {_switch_value(value) or '0 or 1'}, or unset it."
     return _BadValue("is not one of torch's booleans", _RAISES, fix, "error")
 
 

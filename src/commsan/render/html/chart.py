@@ -11,7 +11,12 @@ LEFT, RIGHT, TOP, BOTTOM = 60, 628, 26, 236
 _BUCKETS = 400
 _LARGEST = 1e300  # the span between two values must still be a float
 
-Point = tuple[int, float | None]
+
+class Point(NamedTuple):
+    """A logged value, or None for NaN and infinity."""
+
+    step: int
+    value: float | None
 
 
 class Line(NamedTuple):
@@ -76,16 +81,16 @@ def chart(runs: Sequence[Curve]) -> Chart:
 def _thinned(run: Curve) -> list[Point]:
     """Keep the extremes of each bucket of a long run, so that no spike is lost."""
     points = [
-        (step, value if value is not None and abs(value) < _LARGEST else None)
+        Point(step, value if value is not None and abs(value) < _LARGEST else None)
         for step, value in zip(run.steps, run.values, strict=False)
     ]
     size = math.ceil(len(points) / _BUCKETS)
     kept = {points[0], points[-1]}
     for start in range(0, len(points), size):
         bucket = points[start : start + size]
-        finite = sorted((p for p in bucket if p[1] is not None), key=lambda p: p[1] or 0)
-        kept.update(finite[:1], finite[-1:], [p for p in bucket if p[1] is None][:1])
-    return sorted(kept, key=lambda point: point[0])
+        finite = sorted((p for p in bucket if p.value is not None), key=lambda p: p.value or 0)
+        kept.update(finite[:1], finite[-1:], [p for p in bucket if p.value is None][:1])
+    return sorted(kept, key=lambda point: point.step)
 
 
 def _line(run: str, points: Sequence[Point], x: _Axis, y: _Axis) -> Line:

@@ -50,7 +50,7 @@ def link_matrix(links: Sequence[Link]) -> Matrix | None:
 def _cell(link: Link, by_bandwidth: bool) -> Cell:
     measures = ((link.gigabytes_per_s, "GB/s"), (link.latency_us, "us"))
     facts = [f"{_short(value)} {unit}" for value, unit in measures if value is not None]
-    shown = measures[0 if by_bandwidth else 1][0]
+    shown = link.gigabytes_per_s if by_bandwidth else link.latency_us
     title = ", ".join([f"rank {link.source} to {link.target}: {link.status}", *facts])
     return Cell(link.status, "" if shown is None else _short(shown), title)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from commsan.model import frames
-from commsan.model.finding import Finding, Site
+from commsan.model.finding import Finding
 from commsan.model.ranks import rank_ranges
 from commsan.model.report import Report
 from commsan.render import phrases
@@ -42,14 +42,10 @@ def rank_facts(report: Report) -> list[Fact]:
 def _within_limit(facts: Iterator[Fact]) -> Iterator[Fact]:
     remaining = _MAX_BYTES_PER_KIND
     for fact in facts:
-        text, location, quote = (
-            clip(fact.text, 240),
-            clip(fact.location, 240),
-            clip(fact.quote, 400),
-        )
-        remaining -= _MARKUP_BYTES + len(
-            f"{rank_ranges(fact.ranks, None)}{text}{location}{quote}".encode(errors="replace")
-        )
+        text, location = clip(fact.text, 240), clip(fact.location, 240)
+        quote = clip(fact.quote, 400)
+        content = f"{rank_ranges(fact.ranks, None)}{text}{location}{quote}"
+        remaining -= _MARKUP_BYTES + len(content.encode(errors="replace"))
         if remaining < 0:
             return
         if fact.ranks:
@@ -60,10 +56,10 @@ def _of_finding(finding: Finding) -> Iterator[Fact]:
     yield Fact(finding.ranks, finding.severity.capitalize(), finding.summary)
     for side in finding.sides:
         did = " ".join(filter(None, (side.action, side.payload)))
-        yield Fact(side.ranks, "Did", did, *_quoted(side.site))
+        yield Fact(side.ranks, "Did", did, *phrases.location_and_code(side.site))
     for site in phrases.other_sites(finding):
         if site.rank is not None:
-            yield Fact((site.rank,), "Source", site.label, *_quoted(site))
+            yield Fact((site.rank,), "Source", site.label, *phrases.location_and_code(site))
     for item in finding.evidence:
         if item.rank is not None:
             yield Fact((item.rank,), "Evidence", "", phrases.location(item), item.text)
@@ -80,14 +76,12 @@ def _of_overview(report: Report) -> Iterator[Fact]:
     for stack in report.stacks:
         if stack.frames:
             frame = min(stack.frames, key=lambda site: frames.owner(site.file))
-            yield Fact(stack.ranks, "Stack", f"in {frame.function}", *_quoted(frame))
+            yield Fact(
+                stack.ranks, "Stack", f"in {frame.function}", *phrases.location_and_code(frame)
+            )
     for gap in phrases.merged_gaps(report.gaps):
         yield Fact(gap.ranks, "Gap", phrases.gap_phrase(gap))
     for link in report.links:
         if link.status != "ok":
             text = f"from rank {link.source} to rank {link.target}: {link.status}"
             yield Fact((link.source, link.target), "Link", text)
-
-
-def _quoted(site: Site | None) -> tuple[str, str]:
-    return (phrases.location(site), site.code.strip()) if site else ("", "")

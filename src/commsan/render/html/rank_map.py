@@ -1,5 +1,6 @@
 """Lays out every rank by its host."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -10,8 +11,7 @@ from commsan.model.report import RankSet, Role
 Cell = tuple[int, Role]
 
 # For each size of cell: the largest job that uses it, its CSS class, and the cells in a row.
-_SCALES = ((64, "large", 8), (512, "medium", 32), (2048, "small", 64))
-_SMALLEST = ("tiny", 64)
+_SCALES = ((64, "large", 8), (512, "medium", 32), (2048, "small", 64), (math.inf, "tiny", 64))
 
 
 class Tile(NamedTuple):
@@ -39,7 +39,7 @@ def rank_map(rank_sets: Sequence[RankSet]) -> RankMap | None:
     hosts: dict[str, list[Cell]] = {}
     for rank, each in sorted(by_rank.items()):
         hosts.setdefault(each.host, []).append((rank, each.role))
-    scale, row = next((size[1:] for size in _SCALES if len(by_rank) <= size[0]), _SMALLEST)
+    scale, row = next((name, row) for most, name, row in _SCALES if len(by_rank) <= most)
     without_host = hosts.pop("", [])
     return RankMap(
         scale=scale,

@@ -87,11 +87,8 @@ def _flags(report: Report) -> dict[Call, str]:
     """Mark the calls that the verdict is about, or else those that failed."""
     root, calls = report.root_cause, report.timeline
     own = [call for call in calls if root and call.rank in root.ranks]
-    mismatched_calls = [call for call in own if call.mismatched] or [
-        c for c in calls if c.mismatched
-    ]
-    if mismatched_calls:
-        return dict.fromkeys(mismatched_calls, "first mismatch")
+    if mismatched := [c for c in own if c.mismatched] or [c for c in calls if c.mismatched]:
+        return dict.fromkeys(mismatched, "first mismatch")
     if root and root.cause in _BLOCKED_CAUSES:
         pending = {c.rank: c for c in reversed(own) if c.state in ("issued", "started")}
         return dict.fromkeys(pending.values(), "first unfinished")

@@ -23,6 +23,13 @@ class Tolerance(NamedTuple):
     rtol: float = 0.0
     atol: float = 0.0
 
+    @property
+    def is_exact(self) -> bool:
+        return not (self.rtol or self.atol)
+
+    def allowed(self, larger: float) -> float:
+        return self.atol + self.rtol * larger
+
 
 class Difference(NamedTuple):
     """Two runs' values at one step, which do not agree."""
@@ -55,6 +62,10 @@ class Comparison:
     # The shared steps around `first`.
     before: deque[int] = field(default_factory=lambda: deque(maxlen=NEAR + 1))
     after: list[int] = field(default_factory=list)
+
+    @property
+    def first_step(self) -> int | None:
+        return self.first.a.step if self.first else None
 
     def note(self, step: int, difference: Difference | None) -> None:
         self.span = Span(self.span.first if self.shared else step, step)
@@ -117,11 +128,11 @@ def compare_axes(a: Axis, b: Axis, tolerance: Tolerance) -> Comparison:
                 starts = [s for s in set(ours.starts).intersection(theirs.starts) if s < x.step]
                 if not starts:
                     continue
-                means = [
-                    w.mean_after(min(starts), p.samples[0]) for w, p in ((ours, x), (theirs, y))
-                ]
-                agree = matcher.agree(means[0].value, means[1].value, computed=True)
-                difference = None if agree else Difference(means[0], means[1], min(starts))
+                since = min(starts)
+                mean_a = ours.mean_after(since, x.samples[0])
+                mean_b = theirs.mean_after(since, y.samples[0])
+                agree = matcher.agree(mean_a.value, mean_b.value, computed=True)
+                difference = None if agree else Difference(mean_a, mean_b, since)
             # The first mean after a restart covers fewer steps. Only the next one can tell.
             if difference and not doubtful and matcher.may_be_partial(x.step, ours, theirs):
                 doubtful = difference
@@ -198,7 +209,7 @@ class _Matcher:
             return math.isfinite(a) == math.isfinite(b)
         size = max(abs(a), abs(b))
         ours, theirs = (precision.resolution(size) for precision in self._precisions)
-        allowed = self._tolerance.atol + self._tolerance.rtol * size
+        allowed = self._tolerance.allowed(size)
         if computed:
             allowed += (ours + theirs) / 2 + _FLOAT32_ERROR * size
         elif ours != theirs and min(p.digits for p in self._precisions) >= _FEWEST_ROUNDED_DIGITS:

@@ -89,8 +89,9 @@ def common_axes(a: TrainingRun, b: TrainingRun, metric: str) -> tuple[Axis, Axis
 
 
 def _merit(pair: tuple[Series, Series]) -> tuple[object, ...]:
+    ours, theirs = pair
     return (
-        pair[0].style == pair[1].style,
+        ours.style == theirs.style,
         sum(series.unit == "step" for series in pair),
         min(max(len(track.values) for track in series.tracks) for series in pair),
         min(series.precision.digits for series in pair),

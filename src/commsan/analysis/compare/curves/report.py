@@ -1,4 +1,4 @@
-"""Where two runs' logged curves part, and what was different about the runs."""
+"""Where two runs' logged curves first differ, and what was different about the runs."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -39,11 +39,9 @@ def compare_curves(a: TrainingRun, b: TrainingRun, tolerance: Tolerance, quote: 
     if not compared:
         raise InputError(f"{_why_not(a, b, axes)}; {WHAT_TO_RECORD}")
     settings, changes = setup_findings(a, b)
-    parted = sorted(
-        ((comparison, comparison.first) for comparison in compared if comparison.first),
-        key=lambda pair: pair[1].a.step,
-    )
-    findings = [_diverged(parted, changes, tolerance, quote)] if parted else []
+    differing = [each for each in compared if each.first]
+    differing.sort(key=lambda each: each.first_step or 0)
+    findings = [_diverged(differing, changes, tolerance, quote)] if differing else []
     main = compared[0]
     if main.both_non_finite:
         findings.append(_non_finite(main.b, main.both_non_finite, quote))
@@ -71,16 +69,15 @@ def _unit(comparison: Comparison, count: int = 1) -> str:
 
 
 def _diverged(
-    parted: list[tuple[Comparison, Difference]],
-    changes: list[Change],
-    tolerance: Tolerance,
-    quote: Quoter,
+    differing: list[Comparison], changes: list[Change], tolerance: Tolerance, quote: Quoter
 ) -> Finding:
-    comparison, first = parted[0]
+    comparison, *later = differing
+    first = comparison.first
+    assert first
     a, b, unit = comparison.a, comparison.b, _unit(comparison)
     context = list(_context(comparison, first))
-    for other, its in parted[1:]:
-        context.append(f"the {other.a.series.metric} parts at {_unit(other)} {its.a.step}")
+    for other in later:
+        context.append(f"the {other.a.series.metric} parts at {_unit(other)} {other.first_step}")
     # Means and steps that were worked out rest on how the framework is known to log.
     inferred = first.since is not None or "entry" in (a.series.unit, b.series.unit)
     inferred |= a.series.style != b.series.style or a.series.per_epoch != b.series.per_epoch
@@ -106,8 +103,9 @@ def _context(comparison: Comparison, first: Difference) -> Iterator[str]:
     unit, step = _unit(comparison), first.a.step
     if first.since is not None:
         yield f"these are the means of {unit}s {first.since + 1} to {step}"
-        if (intervals := (comparison.a.interval, comparison.b.interval))[0] != intervals[1]:
-            yield "the runs logged means of {} and of {} steps, as below".format(*intervals)
+        ours, theirs = comparison.a.interval, comparison.b.interval
+        if ours != theirs:
+            yield f"the runs logged means of {ours} and of {theirs} steps, as below"
     if first.ranks:
         yield f"only {name_ranks(first.ranks, 'differs', 'differ')} there; the other ranks agree"
     if comparison.a.series.per_epoch:
@@ -152,7 +150,7 @@ def _advice(
             yield "Rule out another seed, other initial weights or another order of the data."
     if comparison.last_equal is None and step > 1:
         yield f"The runs may have parted before {unit} {step}: log every step from the start."
-    if tolerance == Tolerance() and (comparison.widest or first).relative < 1e-3:
+    if tolerance.is_exact and (comparison.widest or first).relative < 1e-3:
         yield "A difference this small can be rounding. To look past it, pass `--rtol 1e-3`."
     yield (
         f"To find the rank and the operation, run both to {unit} {step} under "

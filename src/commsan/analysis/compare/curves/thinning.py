@@ -7,27 +7,27 @@ from commsan.analysis.compare.curves.first_difference import NEAR, Comparison
 from commsan.analysis.compare.curves.points import Axis, Point
 from commsan.model.report import Curve
 
-MAX_POINTS = 500  # besides those around the parting step
+MAX_POINTS = 500  # besides those around the first difference
 
 
 def thinned(axis: Axis, comparison: Comparison) -> Curve:
-    """Keep evenly spaced points, the ends, and every point near the parting step."""
-    parting = comparison.first.a.step if comparison.first else None
+    """Keep evenly spaced points, the ends, and every point near the first difference."""
+    first = comparison.first_step
     shared = {*comparison.before, *comparison.after} if comparison.first else set()
     spaced: list[Point] = []
     near: list[Point] = []
     latest: deque[Point] = deque(maxlen=NEAR + 1)
-    stride, since_parting = 1, 0
+    stride, since_first = 1, 0
     for index, point in enumerate(axis.points()):
         latest.append(point)
         if index % stride == 0:
             spaced.append(point)
             if len(spaced) > MAX_POINTS:
                 spaced, stride = spaced[::2], 2 * stride
-        since_parting += parting is not None and point.step >= parting
-        if since_parting == 1:
+        since_first += first is not None and point.step >= first
+        if since_first == 1:
             near += latest
-        elif 1 < since_parting <= NEAR + 1 or point.step in shared:
+        elif 1 < since_first <= NEAR + 1 or point.step in shared:
             near.append(point)
     kept = {point.step: _value(point) for point in (*spaced, *near, latest[-1])}
     steps = sorted(kept)
@@ -36,7 +36,7 @@ def thinned(axis: Axis, comparison: Comparison) -> Curve:
         metric=axis.series.metric,
         steps=tuple(steps),
         values=tuple(kept[step] for step in steps),
-        parting_step=parting,
+        parting_step=first,
     )
 
 

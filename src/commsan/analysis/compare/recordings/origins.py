@@ -44,7 +44,7 @@ def trace(a: RunWorld, b: RunWorld, tolerance: Tolerance, small: bool = True) ->
         first = [each for each in differences if each.kind == "sequence"]
     by_operation: dict[object, list[Difference]] = {}
     for each in sorted(first, key=lambda each: each.op.time_ns or 0):
-        group, *_ = lane_of(each.op) if each.b else a.lane(lane_of(each.op))
+        group = (b if each.b else a).lane(lane_of(each.op)).group
         channel = each.op.channel
         key = each.kind, group, channel and channel[1:], each.op.seq
         by_operation.setdefault(key, []).append(each)
@@ -87,8 +87,7 @@ class _CommonPrefix:
 
     def _everybody(self, lane: LaneKey) -> int:
         if lane not in self._lowest:
-            key, *_ = lane
-            group = self._groups.get(key)
+            group = self._groups.get(lane.group)
             members = (rank for rank in (group.ranks if group else ()) if rank in self._walks)
             seqs = (self._one(lane, rank, 0) for rank in members)
             self._lowest[lane] = min(seqs, default=1 << 62)

@@ -15,6 +15,7 @@ from commsan.analysis.compare.recordings.runs import (
     has_other_traffic,
     layout_difference,
     paired_worlds,
+    used_groups,
 )
 from commsan.analysis.compare.recordings.values import SMALL, is_small
 from commsan.analysis.compare.recordings.wording import at_line, diverged, headline
@@ -41,7 +42,8 @@ def compare_recordings(
         if not run.worlds:
             return Incomparable(f"{run.name} has no communication in its recording")
     pairs = paired_worlds(a, b)
-    if layout := layout_difference(*pairs[0]):
+    first_a, first_b = pairs[0]
+    if layout := layout_difference(first_a, first_b):
         return Incomparable(f"the layouts differ: {layout}")
     findings: list[Finding] = []
     gaps = list(_general_gaps(a, b))
@@ -60,17 +62,17 @@ def compare_recordings(
             break
     if not compared and not findings:
         return Incomparable("the recordings have no operation in common")
-    how = "bit for bit" if tolerance == Tolerance() else "by their norms"
+    how = "bit for bit" if tolerance.is_exact else "by their norms"
     if not (a.has_fingerprints and b.has_fingerprints):
         how = "by their sequence only"
     until = " before the difference" if any(f.severity == "error" for f in findings) else ""
     report = Report(
         findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
-        groups=tuple(group for group in pairs[0][1].recorded.groups.values() if group.ops),
+        groups=tuple(used_groups(first_b.recorded).values()),
         gaps=tuple(dict.fromkeys(gaps)),
         scope=f"{counted(compared, 'call')} of {counted(ranks, 'rank')}{until}, {how}",
     )
-    if report.root_cause and not began_alike and has_other_traffic(*pairs[0]):
+    if report.root_cause and not began_alike and has_other_traffic(first_a, first_b):
         return Incomparable(
             "the layouts differ: the runs exchange other tensors throughout", report
         )

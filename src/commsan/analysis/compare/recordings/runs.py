@@ -37,9 +37,7 @@ class RecordedRun:
     @cached_property
     def worlds(self) -> list[RecordedWorld]:
         """Return those in which something was sent, oldest first."""
-        return [
-            c for c in recorded_worlds(self.nodes) if any(group.ops for group in c.groups.values())
-        ]
+        return [world for world in recorded_worlds(self.nodes) if used_groups(world)]
 
     @property
     def has_fingerprints(self) -> bool:
@@ -102,13 +100,13 @@ def paired_worlds(a: RecordedRun, b: RecordedRun) -> list[tuple[RunWorld, RunWor
 
 def layout_difference(a: RunWorld, b: RunWorld) -> str:
     if a.recorded.size != b.recorded.size:
-        sizes = counted(a.recorded.size, "rank"), counted(b.recorded.size, "rank")
-        return f"{a.run.name} has {sizes[0]}, and {b.run.name} has {sizes[1]}"
+        x, y = counted(a.recorded.size, "rank"), counted(b.recorded.size, "rank")
+        return f"{a.run.name} has {x}, and {b.run.name} has {y}"
     # A run that is shorter may not have used all of its groups yet.
     shared = a.recorded.ranks.keys() & b.recorded.ranks.keys()
     ours, theirs = (
-        {_role(g) for g in _used(run_world.recorded).values() if not shared.isdisjoint(g.ranks)}
-        for run_world in (a, b)
+        {_role(g) for g in used_groups(each.recorded).values() if not shared.isdisjoint(g.ranks)}
+        for each in (a, b)
     )
     if ours <= theirs or theirs <= ours:
         return ""
@@ -167,7 +165,7 @@ def _flags(words: Sequence[str]) -> dict[str, Setting]:
     }
 
 
-def _used(recorded: RecordedWorld) -> dict[str, Group]:
+def used_groups(recorded: RecordedWorld) -> dict[str, Group]:
     return {key: group for key, group in recorded.groups.items() if group.ops}
 
 
@@ -177,7 +175,7 @@ def _role(group: Group) -> tuple[str, tuple[int, ...]]:
 
 def _renaming(ours: RecordedWorld, theirs: RecordedWorld) -> dict[str, str]:
     """torch numbers groups as they are made, so one more of them renames all that follow."""
-    a, b = _used(ours), _used(theirs)
+    a, b = used_groups(ours), used_groups(theirs)
     if a.keys() <= b.keys() or b.keys() <= a.keys():
         return {}
 

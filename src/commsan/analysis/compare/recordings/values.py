@@ -8,17 +8,17 @@ from commsan.model.ops import Op
 
 SMALL = 16  # a tensor of no more values is often a metric, which may differ and do no harm
 
-_CLOCK = (1e9, 1e10)  # seconds since 1970
+_EARLIEST_TIME, _LATEST_TIME = 1e9, 1e10  # seconds since 1970
 
 
 def agree(a: Fingerprint | None, b: Fingerprint | None, tolerance: Tolerance) -> bool:
     if a is None or b is None or a.hash == b.hash:
         return True
-    if tolerance == Tolerance() or a.non_finite != b.non_finite:
+    if tolerance.is_exact or a.non_finite != b.non_finite:
         return False
     if not (math.isfinite(a.norm) and math.isfinite(b.norm)):
         return (a.has_nan, math.isinf(a.norm)) == (b.has_nan, math.isinf(b.norm))
-    return abs(a.norm - b.norm) <= tolerance.atol + tolerance.rtol * max(a.norm, b.norm)
+    return abs(a.norm - b.norm) <= tolerance.allowed(max(a.norm, b.norm))
 
 
 def same_call(a: FingerprintedOp, b: FingerprintedOp) -> bool:
@@ -37,7 +37,7 @@ def is_incidental(each: FingerprintedOp) -> bool:
     op, value = each.op, each.input or each.output
     tensors = op.inputs or op.outputs or ()
     is_number = len(tensors) == 1 and tensors[0].dtype == "float64" and tensors[0].numel == 1
-    return is_number and value is not None and _CLOCK[0] < value.norm < _CLOCK[1]
+    return is_number and value is not None and _EARLIEST_TIME < value.norm < _LATEST_TIME
 
 
 def is_small(op: Op) -> bool:

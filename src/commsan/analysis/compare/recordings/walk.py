@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 from commsan.analysis.compare.curves.first_difference import Tolerance
 from commsan.analysis.compare.recordings.runs import RunWorld, has_finished
 from commsan.analysis.compare.recordings.values import agree, is_incidental, is_small, same_call
-from commsan.model.fingerprints import FingerprintedOp
+from commsan.model.fingerprints import Fingerprint, FingerprintedOp
 from commsan.model.frames import Frame, user_frames
 from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op
@@ -50,6 +50,10 @@ class Difference:
         assert either
         return either.op
 
+    def value(self, call: FingerprintedOp) -> Fingerprint | None:
+        """Return the fingerprint that is compared, of either run's call."""
+        return call.output if self.kind == "output" else call.input
+
 
 @dataclass
 class WalkResult:
@@ -59,8 +63,7 @@ class WalkResult:
     difference: Difference | None = None
     compared: int = 0
     last: Op | None = None
-    skipped: int = 0  # operations whose partner's record is gone
-    before_hole: int | None = None  # how many were compared before the first of those
+    before_hole: int | None = None  # how many were compared before the first lost record
     unread: set[LaneKey] = field(default_factory=set)  # lanes with an input of unknown values
     has_unread_result: bool = False
     incidental: Op | None = None
@@ -153,7 +156,7 @@ class Walk:
                 self._note_extra(theirs, self._b)
             elif ours := self._partner(theirs):
                 if found := self._compare(ours, theirs):
-                    is_end = found.kind != "output" and self._is_epilogue(ours, theirs)
+                    is_end = found.kind != "output" and self._has_left_loop(ours, theirs)
                     return self._finish_waits(float("inf")) if is_end else found
             else:
                 self._skip()
@@ -195,8 +198,9 @@ class Walk:
         if not has_values and self._has_same_code and self._is_displaced(ours, theirs, sure=True):
             return self._difference("sequence", ours, theirs)
         self._has_same_code &= ours.line == theirs.line
-        if self._a.has_hole or self._b.has_hole:
-            self._note_hole(theirs)
+        is_next = theirs.seq == self._now.issued.get(theirs.lane, 0) + 1
+        if (self._a.has_hole or self._b.has_hole) and not is_next:
+            self._skip()
         if not (a.input and b.input) and b.op.kind not in ("recv", "barrier", "broadcast"):
             result.unread.add(theirs.lane)
         result.compared, result.last = result.compared + 1, b.op
@@ -219,7 +223,7 @@ class Walk:
         if sure:
             return ours.line != theirs.line and (all(known) or (is_longer and any(known)))
         if ours.line == theirs.line:
-            return is_longer and known[0] != known[1]
+            return is_longer and any(known) and not all(known)
         return (self._has_same_code and any(known)) or (is_longer and not all(known))
 
     def _finish_waits(self, before: float) -> Difference | None:
@@ -261,7 +265,7 @@ class Walk:
         is_repeated = theirs.site in self._b.known and not has_more
         return is_repeated and shorter.has_finished
 
-    def _is_epilogue(self, ours: _Call, theirs: _Call) -> bool:
+    def _has_left_loop(self, ours: _Call, theirs: _Call) -> bool:
         """Tell whether one run has left its loop for good, while the other goes round again."""
         a, b = self._a, self._b
         if sum(a.counts.values()) < sum(b.counts.values()):
@@ -274,14 +278,9 @@ class Walk:
             return False
         return all(call.site not in shorter.known for call in islice(rest, _AHEAD_LIMIT))
 
-    def _note_hole(self, theirs: _Call) -> None:
-        if theirs.seq != self._now.issued.get(theirs.lane, 0) + 1:
-            self._skip()
-
     def _skip(self) -> None:
-        result = self._result
-        result.skipped += 1
-        result.before_hole = result.compared if result.before_hole is None else result.before_hole
+        if self._result.before_hole is None:
+            self._result.before_hole = self._result.compared
 
     def _other(self, calls: _RankCalls) -> _RankCalls:
         return self._b if calls is self._a else self._a

@@ -98,25 +98,25 @@ def _telling_apart(x: Op, y: Op) -> tuple[str, str]:
         yield f"{operation(op)}{at_line(op)}"
 
     pairs = list(zip(descriptions(x), descriptions(y), strict=True))
-    return next((pair for pair in pairs if pair[0] != pair[1]), pairs[0])
+    return next(((ours, theirs) for ours, theirs in pairs if ours != theirs), pairs[0])
 
 
 def _explanation(a: RunWorld, b: RunWorld, origin: Origin, tolerance: Tolerance) -> Iterator[str]:
     first = origin.differences[0]
-    same = "the same" if tolerance == Tolerance() else "within the tolerance"
+    same = "the same" if tolerance.is_exact else "within the tolerance"
     if first.kind == "input":
         yield f"it arose in computation: all that the rank was seen to receive before was {same}"
     elif first.kind == "sequence":
         lane = (b if first.b else a).lane(lane_of(first.op))
-        counts = [run_world.counts(first.rank).get(lane, 0) for run_world in (a, b)]
-        if counts[0] != counts[1]:
-            yield f"{a.run.name} has {counts[0]:,} calls there, and {b.run.name} {counts[1]:,}"
+        ours, theirs = (run_world.counts(first.rank).get(lane, 0) for run_world in (a, b))
+        if ours != theirs:
+            yield f"{a.run.name} has {ours:,} calls there, and {b.run.name} {theirs:,}"
     for run_world, sent, got in zip((a, b), origin.sent, (first.a, first.b), strict=True):
-        if _is_spoiled(sent, got):
+        if _is_corrupted(sent, got):
             yield f"it is in {run_world.run.name} that what arrived is not what was sent"
 
 
-def _is_spoiled(sent: FingerprintedOp | None, got: FingerprintedOp | None) -> bool:
+def _is_corrupted(sent: FingerprintedOp | None, got: FingerprintedOp | None) -> bool:
     return bool(sent and got and sent.input and got.output and sent.input.hash != got.output.hash)
 
 
@@ -124,7 +124,7 @@ def _misuse(a: RunWorld, b: RunWorld, origin: Origin) -> Iterator[tuple[str, tup
     """Yield what a run's own checks saw done to the buffers of the line that sent the message."""
     first = origin.differences[0]
     for run_world, sent, got in zip((a, b), origin.sent, (first.a, first.b), strict=True):
-        if not (sent and _is_spoiled(sent, got)):
+        if not (sent and _is_corrupted(sent, got)):
             continue
         hazards = run_world.recorded.ranks[sent.op.rank].hazards
         own = [h for h in hazards if h.kind in _HAZARDS and lane_of(h.op) == lane_of(sent.op)]
@@ -136,11 +136,10 @@ def _misuse(a: RunWorld, b: RunWorld, origin: Origin) -> Iterator[tuple[str, tup
 def _doubts(a: RunWorld, b: RunWorld, outcome: Outcome, first: Difference) -> Iterator[str]:
     if len(outcome.walks) < b.recorded.size:
         yield "it may have begun on a rank that left no recording"
-    if any(walk.skipped for walk in outcome.walks.values()):
+    if any(walk.before_hole is not None for walk in outcome.walks.values()):
         yield "it may have begun earlier, in operations whose records are gone"
-    group, *_ = lane_of(first.op)
     unread = (lane for walk in outcome.walks.values() for lane in walk.unread)
-    if first.kind == "output" and any(key == group for key, *_ in unread):
+    if first.kind == "output" and any(lane.group == first.op.group for lane in unread):
         yield "some inputs in this group could not be read, and may have differed"
     if first.kind == "input" and outcome.walks[first.rank].has_unread_result:
         yield "it may have reached the rank in an earlier result, which could not be read"
@@ -154,8 +153,7 @@ def _sides(a: RunWorld, b: RunWorld, origin: Origin) -> Iterator[Side]:
         yield side(sent.op, sent.input, f"send in {b.run.name}")
     for run_world, each in ((a, first.a), (b, first.b)):
         if each:
-            value = each.output if first.kind == "output" else each.input
-            yield side(each.op, value, f"{each.op.kind} in {run_world.run.name}")
+            yield side(each.op, first.value(each), f"{each.op.kind} in {run_world.run.name}")
 
 
 def _advice(origin: Origin, tolerance: Tolerance) -> Iterator[str]:
@@ -172,8 +170,6 @@ def _advice(origin: Origin, tolerance: Tolerance) -> Iterator[str]:
         yield "Another algorithm, topology or library version adds up in another order."
     if first.kind == "output":
         yield "Run `commsan diagnose` on each recording: it names buffers touched in flight."
-    x, y = (
-        (p.output if first.kind == "output" else p.input) if p else None for p in (first.a, first.b)
-    )
-    if x and y and tolerance == Tolerance() and abs(x.norm - y.norm) <= _ROUNDING * x.norm:
+    x, y = (first.value(call) if call else None for call in (first.a, first.b))
+    if x and y and tolerance.is_exact and abs(x.norm - y.norm) <= _ROUNDING * x.norm:
         yield "The norms are close enough for rounding. To look past it, pass `--rtol 1e-3`."
