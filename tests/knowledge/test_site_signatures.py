@@ -145,6 +145,8 @@ def test_no_cause_and_no_group_name_breaks_the_analysis(role):
         ({"cause": None}, "cause: is missing"),
         ({"role": "error"}, "role: is 'error'; it must be one of cause, link"),
         ({"action": ["retry"]}, "action: is .* it must be one of"),
+        ({"patern": "x"}, "patern: is not a field; did you mean pattern"),
+        ({"literals": None, "pattern": "(?i)LINK"}, "literals: are missing, .* ignores case"),
         ({"regex": "x"}, "regex: is not a field; the fields are .*pattern"),
         ({"from_site": False}, "from_site: is not a field"),
         ({"final": "yes"}, "final: Expected `bool`"),
@@ -247,3 +249,8 @@ def test_pytest_plugin():
     )
     command = [sys.executable, "-m", "pytest", "--commsan", "test_job.py"]
     assert SUMMARY in subprocess.run(command, capture_output=True, text=True).stdout
+
+
+def test_a_pattern_in_double_quotes_is_told_to_use_single_ones():
+    with pytest.raises(commsan.InputError, match=r"commsan\.toml: .* 'single quotes'"):
+        diagnosed('[[signature]]\ncause = "network.rdma"\npattern = "link \\S+"\n', LINE)

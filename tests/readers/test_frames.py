@@ -20,7 +20,7 @@ def test_a_traceback_and_faulthandler_give_the_same_frame(tmp_path):
     frame = printed.frame
     assert (frame.file, frame.function) == (__file__, inspect.currentframe().f_code.co_name)
     assert printed.in_traceback
-    assert read_fault(tmp_path / "fault")[1][0] == (frame.file, frame.line, frame.function)
+    assert read_fault(tmp_path / "fault").frames[0] == frame
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,10 @@ Role = Literal["cause", "link", "suspect", "stall", "symptom", "warning", "harml
 SYMPTOMS = ("timeout.unexplained", "peer.lost", "error.unexplained")
 
 
+def default_role(cause: object) -> Role:
+    return "symptom" if cause in SYMPTOMS else "cause"
+
+
 class Advice(Struct, frozen=True, forbid_unknown_fields=True):
     """A fix for old versions. It is given unless the log shows `before` or a later one."""
 

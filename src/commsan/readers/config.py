@@ -42,7 +42,8 @@ def load_config(path: Path | None) -> Config:
     try:
         document = rtoml.loads(read_document(path, LIMIT_MIB))
     except rtoml.TomlParsingError as error:
-        raise InputError(f"{path}: is not valid TOML: {error}") from None
+        hint = "; a backslash needs 'single quotes'" if "escape" in str(error) else ""
+        raise InputError(f"{path}: is not valid TOML: {error}{hint}") from None
     for key, tables in document.items():
         if key not in ("suppress", "signature"):
             raise InputError(f"{path}: unknown key '{key}'; expected [[suppress]] or [[signature]]")

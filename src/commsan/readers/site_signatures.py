@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
+from difflib import get_close_matches
 from typing import Any, get_args
 
 import msgspec
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from commsan.knowledge.causes.catalogue import CAUSES, unknown_cause
 from commsan.knowledge.signatures.classifier import SITE_PREFIX, Classifier
 from commsan.knowledge.signatures.site_patterns import TimedPattern, required_literals
-from commsan.model.log_signature import SYMPTOMS, Role, Signature
+from commsan.model.log_signature import SYMPTOMS, Role, Signature, default_role
 from commsan.model.report import Action
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Signature)}
@@ -31,7 +32,7 @@ class BadField(Exception):
 def site_signature(table: dict[str, Any]) -> Signature:
     """Raises `BadField`."""
     given = {field: _converted(field, value) for field, value in table.items()}
-    given.setdefault("role", "symptom" if given.get("cause") in SYMPTOMS else "cause")
+    given.setdefault("role", default_role(given.get("cause")))
     entry = Signature(**given, from_site=True)
     _check_causes(entry)
     groups = _groups("pattern", entry.pattern)
@@ -50,6 +51,8 @@ def site_signature(table: dict[str, Any]) -> Signature:
 
 def _converted(field: str, value: object) -> Any:
     if field not in _TYPES:
+        for close in get_close_matches(field, _TYPES, n=1):
+            raise BadField(field, f"is not a field; did you mean {close}?")
         raise BadField(field, f"is not a field; the fields are {', '.join(_TYPES)}")
     if field in _CHOICES and value not in _CHOICES[field]:
         raise BadField(field, f"is {value!r}; it must be one of {', '.join(_CHOICES[field])}")
@@ -97,8 +100,11 @@ def _with_defaults(entry: Signature) -> Signature:
 def _literals(entry: Signature) -> tuple[str, ...]:
     literals: Iterable[str] = entry.literals or required_literals(entry.pattern)
     if not literals:
-        reason = "are missing" + ", and the pattern has no fixed text" * bool(entry.pattern)
-        raise BadField("literals", f"{reason}; give text that the line holds, in its exact case")
+        advice = "give text that the line holds, in its exact case"
+        if not entry.pattern:
+            raise BadField("literals", f"are missing; {advice}, or a pattern")
+        reason = "the pattern has no fixed text, or ignores case"
+        raise BadField("literals", f"are missing, and {reason}; {advice}")
     for literal in literals:
         if not literal.strip() or "\n" in literal or "\r" in literal:
             raise BadField("literals", f"{literal!r} must be some text from a single line")

@@ -8,7 +8,7 @@ import msgspec
 import rtoml
 
 from commsan.knowledge.signatures.xids import xid_entries
-from commsan.model.log_signature import SYMPTOMS, Signature
+from commsan.model.log_signature import Signature, default_role
 
 
 def read_table(name: str) -> dict[str, Any]:
@@ -30,9 +30,8 @@ def signatures_of(subject: str) -> tuple[Signature, ...]:
 
 def _completed(entry: dict[str, Any]) -> dict[str, Any]:
     """Give an entry the role that its cause implies, and the text of each shared remedy."""
-    role = "symptom" if entry.get("cause") in SYMPTOMS else "cause"
     fixes = [REMEDIES[fix[1:]] if fix.startswith("@") else fix for fix in entry.get("fix", ())]
-    return {"role": role, **entry, "fix": fixes}
+    return {"role": default_role(entry.get("cause")), **entry, "fix": fixes}
 
 
 def named(subject: str, name: str) -> Signature:

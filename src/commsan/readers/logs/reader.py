@@ -75,9 +75,7 @@ class LogReader:
                 summary = f"has over {MAX_EVENTS:,} different errors, and the rest were not kept"
                 gaps.append(Gap(file=file.name, summary=summary))
         for pattern in current_classifier(CUES).timeouts():
-            summary = (
-                f"the site's pattern '{pattern}' took too long, and some lines went without it"
-            )
+            summary = f"the site's pattern '{pattern}' took too long, so it skipped some lines"
             remedy = "Rewrite it in commsan.toml without nested repeats, such as (a+)+."
             gaps.append(Gap(summary=summary, remedy=remedy))
         if self._calls.partial:

@@ -4,13 +4,22 @@ import fcntl
 import mmap
 import re
 from pathlib import Path
+from typing import NamedTuple
 
+from commsan.model.frames import Frame
 from commsan.readers.frames import find_frame
 from commsan.recorder import format
 
 _SLOT_BYTES = format.SLOT.size
 _STAMP_WORDS = _SLOT_BYTES // 4
 _FATAL = re.compile(r"Fatal Python error: (.*)")
+
+
+class Fault(NamedTuple):
+    """What faulthandler wrote as a process ended."""
+
+    name: str  # such as "Segmentation fault"; empty where it only dumped the stack
+    frames: tuple[Frame, ...]
 
 
 class RingReader:
@@ -117,7 +126,7 @@ def _slots_in(path: Path) -> int:
     return int(slots)
 
 
-def read_fault(path: Path) -> tuple[str, list[tuple[str, int, str]]] | None:
+def read_fault(path: Path) -> Fault | None:
     """Return the fault's name and the stack that faulthandler left in a file, if it left any."""
     try:
         with path.open(errors="replace") as file:
@@ -125,6 +134,6 @@ def read_fault(path: Path) -> tuple[str, list[tuple[str, int, str]]] | None:
     except OSError:
         return None
     fatal = _FATAL.search(text)
-    frames = [printed.frame for printed in map(find_frame, text.split("\n")) if printed]
-    lines = [(frame.file, frame.line, frame.function) for frame in frames if frame.line]
-    return (fatal[1].strip() if fatal else "", lines) if text else None
+    printed = filter(None, map(find_frame, text.split("\n")))
+    frames = tuple(each.frame for each in printed if each.frame.line)
+    return Fault(fatal[1].strip() if fatal else "", frames) if text else None

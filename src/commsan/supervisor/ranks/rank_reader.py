@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from commsan.model.recording import Ending, RankSummary, StopReason
 from commsan.readers.recording.history import History
-from commsan.readers.recording.ring import RingReader, read_fault
+from commsan.readers.recording.ring import Fault, RingReader, read_fault
 from commsan.readers.recording.slots import shorten_stack
 from commsan.recorder import format
 from commsan.supervisor.ranks.cpu_idle import CpuIdleWatch, is_stopped
@@ -151,13 +151,17 @@ class RankReader:
             how = "crashed" if crash else "terminated"
         elif self.facts.is_superseded or self.facts.has_exited:
             how = "moved-on" if self.facts.is_superseded else "exited"
-        detail, lines = crash or stop or ("", [])
-        theirs = [line for line in lines if not line[0].startswith(_RECORDER_FOLDER)]
+        fault = crash or stop or Fault("", ())
+        frames = [
+            self.history.decoder.frame(frame.file, frame.line, frame.function)
+            for frame in fault.frames
+            if not frame.file.startswith(_RECORDER_FOLDER)
+        ]
         return Ending(
             how=how,
             time_ns=time.time_ns(),
-            detail=detail,
-            frames=shorten_stack([self.history.decoder.frame(*line) for line in theirs]),
+            detail=fault.name,
+            frames=shorten_stack(frames),
             in_teardown=in_teardown and not self._failed_early,
             at_shutdown=bool(crash) and self.facts.has_exited,
         )
