@@ -24,7 +24,7 @@ from ..groups.registry import known_groups
 from ..operators import Operator, c10d_operators, flatten
 from ..session import CALLS, contained, session, uncompiled
 from ..thread_state import ThreadState, thread_states
-from ..writer import stacks
+from ..writer import frames, stacks
 from ..writer.exceptions import summarise
 from ..writer.journal import Journal, OpRef, Signature
 
@@ -127,10 +127,11 @@ def _record(
         reduce_op = _unboxed(args[operator.reduce_at]) if chosen is None else int(chosen.op)
     if from_python:
         stack = stacks.capture(sys._getframe(2).f_back)
+    elif caller := sys._getframe(1).f_back:
+        stack = stacks.capture(caller)
     else:
         # An autograd thread has no Python frames: its work is the main thread's backward().
-        caller = sys._getframe(1).f_back
-        stack = stacks.capture(caller or sys._current_frames().get(session.main_thread))
+        stack = stacks.of_any_thread(frames.innermost_by_thread().get(session.main_thread))
     key = operator.key(args, dispatch, reduce_op)
     is_batched = thread.batch is not None and thread.batch_group == id(group)
     if is_batched:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import _thread
 import linecache
-import sys
 import threading
 
 from ..async_ops import protect
 from ..session import THREADS, contained, session
 from ..thread_state import ThreadState, thread_states
-from ..writer import stacks
+from ..writer import frames, stacks
 from ..writer.journal import Journal
 
 # Threads that never communicate: (the end of a file name, a function on the stack).
@@ -29,16 +28,16 @@ _lost_in_fork = 0  # the parent's threads, which Python goes on counting in the 
 @contained(THREADS)
 def describe(journal: Journal) -> list[dict[str, object]] | None:
     """Leave out only the threads that are known to be idle: any other may release a wait."""
-    frames = sys._current_frames()
+    innermost = frames.innermost_by_thread()
     # A thread whose target is written in C has no frame until it calls back into Python.
-    frameless = _thread._count() - _lost_in_fork - len(frames.keys() - {session.main_thread})
-    del frames[_thread.get_ident()]
+    frameless = _thread._count() - _lost_in_fork - len(innermost.keys() - {session.main_thread})
+    del innermost[_thread.get_ident()]
     for thread in threading.enumerate():
         if thread.name == protect.THREAD_NAME:
-            frames.pop(thread.ident or 0, None)
+            innermost.pop(thread.ident or 0, None)
     described: list[dict[str, object]] = []
-    for ident, frame in frames.items():
-        stack, state = stacks.capture(frame), thread_states.get(ident) or ThreadState()
+    for ident, frame in innermost.items():
+        stack, state = stacks.of_any_thread(frame), thread_states.get(ident) or ThreadState()
         waiting, connection = state.waiting, state.connection
         # A thread that is blocked in a half-issued batch may still make calls that release peers.
         may_end = state.may_time_out or state.batch is not None

@@ -7,8 +7,11 @@ import opcode
 import os
 import sys
 import traceback
+from collections.abc import Iterable
 from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
+
+from . import frames
 
 RECORDER_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CACHE_LIMIT = 4096
@@ -38,18 +41,26 @@ _cache: dict[tuple[int, ...], Stack] = {}
 
 
 def capture(innermost: FrameType | None) -> Stack:
+    """Return the stack that ends in a frame of the calling thread."""
     key: list[int] = []
     frame = innermost
     while frame is not None:
         key.append(id(frame.f_code))
         key.append(frame.f_lasti)
         frame = frame.f_back
-    found = _cache.get(tuple(key))
+    return _cache.get(tuple(key)) or of_any_thread(innermost)
+
+
+def of_any_thread(innermost: FrameType | None) -> Stack:
+    """Like `capture` but slower, and safe on a thread that may be running."""
+    positions = frames.positions(innermost)
+    key = tuple([part for code, offset in positions for part in (id(code), offset)])
+    found = _cache.get(key)
     if found is None:
         if len(_cache) >= _CACHE_LIMIT:
             _cache.clear()
-        walked = list(traceback.walk_stack(innermost)) if innermost else []
-        found = _cache[tuple(key)] = Stack(_lines(walked), tuple(f.f_code for f, _ in walked))
+        lines = _lines([(code, _line_at(code, offset)) for code, offset in positions])
+        found = _cache[key] = Stack(lines, tuple([code for code, _ in positions]))
     return found
 
 
@@ -60,11 +71,11 @@ def here() -> Stack:
 def at_line(frame: FrameType, line: int) -> Stack:
     """Return a frame's stack as it was at a line that it has just left."""
     callers = traceback.walk_stack(frame.f_back) if frame.f_back else ()
-    return Stack(_lines([(frame, line), *callers]))
+    return _of_frames([(frame, line), *callers])
 
 
 def of_traceback(outermost: TracebackType | None) -> Stack:
-    return Stack(_lines(list(traceback.walk_tb(outermost))[::-1]))
+    return _of_frames(reversed(list(traceback.walk_tb(outermost))))
 
 
 def is_leaving_handler() -> bool:
@@ -85,12 +96,23 @@ def is_leaving_handler() -> bool:
     return "POP_EXCEPT" in around[:4] and any(name.startswith("DELETE_") for name in around[5:])
 
 
-def _lines(walked: list[tuple[FrameType, int]]) -> list[Line]:
+def _of_frames(walked: Iterable[tuple[FrameType, int]]) -> Stack:
+    return Stack(_lines([(frame.f_code, line) for frame, line in walked]))
+
+
+def _lines(walked: list[tuple[CodeType, int]]) -> list[Line]:
     return [
-        Line(_absolute(frame.f_code.co_filename), line or 0, frame.f_code.co_name)
-        for frame, line in walked[:_DEPTH_LIMIT]
-        if not frame.f_code.co_filename.startswith(RECORDER_FOLDER)
+        Line(_absolute(code.co_filename), line or 0, code.co_name)
+        for code, line in walked[:_DEPTH_LIMIT]
+        if not code.co_filename.startswith(RECORDER_FOLDER)
     ]
+
+
+def _line_at(code: CodeType, offset: int) -> int:
+    for start, end, line in code.co_lines():
+        if start <= offset < end:
+            return line or 0
+    return code.co_firstlineno  # it has not run an instruction yet
 
 
 @functools.lru_cache(maxsize=_CACHE_LIMIT)
