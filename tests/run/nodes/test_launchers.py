@@ -5,7 +5,7 @@ import sys
 import tempfile
 
 import pytest
-from jobs import framework_python, marked_lines, torchrun
+from jobs import ROOT, framework_python, marked_lines, torchrun
 from netns import Cluster
 from supervised import PROGRAM, eventually, forked, python, verdict
 
@@ -97,7 +97,7 @@ def test_attach_gives_one_verdict_and_leaves_the_job_alone(stage):
 @pytest.mark.netns
 @pytest.mark.parametrize("flags", [[], ["--fault"]])
 def test_ray_actors(stage, flags):
-    example = PROGRAM.parent.parent / "examples" / "ray" / "actors.py"
+    example = ROOT / "examples" / "ray" / "actors.py"
     command = [framework_python("ray"), example, *flags]
     # Ray listens on every interface, and its sockets' paths must be short.
     with Cluster(1) as cluster, tempfile.TemporaryDirectory() as short:

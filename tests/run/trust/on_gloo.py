@@ -172,6 +172,15 @@ def stopped_in_a_collective(rank):
     dist.all_reduce(torch.ones(4))
 
 
+def leave_after_rank_1(rank):
+    """Gloo refuses a receive from a rank that has left. A barrier would be a recorded call."""
+    store = dist.distributed_c10d._get_default_store()
+    if rank == 1:
+        store.set("done", "")
+    else:
+        store.wait(["done"])
+
+
 def forward(buffer):
     work = dist.irecv(buffer, 0)
     scale = {}["scale"]  # raises
@@ -188,12 +197,14 @@ def exception_is_logged(rank):
             forward(torch.zeros(4))
         except KeyError:
             traceback.print_exc()
+    leave_after_rank_1(rank)
 
 
 def exception_is_swallowed(rank):
     if rank == 1:
         with contextlib.suppress(KeyError):
             forward(torch.zeros(4))
+    leave_after_rank_1(rank)
 
 
 def exception_is_not_caught(rank):
@@ -209,6 +220,7 @@ def handle_is_dropped_after_a_harmless_exception(rank):
         with contextlib.suppress(KeyError):
             {}["scale"]
         del work
+    leave_after_rank_1(rank)
 
 
 def group_for_each_step(rank):
