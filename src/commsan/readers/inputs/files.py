@@ -25,17 +25,18 @@ class File(NamedTuple):
     named: bool  # given by the user, rather than found in a folder
 
 
-def find_files(names: Sequence[str], gaps: list[Gap]) -> list[File]:
+def find_files(names: Sequence[str], gaps: list[Gap], with_events: bool = False) -> list[File]:
     """Raises `InputError` for a missing path, before anything is read."""
-    finder = _Finder(gaps)
+    finder = _Finder(gaps, with_events)
     return [file for name in dict.fromkeys(names) for file in finder.behind(name)]
 
 
 class _Finder:
     """Lists the files behind each path, and remembers which it has listed."""
 
-    def __init__(self, gaps: list[Gap]) -> None:
+    def __init__(self, gaps: list[Gap], with_events: bool) -> None:
         self._gaps = gaps
+        self._with_events = with_events
         self._seen: set[tuple[int, int] | str] = set()
 
     def behind(self, name: str) -> list[File]:
@@ -84,7 +85,7 @@ class _Finder:
                 if entry.is_dir():
                     if not is_skipped_folder(entry.name) and self._is_new(entry.path, entry.stat()):
                         enter(entry.path)
-                elif not is_skipped_file(entry.name):
+                elif not is_skipped_file(entry.name, self._with_events):
                     status = entry.stat()
                     if stat.S_ISREG(status.st_mode) and self._is_new(entry.path, status):
                         yield File(entry.path, status.st_size, named=False)

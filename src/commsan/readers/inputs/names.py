@@ -18,7 +18,8 @@ _SKIPPED_SUFFIXES = (
     # Source code holds the very messages that its logs would.
     *(".py", ".pyi", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp"),
 )
-_SKIPPED_PREFIXES = ("._", "events.out.tfevents.", "pytorch_model", "training_args.bin")
+_SKIPPED_PREFIXES = ("._", "pytorch_model", "training_args.bin")
+_EVENTS_PREFIX = "events.out.tfevents."
 
 _DIGITS = re.compile(r"([0-9]{1,30})")
 
@@ -35,10 +36,12 @@ def is_skipped_folder(name: str) -> bool:
     return name in _SKIPPED_FOLDERS
 
 
-def is_skipped_file(name: str) -> bool:
+def is_skipped_file(name: str, with_events: bool = False) -> bool:
+    if name.startswith(_EVENTS_PREFIX):
+        return not with_events
     return name.lower().endswith(_SKIPPED_SUFFIXES) or name.startswith(_SKIPPED_PREFIXES)
 
 
-def is_skipped_member(path: str) -> bool:
+def is_skipped_member(path: str, with_events: bool = False) -> bool:
     *folders, name = path.split("/")
-    return is_skipped_file(name) or any(map(is_skipped_folder, folders))
+    return is_skipped_file(name, with_events) or any(map(is_skipped_folder, folders))

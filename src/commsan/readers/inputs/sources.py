@@ -16,20 +16,24 @@ Progress = Callable[[int, int], None]
 
 
 def open_sources(
-    names: Sequence[str], gaps: list[Gap], progress: Progress | None = None
+    names: Sequence[str],
+    gaps: list[Gap],
+    progress: Progress | None = None,
+    with_events: bool = False,
 ) -> Iterator[Source]:
     """Yield each file under `names` once, unpacked, and add what cannot be read to `gaps`.
 
     `progress` is given the bytes read and the total, both as stored; the total is 0 where a pipe
     makes it unknown. Raises `InputError` for a missing path, and where commsan's own reports are
-    all that there is.
+    all that there is. TensorBoard's event files in a folder or an archive are passed over, unless
+    `with_events` is set.
     """
-    files = find_files(names, gaps)
+    files = find_files(names, gaps, with_events)
     meter = _Meter(files, progress)
     own_reports: list[str] = []
     found = False
     for file in files:
-        unpacker = Unpacker(gaps, own_reports, file.named)
+        unpacker = Unpacker(gaps, own_reports, file.named, with_events)
         for source in _file_sources(file, unpacker, meter, gaps):
             found = True
             yield source

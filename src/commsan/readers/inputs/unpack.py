@@ -28,11 +28,14 @@ OWN_REPORT = "is a report that commsan wrote; give it the job's logs, dumps or r
 class Unpacker:
     """Yields the sources in one file. Damage that no reader is told of becomes a gap."""
 
-    def __init__(self, gaps: list[Gap], own_reports: list[str], named: bool) -> None:
+    def __init__(
+        self, gaps: list[Gap], own_reports: list[str], named: bool, with_events: bool = False
+    ) -> None:
         self.budget = limits.Budget()
         self._gaps = gaps
         self._own_reports = own_reports
         self._named = named
+        self._with_events = with_events
 
     def sources(self, source: Source, layers: int = 0) -> Iterator[Source]:
         try:
@@ -67,7 +70,7 @@ class Unpacker:
             from commsan.readers.inputs.tars import tar_members as members
         for path, chunks in members(stream, self.budget):
             inner = posixpath.normpath("/" + path).lstrip("/")
-            if not is_skipped_member(inner):
+            if not is_skipped_member(inner, self._with_events):
                 yield from self.chunked(f"{source.name}/{inner}", chunks, layers + 1)
 
     def _is_passed_over(self, source: Source, asked_for: bool) -> bool:
