@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from commsan import InputError
 from commsan.readers.scripts.reader import read_script
 
 SCRIPTS = {
@@ -204,7 +205,11 @@ TOKENS += ["FROM x\n", "ENV ", "env:", "- ", "containers:", "services:", "&a ", 
 def test_any_text_gives_sites_within_the_file(tmp_path_factory, tokens, name):
     path = tmp_path_factory.getbasetemp() / name
     path.write_text("# job\n" + "".join(tokens), encoding="utf-8")
-    context = read_script(str(path))
+    try:
+        context = read_script(str(path))
+    except InputError as refusal:
+        assert name != "j.sh" and str(refusal).startswith(str(path))
+        return
     sites = [one.site for job in context.jobs for one in job.config.variables.values() if one.site]
     sites += [site for site, _ in context.syntax_errors]
     assert all(1 <= site.line <= len(path.read_bytes().split(b"\n")) for site in sites)

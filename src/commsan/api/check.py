@@ -22,6 +22,7 @@ from commsan.model.launch import JobSpec
 from commsan.model.report import Report
 from commsan.model.words import counted
 from commsan.readers.host import read_host
+from commsan.readers.scripts.context import ScriptContext
 from commsan.readers.scripts.reader import read_script
 
 
@@ -79,9 +80,17 @@ def _check_files(names: list[str], versions: dict[str, Setting], ignore: list[st
     return Report(
         findings=tuple(silenced(fault, ignore, comments) for fault in faults),
         gaps=(*gaps, *(gap for script in scripts for gap in script.gaps)),
-        scope=counted(len(scripts), "file"),
+        scope=_examined(scripts),
         versions={package: setting.value or "" for package, setting in versions.items()},
     )
+
+
+def _examined(scripts: list[ScriptContext]) -> str:
+    """Count a file only if all of it was understood."""
+    partly = sum(bool(script.gaps or script.syntax_errors) for script in scripts)
+    whole = len(scripts) - partly
+    parts = [counted(whole, "file")] * bool(whole)
+    return " and ".join(parts + [f"part of {counted(partly, 'file')}"] * bool(partly))
 
 
 def _syntax_error(site: Site, reason: str) -> Finding:

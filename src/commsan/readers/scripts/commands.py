@@ -48,6 +48,11 @@ def _is_program(word: Text) -> bool:
     )
 
 
+def starts_program(word: Text) -> bool:
+    """Say whether a command that begins with this word is one that we know."""
+    return _is_program(word) or bool(_PASSES_ON.fullmatch(_name(word)))
+
+
 def _from_program(words: Words) -> Words:
     """Skip a wrapper's options, where it has too many to list."""
     for index, word in enumerate(words):
@@ -107,7 +112,10 @@ class CommandReader:
             self.context.note_unexported(scope)
             command = (*words, *options_from_config(words, self.context))
             self.context.launch(scope, command, inline or is_launcher or "fan-out" in scope.facts)
-        self.context.open_ended = not (inline or is_launcher or _is_program(words[0]))
+        is_doubtful = inline and not (is_launcher or may_be_job or "fan-out" in scope.facts)
+        self.context.doubtful_launches += is_doubtful
+        is_known = inline or is_launcher or _is_program(words[0])
+        self.context.open_ended = is_doubtful or not is_known
 
     def _unwrap(self, words: Words, outer: Scope, stdin: Text | None) -> None:
         name = _name(words[0])
@@ -165,6 +173,8 @@ class CommandReader:
         if text is None and rest:
             text = self.context.open(rest[0])
         if text is None:
+            if rest:
+                self.context.gap(rest[0].last_site, "starts a script that could not be read")
             self.context.launch(replace(outer, complete=False), words, inline)
             return
         scope = outer.child()

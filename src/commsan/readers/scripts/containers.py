@@ -5,7 +5,7 @@ import re
 from commsan.model.config import Setting
 from commsan.model.finding import Site
 from commsan.readers.scripts.context import ScriptContext
-from commsan.readers.scripts.envfile import apply_env_file
+from commsan.readers.scripts.envfile import apply_docker_env_file, apply_env_file
 from commsan.readers.scripts.options import split_options
 from commsan.readers.scripts.scope import Scope, Words
 from commsan.readers.scripts.sizes import docker_bytes
@@ -60,12 +60,18 @@ def apply_docker_option(name: str, value: Text, scope: Scope, context: ScriptCon
         scope.facts.pop("numa", None)
 
 
-def read_env_file(name: Text, scope: Scope, context: ScriptContext) -> None:
+def read_env_file(
+    name: Text, scope: Scope, context: ScriptContext, docker_caller: Scope | None = None
+) -> None:
+    """`docker_caller` is the scope of a `docker run`, which has a format of its own."""
     if (text := context.open(name)) is None:
         scope.complete = False
         context.gap(name.last_site, "names a file of variables that could not be read")
+    elif docker_caller:
+        unknown = apply_docker_env_file(text, scope, docker_caller)
+        context.not_understood(unknown, "NAME=value, as docker needs it,")
     else:
-        apply_env_file(text, scope)
+        context.not_understood(apply_env_file(text, scope), "NAME=value")
 
 
 def enter_docker(
@@ -76,8 +82,12 @@ def enter_docker(
     if words[verb].chars == "exec" or (rest and rest[0].known is None and len(rest[0]) == 1):
         apply_docker_option("", Text(), scope, context)  # its options are not all here
         scope.complete = False
+    is_compose = any(word.chars == "compose" for word in words[:verb])
     for name, value, _ in options:
-        apply_docker_option(name, value, scope, context)
+        if name == "--env-file" and not is_compose:
+            read_env_file(value, scope, context, outer)
+        else:
+            apply_docker_option(name, value, scope, context)
     entry: Words = ()
     for name, value, _ in options:  # -e wins over --env-file, wherever it stands
         if name in ("-e", "--env", ""):

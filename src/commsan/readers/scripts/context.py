@@ -1,6 +1,7 @@
 """Gathers the launches and the faults of syntax in one file, and in those that it reads."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -37,11 +38,18 @@ class ScriptContext:
     written: dict[str, Text] = field(default_factory=dict)  # files that the script itself writes
     used: set[str] = field(default_factory=set)  # variables that the script expands
     open_ended: bool = True  # the last program, if any, may be a launcher that we do not know
+    # Launches such as `NOTES=first try`, which may be no more than a value with a space in it.
+    doubtful_launches: int = 0
     # Programs that may be the job, until a launcher shows that they only prepared for it.
     _possible_jobs: list[JobSpec] = field(default_factory=list)
     _hardware: dict[Fact, Setting] = field(default_factory=dict)
     _unexported: dict[str, Binding] = field(default_factory=dict)
     _steps: int = 0
+
+    @property
+    def job_may_follow(self) -> bool:
+        """Say whether the script may only prepare for a job, so that its last settings count."""
+        return self.open_ended and len(self.jobs) <= self.doubtful_launches
 
     def count_steps(self, cost: int = 1) -> None:
         """Count work done, so that loops and scripts that start scripts cannot run for ever."""
@@ -55,6 +63,12 @@ class ScriptContext:
         )
         if gap not in self.gaps:
             self.gaps.append(gap)
+
+    def not_understood(self, lines: Sequence[Text], expected: str) -> None:
+        """Make one gap of the lines of a file that are not what its format expects."""
+        if lines:
+            more = f", as were {len(lines) - 1} more" if lines[1:] else ""
+            self.gap(lines[0].site, f"is not {expected} and was left out{more}")
 
     def take(self, name: str, stream: BinaryIO) -> Text:
         """Decode a file as it may have been saved, and note its inline comments."""

@@ -8,25 +8,35 @@ from commsan.readers.scripts.context import ScriptContext
 from commsan.readers.scripts.scope import Binding, Scope, Words
 from commsan.readers.scripts.shell import Shell
 from commsan.readers.scripts.text import UNKNOWABLE, Text, joined
+from commsan.readers.source import Unreadable
 
-_INSTRUCTION = r"(?m)^[ \t]*[A-Za-z]+[ \t].*"
+_INSTRUCTION = re.compile(
+    r"(?i)\s*(ADD|ARG|CMD|COPY|ENTRYPOINT|ENV|EXPOSE|FROM|HEALTHCHECK|LABEL|MAINTAINER|ONBUILD|RUN"
+    r"|SHELL|STOPSIGNAL|USER|VOLUME|WORKDIR)\b"
+)
 _WORD = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|[^\s"'])+"""
 _REFERENCE = r"(?<!\\)\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\}|\{[^}]*\})"
-_HERE_DOCUMENT = r"""(?ms)<<-?["']?(\w+)["']?[^\n]*\n.*?^\s*\1$"""
+HERE_DOCUMENT = r"""(?ms)<<-?["']?(\w+)["']?[^\n]*\n.*?^\s*\1$"""
 
 
 def is_dockerfile(name: str, text: Text) -> bool:
     code = re.sub(r"(?m)^\s*#.*", "", text.chars[:20_000])
-    named = re.search(r"(?i)(docker|container)file", name) and not name.endswith((".sh", "ml"))
+    named = re.search(r"(?i)(docker|container)file", name) and not name.endswith((".env", "ml"))
     return bool(named or re.match(r"\s*(ARG\s.*\s*)*FROM\s", code))
 
 
 def read_dockerfile(text: Text, context: ScriptContext) -> None:
-    text = text.without(_HERE_DOCUMENT).without(r"(?m)^[ \t]*#.*\n").without(r"\\[ \t]*\n+")
+    text = text.without(HERE_DOCUMENT).without(r"(?m)^[ \t]*#.*\n").without(r"\\[ \t]*\n+")
     scope = before_stages = Scope()
     stages: dict[str, Scope] = {}
     commands: dict[str, Words] = {}
-    for line in text.split(_INSTRUCTION):
+    lines = text.split(r"(?m)^[^\S\n]*[^#\s].*")
+    instructions = [line for line in lines if _INSTRUCTION.match(line.chars)]
+    if not instructions:
+        raise Unreadable("holds no instruction of a Dockerfile")
+    unknown = [line for line in lines if not _INSTRUCTION.match(line.chars)]
+    context.not_understood(unknown, "an instruction")
+    for line in instructions:
         keyword, *words = line.split(_WORD)
         verb = keyword.chars.upper()
         words = [word for word in words if verb != "FROM" or not word.chars.startswith("--")]

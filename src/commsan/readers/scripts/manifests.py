@@ -17,6 +17,7 @@ from commsan.readers.scripts.shell import Shell
 from commsan.readers.scripts.sizes import kubernetes_bytes
 from commsan.readers.scripts.text import UNKNOWABLE, Text, joined
 from commsan.readers.scripts.yamlfile import YamlFile, items, mappings
+from commsan.readers.source import Unreadable
 
 _VARIABLE_BLOCKS = ("env", "envs", "env_vars", "environment", "environment_variables")
 _COMPOSE_OPTIONS = {
@@ -69,6 +70,8 @@ class Manifests:
             scope = Scope(complete=False)
             self._export(self.config_maps[name], scope)
             self.context.launch(scope)
+        if not self.context.jobs:
+            raise Unreadable("holds no container, command or variables of a job")
 
     def _chars(self, node: Node | None, *path: str) -> str:
         return self.file.text(node, *path).chars
@@ -104,10 +107,12 @@ class Manifests:
         fields = self.file.fields(node)
         blocks = [fields[key] for key in _VARIABLE_BLOCKS if key in fields]
         script = self.file.text(fields.get("run")) if "steps" not in fields else Text()
-        if blocks or script:
-            scope = Scope(image=self._image(fields), complete=False)
-            for block in blocks:
-                self._export(block, scope)
+        scope = Scope(complete=False)
+        for block in blocks:
+            self._export(block, scope)
+        # In a training configuration, `env` may as well be a simulator's or a site's name.
+        if script or any(name.isupper() for name in scope.variables):
+            scope.image = self._image(fields)
             self._start((Text.made("bash"), Text.made("-c"), script) if script else (), scope)
 
     def _service(self, service: Node) -> None:
@@ -142,6 +147,9 @@ class Manifests:
             self.unused_maps.discard(name)
             self._export(self.config_maps.get(name), scope)
             scope.complete &= name in self.config_maps
+            if name and name not in self.config_maps:
+                site = self.file.text(source, "configMapRef", "name").site
+                self.context.gap(site, "names a ConfigMap that is not in this file")
         self._export(fields.get("env"), scope)
         for name in self.file.fields(self.file.at(container, "resources", "limits")):
             if name.endswith("/gpu"):

@@ -43,6 +43,7 @@ class Shell:
     def enter(self, script: "_Script", node: Node, scope: Scope) -> None:
         if self.depth >= _DEEPEST:
             scope.complete = False
+            self.context.gap(script.expand.source(node).site, "is nested too deeply to follow")
             return
         self.depth += 1
         script.visit(node, scope)
@@ -217,7 +218,10 @@ class _Script:
             for word in self.expand.words([part], scope, end):
                 name, value = word.partition("=")
                 if not name.isidentifier():
-                    scope.complete &= word.known is not None
+                    if word.known is None:
+                        scope.complete = False
+                        site = self.expand.source(node).site
+                        self.context.gap(site, "sets variables whose names could not be worked out")
                 elif value is not None:
                     self._bind(name, (value,), word, scope, export)
                 elif export or node.children[0].type == "export":
