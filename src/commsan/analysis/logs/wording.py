@@ -4,16 +4,18 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from commsan.analysis.describe import distinct, shortened, sites_in
+from commsan.analysis.exception_fixes import Spread, exception_fixes
 from commsan.analysis.logs.unrecovered import is_generic
 from commsan.analysis.vote import minority, parties_by
 from commsan.knowledge.versions import in_range
 from commsan.model.finding import Certainty, Fallout, Finding, Site
 from commsan.model.log_signature import SYMPTOMS, Advice
-from commsan.model.logs import LogEvent
+from commsan.model.logs import LogEvent, LoggedAttempt
 from commsan.model.ranks import name_process, name_ranks
 
 # Messages that can mean one thing only, and that no other rank's failure brings about.
 _SELF_EVIDENT = ("process.device-oom", "device.duplicate", "rendezvous.port-in-use")
+_WAITS = ("timeout.unexplained", "peer.lost")
 _SUBJECT = "{who} "
 _MAX_QUOTES, _MAX_FALLOUT = 3, 4
 
@@ -27,8 +29,9 @@ def alike(root: LogEvent, events: Sequence[LogEvent]) -> list[LogEvent]:
     signature = root.signature
     same = [e for e in events if e is not root and e.signature.cause == signature.cause]
     if signature.cause == "process.exception":
-        kind = (signature, root.fields.get("type"))
-        same = [e for e in same if (e.signature, e.fields.get("type")) == kind]
+        same = [e for e in same if e.signature is signature]
+        if is_generic(root):
+            same = [e for e in same if e.fields.get("type") == root.fields.get("type")]
     elif signature.cause.startswith("process.") or signature.cause == "error.unexplained":
         same = [e for e in same if e.signature.aftermath == signature.aftermath]
         if signature.aftermath:
@@ -42,9 +45,15 @@ def alike(root: LogEvent, events: Sequence[LogEvent]) -> list[LogEvent]:
 
 
 def describe(
-    same: Sequence[LogEvent], others: Sequence[LogEvent], versions: Mapping[str, str]
+    same: Sequence[LogEvent],
+    others: Sequence[LogEvent],
+    versions: Mapping[str, str],
+    attempt: LoggedAttempt | None = None,
 ) -> Finding:
-    """Return the error that `same` show, with `others` folded under it."""
+    """Return the error that `same` show, with `others` folded under it.
+
+    With `attempt`, the fix for an exception can say that every rank raised it, or on which hosts.
+    """
     root, signature = same[0], same[0].signature
     in_subgroup = _counts_within_group(root, others)
     reporters = _outvoted(same) or same
@@ -65,18 +74,23 @@ def describe(
     if in_subgroup:
         fields["culprits"] += " of a subgroup"
     advice = [each.text for each in signature.advice if _applies(each, versions)]
+    summary, quotes = signature.summary.format_map(fields), _quotes(same, others)
+    fixes = tuple(text.format_map(fields) for text in signature.fix)
+    if is_generic(root) and not fixes:
+        spread = _spread(same, others, attempt)
+        fixes = exception_fixes([e.text for e in quotes], root.frames, spread, summary)
     return Finding(
         cause=signature.cause,
         severity="error",
         certainty=_certainty(same, others, ranks),
-        summary=signature.summary.format_map(fields),
+        summary=summary,
         ranks=ranks,
         hosts=distinct(e.origin.host for e in blamed if e.origin.host),
         gpus=distinct(f"{e.origin.host}:{e.origin.gpu}" for e in blamed if _has_gpu(e)),
         pods=distinct(e.origin.pod for e in blamed if e.origin.pod),
         sites=_sites([*reporters, *(e for e in others if _shares_traceback(e, root))]),
-        evidence=tuple(e.evidence() for e in _quotes(same, others)),
-        fix=(*(text.format_map(fields) for text in signature.fix), *advice),
+        evidence=tuple(e.evidence() for e in quotes),
+        fix=(*fixes, *advice),
         fallout=fallout(others, set(ranks)),
         attempt=root.attempt,
         context=_context(root, blamed),
@@ -136,6 +150,18 @@ def _who(events: Sequence[LogEvent]) -> str:
     return name_process(where=where, local_rank=origin.local, pid=origin.pid)
 
 
+def _spread(
+    same: Sequence[LogEvent], others: Sequence[LogEvent], attempt: LoggedAttempt | None
+) -> Spread:
+    raised = set(ranks_of(same))
+    waiting = [e for e in others if e.signature.cause in _WAITS and not e.signature.aftermath]
+    waited = set(ranks_of(waiting)) - raised
+    if attempt:
+        return Spread(raised, waited, attempt.size, attempt.hosts)
+    origins = (event.origin for event in (*same, *waiting))
+    return Spread(raised, waited, None, {o.rank: o.host for o in origins if o.rank is not None})
+
+
 def _counts_within_group(event: LogEvent, others: Sequence[LogEvent]) -> bool:
     """A rank that calls itself by another number lists its culprits by the same count.
 
@@ -189,7 +215,8 @@ def _sites(events: Sequence[LogEvent]) -> tuple[Site, ...]:
 def _quotes(same: Sequence[LogEvent], others: Sequence[LogEvent]) -> list[LogEvent]:
     root = same[0]
     chained = [e for e in others if e.chain and (e.chain, e.file) == (root.chain, root.file)]
-    kinds = {(e.signature, e.fields.get("own")): e for e in reversed([*same, *chained[-1:]])}
+    telling = "type" if root.signature.cause == "process.exception" else "own"
+    kinds = {(e.signature, e.fields.get(telling)): e for e in reversed([*same, *chained[-1:]])}
     quotes = [root, *(e for e in reversed(kinds.values()) if e is not root)]
     if root.signature.role in ("suspect", "stall"):
         quotes[1:] = others[:1] or quotes[1:]

@@ -12,9 +12,11 @@ from commsan.analysis.describe import (
     shortened,
     site_of,
 )
+from commsan.analysis.exception_fixes import Spread, exception_fixes
 from commsan.analysis.grouping import grouped_by
 from commsan.analysis.hangs.search import hang_fallout
 from commsan.analysis.recordings.worlds import RecordedWorld, has_failed, is_victim, lost_its_peers
+from commsan.knowledge.exceptions.remedies import remedy_for
 from commsan.knowledge.signatures.classifier import Match, classify, traits_of
 from commsan.model.finding import Certainty, Evidence, Fallout, Finding
 from commsan.model.frames import Frame, sites_of, user_frames
@@ -194,7 +196,10 @@ def _raised(world: World, failed: Sequence[RankSummary], failure: RecordedExcept
     text = ": ".join(filter(None, [failure.type, failure.message.strip().partition("\n")[0]]))
     shown, quote = shortened(text), _quote(first, failure)
     # The summary shows a short message whole, but the action is chosen from evidence alone.
-    needs_quote = shown != text or traits_of(quote[0].text) - {"communication"}
+    whole = f"{failure.type}: {failure.message}"
+    remedy = remedy_for([whole], failure.frames)
+    needs_quote = shown != text or (remedy and remedy.action != "fix")
+    fix, *more = exception_fixes([whole], failure.frames, _spread(world, failed), shown)
     finding = _finding(
         world,
         failed,
@@ -202,15 +207,21 @@ def _raised(world: World, failed: Sequence[RankSummary], failure: RecordedExcept
         certainty="proven" if first.ending or first.failure else "likely",
         what=f"raised {shown}",
         frames=failure.frames,
-        fix="Fix the exception at that line. What the other ranks report follows from it.",
+        fix=fix,
         evidence=quote if needs_quote else (),
     )
     if not (match := _known_cause(failure)):
-        return finding
+        return replace(finding, fix=(fix, *more))
     who = name_ranks(finding.ranks)
     if match.signature.from_site:
         finding = replace(finding, summary=match.summary(who), evidence=quote)
     return replace(finding, cause=match.signature.cause, fix=match.fix(who))
+
+
+def _spread(world: World, failed: Sequence[RankSummary]) -> Spread:
+    raised = {summary.rank for summary in failed}
+    waited = {rank for rank, state in world.ranks.items() if state.blocked_in} - raised
+    return Spread(raised, waited, world.size, {r: state.host for r, state in world.ranks.items()})
 
 
 def _known_cause(failure: RecordedException) -> Match | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from commsan.knowledge.exceptions.remedies import remedy_for
 from commsan.knowledge.signatures.classifier import Trait, classify, traits_of
 from commsan.knowledge.signatures.tables import named
 from commsan.model.finding import Finding
@@ -41,7 +42,6 @@ _ACTIONS: dict[str, Action] = {
 # decides. The first that it has counts.
 _ACTIONS_BY_TRAIT: dict[str, dict[Trait, Action]] = {
     "process.terminated": {"scheduler": "retry", "interrupted": "unknown"},
-    "process.exception": {"transient": "retry"},
     "network.rdma": {"rdma-setup": "unknown"},
 }
 
@@ -95,8 +95,11 @@ def node_name(host: str, finding: Finding) -> str:
 def _usual_action(root: Finding) -> Action:
     if action := _action_of_signatures(root):
         return action
+    quoted = [each.text for each in root.evidence]
+    if root.cause == "process.exception" and (remedy := remedy_for(quoted)):
+        return remedy.action
     for trait, action in _ACTIONS_BY_TRAIT.get(root.cause, {}).items():
-        if any(trait in traits_of(each.text) for each in root.evidence):
+        if any(trait in traits_of(text) for text in quoted):
             return action
     return _ACTIONS.get(root.cause) or _ACTIONS.get(root.cause.partition(".")[0], "unknown")
 

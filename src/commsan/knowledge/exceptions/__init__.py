@@ -1,0 +1,1 @@
+"""What to do about the Python exceptions that commonly end a job."""
