@@ -12,6 +12,7 @@ from commsan.knowledge.signatures import catalogue
 from commsan.knowledge.signatures.catalogue import SIGNATURES, SUBJECTS
 from commsan.knowledge.signatures.classifier import classify
 from commsan.knowledge.signatures.tables import named, signatures_of
+from commsan.readers.frames import find_frame
 
 ALL = (*SIGNATURES, *signatures_of("exits"), *signatures_of("fallbacks"))
 MEANINGFUL = [each for each in ALL if each.role != "harmless"]
@@ -37,7 +38,8 @@ def test_example_gives_the_entry_and_its_finding(signature):
 @pytest.mark.parametrize("signature", [s for s in ALL if s.role == "harmless"], ids=name)
 def test_harmless_example_raises_no_alarm(signature):
     text = signature.example
-    assert classify(text).signature is signature
+    frames = [found.frame for found in map(find_frame, text.splitlines()) if found]
+    assert classify(text, frames).signature is signature
     assert report(text).findings == ()
 
 

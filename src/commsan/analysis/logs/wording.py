@@ -62,7 +62,7 @@ def describe(
     blamed = [] if blameless and reporters is same else list(reporters)
     if blamed and not ranks_of(blamed) and not exit_status:
         blamed += _only_exit(others)
-    ranks = _listed(root) or ranks_of(blamed)
+    ranks = _listed(root) or _outnumbered(root) or ranks_of(blamed)
     if in_subgroup:
         ranks, blamed = (), []
     if signature.cause == "device.hardware" and len({e.origin.host for e in blamed}) > 2:
@@ -93,7 +93,7 @@ def describe(
         fix=(*fixes, *advice),
         fallout=fallout(others, set(ranks)),
         attempt=root.attempt,
-        context=_context(root, blamed),
+        context=(*filter(None, [root.fields.get("place")]), *_context(root, blamed)),
     )
 
 
@@ -178,6 +178,12 @@ def _counts_within_group(event: LogEvent, others: Sequence[LogEvent]) -> bool:
 def _listed(event: LogEvent) -> tuple[int, ...]:
     text = event.fields.get("culprits", "").replace(",", " ")
     return tuple(sorted({int(number[:7]) for number in text.split()}))
+
+
+def _outnumbered(event: LogEvent) -> tuple[int, ...]:
+    """Return the minority, where one line says which ranks agree with each other."""
+    parties = [party.split() for party in event.fields.get("parties", "").split("|")]
+    return tuple(sorted(int(rank[:7]) for rank in minority(sorted(parties, key=len))))
 
 
 def _outvoted(events: Sequence[LogEvent]) -> list[LogEvent]:
