@@ -22,7 +22,9 @@ def test_action_agrees_with_the_first_fix(signature):
     fix, action = found.root_cause.fix[0], found.action
     if signature.action and signature.action != "exclude":
         assert action == signature.action
-    assert bool(re.search(r"\b(?:Resubmit|Restart the job)\b", fix)) == (action in ("retry", "exclude"))
+    assert bool(re.search(r"\b(?:Resubmit|Restart the job)\b", fix)) == (
+        action in ("retry", "exclude")
+    )
     if re.search("Resubmit without|without it", fix):
         assert signature.cause == "device.hardware"
 

@@ -5,6 +5,7 @@ import re
 import pytest
 from logged import OOM, STEPS, prefixed, report, traceback, verdict
 
+from commsan.knowledge.signatures.classifier import classify
 from commsan.knowledge.signatures.tables import signatures_of
 
 CUDA_ADVICE = re.compile(r"CUDA|NCCL|(?i:nvidia)|torch\.cuda|Xid")
@@ -127,3 +128,8 @@ def test_a_quorum_that_ends_the_job_is_not_the_schedulers_time_limit():
 )
 def test_look_alikes_in_healthy_logs_stay_quiet(line):
     assert report(f"{line}\n").findings == ()
+
+
+def test_vllm_reports_a_dead_engine_in_an_orderly_shutdown_too():
+    assert not classify("EngineDeadError: EngineCore encountered an issue.").signature.final
+    assert classify("RuntimeError: Engine core initialization failed.").signature.final

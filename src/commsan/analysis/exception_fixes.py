@@ -61,8 +61,13 @@ def _own_advice(text: str, headline: str) -> tuple[str, ...]:
     return (f"The message goes on:{advice}",) if advice else ()
 
 
+def _place(frame: Frame) -> str:
+    parts = frame.file.split("/")
+    return f"{'/'.join(parts[-2 if parts[-1].startswith('__') else -1 :])}:{frame.line}"
+
+
 def _for_unknown(frames: Sequence[Frame], spread: Spread) -> tuple[str, ...]:
-    places = [f"{frame.file.rpartition('/')[2]}:{frame.line}" for frame in user_frames(frames)]
+    places = [_place(frame) for frame in user_frames(frames)]
     if not places:
         start = "Find where it is raised: no traceback is shown, so have the program print one."
     elif len(places) == 1:
