@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from curves import between, compared, losses, means, parting, plain
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -18,31 +19,6 @@ from commsan.readers.curves.formats import entries
 @pytest.fixture(autouse=True)
 def seeded():
     random.seed(0)
-
-
-@pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def losses(steps=60, parts_at=None, by=0.05):
-    noise = random.Random(0)
-    clean = {step: 2 + 8 / (step + 1) + noise.random() for step in range(1, steps + 1)}
-    return {s: loss + by * (s >= (parts_at or math.inf)) for s, loss in clean.items()}
-
-
-def means(run, interval):
-    ends = [step for step in run if step % interval == 0]
-    windows = {end: [run[s] for s in run if end - interval < s <= end] for end in ends}
-    return {end: sum(window) / len(window) for end, window in windows.items()}
-
-
-def between(run, first, last):
-    return {step: loss for step, loss in run.items() if first <= step <= last}
-
-
-def plain(run, line="step {step} loss {loss:.6f}\n"):
-    return "".join(line.format(step=step, loss=loss) for step, loss in run.items())
 
 
 def megatron(run):
@@ -100,19 +76,6 @@ def by_epoch(run):
         f"Epoch: [{(step - 1) // 25}][{(step - 1) % 25 + 1:3d}/25]\tLoss {loss:.4e} (9.9)\n"
         for step, loss in run.items()
     )
-
-
-def compared(good, bad, **tolerance):
-    Path("good.log").write_bytes(good.encode() if isinstance(good, str) else good)
-    Path("bad.log").write_bytes(bad.encode() if isinstance(bad, str) else bad)
-    return compare("good.log", "bad.log", **tolerance)
-
-
-def parting(good, bad, **tolerance):
-    report = compared(good, bad, **tolerance)
-    steps = [curve.parting_step for curve in report.curves if curve.parting_step is not None]
-    assert bool(steps) == bool(report.root_cause)
-    return min(steps, default=None)
 
 
 STYLES = [plain, megatron, torchtitan, transformers, lightning, deepspeed, by_epoch]

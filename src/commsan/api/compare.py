@@ -18,10 +18,12 @@ from commsan.analysis.compare.curves.first_difference import Tolerance
 from commsan.analysis.compare.curves.report import WHAT_TO_RECORD, compare_curves
 from commsan.api.paths import StrPath
 from commsan.knowledge.masking import without_secrets
-from commsan.model.curves import TrainingRun
+from commsan.model.curves import LOSS, TrainingRun
 from commsan.model.errors import InputError
 from commsan.model.finding import Gap
 from commsan.model.report import Report
+from commsan.model.words import listed
+from commsan.readers.curves.events import NEEDS_EXTRA
 from commsan.readers.curves.lines import quote
 from commsan.readers.curves.reader import CurveReader
 from commsan.readers.inputs.files import STDIN, find_files, shown_name
@@ -37,9 +39,13 @@ def compare(
     *,
     rtol: float | None = None,
     atol: float | None = None,
+    loss: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Report:
-    """Compare two runs, each a log, a recording, a folder or an archive; "-" is standard input.
+    """Compare two runs, each a log, a tracker's file, a recording, a folder or an archive.
+
+    "-" is standard input, and "export.csv#name" is one run of an export that holds several. `loss`
+    is the loss's name in event files and exports, where it is not a usual one.
 
     Two values agree if they are within `atol + rtol * max(|x|, |y|)`; by default they must be
     equal as printed, and recorded tensors equal bit for bit. `progress` is as for `diagnose`.
@@ -48,15 +54,18 @@ def compare(
     for name, value in (("rtol", rtol), ("atol", atol)):
         if value is not None and not (math.isfinite(value) and value >= 0):
             raise InputError(f"{name} must be a number that is 0 or more, not {value}")
-    paths = os.fspath(a), os.fspath(b)
-    if paths == (STDIN, STDIN):
+    given = _given(os.fspath(a)), _given(os.fspath(b))
+    paths = [each.path for each in given]
+    if paths == [STDIN, STDIN]:
         raise InputError("standard input can be only one of the two runs")
     for path in paths:  # so that a typo in the second is not found after a long read of the first
         if not os.path.exists(path):
             find_files([path], [])
     tolerance = Tolerance(rtol or 0.0, atol or 0.0)
     with ExitStack() as cleanup:
-        first, second = (_read(path, progress, cleanup) for path in paths)
+        first, second = (_read(each, loss, progress, cleanup) for each in given)
+        if loss:
+            _require_name(loss, first.logged, second.logged)
         if first.recorded and second.recorded:
             report = _compare_recorded(first, second, tolerance)
         else:
@@ -65,16 +74,32 @@ def compare(
     return without_secrets(replace(report, command="compare", gaps=tuple(gaps)))
 
 
+class _Given(NamedTuple):
+    path: str
+    run: str | None = None
+
+
+def _given(text: str) -> _Given:
+    """Split "export.csv#run". A path and a run's name may both hold a "#" themselves."""
+    for at in [] if os.path.exists(text) else [at for at, c in enumerate(text) if c == "#"][::-1]:
+        if text[:at] == STDIN or os.path.exists(text[:at]):
+            return _Given(text[:at], text[at + 1 :])
+    return _Given(text)
+
+
 class _Run(NamedTuple):
     logged: TrainingRun
     recorded: Recorded | None
     gaps: list[Gap]
 
 
-def _read(path: str, progress: Callable[[int, int], None] | None, cleanup: ExitStack) -> _Run:
-    name, gaps = shown_name(path), list[Gap]()
-    curves, recordings = CurveReader(name), RecordingReader()
-    for source in open_sources([path], gaps, progress):
+def _read(
+    given: _Given, loss: str | None, progress: Callable[[int, int], None] | None, cleanup: ExitStack
+) -> _Run:
+    name, gaps = shown_name(given.path), list[Gap]()
+    name += "" if given.run is None else shown_name(f"#{given.run}")
+    curves, recordings = CurveReader(name, given.run, loss), RecordingReader()
+    for source in open_sources([given.path], gaps, progress, with_events=True):
         try:
             if recordings.accepts(source):
                 recordings.read(_on_disk(source, cleanup))
@@ -114,15 +139,37 @@ def _saved_output(name: str, recorded: Recorded) -> TrainingRun:
     return reader.finish([])
 
 
+def _require_name(loss: str, *runs: TrainingRun) -> None:
+    if not any(one.from_tracker and one.metric == LOSS for run in runs for one in run.series):
+        names = _names_to_offer(*runs)
+        raise InputError(
+            f"no event file or export has a metric called {loss!r}"
+            + (f"; they have {names}" if names else "")
+        )
+
+
+def _names_to_offer(*runs: TrainingRun) -> str:
+    names = (name for run in runs for name in run.tracked_names)
+    return listed(sorted(names, key=lambda name: "loss" not in name.lower()), 8)
+
+
+def _why_no_curve(run: TrainingRun, gaps: list[Gap]) -> str:
+    for gap in gaps:
+        if gap.summary == NEEDS_EXTRA:
+            return f"{gap.file} {gap.summary}"
+    faults = [f" ({gap.file} {gap.summary})" for gap in gaps]
+    message = f"no loss or gradient norm found in {run.name}{''.join(faults[-1:])}"
+    if remedy := next((gap.remedy for gap in gaps if gap.remedy), ""):
+        return f"{message}. {remedy}"
+    if names := _names_to_offer(run):
+        return f"{message}. It has {names}; name the loss with --loss"
+    return f"{message}; {WHAT_TO_RECORD}"
+
+
 def _compare_logged(a: _Run, b: _Run, tolerance: Tolerance) -> Report:
     for run, _, gaps in (a, b):
         if not run.series:
-            faults = [f" ({gap.file} {gap.summary})" for gap in gaps]
-            remedy = next((gap.remedy for gap in gaps if gap.remedy), "")
-            raise InputError(
-                f"no loss or gradient norm found in {run.name}{''.join(faults[-1:])}"
-                + (f". {remedy}" if remedy else f"; {WHAT_TO_RECORD}")
-            )
+            raise InputError(_why_no_curve(run, gaps))
     report = compare_curves(a.logged, b.logged, tolerance, _quote)
     if a.recorded or b.recorded:
         name = (b if a.recorded else a).logged.name

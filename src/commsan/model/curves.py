@@ -9,6 +9,9 @@ from msgspec import Struct
 from commsan.model.config import JobConfig, Setting
 
 LOSS, GRAD_NORM = "loss", "grad norm"
+# What a run may show of its speed. The clock is the time, in seconds, at which a step was logged.
+STEP_TIME, THROUGHPUT, CLOCK = "step time", "throughput", "clock"
+TIMINGS = (STEP_TIME, THROUGHPUT, CLOCK)
 
 # A position is epoch * EPOCH + step, so that it grows even where steps start again each epoch.
 EPOCH = 1 << 40
@@ -16,7 +19,7 @@ EPOCH = 1 << 40
 FILE = 1 << 40
 
 # "entry" counts the values logged, where a log does not say at which steps.
-Unit = Literal["step", "epoch", "entry"]
+Unit = Literal["step", "epoch", "entry", "sample"]
 
 
 class Precision(NamedTuple):
@@ -60,6 +63,11 @@ class Series(Struct, frozen=True, kw_only=True):
     epoch_length: int | None = None
     resumed_at: tuple[int, ...] = ()  # the first step logged after each restart
     epochs_per_step: Bounds | None = None
+    from_tracker: bool = False  # and not from a line of text; `style` is then the metric's name
+    float32: bool = False  # stored so, whatever the job computed
+    counts_calls: bool = False  # a step may be a call of the tracker, and not a step of training
+    may_mix_runs: bool = False  # its files may be those of different runs
+    bucketed: bool = False  # each value is a mean over steps or runs that the export chose
 
 
 class TrainingRun(Struct, frozen=True, kw_only=True):
@@ -70,3 +78,5 @@ class TrainingRun(Struct, frozen=True, kw_only=True):
     series: tuple[Series, ...]
     arguments: dict[str, Setting]  # by name, as the framework printed them once parsed
     config: JobConfig
+    timings: tuple[Series, ...] = ()
+    tracked_names: tuple[str, ...] = ()  # of every metric in its event files and exports

@@ -15,6 +15,7 @@ class Style(NamedTuple):
     averaged: bool = False
     unit: Unit = "step"
     per_epoch: bool = False
+    most_digits: int = 400  # that mean anything, where a number is padded with zeros
 
 
 class Metrics(NamedTuple):
@@ -30,7 +31,7 @@ class Metrics(NamedTuple):
 MEGATRON = Style("Megatron", averaged=True)
 TORCHTITAN = Style("torchtitan")
 TRANSFORMERS = Style("transformers", averaged=True)
-LIGHTNING = Style("Lightning", per_epoch=True)
+LIGHTNING = Style("Lightning", per_epoch=True, most_digits=3)
 NEMO = Style("NeMo")
 DEEPSPEED = Style("DeepSpeed")
 

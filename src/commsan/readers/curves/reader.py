@@ -1,15 +1,22 @@
-"""Reads a run's loss and gradient-norm curves, and its settings, from its logs."""
+"""Reads a run's loss and gradient-norm curves, its speed and its settings."""
 
 import re
 from functools import cache
 
 from commsan.model.config import JobConfig, Setting
-from commsan.model.curves import FILE, LOSS, TrainingRun
+from commsan.model.curves import FILE, LOSS, TIMINGS, TrainingRun
 from commsan.model.finding import Gap, Site
+from commsan.model.logs import Timestamp
 from commsan.readers.curves import arguments, formats
+from commsan.readers.curves.events import is_event_file, read_events
+from commsan.readers.curves.exports import ExportReader
 from commsan.readers.curves.formats import Metrics, Style
+from commsan.readers.curves.joining import tracked_series
 from commsan.readers.curves.lines import LineFinder
+from commsan.readers.curves.scalars import Tracked
 from commsan.readers.curves.series import SeriesBuilder, precision_of
+from commsan.readers.curves.tables import table_rows
+from commsan.readers.curves.timing import Timings
 from commsan.readers.curves.trainer import TrainerLog, is_trainer_state, state_entries
 from commsan.readers.logs import facts
 from commsan.readers.logs.attempts import origin_of_path
@@ -38,8 +45,11 @@ def _finder() -> LineFinder:
 class CurveReader:
     """Files are taken in order, so that a later job's log carries on from an earlier one's."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, run: str | None = None, loss: str | None = None) -> None:
+        """`run` chooses among the runs of an export, and `loss` is the loss's name there."""
+        self._name, self._run = name, run
+        self._tracked = Tracked(loss)
+        self._timings = Timings()
         self._files: list[str] = []
         self._builders: dict[tuple[str, Style], SeriesBuilder] = {}
         self._arguments = arguments.Arguments()
@@ -56,16 +66,23 @@ class CurveReader:
         file = len(self._files) * FILE
         self._files.append(source.name)
         self._setup.file, self._epoch = source.name, "0"
-        if is_trainer_state(source):
+        if is_event_file(source):
+            read_events(source, file, self._tracked)
+        elif is_trainer_state(source):
             for stated in state_entries(source):
                 self._add(stated, file, None)
-            return
+        elif rows := table_rows(source, self._tracked.loss):
+            ExportReader(source.name, file, self._tracked).read(rows)
+        else:
+            self._read_log(source, file)
+
+    def _read_log(self, source: Source, file: int) -> None:
         prefixes = Prefixes(origin_of_path(source.name))
         for number, text, ended in _finder().lines(source, self._wants_next):
             # Who printed a framework's line does not matter, and finding out is half the work.
             entry = formats.framework_entry(text)
             if entry and entry.numbers and ended and not self._bar_lines:
-                self._add(entry, file + number, None)
+                self._add(entry, file + number, None, text)
                 continue
             for line in prefixes.split(number, text):
                 self._read_line(line, file + number, ended)
@@ -77,10 +94,16 @@ class CurveReader:
         except Unreadable as fault:
             remedy = "Give the trainer_state.json of its last checkpoint instead."
             gaps.append(Gap(file=self._name, summary=str(fault), remedy=remedy))
+        tracked = tracked_series(self._tracked, self._name, self._run, gaps)
+        if self._tracked.loss and any(one.metric == LOSS for one in tracked):
+            series = [one for one in series if one.metric != LOSS]
+        series = [one for one in (*series, *self._timings.finish(), *tracked) if one.tracks]
         return TrainingRun(
             name=self._name,
             files=tuple(self._files),
-            series=tuple(one for one in series if one.tracks),
+            series=tuple(one for one in series if one.metric not in TIMINGS),
+            timings=tuple(one for one in series if one.metric in TIMINGS),
+            tracked_names=tuple(self._tracked.names),
             arguments=self._arguments.named,
             config=JobConfig(
                 variables=self._facts("variable"),
@@ -98,7 +121,10 @@ class CurveReader:
             self._bar_lines = 0 if self._trainer.take_bar(text) else self._bar_lines - 1
         found = [entry for entry in formats.entries(text) if entry.numbers]
         for entry in found:
-            self._add(entry if ended else self._without_cut(entry, text), location, _rank_of(line))
+            if ended:
+                self._add(entry, location, _rank_of(line), text, line.timestamp)
+            else:
+                self._add(self._without_cut(entry, text), location, _rank_of(line))
         if found:
             return
         if resumed := _RESUMED.search(text):
@@ -106,13 +132,21 @@ class CurveReader:
                 self._resumed_from = int(resumed[1])
             for builder in self._builders.values():
                 builder.restart()
+            self._timings.restart()
         elif line.body.lstrip("=-*#[ ")[:5].lower() == "epoch":
             self._epoch = formats.epoch_of(line.body) or self._epoch
         self._arguments.read(line.body, self._files[-1], line.number)
         if cues := {cue for cue in _SETUP_CUES if cue in text}:
             self._setup.read(line, cues)
 
-    def _add(self, entry: Metrics, location: int, rank: int | None) -> None:
+    def _add(
+        self,
+        entry: Metrics,
+        location: int,
+        rank: int | None,
+        text: str = "",
+        stamp: Timestamp | None = None,
+    ) -> None:
         if entry.step is None:
             if LOSS in entry.numbers and self._trainer.add(entry, location):
                 self._bar_lines = 2
@@ -120,6 +154,7 @@ class CurveReader:
         epoch = int(float(entry.epoch or self._epoch))
         if entry.style.agreed and not entry.style.per_epoch:
             epoch = 0
+        self._timings.add(entry, epoch, text, stamp, location)
         for metric, number in entry.numbers.items():
             builder = self._builders.get((metric, entry.style))
             if builder is None:

@@ -102,14 +102,23 @@ class SeriesBuilder:
         self._resumed_at: set[int] = set()
         self._restarted = False
 
-    def restart(self) -> None:
-        """Take the next value for the first of a run that was resumed."""
+    def restart(self, afresh: bool = False) -> None:
+        """Take the next value for the first of a run that was resumed.
+
+        `afresh` says that it replaces later steps even where each step had several values.
+        """
         self._restarted = True
+        for track in self._tracks.values() if afresh else ():
+            track.shared = False
 
     def add(self, epoch: int, step: int, number: str, location: int, rank: int | None) -> None:
         value = float(number.replace(",", ""))
         if math.isfinite(value):
             self.precision = finest(self.precision, precision_of(number))
+        self.put(epoch, step, value, location, rank)
+
+    def put(self, epoch: int, step: int, value: float, location: int, rank: int | None) -> None:
+        """Add a value whose printed digits do not matter."""
         track = self._tracks[None if self.style.agreed else rank]
         position = epoch * EPOCH + step
         if track.positions.tail:
@@ -143,7 +152,9 @@ class SeriesBuilder:
             metric=self.metric,
             style=self.style.name,
             tracks=tuple(track.finish(rank, mask) for rank, track in self._tracks.items()),
-            precision=self.precision,
+            precision=self.precision._replace(
+                digits=min(self.precision.digits, self.style.most_digits)
+            ),
             unit=self.style.unit,
             averaged=self.style.averaged and self.metric == LOSS,
             per_epoch=self._per_epoch,

@@ -12,9 +12,10 @@ import msgspec
 from msgspec.structs import replace
 
 from commsan.model.config import Setting
-from commsan.model.curves import GRAD_NORM, LOSS, Bounds, Series
+from commsan.model.curves import CLOCK, GRAD_NORM, LOSS, Bounds, Series
 from commsan.readers.curves.formats import TRANSFORMERS, Metrics, Style
 from commsan.readers.curves.series import SeriesBuilder, finest, precision_of
+from commsan.readers.curves.timing import bar_seconds
 from commsan.readers.source import Source, Unreadable
 
 STATE_LIMIT_MIB = 128
@@ -30,6 +31,7 @@ class _Row:
     grad_norm: str | None
     location: int
     bar: int | None = None
+    seconds: int | None = None  # on the bar
     resumed: bool = False
 
 
@@ -57,7 +59,7 @@ class TrainerLog:
     def take_bar(self, line: str) -> bool:
         """tqdm draws its bar again after each loss, and then shows the very step."""
         if found := _BAR.search(line):
-            self._rows[-1].bar = int(found[1])
+            self._rows[-1].bar, self._rows[-1].seconds = int(found[1]), bar_seconds(line)
         return bool(found)
 
     def finish(self, arguments: dict[str, Setting], resumed_from: int | None) -> list[Series]:
@@ -65,6 +67,10 @@ class TrainerLog:
         if not self._rows:
             return []
         style, steps = TRANSFORMERS, self._steps_by_bars()
+        clock = SeriesBuilder(CLOCK, style)
+        for row, step in zip(self._rows, steps, strict=False):
+            if row.seconds is not None:
+                clock.put(0, step, row.seconds, row.location, None)
         if not steps:
             printed = arguments.get("logging_steps", Setting(None)).value or ""
             interval = int(float(printed)) if re.fullmatch(r"[1-9]\d{0,8}(\.0)?", printed) else 0
@@ -82,7 +88,8 @@ class TrainerLog:
                         builders[metric].restart()
                     builders[metric].add(0, step, number, row.location, None)
         pace = self._pace(steps)
-        return [replace(builder.finish(), epochs_per_step=pace) for builder in builders.values()]
+        curves = [replace(builder.finish(), epochs_per_step=pace) for builder in builders.values()]
+        return [*curves, clock.finish()]
 
     def _steps_by_bars(self) -> list[int]:
         """Trust the bars only if they are regular: a buffer can put stdout and stderr apart."""

@@ -11,6 +11,10 @@ from commsan.analysis.compare.curves.points import Axis, Point, Sample, Span
 
 NEAR = 20  # steps on each side of the first difference that a report keeps exactly
 
+SETTLED = 5  # shared steps in a row that must agree for a difference to be over
+MOST_STRETCHES = 1000
+
+_FLOAT32_ROUNDING = 2.0**-24
 _FEWEST_ROUNDED_DIGITS = 3  # "2.5" is more likely exact than rounded
 _FLOAT32_ERROR = 1e-6
 _MOST_WINDOW_POINTS = 200_000
@@ -46,11 +50,27 @@ class Difference(NamedTuple):
 
 
 @dataclass
+class Stretch:
+    """Steps that differ, with too few equal ones between them to call the difference over."""
+
+    first: Difference
+    last: Difference
+    differing: int = 0
+    b_higher: int = 0
+    equal_after: int = 0
+
+    @property
+    def is_over(self) -> bool:
+        return self.equal_after >= SETTLED
+
+
+@dataclass
 class Comparison:
     """One metric of two runs, over the steps that both logged."""
 
     a: Axis
     b: Axis
+    excused_until: int = -1  # differences up to this step are blips, which are reported apart
     shared: int = 0
     span: Span = _NO_STEPS
     differing: int = 0
@@ -59,6 +79,7 @@ class Comparison:
     last_differing: int | None = None
     last_equal: int | None = None  # before `first`
     both_non_finite: Sample | None = None  # from which on, to the end
+    stretches: list[Stretch] = field(default_factory=list)  # past the limit, the last takes all
     # The shared steps around `first`.
     before: deque[int] = field(default_factory=lambda: deque(maxlen=NEAR + 1))
     after: list[int] = field(default_factory=list)
@@ -68,6 +89,7 @@ class Comparison:
         return self.first.a.step if self.first else None
 
     def note(self, step: int, difference: Difference | None) -> None:
+        difference = difference if step > self.excused_until else None
         self.span = Span(self.span.first if self.shared else step, step)
         self.shared += 1
         if self.first is None:
@@ -76,7 +98,17 @@ class Comparison:
             self.after.append(step)
         if difference is None:
             self.last_equal = self.last_equal if self.first else step
+            if self.stretches:
+                self.stretches[-1].equal_after += 1
             return
+        if not self.stretches or (
+            self.stretches[-1].is_over and len(self.stretches) < MOST_STRETCHES
+        ):
+            self.stretches.append(Stretch(difference, difference))
+        stretch = self.stretches[-1]
+        stretch.last, stretch.equal_after = difference, 0
+        stretch.differing += 1
+        stretch.b_higher += difference.b.value > difference.a.value
         self.differing += 1
         self.first = self.first or difference
         self.last_differing = step
@@ -118,8 +150,8 @@ class _Window:
         return sample._replace(value=total / (sample.step - start))
 
 
-def compare_axes(a: Axis, b: Axis, tolerance: Tolerance) -> Comparison:
-    result, matcher = Comparison(a, b), _Matcher(a, b, tolerance)
+def compare_axes(a: Axis, b: Axis, tolerance: Tolerance, excused_until: int = -1) -> Comparison:
+    result, matcher = Comparison(a, b, excused_until), _Matcher(a, b, tolerance)
     doubtful: Difference | None = None
     for ours, theirs, x, y in _shared_steps(a, b):
         difference = matcher.of_points(x, y)
@@ -165,7 +197,10 @@ class _Matcher:
     def __init__(self, a: Axis, b: Axis, tolerance: Tolerance) -> None:
         self._tolerance = tolerance
         self._precisions = (a.series.precision, b.series.precision)
-        self._restarts = {step * axis.scale for axis in (a, b) for step in axis.series.resumed_at}
+        self._rounding = _FLOAT32_ROUNDING * (a.series.float32 != b.series.float32)
+        self._restarts = {
+            step * axis.scale + axis.offset for axis in (a, b) for step in axis.series.resumed_at
+        }
         self._restarts.update(axis.span.first for axis in (a, b) if axis.span.first > axis.interval)
 
     def may_be_partial(self, step: int, *windows: _Window) -> bool:
@@ -209,7 +244,7 @@ class _Matcher:
             return math.isfinite(a) == math.isfinite(b)
         size = max(abs(a), abs(b))
         ours, theirs = (precision.resolution(size) for precision in self._precisions)
-        allowed = self._tolerance.allowed(size)
+        allowed = self._tolerance.allowed(size) + self._rounding * size
         if computed:
             allowed += (ours + theirs) / 2 + _FLOAT32_ERROR * size
         elif ours != theirs and min(p.digits for p in self._precisions) >= _FEWEST_ROUNDED_DIGITS:

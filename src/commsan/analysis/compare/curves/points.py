@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby, islice, pairwise
 from typing import NamedTuple
 
-from commsan.model.curves import EPOCH, Series, Track, TrainingRun
+from commsan.model.curves import EPOCH, STEP_TIME, THROUGHPUT, Series, Track, TrainingRun
 
 
 class Sample(NamedTuple):
@@ -41,6 +41,7 @@ class Axis:
     series: Series
     scale: int = 1
     epoch_length: int = 0
+    offset: int = 0  # where the other run numbers the same steps one higher or lower
 
     def points(self) -> Iterator[Point]:
         tracks = map(self._samples, self.series.tracks)
@@ -69,17 +70,16 @@ class Axis:
 
     def _step(self, position: int) -> int:
         epoch, step = divmod(position, EPOCH)
-        return epoch * self.epoch_length + step * self.scale
+        return epoch * self.epoch_length + step * self.scale + self.offset
 
 
 def common_axes(a: TrainingRun, b: TrainingRun, metric: str) -> tuple[Axis, Axis] | None:
     """Choose each run's best series of a metric, of one style where both have it."""
     pairs = [
         (ours, theirs)
-        for ours in a.series
-        for theirs in b.series
-        if ours.metric == theirs.metric == metric
-        and (ours.unit == "epoch") == (theirs.unit == "epoch")
+        for ours in (*a.series, *a.timings)
+        for theirs in (*b.series, *b.timings)
+        if ours.metric == theirs.metric == metric and _can_line_up(ours, theirs)
     ]
     for ours, theirs in sorted(pairs, key=_merit, reverse=True):
         length = _epoch_length(ours, theirs)
@@ -88,10 +88,22 @@ def common_axes(a: TrainingRun, b: TrainingRun, metric: str) -> tuple[Axis, Axis
     return None
 
 
+def _can_line_up(ours: Series, theirs: Series) -> bool:
+    if ours.unit != theirs.unit and {ours.unit, theirs.unit} != {"step", "entry"}:
+        return False
+    if ours.metric in (STEP_TIME, THROUGHPUT) and ours.style != theirs.style:
+        return False  # they may be in other units, or leave out other parts of a step
+    if ours.bucketed or theirs.bucketed:
+        positions = zip(ours.tracks[0].positions, theirs.tracks[0].positions, strict=False)
+        return ours.bucketed == theirs.bucketed and all(x == y for x, y in positions)
+    return True
+
+
 def _merit(pair: tuple[Series, Series]) -> tuple[object, ...]:
     ours, theirs = pair
     return (
         ours.style == theirs.style,
+        not (ours.counts_calls or theirs.counts_calls),
         sum(series.unit == "step" for series in pair),
         min(max(len(track.values) for track in series.tracks) for series in pair),
         min(series.precision.digits for series in pair),
