@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 Match = tuple[int, int, int]  # the literal's index, its start and its end
 
+ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+
 
 class Literals:
     """The literals must all differ. Of those that overlap, `find` gives the first to end."""

@@ -2,13 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
 
-from commsan.knowledge.literals import Literals
+from commsan.knowledge.literals import ZEROS, Literals
 from commsan.knowledge.signatures.tables import read_table
 from commsan.model.frames import Frame
 from commsan.model.log_signature import Signature
@@ -67,6 +67,26 @@ class Match(NamedTuple):
         return template.format_map(defaultdict(lambda: "?", self.fields, who=who))
 
 
+class Reading(NamedTuple):
+    """What is known of a line whatever its digits are. Thousands of ranks' lines share one."""
+
+    literals: frozenset[str]
+    possible: tuple[str, ...]  # literals with digits, which only the line itself can confirm
+    is_settled: bool  # neither the digits nor a traceback can change which signature matches
+    signature: Signature | None = None
+    groups: tuple[tuple[str, slice], ...] = ()
+
+    def literals_in(self, text: str) -> frozenset[str]:
+        if not self.possible:
+            return self.literals
+        return self.literals.union(literal for literal in self.possible if literal in text)
+
+    def match_in(self, text: str) -> Match | None:
+        if self.signature is None:
+            return None
+        return Match(self.signature, {name: text[span] for name, span in self.groups})
+
+
 def use_site_signatures(signatures: Iterable[Signature]) -> None:
     """Set the site's signatures for this whole process, in place of any earlier ones.
 
@@ -114,6 +134,7 @@ class Classifier:
             for index, (literal, found) in enumerate(by_literal.items())
             if not any(each.cause for each in found) and literal not in cues
         }
+        self._candidates = lru_cache(maxsize=1024)(self._in_order)
         self._site = [signature for signature in signatures if signature.from_site]
         self._site_patterns = _timed_patterns(self._site) if self._site else {}
 
@@ -131,6 +152,29 @@ class Classifier:
         matches = self._automaton.find(text.encode(errors="replace"), overlapping=True)
         return {self._literals[index] for index, _, _ in matches}
 
+    @cached_property
+    def _numbered(self) -> dict[str, str]:
+        """The literals that hold a digit, each with its digits as 0."""
+        zeroed = {each: each.encode().translate(ZEROS).decode() for each in self._literals}
+        return {literal: text for literal, text in zeroed.items() if "0" in text}
+
+    def read_zeroed(self, text: str) -> Reading:
+        """Return what holds for every line that becomes this one when its digits are made 0."""
+        numbered = self._numbered
+        possible = tuple(literal for literal, zeroed in numbered.items() if zeroed in text)
+        literals = frozenset(each for each in self.literals(text) if each not in numbered)
+        if possible or len(text) > PATTERN_REACH:
+            return Reading(literals, possible, False)
+        for signature, _ in self._candidates(literals):
+            if signature.within or signature.from_site or _tells_digits_apart(signature.pattern):
+                return Reading(literals, possible, False)
+            if found := _compiled(signature.pattern).search(text):
+                groups = {
+                    name: slice(*found.span(name)) for name, v in found.groupdict().items() if v
+                }
+                return Reading(literals, possible, True, signature, tuple(groups.items()))
+        return Reading(literals, possible, True)
+
     def classify(self, text: str, frames: Sequence[Frame] = ()) -> Match | None:
         """For one message, plain searches take far less time than building the automaton."""
         present = [literal for literal in self._literals if literal in text]
@@ -140,10 +184,9 @@ class Classifier:
         )
         return min(filter(None, matches), key=_precedence_among_lines, default=None)
 
-    def match(self, text: str, literals: set[str], frames: Sequence[Frame]) -> Match | None:
+    def match(self, text: str, literals: Set[str], frames: Sequence[Frame]) -> Match | None:
         """Return the most telling match of one line, which holds `literals`."""
-        candidates = [(each, key) for key in sorted(literals) for each in self._signatures[key]]
-        for signature, literal in sorted(candidates, key=_precedence):
+        for signature, literal in self._candidates(frozenset(literals)):
             if signature.within:
                 stack = " ".join(f"{frame.file} {frame.function}" for frame in frames)
                 if self._search(signature, signature.within, stack) is None:
@@ -155,6 +198,10 @@ class Classifier:
                 return Match(signature, _site_fields(fields) if signature.from_site else fields)
         return None
 
+    def _in_order(self, literals: frozenset[str]) -> list[tuple[Signature, str]]:
+        candidates = [(each, key) for key in sorted(literals) for each in self._signatures[key]]
+        return sorted(candidates, key=_precedence)
+
     def timeouts(self) -> dict[str, int]:
         """Return the site's patterns that have run out of time, and on how many lines."""
         return {text: each.timeouts for text, each in self._site_patterns.items() if each.timeouts}
@@ -164,6 +211,12 @@ class Classifier:
             return self._site_patterns[pattern].search(text)
         found = _compiled(pattern).search(text)
         return found.groupdict() if found else None
+
+
+@cache
+def _tells_digits_apart(pattern: str) -> bool:
+    """Return whether a pattern names a digit, other than in a count of repeats."""
+    return bool(re.search(r"\d|\(\?P=", re.sub(r"\{[\d,]+\}", "", pattern)))
 
 
 def _timed_patterns(signatures: Iterable[Signature]) -> dict[str, "TimedPattern"]:

@@ -79,12 +79,16 @@ def _attempt(
     if size > MAX_WORLD or any((origin.rank or 0) >= size for _, origin in seen):
         size = 0  # garbled, or only a smaller group's size was printed
     one_node = any(0 < size == part.setup.one_node for _, part in parts) or any(
-        _LOOPBACK.search(event.text) for _, part in parts for event in part.all_events()
+        _LOOPBACK.search(event.text)
+        for _, part in parts
+        for event in part.all_events()
+        if "[127." in event.text or "[::1]" in event.text
     )
     launched = any(file.launched for file, _ in parts)
     identities = Identities(seen, [used for _, used in joined], size, one_node, launched, misnamed)
     nodes = {pod: node for _, part in parts for pod, node in part.setup.nodes.items() if pod}
 
+    @cache
     def resolve(scope: str, origin: LineOrigin) -> LineOrigin:
         origin = identities.resolve(scope, origin)
         if node := nodes.get(origin.pod or origin.host):
@@ -109,9 +113,9 @@ def _attempt(
         for event in _events(file, part)
     ]
     calls = [
-        replace(call, communicator=resolved[call.communicator])
+        call
         for file, part in parts
-        for call in lines.parse(file.name, part.setup.handles, part.start, part.end)
+        for call in lines.parse(file.name, part.setup.handles, part.start, part.end, resolved)
     ]
     return LoggedAttempt(
         number=number,

@@ -1,7 +1,10 @@
 """NCCL's per-call lines. They can be most of a log, so they are set aside unread until the end."""
 
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
 
 from commsan.model.logs import LoggedCommunicator, NcclCall
 from commsan.readers.logs.facts import Handles
@@ -34,25 +37,35 @@ class CallLines:
                 self.partial = True
                 self._trim()
 
-    def parse(self, file: str, handles: Handles, start: int, end: float) -> list[NcclCall]:
+    def parse(
+        self,
+        file: str,
+        handles: Handles,
+        start: int,
+        end: float,
+        resolved: Mapping[LoggedCommunicator, LoggedCommunicator],
+    ) -> list[NcclCall]:
         """Return a file's calls between two lines, on communicators whose start was seen."""
         if not handles:
             return []
         if self.partial and self._size > TAIL_BYTES + MIN_TAIL_BYTES * len(self._chunks):
             self._trim()
-        found = [(number, match) for number, match in self._lines(file) if start <= number < end]
-        # One garbled line would shift the count of all that follow it.
-        whole = not self.partial and all(match for _, match in found)
-        calls = []
-        for number, match in found:
-            if match is None:
+        calls, is_garbled = [], False
+        for number, match in self._lines(file):
+            if not start <= number < end:
                 continue
-            process = (match[1].decode(), int(match[2]))
-            uses = handles.get((*process, match[9].decode())) or handles.get((*process, ""), [])
-            fits = [used for at, used in uses if at < number and used.size == int(match[10])]
-            if fits:
-                calls.append(_call(match, fits[-1], whole, file, number))
-        return calls
+            if match is None:
+                is_garbled = True
+                continue
+            host, pid, address, size = match.group(1, 2, 9, 10)
+            process = (host.decode(), int(pid))
+            uses = handles.get((*process, address.decode())) or handles.get((*process, ""), [])
+            for at, used in reversed(uses):
+                if at < number and used.size == int(size):
+                    calls.append(_call(match, resolved[used], not self.partial, file, number))
+                    break
+        # One garbled line would shift the count of all that follow it.
+        return [replace(call, counted=False) for call in calls] if is_garbled else calls
 
     def _lines(self, file: str) -> Iterator[tuple[int, re.Match[bytes] | None]]:
         for first_line, chunk in self._chunks.get(file, ()):
@@ -86,7 +99,7 @@ def _call(
 ) -> NcclCall:
     return NcclCall(
         communicator=communicator,
-        name=match[3].decode(),
+        name=sys.intern(match[3].decode()),
         op_count=int(match[4], 16),
         count=int(match[5]),
         datatype=int(match[6]),

@@ -1,7 +1,9 @@
 """How launchers say that a process ended."""
 
 import re
+from collections.abc import Set
 from dataclasses import dataclass
+from functools import cache
 
 from msgspec.structs import replace
 
@@ -44,10 +46,10 @@ _TABLE_RANK = re.compile(r"\s*rank *: (\d{1,7}) \(local_rank: (\d{1,7})\)")
 _SIGNALLED = re.compile(r"(?:Sending|shutdown) process (\d{1,9})")
 _STOPPING = ("CANCELLED AT", "srun: Terminating", "Job step aborted", "Received sigquit")
 CUES = (*_FORMS, *_STOPPING, "host      : ", "(local_rank: ", "Root Cause", "closing signal")
-_CUE_SET = frozenset(CUES)  # most lines have none, and a set says so at once
 _ROWS = ("exitcode ", "exitcode: ", "received by PID")
 _FIRST_REPORTS = ("failed (", "terminated with", "exits with", "exited on")
 MAX_TASKS = 4096
+_compiled = cache(re.compile)
 
 
 @dataclass(slots=True)
@@ -70,9 +72,7 @@ class Exits:
         self._signalled: set[tuple[int | None, int | None]] = set()
         self._stopping = False
 
-    def read(self, line: LogLine, cues: set[str]) -> Exit | None:
-        if cues.isdisjoint(_CUE_SET):
-            return None
+    def read(self, line: LogLine, cues: Set[str]) -> Exit | None:
         reporter = line.origin
         self._stopping = self._stopping or not cues.isdisjoint(_STOPPING)
         if "closing signal" in cues and (found := _SIGNALLED.search(line.body)):
@@ -90,7 +90,7 @@ class Exits:
             rank, local = map(int, found.groups())
             self._rows[reporter] = replace(row, rank=rank, local=local, assumed=False, pid=None)
         for cue in sorted(cues & _FORMS.keys()):
-            if found := re.search(_FORMS[cue], line.body):
+            if found := _compiled(_FORMS[cue]).search(line.body):
                 return self._exit(cue, found.groupdict(), reporter)
         return None
 

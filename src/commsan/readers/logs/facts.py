@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -75,7 +76,7 @@ class Setup:
     _splits: Counter[Handle] = field(default_factory=Counter)
     _starting: set[Handle] = field(default_factory=set)
 
-    def read(self, line: LogLine, cues: set[str]) -> None:
+    def read(self, line: LogLine, cues: Set[str]) -> None:
         body = line.body
         for cue in sorted(cues & _VERSIONS.keys()):
             name, pattern = _VERSIONS[cue]

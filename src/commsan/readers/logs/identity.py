@@ -15,6 +15,14 @@ Seen = tuple[str, LineOrigin]
 T = TypeVar("T")
 
 
+class _Agreed(dict[Hashable, T | None]):
+    """The one value that each key was seen with, or None where it had several."""
+
+    def note(self, key: Hashable, value: T) -> None:
+        if self.setdefault(key, value) != value:
+            self[key] = None
+
+
 class Identities:
     """Fills in the rank and host of a line's origin from what other lines say.
 
@@ -31,9 +39,9 @@ class Identities:
         misnamed: Container[str],
     ) -> None:
         self._misnamed = misnamed
-        self._ranks: dict[Hashable, set[int]] = defaultdict(set)
-        self._hosts: dict[Hashable, set[str]] = defaultdict(set)
-        self._first_ranks: dict[Hashable, set[int]] = defaultdict(set)
+        self._ranks: _Agreed[int] = _Agreed()
+        self._hosts: _Agreed[str] = _Agreed()
+        self._first_ranks: _Agreed[int] = _Agreed()
         self._one_node = one_node
         self._tasks_are_ranks = not launched
         self._tasks_confirmed = False
@@ -47,30 +55,32 @@ class Identities:
         if any(len(pids) > 1 for pids in task_pids.values()):
             self._tasks_are_ranks = False
         for scope, origin in seen:
-            self._learn_host(scope, self.resolve(scope, origin))
+            if origin.host:
+                self._learn_host(scope, self.resolve(scope, origin))
 
     def resolve(self, scope: str, origin: LineOrigin) -> LineOrigin:
         rank, assumed = origin.rank, origin.assumed
         if rank is None or (assumed and scope in self._misnamed):
             rank, assumed = self._rank(scope, origin)
-        keys = [
-            ("rank", rank),
-            ("task", origin.task),
-            ("pod", origin.pod),
-            ("pid", scope, origin.pid),
-            ("scope", scope),
-        ]
-        host = origin.host or next(filter(None, (_only(self._hosts.get(key)) for key in keys)), "")
-        return replace(origin, rank=rank, host=host, assumed=assumed)
+        known = self._hosts.get
+        host = (
+            origin.host
+            or known(("rank", rank))
+            or known(("task", origin.task))
+            or known(("pod", origin.pod))
+            or known(("pid", scope, origin.pid))
+            or known(("scope", scope))
+        )
+        return replace(origin, rank=rank, host=host or "", assumed=assumed)
 
     def _rank(self, scope: str, origin: LineOrigin) -> tuple[int | None, bool]:
         if origin.pid is not None:
             key = (origin.host, origin.pid) if origin.host else (scope, origin.task, origin.pid)
-            for known in (_only(self._ranks.get(key)), self._world.get((origin.host, origin.pid))):
+            for known in (self._ranks.get(key), self._world.get((origin.host, origin.pid))):
                 if known is not None:
                     return known, False
         if origin.local is not None:
-            first = _only(self._first_ranks.get(_node(scope, origin)))
+            first = self._first_ranks.get(_node(scope, origin))
             if first is not None or self._one_node:
                 return (first or 0) + origin.local, False
         elif origin.task is not None and self._tasks_are_ranks:
@@ -88,22 +98,20 @@ class Identities:
         if rank is None:
             return
         if origin.pid is not None:
-            self._ranks[origin.host, origin.pid].add(rank)
-            self._ranks[scope, origin.task, origin.pid].add(rank)
+            self._ranks.note((origin.host, origin.pid), rank)
+            self._ranks.note((scope, origin.task, origin.pid), rank)
         if origin.local is not None and rank >= origin.local:
-            self._first_ranks[_node(scope, origin)].add(rank - origin.local)
-            self._first_ranks[_node(scope, replace(origin, host=""))].add(rank - origin.local)
+            self._first_ranks.note(_node(scope, origin), rank - origin.local)
+            self._first_ranks.note(_node(scope, replace(origin, host="")), rank - origin.local)
 
     def _learn_host(self, scope: str, origin: LineOrigin) -> None:
-        if not origin.host:
-            return
         for kind, value in (("rank", origin.rank), ("task", origin.task), ("pod", origin.pod)):
             if value not in (None, ""):
-                self._hosts[kind, value].add(origin.host)
+                self._hosts.note((kind, value), origin.host)
         if origin.pid is not None:
-            self._hosts["pid", scope, origin.pid].add(origin.host)
+            self._hosts.note(("pid", scope, origin.pid), origin.host)
         if self._one_node or scope in self._named_after_hosts:
-            self._hosts["scope", scope].add(origin.host)
+            self._hosts.note(("scope", scope), origin.host)
 
 
 def _node(scope: str, origin: LineOrigin) -> Hashable:
@@ -116,10 +124,6 @@ def _is_named_after(scope: str, host: str) -> bool:
     return bool(
         short and short in name and re.search(rf"(?<![^\W_]){re.escape(short)}(?![^\W_])", name)
     )
-
-
-def _only(values: set[T] | None) -> T | None:
-    return next(iter(values)) if values and len(values) == 1 else None
 
 
 def _world_ranks(

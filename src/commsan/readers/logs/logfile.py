@@ -18,15 +18,20 @@ from commsan.readers.logs import exits, facts, restarts, tracebacks
 from commsan.readers.logs.prefixes import LogLine, Prefixes
 from commsan.readers.logs.progress import ProgressSigns
 from commsan.readers.logs.restarts import LAUNCHER_STARTS, Restarts
+from commsan.readers.logs.shapes import shape_of
 from commsan.readers.logs.text import MAX_LINE_BYTES
-from commsan.readers.logs.tracebacks import RECOVERY_WORDS, Raised
+from commsan.readers.logs.tracebacks import RECOVERY_WORDS, STACK_STARTS, Raised
 
 MAX_QUOTE, FOLLOW_LINES = 1000, 5
 MAX_EVENTS, MAX_ATTEMPTS, OPENING_LINES = 100_000, 50, 10
+MANY_PROCESSES = 256
+_FEW_BYTES = 1000
 
 _LAST_ERROR, _DEEPSPEED_LAUNCHER = "Last error:", "[launch.py:"
 _NCCL2_LAST_ERROR = "NCCL Last Error: "
 CUES = (_LAST_ERROR, _NCCL2_LAST_ERROR, *exits.CUES, *facts.CUES, *tracebacks.CUES, *restarts.CUES)
+# Most lines concern none of these parsers, and a set says so at once.
+_EXIT_CUES, _FACT_CUES, _RESTART_CUES = map(frozenset, (exits.CUES, facts.CUES, restarts.CUES))
 _MILD = re.compile(r"^.{0,100}?(?<!NCCL )(?<!=)\b(?:WARNING|INFO|DEBUG)\b|^\W*(?i:warning)\b")
 _DEFAULT_GROUP = re.compile(r"\(default_pg\) Rank (\d{1,7})\]|\[TC\]\[rank=(\d{1,7})\]\[name=0\]")
 _UNRELATED = re.compile(r'Traceback|File "|Error:|Exception raised|NCCL (?:INFO|WARN)|\.py:\d')
@@ -53,6 +58,7 @@ class Part:
     origins: dict[LineOrigin, None] = field(default_factory=dict)  # in the order first seen
     stacks: dict[int, list[Frame]] = field(default_factory=dict)  # by the line of the crash
     restarts: Restarts = field(default_factory=Restarts)
+    last_words: dict[Hashable, Signature] = field(default_factory=dict)  # the first, by process
 
     def all_events(self) -> Iterator[LogEvent]:
         return (event for repeats in self.events.values() for event in repeats)
@@ -67,7 +73,7 @@ class LogFile:
         self.parts = [Part(0, facts.Setup(name))]
         self.progress = ProgressSigns()
         self.cut_lines = self.overflowed = self.launched = False
-        self._classifier = classifier
+        self._classifier, self._read_zeroed = classifier, classifier.read_zeroed
         self._prefixes = Prefixes(base)
         self._tracebacks = tracebacks.Tracebacks()
         self._exits = exits.Exits()
@@ -84,19 +90,24 @@ class LogFile:
         position = counted = 0
         self._first_error = None
         returns = b"\r" in chunk
-        for hit in [*hits, len(chunk)]:
-            while position <= hit and position < len(chunk):
+        size = len(chunk)
+        for hit in [*hits, size]:
+            while position <= hit and position < size:
                 start = position
-                if not self._follow:
-                    if hit == len(chunk):
-                        break
-                    start = max(start, chunk.rfind(b"\n", position, hit) + 1)
+                if self._follow:
+                    self._follow -= 1
+                elif hit == size:
+                    break
+                else:
+                    start = chunk.rfind(b"\n", start, hit) + 1 or start
                     if returns:
-                        start = max(start, chunk.rfind(b"\r", start, hit) + 1)
+                        start = chunk.rfind(b"\r", start, hit) + 1 or start
                 end = _line_end(chunk, start, returns)
-                number += _newlines(chunk[counted:start])
-                counted, self._offset = start, start
-                self._follow = max(0, self._follow - 1)
+                if start - counted < _FEW_BYTES:
+                    number += chunk.count(b"\n", counted, start)
+                else:
+                    number += _newlines(chunk[counted:start])
+                counted = self._offset = start
                 if end - start > MAX_LINE_BYTES:
                     self.cut_lines = True
                     start = max(start, hit - 1024) if hit < end else start
@@ -134,17 +145,22 @@ class LogFile:
                 self._take(line, previous)
 
     def _take(self, line: LogLine, previous: str) -> None:
-        text = line.text
+        text, shape = line.text, line.shape
         if self._quoting and line.body.strip() and not _UNRELATED.search(line.text):
             # torch repeats NCCL's last warning in its exception, without the prefix.
             text, self._quoting = f"NCCL WARN {line.body.strip()}", False
-        elif line.body.lstrip().startswith(_NCCL2_LAST_ERROR):
+        elif _NCCL2_LAST_ERROR in text and line.body.lstrip().startswith(_NCCL2_LAST_ERROR):
             text = f"NCCL WARN {line.body.partition(_NCCL2_LAST_ERROR)[2].strip()}"
-        cues = self._classifier.literals(text)
+        reading = (shape if text is line.text else shape_of(text)).of(self._read_zeroed)
+        cues = reading.literals_in(text)
+        if reading.signature and self._is_superfluous(line, reading.signature):
+            return
         self._quoting = _LAST_ERROR in cues and line.body.rstrip().endswith(_LAST_ERROR)
-        if start := self.parts[-1].restarts.see(line, cues):
-            self._restart(start).restarts.see(line, cues)
-        if not cues.isdisjoint(LAUNCHER_STARTS) or _DEEPSPEED_LAUNCHER in text:
+        if not cues.isdisjoint(_RESTART_CUES):
+            if start := self.parts[-1].restarts.see(line, cues):
+                self._restart(start).restarts.see(line, cues)
+            self.launched = self.launched or not cues.isdisjoint(LAUNCHER_STARTS)
+        if _DEEPSPEED_LAUNCHER in text:
             self.launched = True
         part = self.parts[-1]
         if len(part.origins) < MAX_EVENTS:
@@ -157,15 +173,19 @@ class LogFile:
             if shared and (matched := self._classifier.match(text, cues, ())):
                 self._record(line, *matched, None)
             return
-        if self._quoting or "most recent call first" in cues:
+        if self._quoting or not cues.isdisjoint(STACK_STARTS):
             self._follow = max(self._follow, FOLLOW_LINES)
-        part.setup.read(line, cues)
-        if _ONLY_QUOTES.match(line.body):
+        if not cues.isdisjoint(_FACT_CUES):
+            part.setup.read(line, cues)
+        if line.body_shape.of(_ONLY_QUOTES.match):
             return
         raised = self._tracebacks.exception(line)
-        traceback = raised or self._tracebacks.continued(line)
-        matched = self._classifier.match(text, cues, traceback.frames if traceback else ())
-        ended = self._exits.read(line, cues)
+        if reading.is_settled:
+            matched = reading.match_in(text)
+        else:
+            traceback = raised or self._tracebacks.continued(line)
+            matched = self._classifier.match(text, cues, traceback.frames if traceback else ())
+        ended = None if cues.isdisjoint(_EXIT_CUES) else self._exits.read(line, cues)
         if ended and not (matched and matched.signature.from_site):
             self._record_exit(line, ended)
         elif matched:
@@ -203,10 +223,28 @@ class LogFile:
             origin = replace(origin, rank=int(found[1] or found[2]))
         if "pid" in fields:
             origin = replace(origin, pid=int(fields["pid"][:9]))
-        origin = replace(origin, **{key: fields[key] for key in ("host", "gpu") if key in fields})
+        if "host" in fields or "gpu" in fields:
+            origin = replace(origin, **{k: fields[k] for k in ("host", "gpu") if k in fields})
         if "Fatal Python error" in line.body:
             self.parts[-1].stacks[line.number] = self._tracebacks.stack_after(line)
         self._add(line, signature, origin, fields, disposition, frames, chain)
+
+    def _is_superfluous(self, line: LogLine, signature: Signature) -> bool:
+        """A dying process says so several times. Of thousands, only the first need all be kept."""
+        last_words, origin = self.parts[-1].last_words, line.origin
+        process = origin.task, origin.local, origin.rank
+        if process == (None, None, None) or not (signature.final or signature.aftermath):
+            return False
+        if line.hooked:
+            return False  # it ends a traceback
+        if process not in last_words:
+            if signature.final and signature.role == "symptom":
+                # The C++ runtime's lines have the launcher's label, and not torch's.
+                last_words[process] = last_words[origin.task, origin.local, None] = signature
+            return False
+        is_vague = signature.broad and (signature.aftermath or signature.role == "symptom")
+        is_repeat = signature is last_words[process] and "what():" in line.body
+        return len(last_words) > MANY_PROCESSES and (is_vague or is_repeat)
 
     def _record_exit(self, line: LogLine, ended: exits.Exit) -> None:
         part = self.parts[-1]
@@ -246,9 +284,16 @@ class LogFile:
             chain=chain,
         )
         part = self.parts[-1]
-        mark = [fields.get(name) for name in _IDENTIFYING]
         # Errors after the launcher's report may turn out to be the next attempt's.
-        key = (signature, origin, disposition, part.restarts.failures, *mark)
+        key: tuple[object, ...] = (
+            signature,
+            origin,
+            disposition,
+            part.restarts.failures,
+            *map(fields.get, _IDENTIFYING),
+        )
+        if signature.role == "harmless":
+            key = (signature,)  # only its last line matters
         if key not in part.events and len(part.events) >= MAX_EVENTS:
             self.overflowed = True
             return
@@ -279,9 +324,11 @@ def _newlines(text: bytes) -> int:
 
 
 def _line_end(chunk: bytes, start: int, returns: bool) -> int:
+    if not returns:
+        return chunk.find(b"\n", start) % (len(chunk) + 1)
     # Bounded, or each piece of one endless progress bar would search all the rest.
     limit = min(len(chunk), start + MAX_LINE_BYTES + 1)
-    if returns and (end := chunk.find(b"\r", start, limit)) >= 0:
+    if (end := chunk.find(b"\r", start, limit)) >= 0:
         limit = end
     end = chunk.find(b"\n", start, limit)
     if end >= 0 or limit - start <= MAX_LINE_BYTES:
@@ -291,6 +338,7 @@ def _line_end(chunk: bytes, start: int, returns: bool) -> int:
 
 
 def _is_handled(line: LogLine) -> bool:
-    if RECOVERY_WORDS.search(line.body):
+    if line.body_shape.of(RECOVERY_WORDS.search):
         return True
-    return not line.native and (line.level in ("WARNING", "INFO") or bool(_MILD.search(line.body)))
+    is_mild = line.level in ("WARNING", "INFO") or bool(line.body_shape.of(_MILD.search))
+    return is_mild and not line.native

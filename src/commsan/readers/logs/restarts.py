@@ -5,7 +5,7 @@ launcher or scheduler says so, or something that happens once happens again, and
 """
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Set
 from typing import NamedTuple
 
 from commsan.model.logs import Timestamp
@@ -39,7 +39,7 @@ class Restarts:
         self._agents: dict[str, _Failure] = {}
         self._starts: dict[Hashable, int | None] = {}
 
-    def see(self, line: LogLine, cues: set[str]) -> int | None:
+    def see(self, line: LogLine, cues: Set[str]) -> int | None:
         if not cues.isdisjoint(_ANNOUNCED):
             self._announced, self._ended_at = True, line.number
         if _GAVE_UP in cues:
@@ -48,7 +48,7 @@ class Restarts:
             later = _apart(self._ended_time, line.timestamp, 0)
             return line.number if self._announced or later else None
         origin = line.origin
-        for cue in cues.intersection(_RANK_STARTS):
+        for cue in cues & set(_RANK_STARTS):
             key = (cue, origin.task, origin.host, origin.gpu, line.body[:18])
             # Buffered output may come after the end, so NCCL's start must be a new process's.
             again = key in self._starts and (origin.pid is None or self._starts[key] != origin.pid)

@@ -4,6 +4,7 @@ import re
 from collections import deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -13,10 +14,12 @@ from commsan.model.secrets import mask
 from commsan.readers.frames import PrintedFrame, find_frame
 from commsan.readers.logs.prefixes import LogLine
 
+# C++ stacks are "most recent call first" too, and their frames are of no use here.
+STACK_STARTS = ("hread 0x", "Stack (most recent call first")
 CUES = (
     *("Traceback (most", 'File "', "Error:", "Exception:", "Error\n", "Error(", "Exception\n"),
     *("KeyboardInterrupt", "StopIteration", ".exc."),
-    *("most recent call first", "above exception", "\u2502 /"),
+    *(*STACK_STARTS, "above exception", "\u2502 /"),
 )
 MAX_FRAMES, MAX_OPEN, MAX_LINES_APART = 200, 20_000, 2_000
 # How many lines after a traceback's last frame these may still belong to it:
@@ -94,6 +97,9 @@ class Tracebacks:
     def take(self, line: LogLine, previous: str) -> bool:
         """Take a header, frame or source line, and return whether this was one."""
         key, body = _process(line), line.body
+        may_be_part = line.body_shape.of(_may_be_part)
+        if not (may_be_part or key in self._open or self._filling):
+            return False
         if len(self._open) + len(self._ended) > MAX_OPEN:
             self._open.clear()
             self._ended.clear()
@@ -111,34 +117,34 @@ class Tracebacks:
             if key in self._ended:
                 self._chained[key] = self._ended[key]
             return True
-        if printed := find_frame(body):
+        if may_be_part and (printed := _find_frame(body)):
             self._add(key, line, printed)
-            return not _MENTION.search(body)
+            return not line.body_shape.of(_MENTION.search)
         self._filling.pop(key, None)
         if (traceback := self._open.get(key)) and traceback.indent is not None:
             indent, traceback.indent = traceback.indent, None
-            if _indent(body) > indent and not _EXCEPTION.match(body):
-                traceback.frames[-1] = replace(traceback.frames[-1], code=mask(body.strip())[:200])
+            if _indent(body) > indent and not line.body_shape.of(_EXCEPTION.match):
+                traceback.frames[-1] = _with_code(traceback.frames[-1], body[:1000])
                 return True
-        return bool(_SOURCE.match(body)) and not _MENTION.search(body)
+        return line.body_shape.of(_is_source)
 
     def exception(self, line: LogLine) -> Raised | None:
         """Return the exception that this line states, and end its traceback."""
-        key = _process(line)
+        key, shape = _process(line), line.body_shape
         traceback = _within(MAX_LINES_APART, self._open.get(key), line)
-        if traceback is None and not any(word in line.body for word in _NAME_PARTS):
+        if traceback is None and not shape.of(_names_an_error):
             return None
-        found = _EXCEPTION.match(line.body)
+        found = shape.of(_EXCEPTION.match)
         leads = found is not None
         if not found and traceback and line.number - traceback.last_line < _ANY_CLASS_LINES:
-            found = _ANY_CLASS.match(line.body) if traceback.frames else None
+            found = shape.of(_ANY_CLASS.match) if traceback.frames else None
             leads = found is not None
         if not found and line.hooked and ".exc." in line.body:
-            found, leads = _ANY_CLASS.match(line.body), True
-        found = found or _MENTION.search(line.body)
+            found, leads = shape.of(_ANY_CLASS.match), True
+        found = found or shape.of(_MENTION.search)
         if not found or found[1].endswith("Warning") or found[1] == "Error":
             return None
-        name, message = found[1], (found[2] or "").strip()
+        name, message = (line.body[slice(*found.span(group))].strip() for group in (1, 2))
         if traceback is None or not (leads or _within(_MENTION_LINES, traceback, line)):
             disposition: ErrorDisposition = "fatal" if line.hooked else "raised"
             if not leads:
@@ -187,6 +193,28 @@ class Tracebacks:
             self._open[key] = traceback
         traceback.frames.append(frame)
         traceback.last_line, traceback.indent = line.number, _indent(line.body)
+
+
+# All ranks print the same frames, and then share them.
+_find_frame = lru_cache(maxsize=1024)(find_frame)
+
+
+@lru_cache(maxsize=1024)
+def _with_code(frame: Frame, code: str) -> Frame:
+    return replace(frame, code=mask(code.strip())[:200])
+
+
+def _may_be_part(body: str) -> bool:
+    words = ("Traceback (most", "most recent call first", "above exception")
+    return any(word in body for word in words) or bool(find_frame(body)) or _is_source(body)
+
+
+def _is_source(body: str) -> bool:
+    return bool(_SOURCE.match(body)) and not _MENTION.search(body)
+
+
+def _names_an_error(body: str) -> bool:
+    return any(word in body for word in _NAME_PARTS)
 
 
 def _within(lines: int, traceback: _Traceback | None, line: LogLine) -> _Traceback | None:
