@@ -52,7 +52,9 @@ class LogEvent(Struct, frozen=True, kw_only=True):
     frames: tuple[Frame, ...] = ()  # innermost first
     disposition: ErrorDisposition = "said"
     chain: int = 0  # shared by the exceptions of one chained traceback in a file, and otherwise 0
+    is_uncaught: bool = False  # its traceback starts at the top of the main script
     steps_after: int = 0  # how many different steps the file shows later, up to a few
+    requests_after: int = 0  # of those, how many are only a server's answers
     lines_after: int = 0
     finished_after: bool = False
     finished_before: bool = False
@@ -100,6 +102,22 @@ class NcclCall(Struct, frozen=True, kw_only=True, gc=False):
     text: str
 
 
+class NonFiniteLoss(NamedTuple):
+    """A training loss that is NaN or infinite from one line to the last that shows it."""
+
+    first: Evidence
+    step: int | None
+    steps: int  # how many logged steps show it
+
+
+class LastStep(NamedTuple):
+    """The last line that shows the job at work."""
+
+    line: Evidence
+    time: float | None
+    pace_s: float | None  # the longest time between the steps before it
+
+
 class LoggedAttempt(Struct, frozen=True, kw_only=True):
     """One start of the job."""
 
@@ -111,6 +129,11 @@ class LoggedAttempt(Struct, frozen=True, kw_only=True):
     hosts: dict[int, str] = field(default_factory=dict)  # every rank seen, to its host or ""
     size: int | None = None
     progressed: bool = False  # it logged steps, or said that it had finished
+    has_ended: bool = False  # some file says that training was over, and shows no step after that
+    is_server: bool = False  # it said that it was ready for requests, or answered some
+    last_step: LastStep | None = None
+    non_finite: NonFiniteLoss | None = None
+    last_lines: dict[int, Evidence] = field(default_factory=dict)  # by rank, before any timeout
 
 
 class JobLogs(Struct, frozen=True, kw_only=True):

@@ -8,8 +8,10 @@ from commsan.analysis.findings import at_most_warning, with_note
 from commsan.analysis.logs.calls import match_calls
 from commsan.analysis.logs.candidates import TIMEOUT, root_event
 from commsan.analysis.logs.dump_signal import stray_signal
+from commsan.analysis.logs.losses import with_non_finite_loss
+from commsan.analysis.logs.outcome import went_on
 from commsan.analysis.logs.setups import MUST_AGREE, differences, values
-from commsan.analysis.logs.unrecovered import Unrecovered, is_generic, unrecovered_events, went_on
+from commsan.analysis.logs.unrecovered import Unrecovered, is_generic, unrecovered_events
 from commsan.analysis.logs.watchdog import explain_timeouts
 from commsan.analysis.logs.wording import alike, describe, fallout
 from commsan.analysis.verdict.causality import explains, may_explain
@@ -56,9 +58,12 @@ def _explain(attempt: LoggedAttempt) -> list[Observation]:
         root = observe(_with_events(replace(differing.pop(fatal), severity="error"), same, others))
 
     if root:
-        root = replace(root, finding=_weighed_by_outcome(root.finding, line, events.errors))
+        root = replace(
+            root, finding=_weighed_by_outcome(attempt, root.finding, line, events.errors)
+        )
     warnings = [*differing.values(), *_warnings(attempt, events, line, versions)]
-    return [*([root] if root else []), *map(observe, [*matched, *warnings[:_MAX_WARNINGS]])]
+    errors = with_non_finite_loss(attempt, [root] if root else [])
+    return [*errors, *map(observe, [*matched, *warnings[:_MAX_WARNINGS]])]
 
 
 def _facts(line: LogEvent) -> Facts:
@@ -89,17 +94,24 @@ def _restarted_and_went_on(errors: list[LogEvent]) -> bool:
     return bool(last) and all(e.fields.get("first") == "agent" and went_on(e) for e in last)
 
 
-def _weighed_by_outcome(finding: Finding, root: LogEvent | None, errors: list[LogEvent]) -> Finding:
+def _weighed_by_outcome(
+    attempt: LoggedAttempt, finding: Finding, root: LogEvent | None, errors: list[LogEvent]
+) -> Finding:
     """Lower a finding where the log does not show that it ended the job."""
     if _restarted_and_went_on(errors):
         note = "torchrun restarted the workers, and the job went on"
         return at_most_warning(with_note(finding, note))
+    if root and root.signature.cause == "process.terminated" and not root.signature.decisive:
+        if root.ended_before:
+            return at_most_warning(with_note(finding, "training had ended by then"))
+        if attempt.is_server and root.finished_before:
+            return at_most_warning(with_note(finding, "this is how a server is stopped"))
     is_caught = bool(errors) and all(
         event.disposition == "caught" and event.chain for event in errors
     )
     if root is None or not is_caught:
         return finding
-    if all(event.ended_before for event in errors):
+    if attempt.has_ended:
         note = "the program caught this after training had ended"
         return at_most_warning(with_note(finding, note))
     if is_generic(root):

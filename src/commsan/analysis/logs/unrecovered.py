@@ -3,16 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from commsan.analysis.logs.outcome import Outcome
 from commsan.model.logs import LogEvent, LoggedAttempt
 
-# A job has recovered from an error once its log shows this many further steps. Buffered output
-# follows a dying process's traceback, so a step or two prove little.
-_STEPS_AFTER_RAISING = 3
-_STEPS_AFTER_SIGNAL = 6
-_STEPS_IN_FAILED_JOB, _STEPS_IN_FAILED_JOB_IF_HANDLED = 4, 2
-_STEPS_OTHERWISE, _STEPS_OTHERWISE_IF_CAUGHT = 2, 1
 _LAST_LINES = 12  # a log ends in a stall that is this close to its last line
 _CLOCK_SKEW_S = 2
+_EXCERPT_LINES = 60  # an exception with no traceback ends a log only if it is this near the end
 
 
 @dataclass(frozen=True)
@@ -26,9 +22,7 @@ class Unrecovered:
 
 def unrecovered_events(attempt: LoggedAttempt) -> Unrecovered:
     events = attempt.events
-    failed = any(
-        event.disposition == "fatal" and not _was_survived(event, True) for event in events
-    )
+    outcome = Outcome(attempt)
     cleared = {
         (event.file, event.signature.cause): event.line
         for event in events
@@ -40,7 +34,7 @@ def unrecovered_events(attempt: LoggedAttempt) -> Unrecovered:
     found = Unrecovered([], [], [])
     for event in events:
         signature = event.signature
-        if signature.role in ("warning", "harmless") or _was_survived(event, failed):
+        if signature.role in ("warning", "harmless") or outcome.outlived(event):
             continue
         if signature.role == "stall":
             over = max(cleared.get((event.file, signature.cause), 0), started.get(event.file, 0))
@@ -48,7 +42,7 @@ def unrecovered_events(attempt: LoggedAttempt) -> Unrecovered:
                 found.doubtful.append(event)
                 if repeats[signature] > 1 and event.lines_after < _LAST_LINES:
                     found.stalls.append(event)
-        elif event.disposition == "handled" or (event.disposition == "said" and _is_weak(event)):
+        elif event.disposition == "handled" or _is_weak(event):
             found.doubtful.append(event)
         else:
             found.errors.append(event)
@@ -58,10 +52,6 @@ def unrecovered_events(attempt: LoggedAttempt) -> Unrecovered:
 def is_generic(event: LogEvent) -> bool:
     """Return whether this is an exception that the catalogue does not know."""
     return event.signature.cause == "process.exception" and event.signature.broad
-
-
-def went_on(event: LogEvent) -> bool:
-    return event.steps_after >= _STEPS_AFTER_RAISING or event.finished_after
 
 
 def before(one: LogEvent, other: LogEvent) -> bool:
@@ -89,22 +79,10 @@ def same_process(one: LogEvent, other: LogEvent) -> bool | None:
 
 
 def _is_weak(event: LogEvent) -> bool:
-    return event.signature.role == "suspect" or (is_generic(event) and not event.chain)
-
-
-def _was_survived(event: LogEvent, failed: bool) -> bool:
-    if event.disposition == "fatal":  # though a job that the scheduler stopped may be started again
-        return (
-            event.signature.cause == "process.terminated"
-            and event.steps_after >= _STEPS_AFTER_SIGNAL
-        )
-    if event.disposition == "raised":
-        return not failed and went_on(event)
-    if failed:
-        is_handled = event.disposition == "handled"
-        enough = _STEPS_IN_FAILED_JOB_IF_HANDLED if is_handled else _STEPS_IN_FAILED_JOB
-        return event.steps_after >= enough
-    teardown = event.finished_before and event.signature.role in ("symptom", "link")
-    logged_more = event.disposition == "caught" and event.lines_after > 1
-    enough = _STEPS_OTHERWISE_IF_CAUGHT if logged_more else _STEPS_OTHERWISE
-    return teardown or event.finished_after or event.steps_after >= enough
+    """Return whether a line is no traceback's, and may be a mere remark."""
+    if event.disposition == "raised" and is_generic(event) and not event.chain:
+        return event.lines_after > _EXCERPT_LINES
+    if event.disposition != "said":
+        return False
+    is_unknown = event.signature.role == "suspect" or (is_generic(event) and not event.chain)
+    return is_unknown or (event.signature.role == "link" and event.steps_after > 0)

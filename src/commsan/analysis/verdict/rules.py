@@ -101,6 +101,12 @@ def _is_how_a_mismatch_ends(mismatch: Observation, error: Observation) -> bool:
     )
 
 
+def _is_how_bad_values_end(values: Observation, error: Observation) -> bool:
+    """NaN fails a check or an index, or else the job runs on until somebody stops it."""
+    is_tripped = error.finding.cause == "device.kernel-fault" or error.kind is Kind.BAD_DATA
+    return error.facts.is_message and (is_tripped or error.kind is Kind.SIGNAL)
+
+
 def _failed_at_start(settings: Observation, error: Observation) -> bool:
     """Differences that a job has trained with for a while are not what stopped it."""
     is_one_ranks_loss = error.kind is Kind.LOST_PEER and bool(error.finding.ranks)
@@ -212,6 +218,7 @@ WITHIN_SOURCE = (
     Rule({Kind.QUEUED_MISMATCH}, {Kind.HANG, Kind.TIMEOUT}, _names_no_culprit, Fold.NOTHING),
     # Where comparing the ranks explains an error that does not explain itself.
     Rule({Kind.MISMATCH}, ANY, _is_how_a_mismatch_ends, Fold.SUMMARY),
+    Rule({Kind.BAD_DATA}, ANY, _is_how_bad_values_end, Fold.SUMMARY),
     Rule({Kind.SETTINGS}, ANY, _failed_at_start, Fold.SUMMARY),
     Rule({Kind.KNOWN_ERROR}, SYMPTOM | ENDING, _is_a_message, Fold.NOTHING),
     # Where the records are incomplete.

@@ -1,16 +1,22 @@
 """Puts the files' parts together into attempts, with every line's origin worked out."""
 
 import re
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
+from itertools import pairwise
+from typing import Any
 
 from msgspec.structs import replace
 
-from commsan.model.logs import LineOrigin, LogEvent, LoggedAttempt
+from commsan.model.finding import Evidence
+from commsan.model.logs import LastStep, LineOrigin, LogEvent, LoggedAttempt
 from commsan.readers.logs.calls import CallLines
 from commsan.readers.logs.identity import Identities
-from commsan.readers.logs.logfile import LogFile, Part
+from commsan.readers.logs.logfile import LogFile
+from commsan.readers.logs.parts import Part
+from commsan.readers.logs.progress import ENOUGH_STEPS, FINISHES, Mark, distinct_steps, has_ended
 from commsan.readers.logs.times import TimeScale
 from commsan.readers.rank_names import rank_in_path
 
@@ -108,14 +114,21 @@ def _attempt(
             origin=resolve(_scope(file.name), event.origin),
             attempt=number,
             time=seconds(event.timestamp),
+            **known,
         )
         for file, part in parts
-        for event in _events(file, part)
+        for event, known in _events(file, part)
     ]
     calls = [
         call
         for file, part in parts
         for call in lines.parse(file.name, part.setup.handles, part.start, part.end, resolved)
+    ]
+    progress = {file.name: file.progress.between(part.start - 1, part.end) for file, part in parts}
+    non_finite = [
+        loss
+        for file, part in parts
+        if (loss := file.losses.non_finite) and part.start <= loss.first.line < part.end
     ]
     return LoggedAttempt(
         number=number,
@@ -125,8 +138,25 @@ def _attempt(
         calls=tuple(calls),
         hosts=hosts,
         size=size or None,
-        progressed=any(file.progress.went_on(part.start) for file, part in parts),
+        progressed=any(mark.kind != "start" for marks in progress.values() for mark in marks),
+        has_ended=any(map(has_ended, progress.values())),
+        is_server=any(m.kind in ("ready", "request") for ms in progress.values() for m in ms),
+        last_step=_last_step(progress, scale),
+        non_finite=min(non_finite, key=lambda loss: -loss.steps, default=None),
     )
+
+
+def _last_step(progress: dict[str, list[Mark]], scale: TimeScale) -> LastStep | None:
+    """Return the latest of the files' last steps, by their times where they have any."""
+    found = []
+    for name, marks in progress.items():
+        if steps := [mark for mark in marks if mark.kind in ("step", "bar")][-ENOUGH_STEPS:]:
+            times = [time for mark in steps if (time := scale.seconds(mark.timestamp))]
+            pace = max((later - first for first, later in pairwise(times)), default=None)
+            text = steps[-1].text.decode(errors="replace").strip()
+            line = Evidence(file=name, line=steps[-1].line, text=text)
+            found.append(LastStep(line, scale.seconds(steps[-1].timestamp), pace))
+    return max(found, key=lambda step: step.time or 0, default=None)
 
 
 def _contradicts_name(file: LogFile, part: Part) -> bool:
@@ -134,16 +164,26 @@ def _contradicts_name(file: LogFile, part: Part) -> bool:
     return file.base.assumed and any(o.rank not in (None, file.base.rank) for o in part.origins)
 
 
-def _events(file: LogFile, part: Part) -> list[LogEvent]:
-    return [
-        replace(
-            event,
-            frames=tuple(part.stacks.get(event.line, event.frames)),
-            steps_after=file.progress.steps_after(event.line),
-            lines_after=file.lines - event.line,
-            finished_before=file.progress.finished_before(event.line),
-            finished_after=file.progress.finished_after(event.line),
-            ended_before=file.progress.has_ended(event.line),
-        )
-        for event in sorted(part.all_events(), key=lambda event: event.line)
-    ]
+def _events(file: LogFile, part: Part) -> Iterator[tuple[LogEvent, dict[str, Any]]]:
+    """Yield each event in the order of lines, with what the lines around it show."""
+    marks = file.progress.between(part.start - 1, part.end)
+    lines = [mark.line for mark in marks]
+    around = cache(lambda index: _around(marks[:index], marks[index:]))
+    last_line = int(min(file.lines, part.end - 1))
+    for event in sorted(part.all_events(), key=lambda event: event.line):
+        known = around(bisect_right(lines, event.line)) | {"lines_after": last_line - event.line}
+        if event.line in part.stacks:
+            known["frames"] = tuple(part.stacks[event.line])
+        yield event, known
+
+
+def _around(before: list[Mark], after: list[Mark]) -> dict[str, Any]:
+    return {
+        "steps_after": min(ENOUGH_STEPS, distinct_steps(after)),
+        "requests_after": min(ENOUGH_STEPS, distinct_steps(after, ("request",)))
+        if not distinct_steps(after, ("step", "bar"))
+        else 0,
+        "finished_before": any(mark.kind in FINISHES for mark in before),
+        "finished_after": any(mark.kind in FINISHES for mark in after),
+        "ended_before": has_ended(before) and not distinct_steps(after, ("step",)),
+    }

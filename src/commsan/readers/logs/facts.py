@@ -71,10 +71,29 @@ class Setup:
     facts: dict[tuple[str, str, str], LoggedFact] = field(default_factory=dict)
     handles: Handles = field(default_factory=dict)
     nodes: dict[str, str] = field(default_factory=dict)  # a pod to the machine that it ran on
-    size: int = 0
+    sizes: dict[int, int] = field(default_factory=dict)  # each with the last line that gives it
     one_node: int = 0  # the size of the largest communicator known to be on one node
+    _last_stated: dict[tuple[str, str, str], int] = field(default_factory=dict)
     _splits: Counter[Handle] = field(default_factory=Counter)
     _starting: set[Handle] = field(default_factory=set)
+
+    @property
+    def size(self) -> int:
+        return max(self.sizes, default=0)
+
+    def split(self, start: int) -> "Setup":
+        """Return what holds from a line on."""
+        later = Setup(self.file, nodes=dict(self.nodes))
+        for key, fact in self.facts.items():
+            if self._last_stated[key] >= start:
+                later.facts[key], later._last_stated[key] = fact, self._last_stated[key]
+        later.sizes = {size: line for size, line in self.sizes.items() if line >= start}
+        later.one_node = self.one_node if later.size == self.size else 0
+        for handle, starts in self.handles.items():
+            if moved := [each for each in starts if each.line >= start]:
+                later.handles[handle] = moved
+                del starts[-len(moved) :]
+        return later
 
     def read(self, line: LogLine, cues: Set[str]) -> None:
         body = line.body
@@ -87,7 +106,7 @@ class Setup:
                 self._note("version", name, number, line)
         for cue in sorted(cues & _SIZES.keys()):
             if found := re.search(_SIZES[cue], body):
-                self.size = max(self.size, int(found[1]))
+                self.sizes[int(found[1])] = line.number
         if not cues.isdisjoint(_FAMILIES):
             found = _SET.search(body.rstrip()) or _ASSIGNED.match(body.rstrip())
             if found and not is_secret_name(found[1]):
@@ -95,7 +114,7 @@ class Setup:
         if "INFO Using network" in cues:
             self._note("network", "network", body.rpartition("Using network")[2].strip(), line)
         if "[Gloo] Rank" in cues and (found := _GLOO.search(body)):
-            self.size = max(self.size, int(found[2]) + 1)
+            self.sizes[int(found[2]) + 1] = line.number
         if " nNodes " in cues and (found := re.search(r"nRanks (\d{1,7}) nNodes 1 ", body)):
             self.one_node = max(self.one_node, int(found[1]))
         if not cues.isdisjoint(("NODE_NAME", "NODENAME")) and (found := _NODE.search(body)):
@@ -117,11 +136,13 @@ class Setup:
                 line=line.number,
                 text=line.text.strip()[:300],
             )
+        if (name, value, host) in self.facts:
+            self._last_stated[name, value, host] = line.number
 
     def _join(self, found: re.Match[str], line: LogLine) -> None:
         origin = line.origin
         key = (origin.host, origin.pid, found["handle"] or "")
-        self.size = max(self.size, int(found["size"]))
+        self.sizes[int(found["size"])] = line.number
         if "COMPLETE" in line.body and key in self._starting:
             self._starting.remove(key)
             return

@@ -1,9 +1,6 @@
 """Reads one file into events, split by attempt."""
 
-import math
 import re
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -14,10 +11,12 @@ from commsan.model.frames import Frame
 from commsan.model.log_signature import Signature
 from commsan.model.logs import ErrorDisposition, LineOrigin, LogEvent
 from commsan.model.secrets import mask
-from commsan.readers.logs import exits, facts, restarts, tracebacks
+from commsan.readers.logs import exits, facts, losses, restarts, tracebacks
+from commsan.readers.logs.parts import Part
 from commsan.readers.logs.prefixes import LogLine, Prefixes
-from commsan.readers.logs.progress import ProgressSigns
-from commsan.readers.logs.restarts import LAUNCHER_STARTS, Restarts
+from commsan.readers.logs.progress import WINDOW_BYTES, Progress
+from commsan.readers.logs.relaunches import launch_starts
+from commsan.readers.logs.restarts import LAUNCHER_STARTS
 from commsan.readers.logs.shapes import shape_of
 from commsan.readers.logs.text import MAX_LINE_BYTES
 from commsan.readers.logs.tracebacks import RECOVERY_WORDS, STACK_STARTS, Raised
@@ -26,42 +25,38 @@ MAX_QUOTE, FOLLOW_LINES = 1000, 5
 MAX_EVENTS, MAX_ATTEMPTS, OPENING_LINES = 100_000, 50, 10
 MANY_PROCESSES = 256
 _FEW_BYTES = 1000
+_LONG_GAP_BYTES, _COST_OF_A_GAP, _SHORT_GAPS_BYTES = 4096, 300, 128 << 10
 
 _LAST_ERROR, _DEEPSPEED_LAUNCHER = "Last error:", "[launch.py:"
 _NCCL2_LAST_ERROR = "NCCL Last Error: "
-CUES = (_LAST_ERROR, _NCCL2_LAST_ERROR, *exits.CUES, *facts.CUES, *tracebacks.CUES, *restarts.CUES)
+CUES = (
+    _LAST_ERROR,
+    _NCCL2_LAST_ERROR,
+    *exits.CUES,
+    *facts.CUES,
+    *tracebacks.CUES,
+    *restarts.CUES,
+    *losses.CUES,
+)
 # Most lines concern none of these parsers, and a set says so at once.
-_EXIT_CUES, _FACT_CUES, _RESTART_CUES = map(frozenset, (exits.CUES, facts.CUES, restarts.CUES))
+_EXIT_CUES, _FACT_CUES, _RESTART_CUES, _LOSS_CUES = map(
+    frozenset, (exits.CUES, facts.CUES, restarts.CUES, losses.CUES)
+)
 _MILD = re.compile(r"^.{0,100}?(?<!NCCL )(?<!=)\b(?:WARNING|INFO|DEBUG)\b|^\W*(?i:warning)\b")
 _DEFAULT_GROUP = re.compile(r"\(default_pg\) Rank (\d{1,7})\]|\[TC\]\[rank=(\d{1,7})\]\[name=0\]")
 _UNRELATED = re.compile(r'Traceback|File "|Error:|Exception raised|NCCL (?:INFO|WARN)|\.py:\d')
-# A command under `set -x`, a list in a dump of arguments, and the name of a test that passed.
+# A command under `set -x`, a list in a dump of arguments, the name of a test that passed, and a
+# listing of the environment.
 _ONLY_QUOTES = re.compile(
     r"\++ (?:[a-z\[./][^\s:]*|\w+=\S*) |\s*\w+ \.{3,} \[[\"']"
-    r"|\S+\.py::.* (?:PASSED|SKIPPED|XFAIL)\b"
+    r"|\S+\.py::.* (?:PASSED|SKIPPED|XFAIL)\b|\s*(?:declare -x |export )?_?[A-Z][A-Z0-9_]+="
+    r"|.{0,40}environ\(\{"
 )
 _ALWAYS_FINAL = (
     *("process.crash", "process.terminated", "process.host-oom"),
     *("device.hardware", "device.kernel-fault"),
 )
 _IDENTIFYING = ("rank", "group_rank", "group", "op", "culprits", "type", "gpu", "pid", "host")
-
-
-@dataclass
-class Part:
-    """One attempt's lines of a file."""
-
-    start: int
-    setup: facts.Setup
-    end: float = math.inf  # where the next part starts
-    events: dict[Hashable, list[LogEvent]] = field(default_factory=dict)
-    origins: dict[LineOrigin, None] = field(default_factory=dict)  # in the order first seen
-    stacks: dict[int, list[Frame]] = field(default_factory=dict)  # by the line of the crash
-    restarts: Restarts = field(default_factory=Restarts)
-    last_words: dict[Hashable, Signature] = field(default_factory=dict)  # the first, by process
-
-    def all_events(self) -> Iterator[LogEvent]:
-        return (event for repeats in self.events.values() for event in repeats)
 
 
 class LogFile:
@@ -71,7 +66,7 @@ class LogFile:
         self.name, self.base = name, base
         self.lines = 0
         self.parts = [Part(0, facts.Setup(name))]
-        self.progress = ProgressSigns()
+        self.progress, self.losses = Progress(), losses.Losses(name)
         self.cut_lines = self.overflowed = self.launched = False
         self._classifier, self._read_zeroed = classifier, classifier.read_zeroed
         self._prefixes = Prefixes(base)
@@ -81,14 +76,19 @@ class LogFile:
         self._labelled_line, self._label = 0, base
         self._last_error: tuple[list[LogEvent], int] | None = None
         self._quoting = False
-        self._offset = 0
-        self._first_error: int | None = None
+        self._chunk = b""
+        self._offset = self._line_end = 0  # of the line that is being read
+        self._looked = 0, 1  # the offset and the line up to which progress has been searched for
+        self._allowance = self._last_line = 0
+        self._follows_error = self._saw_nan = False
 
     def read(self, chunk: bytes, hits: list[int]) -> None:
         """Read each line that holds a literal, and the few lines after a traceback's."""
-        first_line = number = self.lines + 1
+        number = self.lines + 1
         position = counted = 0
-        self._first_error = None
+        if not self._chunk:
+            self.progress.open_with(chunk)
+        self._chunk, self._looked, self._allowance = chunk, (0, number), _SHORT_GAPS_BYTES
         returns = b"\r" in chunk
         size = len(chunk)
         for hit in [*hits, size]:
@@ -102,7 +102,7 @@ class LogFile:
                     start = chunk.rfind(b"\n", start, hit) + 1 or start
                     if returns:
                         start = chunk.rfind(b"\r", start, hit) + 1 or start
-                end = _line_end(chunk, start, returns)
+                end = self._line_end = _line_end(chunk, start, returns)
                 if start - counted < _FEW_BYTES:
                     number += chunk.count(b"\n", counted, start)
                 else:
@@ -115,13 +115,36 @@ class LogFile:
                 self._read_line(number, chunk, start, end)
                 position = end + 1
         self.lines = number - 1 + _newlines(chunk[counted:])
-        self.progress.scan(chunk, first_line, self._first_error)
+        start, first_line = self._looked
+        if start or self._follows_error:
+            self.progress.look(chunk, min(start, size), size, first_line, self.lines + 1)
+            self._looked = size, self.lines + 1
+        self._last_line = self.lines + 1
+        self._follows_error = size - start < WINDOW_BYTES
+        if self._saw_nan or self.losses.non_finite:
+            self.losses.read(chunk, self.lines + 1)
+            self._saw_nan = False
+
+    def close(self) -> None:
+        """Search the end of the last chunk, and let go of it."""
+        chunk, start = self._chunk, self._looked[0]
+        if start < len(chunk):
+            self.progress.look_back(chunk, start, len(chunk), self._last_line)
+        self._chunk, self._offset = b"", -1
 
     def finish(self) -> None:
-        """Keep what is known of exceptions whose last line is missing."""
+        """Keep what is known of exceptions whose last line is missing, and find new launches."""
+        self.close()
         for line, raised in self._tracebacks.unfinished():
             if line.number >= self.parts[-1].start:
                 self._record(line, UNFINISHED_TRACEBACK, {}, raised)
+        parts = []
+        for part in self.parts:
+            parts.append(part)
+            events = sorted(part.all_events(), key=lambda event: event.line)
+            for start in list(launch_starts(events, self.progress, part.end)):
+                parts.append(parts[-1].split(start))
+        self.parts = parts[-MAX_ATTEMPTS:]
 
     def _read_line(self, number: int, chunk: bytes, start: int, end: int) -> None:
         text = chunk[start:end].decode(errors="replace")
@@ -164,7 +187,9 @@ class LogFile:
             self.launched = True
         part = self.parts[-1]
         if len(part.origins) < MAX_EVENTS:
-            part.origins[line.origin] = None
+            part.origins[line.origin] = line.number
+        if not cues.isdisjoint(_LOSS_CUES):
+            self._saw_nan = True
         if self._tracebacks.take(line, previous):
             self._follow = max(self._follow, FOLLOW_LINES)
             self.launched = self.launched or "/distributed/run.py" in line.body
@@ -227,7 +252,16 @@ class LogFile:
             origin = replace(origin, **{k: fields[k] for k in ("host", "gpu") if k in fields})
         if "Fatal Python error" in line.body:
             self.parts[-1].stacks[line.number] = self._tracebacks.stack_after(line)
-        self._add(line, signature, origin, fields, disposition, frames, chain)
+        self._add(
+            line,
+            signature,
+            origin,
+            fields,
+            disposition,
+            frames,
+            chain,
+            bool(raised and raised.is_uncaught),
+        )
 
     def _is_superfluous(self, line: LogLine, signature: Signature) -> bool:
         """A dying process says so several times. Of thousands, only the first need all be kept."""
@@ -258,7 +292,7 @@ class LogFile:
             fields["first"] = ended.first
         signature = ending("SIGTERM" if ended.sent and ended.signal == "SIGKILL" else ended.signal)
         for origin in ended.origins:
-            part.origins[origin] = None
+            part.origins[origin] = line.number
             self._add(line, signature, origin, fields, "fatal")
 
     def _add(
@@ -270,6 +304,7 @@ class LogFile:
         disposition: ErrorDisposition,
         frames: tuple[Frame, ...] = (),
         chain: int = 0,
+        is_uncaught: bool = False,
     ) -> None:
         event = LogEvent(
             signature=signature,
@@ -282,6 +317,7 @@ class LogFile:
             frames=frames,
             disposition=disposition,
             chain=chain,
+            is_uncaught=is_uncaught,
         )
         part = self.parts[-1]
         # Errors after the launcher's report may turn out to be the next attempt's.
@@ -289,6 +325,7 @@ class LogFile:
             signature,
             origin,
             disposition,
+            is_uncaught,
             part.restarts.failures,
             *map(fields.get, _IDENTIFYING),
         )
@@ -300,20 +337,24 @@ class LogFile:
         events = part.events.setdefault(key, [])
         events[1:] = [event]
         if signature.role not in ("warning", "harmless"):
-            self.progress.await_after(event.line)
             self._last_error = (events, event.line)
-            if self._first_error is None:
-                self._first_error = self._offset
+            self._look_since_last_error(line.number)
+
+    def _look_since_last_error(self, number: int) -> None:
+        """Search the text since the last error. Among thousands of errors, skip the short gaps."""
+        start, first_line = self._looked
+        if self._offset < start:
+            return
+        size = self._offset - start
+        is_near_end = len(self._chunk) - start < WINDOW_BYTES
+        if size and (size > _LONG_GAP_BYTES or self._allowance > 0 or is_near_end):
+            self._allowance -= size + _COST_OF_A_GAP
+            self.progress.look(self._chunk, start, self._offset, first_line, number)
+        ends_line = self._chunk[self._line_end : self._line_end + 1] == b"\n"
+        self._looked = self._line_end + 1, number + ends_line
 
     def _restart(self, start: int) -> Part:
-        old, new = self.parts[-1], Part(start, facts.Setup(self.name))
-        old.end = start
-        for key, events in list(old.events.items()):
-            if later := [event for event in events if event.line >= start]:
-                new.events[key, "moved"] = later
-                old.events[key] = events[: -len(later)]
-        new.stacks = {line: stack for line, stack in old.stacks.items() if line >= start}
-        self.progress.await_after(start)
+        new = self.parts[-1].split(start)
         self.parts = [*self.parts[1 - MAX_ATTEMPTS :], new]
         return new
 

@@ -39,7 +39,15 @@ _NAME_PARTS = ("Error", "Exception", "KeyboardInterrupt", "StopIteration", ".exc
 _ERROR_LEVELS = ("ERROR", "CRITICAL", "FATAL")
 _REPORTED = re.compile(r'\b(?:ERROR|CRITICAL|FATAL)\b|"message": "|what\(\):')
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
-_ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap", "_bootstrap_inner", "_wrap")
+_SCRIPT_TOPS = ("<module>", "_run_module_as_main", "")  # a SyntaxError's frame has no function
+_ENTRY_POINTS = (*_SCRIPT_TOPS, "_bootstrap", "_wrap")
+# Python prints what these raise, and carries on with the shutdown.
+_CLEAN_UP = re.compile(r"resource_tracker\.py|semaphore_tracker\.py|/weakref\.py|/site\.py")
+_IGNORED = ("Exception ignored", "Error in atexit", "Error processing line", "--- Logging error")
+# A program logs these as it gives up.
+_LAST_WORDS = re.compile(
+    r"(?:Scheduler|Controller|Manager) hit an exception|encountered a fatal error|failed to start"
+)
 RECOVERY_WORDS = re.compile(
     r"(?i)\b(?:retrying|will retry|retry (?:\d|in\b|#)|trying again|try again in|skipping"
     r"|(?:attempt|try) \d+ ?(?:/|of)|fall(?:ing|s)? ?back to|ignor(?:ed|ing)|recover(?:ed|ing)"
@@ -56,6 +64,7 @@ class Raised:
     frames: tuple[Frame, ...]
     disposition: ErrorDisposition
     chain: int
+    is_uncaught: bool = False
 
 
 @dataclass(slots=True)
@@ -66,18 +75,27 @@ class _Traceback:
     last_line: int
     handled: bool = False
     hooked: bool = False
+    is_final: bool = False
     header: LogLine | None = None
     indent: int | None = None  # of the last frame, while its source line may still come
     frames: deque[Frame] = field(default_factory=lambda: deque(maxlen=MAX_FRAMES))
 
     def disposition(self) -> ErrorDisposition:
-        if self.handled or self.hooked:
+        top = self.frames[0] if self.frames else None
+        if top and (_CLEAN_UP.search(top.file) or top.function == "_run_finalizers"):
+            return "handled"
+        if self.handled or self.hooked or self.is_final:
             return "handled" if self.handled else "fatal"
         caught = self.header and self.frames and self.frames[0].function not in _ENTRY_POINTS
         return "caught" if caught else "raised"
 
     def raised(self, name: str = "", message: str = "") -> Raised:
-        return Raised(name, message, tuple(reversed(self.frames)), self.disposition(), self.chain)
+        disposition, top = self.disposition(), self.frames[0] if self.frames else None
+        # "<string>" starts a child of multiprocessing, `python -c`, or code given to exec.
+        is_script = top is not None and top.function in _SCRIPT_TOPS and top.file != "<string>"
+        is_uncaught = is_script and disposition != "handled"
+        frames = tuple(reversed(self.frames))
+        return Raised(name, message, frames, disposition, self.chain, is_uncaught)
 
 
 class Tracebacks:
@@ -145,6 +163,7 @@ class Tracebacks:
         if not found or found[1].endswith("Warning") or found[1] == "Error":
             return None
         name, message = (line.body[slice(*found.span(group))].strip() for group in (1, 2))
+        name, message = _once(name, message)
         if traceback is None or not (leads or _within(_MENTION_LINES, traceback, line)):
             disposition: ErrorDisposition = "fatal" if line.hooked else "raised"
             if not leads:
@@ -168,8 +187,8 @@ class Tracebacks:
 
     def _begin(self, key: Hashable, line: LogLine, lead_in: str) -> None:
         earlier = self._chained.pop(key, None)
-        mild = line.level in ("WARNING", "WARN", "DEBUG") or "--- Logging error" in lead_in
-        ignored = "Exception ignored" in lead_in
+        mild = line.level in ("WARNING", "WARN", "DEBUG")
+        ignored = any(words in lead_in for words in _IGNORED)
         recovers = "WARNING" in lead_in[:80] and lead_in.rstrip().endswith(":")
         recovers = (recovers or bool(RECOVERY_WORDS.search(lead_in))) and not line.hooked
         self._open[key] = _Traceback(
@@ -178,6 +197,7 @@ class Tracebacks:
             header=line,
             handled=mild or ignored or recovers or bool(earlier and earlier.handled),
             hooked=line.hooked,
+            is_final=bool(_LAST_WORDS.search(lead_in) or (earlier and earlier.is_final)),
         )
 
     def _add(self, key: Hashable, line: LogLine, printed: PrintedFrame) -> None:
@@ -202,6 +222,17 @@ _find_frame = lru_cache(maxsize=1024)(find_frame)
 @lru_cache(maxsize=1024)
 def _with_code(frame: Frame, code: str) -> Frame:
     return replace(frame, code=mask(code.strip())[:200])
+
+
+def _once(name: str, message: str) -> tuple[str, str]:
+    """Undo "KeyErrorKeyError: : 'a''a'", which is several ranks' writes run into each other."""
+    size = (name + name).find(name, 1)
+    if size == len(name) and not message.startswith(": "):
+        return name, message
+    name = name[:size]
+    message = message.replace(name, "").lstrip(": ")
+    again = message.find(message[:12], 1)
+    return name, message[:again].rstrip(": ") if again > 0 else message
 
 
 def _may_be_part(body: str) -> bool:
