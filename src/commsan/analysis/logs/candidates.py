@@ -16,7 +16,7 @@ ENDINGS = ("process.crash", "process.terminated")
 TIMEOUT, LOST = "timeout.unexplained", "peer.lost"
 # An aborted collective leaves garbage in its buffers, and these errors come of reading it.
 _FROM_GARBAGE = ("config.mismatch", "device.kernel-fault", "data.non-finite", "process.exception")
-_EXAMINED = 64
+_EXAMINED, _SHORTEST_QUOTE = 64, 8
 
 
 def root_event(events: Unrecovered) -> LogEvent | None:
@@ -64,7 +64,9 @@ class _Candidates:
             if not _follows(e, self._index, stops)
         ]
         self._known = [e for e in causes if not is_generic(e)]
-        self.exceptions = [e for e in causes if is_generic(e)]
+        exceptions = [e for e in causes if is_generic(e)]
+        originals = _sample_by_message(exceptions)
+        self.exceptions = [e for e in exceptions if not any(_relays(e, o) for o in originals)]
 
     @cached_property
     def endings(self) -> list[LogEvent]:
@@ -178,6 +180,7 @@ class _SymptomIndex:
             other.signature.cause != LOST or same_process(ending, other)
             for other in own
             if other.signature.cause == TIMEOUT or other.signature.role == "link"
+            if other.signature.cause != "collective.missing-rank"  # it is about another process
         )
 
 
@@ -192,6 +195,18 @@ def _sample(events: Iterable[LogEvent]) -> list[LogEvent]:
     """Return the first few of each kind, which keeps comparisons linear in the ranks."""
     kinds = grouped_by(events, lambda event: event.signature)
     return [event for kind in kinds.values() for event in kind[:_EXAMINED]]
+
+
+def _sample_by_message(exceptions: Iterable[LogEvent]) -> list[LogEvent]:
+    firsts = grouped_by(exceptions, lambda event: event.fields.get("message", "")).values()
+    return [events[0] for events in firsts][:_EXAMINED]
+
+
+def _relays(exception: LogEvent, original: LogEvent) -> bool:
+    """Return whether a parent process only passes on what its worker raised."""
+    message, quoted = exception.fields.get("message", ""), original.fields.get("message", "")
+    is_quoted = len(quoted) >= _SHORTEST_QUOTE and quoted[:60] in message[1:]
+    return is_quoted and before(original, exception) and same_process(original, exception) is False
 
 
 def _is_noise(event: LogEvent) -> bool:
@@ -263,6 +278,10 @@ def _suspect(root: LogEvent, events: Unrecovered) -> LogEvent | None:
     ]
     if suspect := earliest(fitting):
         return suspect
+    if signature.cause in (TIMEOUT, LOST, "network.unreachable"):
+        # A rank that catches this skips the step's collectives, and leaves the others waiting.
+        caught = (e for e in events.doubtful if e.signature.cause == "process.device-oom")
+        return earliest(e for e in caught if not e.steps_after)
     if signature.cause != "error.unexplained":
         return None
     # A program that catches an error, logs it and exits has still given the reason.

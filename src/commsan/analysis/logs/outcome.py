@@ -67,8 +67,10 @@ class Outcome:
         """A message that ends a process can still be a helper's, or come as the job shuts down."""
         signature = event.signature
         if signature.cause == "process.terminated":
-            # A job that the scheduler stopped may be started again.
-            return event.steps_after - event.requests_after >= _STEPS_AFTER_SIGNAL
+            # The scheduler lets a job run on for a while before it kills it.
+            return (
+                not signature.decisive and "CANCELLED" not in event.text and self._went_far(event)
+            )
         is_teardown = signature.role != "cause" and signature.cause != "timeout.unexplained"
         if is_teardown and event.ended_before and not self._has_exit_status:
             return not event.is_uncaught

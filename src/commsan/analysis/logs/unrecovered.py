@@ -30,6 +30,7 @@ def unrecovered_events(attempt: LoggedAttempt) -> Unrecovered:
     }
     # NCCL starts only once the ranks have found each other.
     started = {fact.file: fact.line for fact in attempt.facts if fact.name in ("nccl", "network")}
+    last_uncaught = {event.file: event.line for event in events if event.is_uncaught}
     repeats = Counter(event.signature for event in events)
     found = Unrecovered([], [], [])
     for event in events:
@@ -42,7 +43,7 @@ def unrecovered_events(attempt: LoggedAttempt) -> Unrecovered:
                 found.doubtful.append(event)
                 if repeats[signature] > 1 and event.lines_after < _LAST_LINES:
                     found.stalls.append(event)
-        elif event.disposition == "handled" or _is_weak(event):
+        elif event.disposition == "handled" or _is_weak(event, last_uncaught.get(event.file, 0)):
             found.doubtful.append(event)
         else:
             found.errors.append(event)
@@ -78,11 +79,11 @@ def same_process(one: LogEvent, other: LogEvent) -> bool | None:
     return True if one.chain and (one.chain, one.file) == (other.chain, other.file) else None
 
 
-def _is_weak(event: LogEvent) -> bool:
+def _is_weak(event: LogEvent, last_uncaught: int) -> bool:
     """Return whether a line is no traceback's, and may be a mere remark."""
     if event.disposition == "raised" and is_generic(event) and not event.chain:
-        return event.lines_after > _EXCERPT_LINES
+        return event.lines_after > _EXCERPT_LINES or event.line < last_uncaught
     if event.disposition != "said":
         return False
     is_unknown = event.signature.role == "suspect" or (is_generic(event) and not event.chain)
-    return is_unknown or (event.signature.role == "link" and event.steps_after > 0)
+    return is_unknown or (event.steps_after > event.requests_after and not event.chain)

@@ -43,6 +43,8 @@ _EXIT_CUES, _FACT_CUES, _RESTART_CUES, _LOSS_CUES = map(
     frozenset, (exits.CUES, facts.CUES, restarts.CUES, losses.CUES)
 )
 _MILD = re.compile(r"^.{0,100}?(?<!NCCL )(?<!=)\b(?:WARNING|INFO|DEBUG)\b|^\W*(?i:warning)\b")
+_PYTHON_WARNING = re.compile(r"\.py:\d+: \w*Warning: (?!.*(?:Traceback|Error))")
+_UNCAUGHT_IN_CPP = re.compile(r"\s*what\(\):")
 _DEFAULT_GROUP = re.compile(r"\(default_pg\) Rank (\d{1,7})\]|\[TC\]\[rank=(\d{1,7})\]\[name=0\]")
 _UNRELATED = re.compile(r'Traceback|File "|Error:|Exception raised|NCCL (?:INFO|WARN)|\.py:\d')
 # A command under `set -x`, a list in a dump of arguments, the name of a test that passed, and a
@@ -50,7 +52,7 @@ _UNRELATED = re.compile(r'Traceback|File "|Error:|Exception raised|NCCL (?:INFO|
 _ONLY_QUOTES = re.compile(
     r"\++ (?:[a-z\[./][^\s:]*|\w+=\S*) |\s*\w+ \.{3,} \[[\"']"
     r"|\S+\.py::.* (?:PASSED|SKIPPED|XFAIL)\b|\s*(?:declare -x |export )?_?[A-Z][A-Z0-9_]+="
-    r"|.{0,40}environ\(\{"
+    r"|.{0,40}environ\(\{|\s*warnings\.warn\("
 )
 _ALWAYS_FINAL = (
     *("process.crash", "process.terminated", "process.host-oom"),
@@ -235,7 +237,10 @@ class LogFile:
             frames, chain = raised.frames or frames, raised.chain or chain
             disposition = raised.disposition
             fields = {"type": raised.name, "message": mask(raised.message)[:300]} | fields
-        if signature.final or signature.cause in _ALWAYS_FINAL:
+        is_final = signature.final or signature.cause in _ALWAYS_FINAL
+        if line.body_shape.of(_PYTHON_WARNING.search) and not raised:
+            disposition = "handled"
+        elif is_final or line.body_shape.of(_UNCAUGHT_IN_CPP.match):
             disposition = "fatal"
         elif (disposition in ("said", "caught") and not chain and _is_handled(line)) or (
             disposition == "raised" and not frames and line.level in ("WARNING", "INFO", "DEBUG")

@@ -59,4 +59,5 @@ def _from_the_end(chunk: bytes, number: int) -> Iterator[tuple[int, str, int | N
                 loss = float(entry.numbers[LOSS].replace(",", ""))
                 # transformers logs a loss that is NaN as 0.
                 is_hidden = loss == 0 and entry.numbers.get(GRAD_NORM, "").lower() == "nan"
-                yield number, text, entry.step, math.isfinite(loss) and not is_hidden
+                step = None if entry.style.unit == "epoch" else entry.step
+                yield number, text, step, math.isfinite(loss) and not is_hidden

@@ -14,7 +14,8 @@ from commsan.readers.logs.times import seconds_between
 
 _CLOCK_SKEW_S, _SURELY_LATER_S = 2, 20
 _STEPS_AFTER_START, _STEPS_ALONE, _BARS_ALONE = 2, 3, 4
-_BUFFERED_LINES = 100
+_BUFFERED_LINES, _RECENT = 100, 64
+_GRACE_S = 600  # a job that is told to stop may train on until it is killed
 _MOST_EVENTS = 20_000  # a file with more is one large job's
 # Ranks report these when a peer has died, so they may belong to the launch before.
 _FROM_A_PEER = (
@@ -37,12 +38,15 @@ def launch_starts(events: Sequence[LogEvent], progress: Progress, end: float) ->
         launch += burst
         marks = progress.between(burst[-1].line, following[0].line if following else end)
         if _is_new_launch(launch, marks, following):
-            yield burst[-1].line + 1 if not marks else _first_line(marks)
+            yield _first_line(burst[-1], marks, following)
             launch = []
 
 
-def _first_line(marks: Sequence[Mark]) -> int:
-    return next((mark for mark in marks if mark.kind == "start"), marks[0]).line
+def _first_line(last: LogEvent, marks: list[Mark], following: list[LogEvent]) -> int:
+    if following and _failed_to_start(following[0]):
+        return max(last.line + 1, following[0].chain or following[0].line)
+    starts = (mark.line for mark in marks if mark.kind == "start")
+    return next(starts, marks[0].line if marks else last.line + 1)
 
 
 def _bursts(deaths: Sequence[LogEvent], progress: Progress) -> list[list[LogEvent]]:
@@ -65,6 +69,8 @@ def _is_new_launch(launch: list[LogEvent], marks: list[Mark], following: list[Lo
     is_later = any(delay and delay > _SURELY_LATER_S for delay in delays)
     dies_again = not _ranks(launch).isdisjoint(_ranks(following))
     is_closed = any(map(_closes_the_launch, launch))
+    if following and _failed_to_start(following[0]):
+        return is_later or _kind(following[0]) not in map(_kind, launch[-_RECENT:])
     if not (dies_again or is_closed or all(map(_may_be_the_only_process, launch))):
         return False  # other ranks live on
 
@@ -77,13 +83,16 @@ def _is_new_launch(launch: list[LogEvent], marks: list[Mark], following: list[Lo
     has_worked = steps >= (_STEPS_AFTER_START if has_start or is_later else _STEPS_ALONE) or (
         has_start and has_finished
     )
+    is_stopping = launch[-1].signature.cause == "process.terminated" and not has_start
+    if is_stopping and not any(delay and delay > _GRACE_S for delay in delays):
+        return has_worked and any(map(_has_its_own_cause, following))
     if not following:
         return has_worked or (is_closed and has_start and _has_loaded(marks))
     if own := next(filter(_has_its_own_cause, following), None):
         is_new_fault = _kind(own) not in map(_kind, launch)
         if is_closed or dies_again:
             return has_worked or dies_again or is_later or is_new_fault
-        return has_worked or (is_new_fault and (has_start or _failed_to_start(following[0])))
+        return has_worked or (is_new_fault and has_start)
     if any(event.signature.cause in ("peer.lost", "timeout.unexplained") for event in following):
         return has_start and (dies_again or (is_later and (is_closed or has_worked)))
     if all(map(_is_exit_status, following)):
@@ -131,6 +140,8 @@ def _failed_to_start(event: LogEvent) -> bool:
         return False
     if event.signature.final and not event.frames:
         return True
+    if event.fields.get("type") in ("SyntaxError", "IndentationError"):
+        return event.is_uncaught
     return event.is_uncaught and all(
         frame.function in ("<module>", "") or "importlib" in frame.file for frame in event.frames
     )
