@@ -21,7 +21,7 @@ from commsan.model.finding import Finding
 from commsan.model.log_signature import Signature
 from commsan.model.logs import LogEvent, LoggedAttempt
 
-_MAX_WARNINGS = 5
+_MAX_WARNINGS, _SHUTDOWN_S = 5, 60
 _FIRST_CALLS = 10  # a job that fails within so many collectives has hardly started
 
 
@@ -94,6 +94,16 @@ def _restarted_and_went_on(errors: list[LogEvent]) -> bool:
     return bool(last) and all(e.fields.get("first") == "agent" and went_on(e) for e in last)
 
 
+def _is_brief_loss_of_store(errors: list[LogEvent]) -> bool:
+    """torch repeats this warning every second, for as long as a rank outlives the store."""
+    times = [event.time for event in errors if event.time is not None]
+    return (
+        bool(times)
+        and max(times) - min(times) < _SHUTDOWN_S
+        and all(e.disposition == "said" and "TCPStore" in e.text for e in errors)
+    )
+
+
 def _weighed_by_outcome(
     attempt: LoggedAttempt, finding: Finding, root: LogEvent | None, errors: list[LogEvent]
 ) -> Finding:
@@ -104,8 +114,11 @@ def _weighed_by_outcome(
     if root and root.signature.cause == "process.terminated" and not root.signature.decisive:
         if root.ended_before:
             return at_most_warning(with_note(finding, "training had ended by then"))
-        if attempt.is_server and root.finished_before:
+        if attempt.is_server:
             return at_most_warning(with_note(finding, "this is how a server is stopped"))
+    if attempt.last_step and _is_brief_loss_of_store(errors):
+        note = "rank 0 takes the store with it as it exits, and nothing shows that the job failed"
+        return at_most_warning(with_note(finding, note))
     is_caught = bool(errors) and all(
         event.disposition == "caught" and event.chain for event in errors
     )
@@ -118,6 +131,11 @@ def _weighed_by_outcome(
         note = "the program caught this, and the log does not show that the job then failed"
         return replace(with_note(finding, note), certainty="possible")
     return finding
+
+
+def _may_have_ended_it(event: LogEvent) -> bool:
+    """A job script says that it has finished whatever became of its commands."""
+    return bool(event.chain) and event.disposition != "handled" and not event.steps_after
 
 
 def _warnings(
@@ -133,7 +151,9 @@ def _warnings(
         signature = event.signature
         if id(event) in errors or (root and root.signature.cause == signature.cause):
             continue
-        survived = signature.role in ("cause", "link") and not is_generic(event)
+        survived = signature.role in ("cause", "link") and (
+            not is_generic(event) or (root is None and _may_have_ended_it(event))
+        )
         unknown = signature.role == "suspect" and signature.broad and root is None
         if signature.role == "warning" or survived or unknown:
             kinds[signature].append(event)

@@ -12,6 +12,10 @@ _STEPS_IN_FAILED_JOB, _STEPS_IN_FAILED_JOB_IF_HANDLED = 4, 2
 _STEPS_OTHERWISE, _STEPS_OTHERWISE_IF_CAUGHT = 2, 1
 _BUFFERED_LINES = 100
 _SURELY_LATER_S = 120
+_PREVENT_A_START = (
+    *("device.driver-mismatch", "device.not-visible", "device.duplicate", "rendezvous."),
+    "network.interface",
+)
 # Commands with which a job script prepares the job, and after whose failure it goes on.
 _SET_UP_COMMAND = re.compile(
     r"^<(?:string|stdin)>$|/bin/(?:wandb|pip[\d.]*|conda|mamba|huggingface-cli|hf|nvitop|gpustat"
@@ -43,7 +47,7 @@ class Outcome:
     def outlived(self, event: LogEvent) -> bool:
         if event.disposition == "fatal":
             return self._outlived_death(event)
-        if self._is_from_set_up(event):
+        if self._is_from_set_up(event) or self._is_disproved(event):
             return True
         if event.is_uncaught:
             return not self.failed and went_on(event) and event.steps_after > event.requests_after
@@ -75,6 +79,12 @@ class Outcome:
         if is_teardown and event.ended_before and not self._has_exit_status:
             return not event.is_uncaught
         return event.origin.rank is None and not event.is_uncaught and self._went_far(event)
+
+    def _is_disproved(self, event: LogEvent) -> bool:
+        """Return whether a bare line says that the job cannot start, and yet it made steps."""
+        is_bare = event.disposition == "said" and not event.chain
+        is_about_start = event.signature.cause.startswith(_PREVENT_A_START)
+        return is_bare and is_about_start and self._attempt.last_step is not None
 
     def _went_far(self, event: LogEvent) -> bool:
         """Return whether more work followed than a buffer holds."""

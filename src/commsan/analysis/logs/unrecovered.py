@@ -31,6 +31,7 @@ def unrecovered_events(attempt: LoggedAttempt) -> Unrecovered:
     # NCCL starts only once the ranks have found each other.
     started = {fact.file: fact.line for fact in attempt.facts if fact.name in ("nccl", "network")}
     last_uncaught = {event.file: event.line for event in events if event.is_uncaught}
+    last_of_kind = {(event.file, event.signature): event for event in events}
     repeats = Counter(event.signature for event in events)
     found = Unrecovered([], [], [])
     for event in events:
@@ -43,7 +44,7 @@ def unrecovered_events(attempt: LoggedAttempt) -> Unrecovered:
                 found.doubtful.append(event)
                 if repeats[signature] > 1 and event.lines_after < _LAST_LINES:
                     found.stalls.append(event)
-        elif event.disposition == "handled" or _is_weak(event, last_uncaught.get(event.file, 0)):
+        elif event.disposition == "handled" or _is_weak(event, last_uncaught.get(event.file, 0)) or (not outcome.failed and _is_passing(event, last_of_kind[event.file, signature])):
             found.doubtful.append(event)
         else:
             found.errors.append(event)
@@ -77,6 +78,16 @@ def same_process(one: LogEvent, other: LogEvent) -> bool | None:
         if mine != theirs and not {mine, theirs} & {None, ""}:
             return False
     return True if one.chain and (one.chain, one.file) == (other.chain, other.file) else None
+
+
+def _is_passing(event: LogEvent, last_of_kind: LogEvent) -> bool:
+    """Return whether a bare line is a remark in passing, where nothing shows that the job failed.
+
+    After a warning of NCCL's, a job may hang while it prints many more lines.
+    """
+    if event.disposition != "said" or event.chain or "NCCL WARN" in event.text:
+        return False
+    return "NCCL INFO" in event.text or last_of_kind.lines_after > _EXCERPT_LINES
 
 
 def _is_weak(event: LogEvent, last_uncaught: int) -> bool:

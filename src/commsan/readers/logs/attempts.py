@@ -16,7 +16,15 @@ from commsan.readers.logs.calls import CallLines
 from commsan.readers.logs.identity import Identities
 from commsan.readers.logs.logfile import LogFile
 from commsan.readers.logs.parts import Part
-from commsan.readers.logs.progress import ENOUGH_STEPS, FINISHES, Mark, distinct_steps, has_ended
+from commsan.readers.logs.progress import (
+    ENOUGH_STEPS,
+    FINISHES,
+    Mark,
+    distinct_steps,
+    has_ended,
+    is_winding_down,
+)
+from commsan.readers.logs.relaunches import LONG_OUTPUT_LINES
 from commsan.readers.logs.times import TimeScale
 from commsan.readers.rank_names import rank_in_path
 
@@ -138,7 +146,8 @@ def _attempt(
         calls=tuple(calls),
         hosts=hosts,
         size=size or None,
-        progressed=any(mark.kind != "start" for marks in progress.values() for mark in marks),
+        progressed=any(mark.kind != "start" for marks in progress.values() for mark in marks)
+        or any(min(file.lines, part.end) - part.start > LONG_OUTPUT_LINES for file, part in parts),
         has_ended=any(map(has_ended, progress.values())),
         is_server=any(m.kind in ("ready", "request") for ms in progress.values() for m in ms),
         last_step=_last_step(progress, scale),
@@ -183,7 +192,7 @@ def _around(before: list[Mark], after: list[Mark]) -> dict[str, Any]:
         "requests_after": min(ENOUGH_STEPS, distinct_steps(after, ("request",)))
         if not distinct_steps(after, ("step", "bar"))
         else 0,
-        "finished_before": any(mark.kind in FINISHES for mark in before),
+        "finished_before": is_winding_down(before),
         "finished_after": any(mark.kind in FINISHES for mark in after),
         "ended_before": has_ended(before) and not distinct_steps(after, ("step",)),
     }

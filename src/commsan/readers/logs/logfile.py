@@ -144,7 +144,7 @@ class LogFile:
         for part in self.parts:
             parts.append(part)
             events = sorted(part.all_events(), key=lambda event: event.line)
-            for start in list(launch_starts(events, self.progress, part.end)):
+            for start in list(launch_starts(events, self.progress, min(part.end, self.lines + 1))):
                 parts.append(parts[-1].split(start))
         self.parts = parts[-MAX_ATTEMPTS:]
 

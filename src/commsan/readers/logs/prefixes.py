@@ -35,7 +35,7 @@ _PREFIX = re.compile(
             r"(?:std(?:out|err) [FP]|\[?[\w/.-]+\.py:\d+(?::\w+)?\]|\[titan\]|\[ *\d+\.\d{6}\]) ?",
             r" {0,4}\| (?! *\d+/\d)|> |std(?:out|err): ",
             r"(?P<compose>[\w.-]+[-_]\d+) +\| ?",
-            r"(?!mlx\d|python|[\w.]*(?:Error|Warning|Exception|\.py|\.error):)"
+            r"(?!mlx\d|python|[\w.]*(?:Error|Warning|Exception|\.py|\.error|\.so[.\d]*):)"
             rf"(?P<pdsh>localhost|(?=[\w.-]{{0,120}}\d){_HOST}):(?: |$)",
             r"[\w.-]+/\d+ (?=\[default)|\[\d{1,6}\] (?=[\w.-]+:\d+:\d+ \[)",
         )

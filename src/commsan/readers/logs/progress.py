@@ -6,7 +6,7 @@ Only the text around errors and at the end of a file is searched, so a long log 
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from commsan.knowledge.literals import ZEROS
 from commsan.model.logs import LineOrigin, Timestamp
@@ -15,7 +15,7 @@ from commsan.readers.logs.prefixes import Prefixes
 # "bar" is a redraw of a progress bar, which is never held back in a buffer as a "step" may be.
 # "request" is an answer with status 200, which a server sends before it does the work.
 # "finish" may end one phase among many, "ready" is a server's, and "end" is the end of training.
-Kind = Literal["start", "loading", "step", "bar", "request", "finish", "ready", "end"]
+Kind = Literal["start", "loading", "step", "bar", "request", "finish", "ready", "end", "shutdown"]
 WORK: tuple[Kind, ...] = ("step", "bar", "request")
 FINISHES: tuple[Kind, ...] = ("finish", "ready", "end")
 
@@ -34,6 +34,8 @@ _FINISH = re.compile(
     rb"(?P<end>(?:training|fine-?tuning) (?:is |has |was )?(?:complete|finished|done|succe|took)"
     rb"|(?:finished|completed|done|end of) training|training time:? \d|train_runtime|` reached\.)"
     rb"|(?P<ready>startup complete|fired up and ready)"
+    rb"|(?P<shutdown>shutdown triggered|\[shutdown\]|shutting down fastapi)"
+    rb"|exit (?:status|code): +0\b|successfully completed\."
     rb"|(?:run|job|task|evaluation|tests?|script) (?:is |has |was )?"
     rb"(?:complete|finished|done|succe|passed)"
     rb"|successfully finished|completed successfully|finished successfully|exits successfully"
@@ -133,6 +135,12 @@ def distinct_steps(marks: list[Mark], kinds: tuple[Kind, ...] = WORK) -> int:
     return len({mark.token for mark in marks if mark.kind in kinds})
 
 
+def is_winding_down(marks: list[Mark]) -> bool:
+    """Return whether the job's latest word was that it had finished, or would shut down."""
+    kinds = (mark.kind for mark in reversed(marks) if mark.kind not in ("bar", "loading"))
+    return next(kinds, None) in ("finish", "end", "shutdown")
+
+
 def has_ended(marks: list[Mark]) -> bool:
     """Return whether the job said that training was over, and kept to it."""
     ends = [index for index, mark in enumerate(marks) if mark.kind == "end"]
@@ -173,4 +181,4 @@ def _finishes(window: bytes) -> Iterator[tuple[int, Kind, bytes]]:
     for found in _FINISH.finditer(window):
         inside = found.end() - 1
         if not _TROUBLE.search(_line_at(window, inside)):
-            yield inside, "end" if found["end"] else "ready" if found["ready"] else "finish", b""
+            yield inside, cast(Kind, found.lastgroup or "finish"), b""

@@ -15,6 +15,7 @@ from commsan.readers.logs.times import seconds_between
 _CLOCK_SKEW_S, _SURELY_LATER_S = 2, 20
 _STEPS_AFTER_START, _STEPS_ALONE, _BARS_ALONE = 2, 3, 4
 _BUFFERED_LINES, _RECENT = 100, 64
+LONG_OUTPUT_LINES = 300
 _GRACE_S = 600  # a job that is told to stop may train on until it is killed
 _MOST_EVENTS = 20_000  # a file with more is one large job's
 # Ranks report these when a peer has died, so they may belong to the launch before.
@@ -37,7 +38,7 @@ def launch_starts(events: Sequence[LogEvent], progress: Progress, end: float) ->
     for burst, following in pairwise([*bursts, []]):
         launch += burst
         marks = progress.between(burst[-1].line, following[0].line if following else end)
-        if _is_new_launch(launch, marks, following):
+        if _is_new_launch(launch, marks, following, end - burst[-1].line):
             yield _first_line(burst[-1], marks, following)
             launch = []
 
@@ -53,14 +54,15 @@ def _bursts(deaths: Sequence[LogEvent], progress: Progress) -> list[list[LogEven
     """Group the deaths that have no sign of life between them."""
     bursts = [list(deaths[:1])] if deaths else []
     for last, death in pairwise(deaths):
-        is_another = _failed_to_start(death) and _kind(death) != _kind(last)
-        if is_another or progress.between(last.line, death.line):
+        if _is_another_command(last, death) or progress.between(last.line, death.line):
             bursts.append([])
         bursts[-1].append(death)
     return bursts
 
 
-def _is_new_launch(launch: list[LogEvent], marks: list[Mark], following: list[LogEvent]) -> bool:
+def _is_new_launch(
+    launch: list[LogEvent], marks: list[Mark], following: list[LogEvent], lines_left: float
+) -> bool:
     died_at = next((e.timestamp for e in reversed(launch) if e.timestamp), None)
     delays = [_delay(died_at, mark.timestamp) for mark in marks]
     earlier = [delay is not None and delay < -_CLOCK_SKEW_S for delay in delays]
@@ -71,6 +73,8 @@ def _is_new_launch(launch: list[LogEvent], marks: list[Mark], following: list[Lo
     is_closed = any(map(_closes_the_launch, launch))
     if following and _failed_to_start(following[0]):
         return is_later or _kind(following[0]) not in map(_kind, launch[-_RECENT:])
+    if following and _is_another_command(launch[-1], following[0]):
+        return True
     if not (dies_again or is_closed or all(map(_may_be_the_only_process, launch))):
         return False  # other ranks live on
 
@@ -87,7 +91,9 @@ def _is_new_launch(launch: list[LogEvent], marks: list[Mark], following: list[Lo
     if is_stopping and not any(delay and delay > _GRACE_S for delay in delays):
         return has_worked and any(map(_has_its_own_cause, following))
     if not following:
-        return has_worked or (is_closed and has_start and _has_loaded(marks))
+        return has_worked or (
+            is_closed and has_start and (_has_loaded(marks) or lines_left > LONG_OUTPUT_LINES)
+        )
     if own := next(filter(_has_its_own_cause, following), None):
         is_new_fault = _kind(own) not in map(_kind, launch)
         if is_closed or dies_again:
@@ -145,6 +151,14 @@ def _failed_to_start(event: LogEvent) -> bool:
     return event.is_uncaught and all(
         frame.function in ("<module>", "") or "importlib" in frame.file for frame in event.frames
     )
+
+
+def _is_another_command(last: LogEvent, death: LogEvent) -> bool:
+    """Ranks run one script, so they do not fail to start and fail in another way as well."""
+    if _kind(death) == _kind(last):
+        return False
+    is_alone = last.origin == death.origin and _has_its_own_cause(death)
+    return _failed_to_start(death) or (_failed_to_start(last) and is_alone)
 
 
 def _has_its_own_cause(event: LogEvent) -> bool:

@@ -47,6 +47,7 @@ _IGNORED = ("Exception ignored", "Error in atexit", "Error processing line", "--
 # A program logs these as it gives up.
 _LAST_WORDS = re.compile(
     r"(?:Scheduler|Controller|Manager) hit an exception|encountered a fatal error|failed to start"
+    r"|Error executing job with overrides"
 )
 RECOVERY_WORDS = re.compile(
     r"(?i)\b(?:retrying|will retry|retry (?:\d|in\b|#)|trying again|try again in|skipping"
