@@ -4,9 +4,10 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from commsan.analysis.findings import at_most_warning, with_note
+from commsan.analysis.findings import at_most_likely, at_most_warning, with_note
 from commsan.analysis.logs.calls import match_calls
-from commsan.analysis.logs.candidates import TIMEOUT, root_event
+from commsan.analysis.logs.candidates import TIMEOUT, independent_events, root_event
+from commsan.analysis.logs.circumstances import with_circumstances
 from commsan.analysis.logs.dump_signal import stray_signal
 from commsan.analysis.logs.losses import with_non_finite_loss
 from commsan.analysis.logs.outcome import went_on
@@ -43,8 +44,13 @@ def _explain(attempt: LoggedAttempt) -> list[Observation]:
     same = alike(line, events.errors + events.stalls) if line else []
     shown = set(map(id, same))
     others = [event for event in events.errors if id(event) not in shown]
+    separate = [alike(each, others) for each in independent_events(events, same)]
+    shown.update(id(event) for each in separate for event in each)
+    others = [event for event in others if id(event) not in shown]
     facts = _facts(line) if line else Facts()
     root = observe(describe(same, others, versions), facts=facts) if line else None
+    if root and separate:
+        root = replace(root, finding=at_most_likely(root.finding))  # either may have come first
 
     # Comparing the ranks' calls, their timeouts or their settings may explain that line.
     matched = match_calls(attempt) if root is None or may_explain(Kind.MISMATCH, root) else []
@@ -58,11 +64,14 @@ def _explain(attempt: LoggedAttempt) -> list[Observation]:
         root = observe(_with_events(replace(differing.pop(fatal), severity="error"), same, others))
 
     if root:
-        root = replace(
-            root, finding=_weighed_by_outcome(attempt, root.finding, line, events.errors)
-        )
+        finding = _weighed_by_outcome(attempt, root.finding, line, events.errors)
+        root = replace(root, finding=with_circumstances(finding, same, others, attempt))
+    second = [
+        observe(at_most_likely(describe(each, (), versions)), facts=_facts(each[0]))
+        for each in separate
+    ]
     warnings = [*differing.values(), *_warnings(attempt, events, line, versions)]
-    errors = with_non_finite_loss(attempt, [root] if root else [])
+    errors = with_non_finite_loss(attempt, [root, *second] if root else [])
     return [*errors, *map(observe, [*matched, *warnings[:_MAX_WARNINGS]])]
 
 
@@ -112,7 +121,7 @@ def _weighed_by_outcome(
         note = "torchrun restarted the workers, and the job went on"
         return at_most_warning(with_note(finding, note))
     if root and root.signature.cause == "process.terminated" and not root.signature.decisive:
-        if root.ended_before:
+        if root.ended_before and root.finished_before:
             return at_most_warning(with_note(finding, "training had ended by then"))
         if attempt.is_server:
             return at_most_warning(with_note(finding, "this is how a server is stopped"))

@@ -16,7 +16,13 @@ ENDINGS = ("process.crash", "process.terminated")
 TIMEOUT, LOST = "timeout.unexplained", "peer.lost"
 # An aborted collective leaves garbage in its buffers, and these errors come of reading it.
 _FROM_GARBAGE = ("config.mismatch", "device.kernel-fault", "data.non-finite", "process.exception")
-_EXAMINED, _SHORTEST_QUOTE = 64, 8
+# A rank's own faults. A missing file or a RuntimeError may come of another rank's failure.
+_OWN_FAULTS = ("process.device-oom", "device.not-visible", "device.driver-mismatch", "host.limits")
+_MISTAKES = (
+    *("KeyError", "IndexError", "NameError", "TypeError", "ValueError", "ZeroDivisionError"),
+    *("AttributeError", "UnboundLocalError", "ImportError", "ModuleNotFoundError"),
+)
+_EXAMINED, _SHORTEST_QUOTE, _MOST_INDEPENDENT = 64, 8, 2
 
 
 def root_event(events: Unrecovered) -> LogEvent | None:
@@ -44,6 +50,38 @@ def root_event(events: Unrecovered) -> LogEvent | None:
     if root is None or (root.signature.role == "cause" and root.signature.cause not in ENDINGS):
         return root
     return _suspect(root, events) or root
+
+
+def independent_events(events: Unrecovered, root: Sequence[LogEvent]) -> list[LogEvent]:
+    """Return the first of each other fault that ended a rank, and that no peer can cause."""
+    failed = {event.origin.rank for event in root}
+    if not root or None in failed or root[0].signature.role != "cause":
+        return []
+    if root[0].signature.cause in ENDINGS or root[0].signature.shared:
+        return []
+    shown = set(map(id, root))
+    own = [
+        event
+        for event in events.errors
+        if event.disposition == "fatal" and _stands_alone(event) and id(event) not in shown
+        if event.origin.rank is not None and event.origin.rank not in failed
+    ]
+    if not own:
+        return []
+    symptoms = _SymptomIndex([e for e in events.errors if e.signature.role != "cause"])
+    kinds = grouped_by(
+        (event for event in own if not any(e.origin.rank is not None for e in symptoms.of(event))),
+        lambda event: (event.signature.cause, is_generic(event) and event.fields.get("type")),
+    )
+    return [each[0] for each in kinds.values()][:_MOST_INDEPENDENT]
+
+
+def _stands_alone(event: LogEvent) -> bool:
+    if event.signature.role != "cause" or event.signature.shared:
+        return False
+    if event.signature.cause == "process.exception":
+        return event.fields.get("type") in _MISTAKES
+    return event.signature.cause in _OWN_FAULTS
 
 
 class _Candidates:
@@ -75,7 +113,18 @@ class _Candidates:
             for ending in self._all_endings
             if not self._index.explain(ending)
             if _is_crash(ending) or not any(before(stall, ending) for stall in self._stalls)
+            if _is_crash(ending) or ending.signature.decisive or not self._follows_an_exit(ending)
         ]
+
+    def _follows_an_exit(self, stop: LogEvent) -> bool:
+        """Launchers stop the other ranks when one exits with an error status."""
+        return self._first_exit is not None and before(self._first_exit, stop)
+
+    @cached_property
+    def _first_exit(self) -> LogEvent | None:
+        return next(
+            (e for e in self._errors if "code" in e.fields and not e.fields["signal"]), None
+        )
 
     def own_error(self, cause: str) -> LogEvent | None:
         found = (e for e in self._known if e.signature.cause == cause and not e.signature.shared)

@@ -40,7 +40,7 @@ def explain_logs(logged: JobLogs) -> SourceReport:
     overview = Report(
         groups=groups_of(last)[:_GROUPS_SHOWN],
         gaps=_gaps(last, root),
-        scope=_scope(logged, last),
+        scope=_scope(logged, last) + ("" if root else _ending(last)),
         ranks=_rank_sets(last, root),
         versions=values(last, "version"),
         settings=values(last, "variable"),
@@ -85,6 +85,14 @@ def _scope(logged: JobLogs, last: LoggedAttempt) -> str:
     if len(logged.attempts) > 1:
         parts.append(counted(len(logged.attempts), "attempt"))
     return ", ".join(parts)
+
+
+def _ending(attempt: LoggedAttempt) -> str:
+    """Say how far a job without an error got, as a log also ends where its job was killed."""
+    if attempt.has_ended:
+        return "; training ended"
+    step = attempt.last_step
+    return f"; the last step is at {step.line.file}:{step.line.line}" if step else ""
 
 
 def _rank_sets(attempt: LoggedAttempt, root: Finding | None) -> tuple[RankSet, ...]:

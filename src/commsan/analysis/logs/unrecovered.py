@@ -44,7 +44,11 @@ def unrecovered_events(attempt: LoggedAttempt) -> Unrecovered:
                 found.doubtful.append(event)
                 if repeats[signature] > 1 and event.lines_after < _LAST_LINES:
                     found.stalls.append(event)
-        elif event.disposition == "handled" or _is_weak(event, last_uncaught.get(event.file, 0)) or (not outcome.failed and _is_passing(event, last_of_kind[event.file, signature])):
+        elif (
+            event.disposition == "handled"
+            or _is_weak(event, last_uncaught.get(event.file, 0))
+            or (not outcome.failed and _is_passing(event, last_of_kind[event.file, signature]))
+        ):
             found.doubtful.append(event)
         else:
             found.errors.append(event)

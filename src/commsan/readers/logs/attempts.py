@@ -133,6 +133,12 @@ def _attempt(
         for call in lines.parse(file.name, part.setup.handles, part.start, part.end, resolved)
     ]
     progress = {file.name: file.progress.between(part.start - 1, part.end) for file, part in parts}
+    last_lines = {
+        rank: line
+        for file, part in parts
+        for origin, line in sorted((part.last_lines or {}).items(), key=lambda each: each[1].line)
+        if (rank := resolve(_scope(file.name), origin).rank) is not None
+    }
     non_finite = [
         loss
         for file, part in parts
@@ -150,6 +156,7 @@ def _attempt(
         or any(min(file.lines, part.end) - part.start > LONG_OUTPUT_LINES for file, part in parts),
         has_ended=any(map(has_ended, progress.values())),
         is_server=any(m.kind in ("ready", "request") for ms in progress.values() for m in ms),
+        last_lines=last_lines,
         last_step=_last_step(progress, scale),
         non_finite=min(non_finite, key=lambda loss: -loss.steps, default=None),
     )

@@ -12,6 +12,7 @@ from commsan.model.log_signature import Signature
 from commsan.model.logs import ErrorDisposition, LineOrigin, LogEvent
 from commsan.model.secrets import mask
 from commsan.readers.logs import exits, facts, losses, restarts, tracebacks
+from commsan.readers.logs.last_lines import last_lines
 from commsan.readers.logs.parts import Part
 from commsan.readers.logs.prefixes import LogLine, Prefixes
 from commsan.readers.logs.progress import WINDOW_BYTES, Progress
@@ -132,6 +133,10 @@ class LogFile:
         chunk, start = self._chunk, self._looked[0]
         if start < len(chunk):
             self.progress.look_back(chunk, start, len(chunk), self._last_line)
+        if chunk and self.parts[-1].last_lines is None:
+            is_one_ranks = self.base.rank is not None or self.base.local is not None
+            processes = 0 if is_one_ranks else min(len(self.parts[-1].origins), MANY_PROCESSES)
+            self._keep_last_lines(len(chunk), self._last_line, processes)
         self._chunk, self._offset = b"", -1
 
     def finish(self) -> None:
@@ -344,6 +349,8 @@ class LogFile:
         if signature.role not in ("warning", "harmless"):
             self._last_error = (events, event.line)
             self._look_since_last_error(line.number)
+        if signature.cause == "timeout.unexplained" and part.last_lines is None:
+            self._keep_last_lines(max(0, self._offset), line.number, len(part.origins))
 
     def _look_since_last_error(self, number: int) -> None:
         """Search the text since the last error. Among thousands of errors, skip the short gaps."""
@@ -357,6 +364,10 @@ class LogFile:
             self.progress.look(self._chunk, start, self._offset, first_line, number)
         ends_line = self._chunk[self._line_end : self._line_end + 1] == b"\n"
         self._looked = self._line_end + 1, number + ends_line
+
+    def _keep_last_lines(self, end: int, number: int, processes: int) -> None:
+        text = self._chunk[:end]
+        self.parts[-1].last_lines = last_lines(self.name, text, number, self._prefixes, processes)
 
     def _restart(self, start: int) -> Part:
         new = self.parts[-1].split(start)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
+from commsan.model.finding import Evidence
 from commsan.model.frames import Frame
 from commsan.model.log_signature import Signature
 from commsan.model.logs import LineOrigin, LogEvent
@@ -21,6 +22,7 @@ class Part:
     events: dict[Hashable, list[LogEvent]] = field(default_factory=dict)  # the first and the last
     origins: dict[LineOrigin, int] = field(default_factory=dict)  # each with its last line read
     stacks: dict[int, list[Frame]] = field(default_factory=dict)  # by the line of the crash
+    last_lines: dict[LineOrigin, Evidence] | None = None  # before the first timeout, if any
     restarts: Restarts = field(default_factory=Restarts)
     last_words: dict[Hashable, Signature] = field(default_factory=dict)  # the first, by process
 
@@ -37,4 +39,6 @@ class Part:
                 del events[-len(later) :]
         new.origins = {origin: line for origin, line in self.origins.items() if line >= start}
         new.stacks = {line: stack for line, stack in self.stacks.items() if line >= start}
+        if self.last_lines and max(each.line for each in self.last_lines.values()) >= start:
+            new.last_lines, self.last_lines = self.last_lines, None
         return new

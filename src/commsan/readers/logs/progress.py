@@ -137,7 +137,8 @@ def distinct_steps(marks: list[Mark], kinds: tuple[Kind, ...] = WORK) -> int:
 
 def is_winding_down(marks: list[Mark]) -> bool:
     """Return whether the job's latest word was that it had finished, or would shut down."""
-    kinds = (mark.kind for mark in reversed(marks) if mark.kind not in ("bar", "loading"))
+    # A progress bar is drawn once more as it closes.
+    kinds = (mark.kind for mark in reversed(marks[-3:]) if mark.kind not in ("bar", "loading"))
     return next(kinds, None) in ("finish", "end", "shutdown")
 
 

@@ -1,0 +1,77 @@
+"""What the rest of a log adds to its root cause: where, after what, and what else failed."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from commsan.analysis.findings import with_note
+from commsan.analysis.logs.candidates import ENDINGS
+from commsan.model.finding import Finding
+from commsan.model.log_signature import SYMPTOMS
+from commsan.model.logs import LogEvent, LoggedAttempt
+from commsan.model.ranks import name_ranks
+
+_SILENT_RANKS_QUOTED, _FEWEST_OTHER_HOSTS = 2, 2
+_LONG_SILENCE_S, _MISSED_STEPS, _TIME_ZONE_S = 900, 20, 1800
+
+
+def with_circumstances(
+    finding: Finding, same: Sequence[LogEvent], others: Sequence[LogEvent], attempt: LoggedAttempt
+) -> Finding:
+    if finding.cause == "collective.missing-rank":
+        return _with_last_lines(finding, attempt)
+    if not same or finding.cause != same[0].signature.cause:
+        return finding
+    if finding.cause == "process.terminated":
+        return _with_silence(finding, same[0], attempt)
+    if same[0].ended_before and finding.severity == "error":
+        finding = with_note(finding, "training had ended by then")
+    if finding.cause in SYMPTOMS or finding.cause in ENDINGS:
+        return finding
+    return _with_lone_host(finding, same, others, attempt)
+
+
+def _with_last_lines(finding: Finding, attempt: LoggedAttempt) -> Finding:
+    ranks = [rank for rank in finding.ranks if rank in attempt.last_lines][:_SILENT_RANKS_QUOTED]
+    if not ranks:
+        return finding
+    lines = (replace(attempt.last_lines[rank], rank=rank) for rank in ranks)
+    finding = replace(finding, evidence=(*finding.evidence[:2], *lines))
+    return with_note(finding, f"what {name_ranks(ranks)} printed last is quoted last")
+
+
+def _with_silence(finding: Finding, stop: LogEvent, attempt: LoggedAttempt) -> Finding:
+    """Point out a job that had stopped making steps long before it was ended."""
+    step = attempt.last_step
+    if step is None or step.time is None or not step.pace_s or stop.time is None:
+        return finding
+    silence = stop.time - step.time
+    # The job and the scheduler may write their times in different zones.
+    may_be_zone = (silence + step.pace_s) % _TIME_ZONE_S < 3 * step.pace_s + 60
+    if may_be_zone or silence < max(_LONG_SILENCE_S, _MISSED_STEPS * step.pace_s):
+        return finding
+    note = f"its last step came {silence / 60:,.0f} minutes earlier, so it may have hung"
+    return replace(with_note(finding, note), evidence=(*finding.evidence[:2], step.line))
+
+
+def _with_lone_host(
+    finding: Finding, same: Sequence[LogEvent], others: Sequence[LogEvent], attempt: LoggedAttempt
+) -> Finding:
+    """Name a host on which every rank failed, while the other hosts lived to miss them."""
+    host = same[0].origin.host
+    if not host or any(event.origin.host != host for event in same):
+        return finding
+    own_ranks = {rank for rank, its in attempt.hosts.items() if its == host}
+    waited = {event.origin.host for event in others if event.signature.role != "cause"} - {host, ""}
+    is_whole = len(own_ranks) > 1 and own_ranks <= {event.origin.rank for event in same}
+    if not is_whole or len(waited) < _FEWEST_OTHER_HOSTS:
+        return finding
+    total = len({*attempt.hosts.values(), *waited} - {""})
+    compare = f"Compare {host} with a host that works: its devices, driver, mounts and network."
+    return replace(
+        with_note(
+            finding, f"all ranks on {host} have this, and none on the other {total - 1} hosts"
+        ),
+        hosts=(host,),
+        fix=(*finding.fix, compare),
+    )
