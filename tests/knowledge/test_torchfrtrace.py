@@ -1,10 +1,8 @@
 """torchfrtrace's output, pasted in place of the dumps, in the formats that it has had."""
 
 import pytest
-from logged import read, verdict
-from msgspec.structs import replace
+from logged import report, verdict
 
-from commsan.analysis.logs.wording import describe
 from commsan.readers.logs.torchfrtrace import TorchfrtraceOutput
 
 TYPE = "COLLECTIVE_TYPE_MISMATCH, Expected collective type: 'all_reduce' does not match"
@@ -21,10 +19,7 @@ def block(errors, members="{0, 1, 2, 3}", header="Collective sequence number: 7 
 
 
 def finding(text):
-    output = TorchfrtraceOutput()
-    fields = [output.fields(line) for line in text.splitlines()]
-    event = read({"trace.txt": text}).attempts[-1].events[0]
-    return describe([replace(event, fields=fields[event.line - 1] | event.fields)], (), {})
+    return report(text).root_cause
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from commsan.model.log_signature import Signature
 # How an error reached the log: it ended the process, it passed through every frame, the program
 # caught and printed it, or the program said that it would carry on. "said" is a bare line.
 ErrorDisposition = Literal["fatal", "raised", "caught", "handled", "said"]
+FactKind = Literal["version", "variable", "network", "device"]
 
 
 class LineOrigin(Struct, frozen=True, kw_only=True, gc=False):
@@ -66,9 +67,9 @@ class LogEvent(Struct, frozen=True, kw_only=True):
 
 
 class LoggedFact(Struct, frozen=True, kw_only=True):
-    """A version or a setting, as one host shows it."""
+    """A version, a setting or a kind of accelerator, as one host shows it."""
 
-    kind: Literal["version", "variable", "network"]
+    kind: FactKind
     name: str
     value: str
     host: str

@@ -48,7 +48,7 @@ def _explain(attempt: LoggedAttempt) -> list[Observation]:
     shown.update(id(event) for each in separate for event in each)
     others = [event for event in others if id(event) not in shown]
     facts = _facts(line) if line else Facts()
-    root = observe(describe(same, others, versions), facts=facts) if line else None
+    root = observe(describe(same, others, versions, attempt), facts=facts) if line else None
     if root and separate:
         root = replace(root, finding=at_most_likely(root.finding))  # either may have come first
 

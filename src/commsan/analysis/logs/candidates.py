@@ -202,6 +202,8 @@ class _SymptomIndex:
         self._by_rank = grouped_by(events, lambda event: event.origin.rank)
         self._any = _sample(events)
         self._unranked = _sample(self._by_rank.get(None, ()))
+        # A kernel that gives up waiting faults on purpose, and its own line may come out later.
+        self.has_trapped = any(event.signature.name == "kernel-timeout" for event in self._any)
 
     def of(self, event: LogEvent) -> list[LogEvent]:
         """Return those that came earlier in this process, or may have."""
@@ -270,6 +272,8 @@ def _follows(cause: LogEvent, symptoms: _SymptomIndex, stops: list[LogEvent]) ->
         reaches = stop.signature.cause == "process.terminated" or generic
         if reaches and before(stop, cause):
             return True
+    if cause.signature.cause == "device.kernel-fault" and symptoms.has_trapped:
+        return True
     for symptom in symptoms.of(cause):
         if symptom.origin.rank is None and cause.origin.rank is not None:
             continue

@@ -5,10 +5,11 @@ from msgspec.structs import replace
 from commsan.analysis.findings import at_most_warning
 from commsan.analysis.logs.attempt import explain_attempt
 from commsan.analysis.logs.calls import groups_of
-from commsan.analysis.logs.setups import config_of, values
+from commsan.analysis.logs.setups import config_of, other_device, values
 from commsan.analysis.rank_sets import RankRole, rank_sets
 from commsan.analysis.settings.review import review_settings
 from commsan.analysis.verdict.observation import SourceReport, first_error, observe
+from commsan.knowledge.other_devices import advice_for
 from commsan.model.finding import Finding, Gap
 from commsan.model.log_signature import SYMPTOMS
 from commsan.model.logs import JobLogs, LoggedAttempt
@@ -45,7 +46,10 @@ def explain_logs(logged: JobLogs) -> SourceReport:
         versions=values(last, "version"),
         settings=values(last, "variable"),
     )
-    return SourceReport([*found, *map(observe, [*_history(root, earlier), *reviewed])], overview)
+    found += map(observe, _history(root, earlier))
+    if device := other_device(last):
+        found = [each.amended(fix=advice_for(device, each.finding.fix)) for each in found]
+    return SourceReport([*found, *map(observe, reviewed)], overview)
 
 
 def _with_history(root: Finding, earlier: list[Finding]) -> Finding:

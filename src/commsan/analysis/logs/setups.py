@@ -1,7 +1,10 @@
 """The versions and settings that a log shows, and where its hosts differ in them."""
 
+import re
+
 from commsan.analysis.grouping import grouped_by
 from commsan.analysis.vote import lead_of, minority, parties_by
+from commsan.knowledge.other_devices import DEVICES, Device
 from commsan.knowledge.variables import settings_that_agree
 from commsan.model.config import JobConfig, Setting
 from commsan.model.finding import Evidence, Finding, Site
@@ -9,6 +12,7 @@ from commsan.model.logs import LoggedAttempt, LoggedFact
 
 MUST_AGREE = settings_that_agree("must")
 _COMPARED = MUST_AGREE | settings_that_agree("should")
+_CUDA_ERROR = re.compile("CUDA (?:error|out of memory)")
 _TITLES = {"nccl": "NCCL version", "rccl": "RCCL version", "network": "NCCL's network"}
 
 
@@ -63,3 +67,13 @@ def _difference(attempt: LoggedAttempt, name: str, parties: list[list[LoggedFact
         fix=("Run one image, with the same NCCL_* variables and devices, on every node.",),
         attempt=attempt.number,
     )
+
+
+def other_device(attempt: LoggedAttempt) -> Device | None:
+    """Return the job's accelerator, unless it is NVIDIA's: libraries also mention others."""
+    names = values(attempt, "device")
+    versions = values(attempt, "version")
+    uses_nccl = "nccl" in versions and "rocm" not in names
+    if len(names) != 1 or uses_nccl or any(_CUDA_ERROR.search(e.text) for e in attempt.events):
+        return None
+    return DEVICES[next(iter(names))]

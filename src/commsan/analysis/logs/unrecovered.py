@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from commsan.analysis.grouping import grouped_by
 from commsan.analysis.logs.outcome import Outcome
 from commsan.model.logs import LogEvent, LoggedAttempt
 
@@ -31,7 +32,7 @@ def unrecovered_events(attempt: LoggedAttempt) -> Unrecovered:
     # NCCL starts only once the ranks have found each other.
     started = {fact.file: fact.line for fact in attempt.facts if fact.name in ("nccl", "network")}
     last_uncaught = {event.file: event.line for event in events if event.is_uncaught}
-    last_of_kind = {(event.file, event.signature): event for event in events}
+    kinds = grouped_by(events, lambda event: (event.file, event.signature))
     repeats = Counter(event.signature for event in events)
     found = Unrecovered([], [], [])
     for event in events:
@@ -47,7 +48,7 @@ def unrecovered_events(attempt: LoggedAttempt) -> Unrecovered:
         elif (
             event.disposition == "handled"
             or _is_weak(event, last_uncaught.get(event.file, 0))
-            or (not outcome.failed and _is_passing(event, last_of_kind[event.file, signature]))
+            or (not outcome.failed and _is_passing(event, kinds[event.file, signature]))
         ):
             found.doubtful.append(event)
         else:
@@ -84,14 +85,15 @@ def same_process(one: LogEvent, other: LogEvent) -> bool | None:
     return True if one.chain and (one.chain, one.file) == (other.chain, other.file) else None
 
 
-def _is_passing(event: LogEvent, last_of_kind: LogEvent) -> bool:
+def _is_passing(event: LogEvent, of_kind: list[LogEvent]) -> bool:
     """Return whether a bare line is a remark in passing, where nothing shows that the job failed.
 
     After a warning of NCCL's, a job may hang while it prints many more lines.
     """
     if event.disposition != "said" or event.chain or "NCCL WARN" in event.text:
         return False
-    return "NCCL INFO" in event.text or last_of_kind.lines_after > _EXCERPT_LINES
+    first, last = of_kind[0], of_kind[-1]
+    return (first if "NCCL INFO" in event.text else last).lines_after > _EXCERPT_LINES
 
 
 def _is_weak(event: LogEvent, last_uncaught: int) -> bool:

@@ -145,6 +145,9 @@ def _who(events: Sequence[LogEvent]) -> str:
         return name_ranks(ranks)
     origin = next((e.origin for e in events if e.origin.local is not None), events[0].origin)
     where = origin.pod or origin.host
+    in_group = {int(e.fields["group_rank"][:7]) for e in events if "group_rank" in e.fields}
+    if in_group and origin.local is None:
+        return f"{name_ranks(in_group)} of a group" + (f" on {where}" if where else "")
     if origin.local is None and origin.task is not None and not where:
         return f"a process of task {origin.task}"
     return name_process(where=where, local_rank=origin.local, pid=origin.pid)
@@ -246,9 +249,12 @@ def _context(root: LogEvent, blamed: Sequence[LogEvent]) -> tuple[str, ...]:
         if origin.task == origin.rank:
             return ("the launcher's task number is taken as the rank: nothing here confirms it",)
         return ("the rank is taken from the worker's or the file's name",)
+    notes = []
     if root.signature.cause in SYMPTOMS and "code" not in root.fields:
-        return ("the log shows this symptom, and not its cause",)
-    return ()
+        notes.append("the log shows this symptom, and not its cause")
+    if "group_rank" in root.fields and root.origin.rank is None and root.origin.local is None:
+        notes.append("torch counts that rank within its group: the log does not give a global rank")
+    return tuple(notes)
 
 
 def _applies(advice: Advice, versions: Mapping[str, str]) -> bool:

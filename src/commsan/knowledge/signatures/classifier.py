@@ -23,7 +23,6 @@ Trait = Literal[
     "timeout",
     "peer-closed",
     "unreachable",
-    "transient",
     "rdma-setup",
 ]
 

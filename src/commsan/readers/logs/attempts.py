@@ -15,8 +15,7 @@ from commsan.model.logs import LastStep, LineOrigin, LogEvent, LoggedAttempt
 from commsan.readers.logs.calls import CallLines
 from commsan.readers.logs.identity import Identities
 from commsan.readers.logs.logfile import LogFile
-from commsan.readers.logs.parts import Part
-from commsan.readers.logs.progress import (
+from commsan.readers.logs.marks import (
     ENOUGH_STEPS,
     FINISHES,
     Mark,
@@ -24,6 +23,7 @@ from commsan.readers.logs.progress import (
     has_ended,
     is_winding_down,
 )
+from commsan.readers.logs.parts import Part
 from commsan.readers.logs.relaunches import LONG_OUTPUT_LINES
 from commsan.readers.logs.times import TimeScale
 from commsan.readers.rank_names import rank_in_path
@@ -136,7 +136,7 @@ def _attempt(
     last_lines = {
         rank: line
         for file, part in parts
-        for origin, line in sorted((part.last_lines or {}).items(), key=lambda each: each[1].line)
+        for origin, line in sorted(part.last_lines.items(), key=lambda each: each[1].line)
         if (rank := resolve(_scope(file.name), origin).rank) is not None
     }
     non_finite = [

@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from commsan.model.logs import LoggedCommunicator, LoggedFact
+from commsan.knowledge.other_devices import DEVICES
+from commsan.model.logs import FactKind, LoggedCommunicator, LoggedFact
 from commsan.model.secrets import is_secret_name
 from commsan.readers.logs.prefixes import LogLine
 
@@ -42,7 +43,9 @@ _INIT = re.compile(
 )
 _GLOO = re.compile(r"\[Gloo\] Rank (\d{1,7}) is connected to (\d{1,7}) peer")
 _NODE = re.compile(r"\b(?:\w*NODE_?NAME[=:] ?|^Node: +)([A-Za-z0-9][\w.-]*)")
+_DEVICE_SIGNS = {sign: name for name, device in DEVICES.items() for sign in device.signs}
 CUES = (
+    *_DEVICE_SIGNS,
     *_VERSIONS,
     *_SIZES,
     *_FAMILIES,
@@ -111,6 +114,8 @@ class Setup:
             found = _SET.search(body.rstrip()) or _ASSIGNED.match(body.rstrip())
             if found and not is_secret_name(found[1]):
                 self._note("variable", found[1], found[2], line)
+        for cue in sorted(cues & _DEVICE_SIGNS.keys()):
+            self._note("device", _DEVICE_SIGNS[cue], "", line)
         if "INFO Using network" in cues:
             self._note("network", "network", body.rpartition("Using network")[2].strip(), line)
         if "[Gloo] Rank" in cues and (found := _GLOO.search(body)):
@@ -122,9 +127,7 @@ class Setup:
         if "- Init " in body and (found := _INIT.search(body)):
             self._join(found, line)
 
-    def _note(
-        self, kind: Literal["version", "variable", "network"], name: str, value: str, line: LogLine
-    ) -> None:
+    def _note(self, kind: FactKind, name: str, value: str, line: LogLine) -> None:
         host = line.origin.host or line.origin.pod
         if (name, value, host) not in self.facts and len(self.facts) < MAX_FACTS:
             self.facts[name, value, host] = LoggedFact(

@@ -22,7 +22,8 @@ class Part:
     events: dict[Hashable, list[LogEvent]] = field(default_factory=dict)  # the first and the last
     origins: dict[LineOrigin, int] = field(default_factory=dict)  # each with its last line read
     stacks: dict[int, list[Frame]] = field(default_factory=dict)  # by the line of the crash
-    last_lines: dict[LineOrigin, Evidence] | None = None  # before the first timeout, if any
+    last_lines: dict[LineOrigin, Evidence] = field(default_factory=dict)
+    has_timeout: bool = False  # `last_lines` are then from before the first
     restarts: Restarts = field(default_factory=Restarts)
     last_words: dict[Hashable, Signature] = field(default_factory=dict)  # the first, by process
 
@@ -40,5 +41,5 @@ class Part:
         new.origins = {origin: line for origin, line in self.origins.items() if line >= start}
         new.stacks = {line: stack for line, stack in self.stacks.items() if line >= start}
         if self.last_lines and max(each.line for each in self.last_lines.values()) >= start:
-            new.last_lines, self.last_lines = self.last_lines, None
+            new.last_lines, self.last_lines = self.last_lines, {}
         return new

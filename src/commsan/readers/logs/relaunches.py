@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from commsan.model.logs import LogEvent, Timestamp
-from commsan.readers.logs.progress import WORK, Mark, Progress, distinct_steps
+from commsan.readers.logs.marks import WORK, Mark, distinct_steps
+from commsan.readers.logs.progress import Progress
 from commsan.readers.logs.times import seconds_between
 
 _CLOCK_SKEW_S, _SURELY_LATER_S = 2, 20
@@ -133,6 +134,8 @@ def _closes_the_launch(event: LogEvent) -> bool:
 
 def _may_be_the_only_process(event: LogEvent) -> bool:
     origin = event.origin
+    if event.signature.role != "cause" and not event.is_uncaught and origin.rank is not None:
+        return False
     return not origin.rank and not origin.local and not origin.task and not origin.pid
 
 

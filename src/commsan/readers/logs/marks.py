@@ -1,0 +1,195 @@
+"""Recognises the lines that show a job at work: its start, its steps, its requests and its end."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import islice
+from typing import Literal, NamedTuple, cast
+
+from commsan.knowledge.literals import ZEROS, Literals
+from commsan.model.logs import LineOrigin, Timestamp
+from commsan.readers.logs.prefixes import Prefixes
+
+# "bar" is a redraw of a progress bar, which no buffer holds back as it may a "step".
+# "request" is an answer with status 200, which a server may send before it does the work.
+# "finish" may end one phase among many, "ready" is a server's, and "end" is the end of training.
+Kind = Literal["start", "loading", "step", "bar", "request", "finish", "ready", "end", "shutdown"]
+WORK: tuple[Kind, ...] = ("step", "bar", "request")
+FINISHES: tuple[Kind, ...] = ("finish", "ready", "end")
+ENOUGH_STEPS = 6
+
+# All of these apply to text in lower case. A line is searched only if it holds one of the words.
+_STEP_WORDS = (
+    *(b"step", b"iter", b"epoch", b"batch", b"loss", b"throughput", b'"post ', b" float", b" half"),
+    *(b" [%d" % digit for digit in range(10)),
+)
+_BAR = re.compile(rb"\| *\d+/\d+ \[\d|\b\d+it \[\d")
+_STEP = re.compile(
+    rb"(?P<request>\d+ - \"post .{0,60} 200)"
+    rb"|(?:step|iter(?:ation)?|epoch|batch|loss)(?:\(\w+\))?['\"]?[ :=\[#]+\d[\d.]*"
+    rb"(?:(?:/\d+)?\]? ?\[ *\d+)?"
+    rb"|throughput: [1-9][\d.]*|decode batch.{0,60}|^.{0,12} \d+ +\d+ +(?:float|half) "
+)
+_LOADING = re.compile(
+    rb"(?:load|fetch|download|captur|generating \w+ split|tokeniz|\bmap\b|filter|resolving|scann"
+    rb"|extract|pars|convert|safetensors)[^|]{0,60}\|"
+)
+# Summaries and Ray's held-back repeats come after the end, and a command line only asks for steps.
+_NO_WORK = re.compile(
+    rb"error|exception|fail|warn|timeout|timed out|file \"|nccl info|wandb: |across cluster\]"
+    rb"|swanlab: |python[\d.]* |killed|terminated"
+)
+_FINISH_WORDS = (
+    *(b"complete", b"finished", b"done", b"succe", b"passed", b"training t", b"end of training"),
+    *(b"train_runtime", b"` reached", b"fired up", b"shutdown", b"shutting down", b"exit status"),
+    *(b"exit code", b"avg bus", b"ok\n", b"ok.", b"ok!"),
+)
+_FINISH = re.compile(
+    rb"(?P<end>(?:training|fine-?tuning) (?:is |has |was )?(?:complete|finished|done|succe|took)"
+    rb"|(?:finished|completed|done|end of) training|training time:? \d|train_runtime|` reached\.)"
+    rb"|(?P<ready>startup complete|fired up and ready)"
+    rb"|(?P<shutdown>shutdown triggered|\[shutdown\]|shutting down fastapi)"
+    rb"|(?:run|job|task|evaluation|tests?|script) (?:is |has |was )?"
+    rb"(?:complete|finished|done|succe|passed)"
+    rb"|successfully (?:finished|completed\.)|(?:completed|finished|exits) successfully"
+    rb"|exit (?:status|code): +0\b|avg bus bandwidth|is successful"
+    rb"|(?:^|: |all |\d )(?:done|finished|success|ok)[.!]?$"
+)
+_NO_FINISH = re.compile(
+    rb"error|exception|fail|warn|timeout|timed out|file \"|nccl info|print\(|echo |\" 200 ok"
+)
+# What frameworks and launchers print once, as a process starts.
+_STARTS = (
+    *(b"nohup: ignoring input", b"setting omp_num_threads", b"setting ds_accelerator"),
+    *(b"tracking run with", b"environment info", b"system environment:", b"nccl version"),
+    *(b"started a local ray", b"connected to ray cluster", b"api server version", b"server_args="),
+    *(b"initializing distributed", b"distributed init (rank", b"gpu available: ", b"namespace("),
+    *(b"sender: lsf system", b"using world size", b"world info dict", b"seed set to"),
+    b"not passed to `accelerate launch`",
+)
+_WORDS = (*_STEP_WORDS, *_FINISH_WORDS, *_STARTS)
+_LINE_END = re.compile(rb"[\r\n]")
+_REACH, _MOST_LINES = 300, 200
+_OPENING_LINES, _SHORTEST_OPENING = 24, 16
+
+
+class Mark(NamedTuple):
+    """A line that shows the job at work."""
+
+    line: int
+    kind: Kind
+    token: bytes  # what tells one step from the next
+    text: bytes
+
+    @property
+    def timestamp(self) -> Timestamp | None:
+        return Prefixes(LineOrigin()).peel(self.line, self.text.decode(errors="replace")).timestamp
+
+
+class _Found(NamedTuple):
+    start: int  # of the line, or of the redraw of a progress bar
+    end: int
+    kind: Kind
+    token: bytes = b""
+
+
+def marks_in(text: bytes, first_line: int, opening: Sequence[bytes]) -> Iterator[Mark]:
+    """Yield the marks of a text in order. Of many steps, only the first and last few count."""
+    window = text.lower()
+    steps, finishes, starts = [], [], {}
+    for index, at, _ in _automaton().find(window, overlapping=True):
+        if index < len(_STEP_WORDS):
+            steps.append(at)
+        elif index < len(_WORDS) - len(_STARTS):
+            finishes.append(at)
+        else:
+            starts[index] = at
+    zeroed = window.translate(ZEROS) if opening else b""
+    repeated = [at for line in opening if (at := zeroed.find(line)) >= 0]
+    found = {
+        *islice(_work(window, steps), 2 * ENOUGH_STEPS),
+        *islice(_work(window, reversed(steps)), ENOUGH_STEPS),
+        *islice(_finishes(window, reversed(finishes)), ENOUGH_STEPS),
+        *_starts(window, [*starts.values(), *repeated]),
+    }
+    number, position = first_line, 0
+    for start, end, kind, token in sorted(found):
+        number += window.count(b"\n", position, start)
+        position = start
+        yield Mark(number, kind, token, text[start:end][:_REACH])
+
+
+def opening_of(text: bytes) -> list[bytes]:
+    """Return a file's first lines, which a command that is run again prints again."""
+    opening = []
+    for line in text.lower().translate(ZEROS).splitlines()[:_OPENING_LINES]:
+        if b"traceback" in line or b'file "' in line:
+            break
+        is_work = _STEP.search(line[:_REACH]) or _FINISH.search(line[:_REACH]) or b"error" in line
+        if not is_work and len(re.sub(rb"[^a-z]", b"", line[:_REACH])) >= _SHORTEST_OPENING:
+            opening.append(line[:_REACH])
+    return opening
+
+
+def distinct_steps(marks: Iterable[Mark], kinds: tuple[Kind, ...] = WORK) -> int:
+    return len({mark.token for mark in marks if mark.kind in kinds})
+
+
+def is_winding_down(marks: Sequence[Mark]) -> bool:
+    """Return whether the job's latest word was that it had finished, or would shut down."""
+    # A progress bar is drawn once more as it closes.
+    kinds = (mark.kind for mark in reversed(marks[-3:]) if mark.kind not in ("bar", "loading"))
+    return next(kinds, None) in ("finish", "end", "shutdown")
+
+
+def has_ended(marks: Sequence[Mark]) -> bool:
+    """Return whether the job said that training was over, and kept to it."""
+    kinds = (mark.kind for mark in reversed(marks) if mark.kind in ("end", "step", "start"))
+    return next(kinds, None) == "end"
+
+
+@cache
+def _automaton() -> Literals:
+    return Literals(_WORDS)
+
+
+def _lines(window: bytes, offsets: Iterable[int]) -> Iterator[tuple[int, int, bytes]]:
+    """Yield the text around each offset, up to the ends of its line, and each line once."""
+    start = end = count = 0
+    for at in offsets:
+        if start <= at < end:
+            continue
+        near = max(0, at - _REACH)
+        start = max(window.rfind(b"\n", near, at) + 1, window.rfind(b"\r", near, at) + 1, near)
+        found = _LINE_END.search(window, at, at + _REACH)
+        end = found.start() if found else min(len(window), at + _REACH)
+        yield start, end, window[start:end]
+        if (count := count + 1) == _MOST_LINES:
+            return
+
+
+def _work(window: bytes, offsets: Iterable[int]) -> Iterator[_Found]:
+    last = b""
+    for start, end, line in _lines(window, offsets):
+        # A bar's own count moves on, where the epoch before it does not.
+        found = _BAR.search(line) or _STEP.search(line)
+        if not found or found[0] == last or _NO_WORK.search(line):
+            continue
+        last = found[0]
+        if found.re is _BAR:
+            yield _Found(start, end, "loading" if _LOADING.search(line) else "bar", last)
+        else:
+            yield _Found(start, end, "request" if found["request"] else "step", last)
+
+
+def _finishes(window: bytes, offsets: Iterable[int]) -> Iterator[_Found]:
+    for start, end, line in _lines(window, offsets):
+        if (found := _FINISH.search(line)) and not _NO_FINISH.search(line):
+            # At the end of its line, so that it follows a step which the same line shows.
+            yield _Found(start, end + 1, cast(Kind, found.lastgroup or "finish"))
+
+
+def _starts(window: bytes, offsets: Iterable[int]) -> Iterator[_Found]:
+    for start, end, line in _lines(window, offsets):
+        if b"error" not in line:  # NCCL's errors end with its version
+            yield _Found(start, end, "start")
