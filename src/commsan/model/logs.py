@@ -55,7 +55,7 @@ class LogEvent(Struct, frozen=True, kw_only=True):
     chain: int = 0  # shared by the exceptions of one chained traceback in a file, and otherwise 0
     is_uncaught: bool = False  # its traceback starts at the top of the main script
     steps_after: int = 0  # how many different steps the file shows later, up to a few
-    requests_after: int = 0  # of those, how many are only a server's answers
+    requests_after: int = 0  # and how many answers of a server
     lines_after: int = 0
     finished_after: bool = False
     finished_before: bool = False

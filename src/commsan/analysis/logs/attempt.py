@@ -4,13 +4,13 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from commsan.analysis.findings import at_most_likely, at_most_warning, with_note
+from commsan.analysis.findings import at_most_likely, at_most_warning
 from commsan.analysis.logs.calls import match_calls
 from commsan.analysis.logs.candidates import TIMEOUT, independent_events, root_event
 from commsan.analysis.logs.circumstances import with_circumstances
 from commsan.analysis.logs.dump_signal import stray_signal
+from commsan.analysis.logs.harmless_endings import weighed_by_ending
 from commsan.analysis.logs.losses import with_non_finite_loss
-from commsan.analysis.logs.outcome import went_on
 from commsan.analysis.logs.setups import MUST_AGREE, differences, values
 from commsan.analysis.logs.unrecovered import Unrecovered, is_generic, unrecovered_events
 from commsan.analysis.logs.watchdog import explain_timeouts
@@ -22,7 +22,7 @@ from commsan.model.finding import Finding
 from commsan.model.log_signature import Signature
 from commsan.model.logs import LogEvent, LoggedAttempt
 
-_MAX_WARNINGS, _SHUTDOWN_S = 5, 60
+_MAX_WARNINGS = 5
 _FIRST_CALLS = 10  # a job that fails within so many collectives has hardly started
 
 
@@ -64,7 +64,7 @@ def _explain(attempt: LoggedAttempt) -> list[Observation]:
         root = observe(_with_events(replace(differing.pop(fatal), severity="error"), same, others))
 
     if root:
-        finding = _weighed_by_outcome(attempt, root.finding, line, events.errors)
+        finding = weighed_by_ending(attempt, root.finding, line, events.errors)
         root = replace(root, finding=with_circumstances(finding, same, others, attempt))
     second = [
         observe(at_most_likely(describe(each, (), versions)), facts=_facts(each[0]))
@@ -96,50 +96,6 @@ def _with_events(finding: Finding, same: list[LogEvent], others: list[LogEvent])
         evidence=(*finding.evidence, *(event.evidence() for event in confirming)),
         fallout=fallout(others if confirming else same + others, set()),
     )
-
-
-def _restarted_and_went_on(errors: list[LogEvent]) -> bool:
-    last = {event.file: event for event in errors}.values()
-    return bool(last) and all(e.fields.get("first") == "agent" and went_on(e) for e in last)
-
-
-def _is_brief_loss_of_store(errors: list[LogEvent]) -> bool:
-    """torch repeats this warning every second, for as long as a rank outlives the store."""
-    times = [event.time for event in errors if event.time is not None]
-    return (
-        bool(times)
-        and max(times) - min(times) < _SHUTDOWN_S
-        and all(e.disposition == "said" and "TCPStore" in e.text for e in errors)
-    )
-
-
-def _weighed_by_outcome(
-    attempt: LoggedAttempt, finding: Finding, root: LogEvent | None, errors: list[LogEvent]
-) -> Finding:
-    """Lower a finding where the log does not show that it ended the job."""
-    if _restarted_and_went_on(errors):
-        note = "torchrun restarted the workers, and the job went on"
-        return at_most_warning(with_note(finding, note))
-    if root and root.signature.cause == "process.terminated" and not root.signature.decisive:
-        if root.ended_before and root.finished_before:
-            return at_most_warning(with_note(finding, "training had ended by then"))
-        if attempt.is_server:
-            return at_most_warning(with_note(finding, "this is how a server is stopped"))
-    if attempt.last_step and _is_brief_loss_of_store(errors):
-        note = "rank 0 takes the store with it as it exits, and nothing shows that the job failed"
-        return at_most_warning(with_note(finding, note))
-    is_caught = bool(errors) and all(
-        event.disposition == "caught" and event.chain for event in errors
-    )
-    if root is None or not is_caught:
-        return finding
-    if attempt.has_ended:
-        note = "the program caught this after training had ended"
-        return at_most_warning(with_note(finding, note))
-    if is_generic(root):
-        note = "the program caught this, and the log does not show that the job then failed"
-        return replace(with_note(finding, note), certainty="possible")
-    return finding
 
 
 def _may_have_ended_it(event: LogEvent) -> bool:

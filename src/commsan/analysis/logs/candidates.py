@@ -117,14 +117,13 @@ class _Candidates:
         ]
 
     def _follows_an_exit(self, stop: LogEvent) -> bool:
-        """Launchers stop the other ranks when one exits with an error status."""
+        """Launchers stop the other ranks when one has failed."""
         return self._first_exit is not None and before(self._first_exit, stop)
 
     @cached_property
     def _first_exit(self) -> LogEvent | None:
-        return next(
-            (e for e in self._errors if "code" in e.fields and not e.fields["signal"]), None
-        )
+        exits = (event for event in self._errors if "code" in event.fields)
+        return next((e for e in exits if e.signature.cause != "process.terminated"), None)
 
     def own_error(self, cause: str) -> LogEvent | None:
         found = (e for e in self._known if e.signature.cause == cause and not e.signature.shared)
@@ -137,6 +136,14 @@ class _Candidates:
 
     def known_error(self) -> LogEvent | None:
         known, unknown = earliest(self._known), self.uncaught_exception()
+        if (
+            known
+            and unknown
+            and unknown.is_uncaught
+            and before(unknown, known)
+            and known.signature.cause == "process.exception"
+        ):
+            return None
         if known and unknown and unknown.disposition == "fatal" and before(unknown, known):
             # One rank's exception can break the others in ways that the catalogue knows.
             is_elsewhere = all(same_process(unknown, each) is False for each in self._known)

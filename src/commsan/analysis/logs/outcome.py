@@ -16,6 +16,7 @@ _PREVENT_A_START = (
     *("device.driver-mismatch", "device.not-visible", "device.duplicate", "rendezvous."),
     "network.interface",
 )
+_ENGINE = re.compile(r"engine|worker|scheduler|executor")
 # Commands with which a job script prepares the job, and after whose failure it goes on.
 _SET_UP_COMMAND = re.compile(
     r"^<(?:string|stdin)>$|/bin/(?:wandb|pip[\d.]*|conda|mamba|huggingface-cli|hf|nvitop|gpustat"
@@ -50,8 +51,10 @@ class Outcome:
         if self._is_from_set_up(event) or self._is_disproved(event):
             return True
         if event.is_uncaught:
-            return not self.failed and went_on(event) and event.steps_after > event.requests_after
+            return not self.failed and went_on(event) and event.steps_after > 0
         if self._has_later_step(event) or (not self.failed and _kind(event) in self._routine):
+            return True
+        if event.requests_after and not self.failed and not _is_engines(event):
             return True
         if event.disposition == "raised":
             if self.failed:
@@ -75,7 +78,8 @@ class Outcome:
             return (
                 not signature.decisive and "CANCELLED" not in event.text and self._went_far(event)
             )
-        is_teardown = signature.role != "cause" and signature.cause != "timeout.unexplained"
+        is_vague = signature.role != "cause" or (signature.aftermath and event.origin.rank is None)
+        is_teardown = is_vague and signature.cause != "timeout.unexplained"
         if is_teardown and event.ended_before and not self._has_exit_status:
             return not event.is_uncaught
         return event.origin.rank is None and not event.is_uncaught and self._went_far(event)
@@ -88,8 +92,7 @@ class Outcome:
 
     def _went_far(self, event: LogEvent) -> bool:
         """Return whether more work followed than a buffer holds."""
-        steps = event.steps_after - event.requests_after
-        return steps >= _STEPS_AFTER_SIGNAL and event.lines_after > _BUFFERED_LINES
+        return event.steps_after >= _STEPS_AFTER_SIGNAL and event.lines_after > _BUFFERED_LINES
 
     def _has_later_step(self, event: LogEvent) -> bool:
         """Errors in an .err file have no steps after them, but the .out file has their times."""
@@ -111,6 +114,11 @@ class Outcome:
         # A job that is stopped from outside was alive until then.
         is_import = all(frame.function == "<module>" for frame in event.frames)
         return is_import and self._is_stopped and not self._has_exit_status
+
+
+def _is_engines(event: LogEvent) -> bool:
+    """A server goes on opening streams with status 200 after the engine behind it has died."""
+    return bool(event.frames) and bool(_ENGINE.search(event.frames[-1].file))
 
 
 def _kind(event: LogEvent) -> tuple[str, str | None]:

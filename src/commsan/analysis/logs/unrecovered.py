@@ -103,4 +103,4 @@ def _is_weak(event: LogEvent, last_uncaught: int) -> bool:
     if event.disposition != "said":
         return False
     is_unknown = event.signature.role == "suspect" or (is_generic(event) and not event.chain)
-    return is_unknown or (event.steps_after > event.requests_after and not event.chain)
+    return is_unknown or (event.steps_after > 0 and not event.chain)

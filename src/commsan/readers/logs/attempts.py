@@ -196,9 +196,7 @@ def _events(file: LogFile, part: Part) -> Iterator[tuple[LogEvent, dict[str, Any
 def _around(before: list[Mark], after: list[Mark]) -> dict[str, Any]:
     return {
         "steps_after": min(ENOUGH_STEPS, distinct_steps(after)),
-        "requests_after": min(ENOUGH_STEPS, distinct_steps(after, ("request",)))
-        if not distinct_steps(after, ("step", "bar"))
-        else 0,
+        "requests_after": min(ENOUGH_STEPS, distinct_steps(after, ("request",))),
         "finished_before": is_winding_down(before),
         "finished_after": any(mark.kind in FINISHES for mark in after),
         "ended_before": has_ended(before) and not distinct_steps(after, ("step",)),

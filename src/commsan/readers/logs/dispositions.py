@@ -34,6 +34,8 @@ def disposition_of(
     shape = line.body_shape
     if not raised and shape.of(_PYTHON_WARNING.search):
         return "handled"
+    if raised and raised.disposition == "handled" and signature.cause == "process.terminated":
+        return "handled"  # as in "Exception ignored in atexit callback"
     if signature.final or signature.cause in _ALWAYS_FINAL or shape.of(_UNCAUGHT_IN_CPP.match):
         return "fatal"
     disposition = raised.disposition if raised else "said"

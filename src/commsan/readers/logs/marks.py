@@ -11,10 +11,10 @@ from commsan.model.logs import LineOrigin, Timestamp
 from commsan.readers.logs.prefixes import Prefixes
 
 # "bar" is a redraw of a progress bar, which no buffer holds back as it may a "step".
-# "request" is an answer with status 200, which a server may send before it does the work.
+# "request" is an answer to a request, which a server may send before it does the work.
 # "finish" may end one phase among many, "ready" is a server's, and "end" is the end of training.
 Kind = Literal["start", "loading", "step", "bar", "request", "finish", "ready", "end", "shutdown"]
-WORK: tuple[Kind, ...] = ("step", "bar", "request")
+WORK: tuple[Kind, ...] = ("step", "bar")
 FINISHES: tuple[Kind, ...] = ("finish", "ready", "end")
 ENOUGH_STEPS = 6
 
@@ -25,7 +25,7 @@ _STEP_WORDS = (
 )
 _BAR = re.compile(rb"\| *\d+/\d+ \[\d|\b\d+it \[\d")
 _STEP = re.compile(
-    rb"(?P<request>\d+ - \"post .{0,60} 200)"
+    rb"(?P<request>\d+ - \"post .{0,60} (?:200|4\d\d))"
     rb"|(?:step|iter(?:ation)?|epoch|batch|loss)(?:\(\w+\))?['\"]?[ :=\[#]+\d[\d.]*"
     rb"(?:(?:/\d+)?\]? ?\[ *\d+)?"
     rb"|throughput: [1-9][\d.]*|decode batch.{0,60}|^.{0,12} \d+ +\d+ +(?:float|half) "
@@ -41,12 +41,14 @@ _NO_WORK = re.compile(
 )
 _FINISH_WORDS = (
     *(b"complete", b"finished", b"done", b"succe", b"passed", b"training t", b"end of training"),
+    *(b"progress: 100%", b"final validation"),
     *(b"train_runtime", b"` reached", b"fired up", b"shutdown", b"shutting down", b"exit status"),
     *(b"exit code", b"avg bus", b"ok\n", b"ok.", b"ok!"),
 )
 _FINISH = re.compile(
     rb"(?P<end>(?:training|fine-?tuning) (?:is |has |was )?(?:complete|finished|done|succe|took)"
-    rb"|(?:finished|completed|done|end of) training|training time:? \d|train_runtime|` reached\.)"
+    rb"|(?:finished|completed|done|end of) training|training time:? \d|train_runtime|` reached\."
+    rb"|training progress: 100%|final validation metrics)"
     rb"|(?P<ready>startup complete|fired up and ready)"
     rb"|(?P<shutdown>shutdown triggered|\[shutdown\]|shutting down fastapi)"
     rb"|(?:run|job|task|evaluation|tests?|script) (?:is |has |was )?"

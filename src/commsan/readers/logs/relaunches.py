@@ -80,7 +80,7 @@ def _is_new_launch(
         return False  # other ranks live on
 
     has_start = any(mark.kind in ("start", "loading") for mark in marks)
-    steps = distinct_steps(marks, ("step", "bar"))
+    steps = distinct_steps(marks)
     is_unbuffered = is_later or distinct_steps(marks, ("bar",)) >= _BARS_ALONE
     if not is_unbuffered and not is_closed and _flushes_late(launch, marks):
         return False
