@@ -133,6 +133,7 @@ class LoggedAttempt(Struct, frozen=True, kw_only=True):
     has_ended: bool = False  # some file says that training was over, and shows no step after that
     is_server: bool = False  # it said that it was ready for requests, or answered some
     last_step: LastStep | None = None
+    stopped_at: float | None = None  # by the scheduler's own clock, which orders no other event
     non_finite: NonFiniteLoss | None = None
     last_lines: dict[int, Evidence] = field(default_factory=dict)  # by rank, before any timeout
 

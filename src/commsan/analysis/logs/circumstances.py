@@ -23,7 +23,7 @@ def with_circumstances(
     if not same or finding.cause != same[0].signature.cause:
         return finding
     if finding.cause == "process.terminated":
-        return _with_silence(finding, same[0], attempt)
+        return _with_silence(finding, attempt)
     if same[0].ended_before and finding.severity == "error":
         finding = with_note(finding, "training had ended by then")
     if finding.cause in SYMPTOMS or finding.cause in ENDINGS:
@@ -40,12 +40,12 @@ def _with_last_lines(finding: Finding, attempt: LoggedAttempt) -> Finding:
     return with_note(finding, f"what {name_ranks(ranks)} printed last is quoted last")
 
 
-def _with_silence(finding: Finding, stop: LogEvent, attempt: LoggedAttempt) -> Finding:
+def _with_silence(finding: Finding, attempt: LoggedAttempt) -> Finding:
     """Point out a job that had stopped making steps long before it was ended."""
     step = attempt.last_step
-    if step is None or step.time is None or not step.pace_s or stop.time is None:
+    if step is None or step.time is None or not step.pace_s or attempt.stopped_at is None:
         return finding
-    silence = stop.time - step.time
+    silence = attempt.stopped_at - step.time
     # The job and the scheduler may write their times in different zones.
     may_be_zone = (silence + step.pace_s) % _TIME_ZONE_S < 3 * step.pace_s + 60
     if may_be_zone or silence < max(_LONG_SILENCE_S, _MISSED_STEPS * step.pace_s):

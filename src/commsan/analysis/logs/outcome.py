@@ -51,7 +51,7 @@ class Outcome:
         if self._is_from_set_up(event) or self._is_disproved(event):
             return True
         if event.is_uncaught:
-            return not self.failed and went_on(event) and event.steps_after > 0
+            return not self.failed and self._went_far(event)
         if self._has_later_step(event) or (not self.failed and _kind(event) in self._routine):
             return True
         if event.requests_after and not self.failed and not _is_engines(event):

@@ -85,7 +85,7 @@ def entries(line: str) -> Iterable[Metrics]:
 
 def framework_entry(line: str) -> Metrics | None:
     if match := _MEGATRON.search(line):
-        numbers = _numbers(line, match.end())
+        numbers = numbers_in(line, match.end())
         # Megatron leaves out a loss that is not above zero, and so one that is NaN.
         if LOSS not in numbers and _MEGATRON_NAN.search(line):
             numbers[LOSS] = "nan"
@@ -93,20 +93,20 @@ def framework_entry(line: str) -> Metrics | None:
             return Metrics(NEMO, int(step[1]), numbers)
         return Metrics(MEGATRON, int(match[1]), numbers)
     if match := _TORCHTITAN.search(line):
-        numbers = _numbers(line, match.start())
+        numbers = numbers_in(line, match.start())
         if re.match(r"-\d", numbers.get(LOSS, "")):  # a pipeline stage other than the last
             del numbers[LOSS]
         return Metrics(TORCHTITAN, int(match[1]), numbers)
     if match := _DEEPSPEED.search(line):
-        return Metrics(DEEPSPEED, int(match[1]), _numbers(line, match.start()))
+        return Metrics(DEEPSPEED, int(match[1]), numbers_in(line, match.start()))
     if match := _TRANSFORMERS.search(line):
         step = _STEP.search(line, match.start())
         number = _count(step["step"]) if step else None
-        return Metrics(TRANSFORMERS, number, _numbers(line, match.start()), match[1])
+        return Metrics(TRANSFORMERS, number, numbers_in(line, match.start()), match[1])
     if match := _LIGHTNING.search(line):
         done, total = int(match[2] or match[4] or match[5]), match[3] or match[6] or ""
         # An empty bar still shows the last epoch's loss.
-        numbers = _numbers(line, match.end()) if done else {}
+        numbers = numbers_in(line, match.end()) if done else {}
         return Metrics(LIGHTNING, done, numbers, match[1], int(total) if total.isdigit() else None)
     return None
 
@@ -120,7 +120,7 @@ def _plain(line: str) -> Iterator[Metrics]:
     steps = [*_EPOCH_AND_STEP.finditer(line)] or [*_STEP.finditer(line)]
     epoch = epoch_of(line)
     if not steps:
-        if epoch and (numbers := _numbers(line)):
+        if epoch and (numbers := numbers_in(line)):
             yield Metrics(Style("epoch", agreed=False, unit="epoch"), int(epoch), numbers)
         return
     first = min(steps, key=_vagueness)
@@ -130,7 +130,7 @@ def _plain(line: str) -> Iterator[Metrics]:
     for step, start, end in zip(alike, starts, starts[1:], strict=False):
         part = line[start:end]
         loss = _training_loss(part)
-        if numbers := _numbers(part):
+        if numbers := numbers_in(part):
             # One script may print a running loss and a measured one, in lines worded apart.
             name = f"{_name(step)} {loss['name'].lower() if loss else GRAD_NORM}"
             length = int(step["of"]) if step["of"] else None
@@ -150,7 +150,7 @@ def _count(text: str) -> int:
     return int(text.replace(",", ""))
 
 
-def _numbers(line: str, start: int = 0) -> dict[str, str]:
+def numbers_in(line: str, start: int = 0) -> dict[str, str]:
     norm = _GRAD_NORM.search(line, _shortly_before("norm", line, start))
     found = {LOSS: _training_loss(line, start), GRAD_NORM: norm}
     return {metric: match["value"] for metric, match in found.items() if match}

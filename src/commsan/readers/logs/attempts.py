@@ -25,13 +25,14 @@ from commsan.readers.logs.marks import (
 )
 from commsan.readers.logs.parts import Part
 from commsan.readers.logs.relaunches import LONG_OUTPUT_LINES
-from commsan.readers.logs.times import TimeScale
+from commsan.readers.logs.times import TimeScale, parse_timestamp
 from commsan.readers.rank_names import rank_in_path
 
 MAX_WORLD = 500_000
 
 _LOG_DIR = re.compile(r"^(.*?)attempt_(\d{1,4})/(\d{1,4})/[^/]+$")
 _POD_FILE = re.compile(r"(?:^|/)pods/[^/_]+_([^/_]+)_[^/]+/[^/]+/(\d{1,4})\.log")
+_CANCELLED_AT = re.compile(r"CANCELLED AT (\S+)")
 _LOOPBACK = re.compile(r"(?:peer|error) \[127\.0\.[01]\.1\]|\[::1\]:\d")
 
 
@@ -156,10 +157,21 @@ def _attempt(
         or any(min(file.lines, part.end) - part.start > LONG_OUTPUT_LINES for file, part in parts),
         has_ended=any(map(has_ended, progress.values())),
         is_server=any(m.kind in ("ready", "request") for ms in progress.values() for m in ms),
+        stopped_at=_stopped_at(events, scale),
         last_lines=last_lines,
         last_step=_last_step(progress, scale),
         non_finite=min(non_finite, key=lambda loss: -loss.steps, default=None),
     )
+
+
+def _stopped_at(events: Sequence[LogEvent], scale: TimeScale) -> float | None:
+    stops = (event for event in events if event.signature.cause == "process.terminated")
+    for stop in stops:
+        if found := _CANCELLED_AT.search(stop.text):
+            return scale.seconds(parse_timestamp(found[1]))
+        if stop.time is not None:
+            return stop.time
+    return None
 
 
 def _last_step(progress: dict[str, list[Mark]], scale: TimeScale) -> LastStep | None:

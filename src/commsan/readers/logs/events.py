@@ -184,7 +184,8 @@ class EventReader:
             line=line.number,
             text=line.text.strip()[:_MAX_QUOTE],
             fields=fields,
-            timestamp=line.timestamp,
+            timestamp=line.timestamp
+            or (raised.header.timestamp if raised and raised.header else None),
             frames=traceback.frames if traceback else (),
             disposition=disposition_of(line, signature, raised, traceback),
             chain=traceback.chain if traceback else 0,

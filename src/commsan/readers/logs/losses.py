@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from commsan.model.curves import GRAD_NORM, LOSS
 from commsan.model.finding import Evidence
 from commsan.model.logs import NonFiniteLoss
-from commsan.readers.curves.formats import entries
+from commsan.readers.curves.formats import entries, numbers_in
 
 _BEFORE_NAN = (": ", ":", "=", "= ", "  ", "oss ", "'", "oss\t")
 CUES = (
@@ -27,14 +27,15 @@ class Losses:
 
     def read(self, chunk: bytes, last_line: int) -> None:
         """Take a chunk that holds a cue, or that follows one whose last loss was not finite."""
-        first, steps = None, set()
+        first = None
+        steps: set[object] = set()
         earlier = self.non_finite
         for number, text, step, is_finite in _from_the_end(chunk, last_line):
             if is_finite:
                 earlier = None
                 break
             first = Evidence(file=self._file, line=number, text=text.strip()[:1000]), step
-            steps.add(number if step is None else step)
+            steps.add((number, text) if step is None else step)
             if len(steps) > _MOST_LINES and earlier:
                 break
         if earlier:
@@ -51,13 +52,13 @@ def _from_the_end(chunk: bytes, number: int) -> Iterator[tuple[int, str, int | N
         near = max(0, at - 2000)
         start = max(chunk.rfind(b"\n", near, at) + 1, chunk.rfind(b"\r", near, at) + 1, near)
         number -= chunk.count(b"\n", start, end)
-        found = _LINE_END.search(chunk, at, at + 2000)
-        text = chunk[start : found.start() if found else at + 2000].decode(errors="replace")
+        stop = _LINE_END.search(chunk, at, at + 2000)
+        text = chunk[start : stop.start() if stop else at + 2000].decode(errors="replace")
         end = start
-        for entry in entries(text):
-            if LOSS in entry.numbers:
-                loss = float(entry.numbers[LOSS].replace(",", ""))
+        found = [(e.numbers, None if e.style.unit == "epoch" else e.step) for e in entries(text)]
+        for numbers, step in found or [(numbers_in(text), None)]:
+            if LOSS in numbers:
+                loss = float(numbers[LOSS].replace(",", ""))
                 # transformers logs a loss that is NaN as 0.
-                is_hidden = loss == 0 and entry.numbers.get(GRAD_NORM, "").lower() == "nan"
-                step = None if entry.style.unit == "epoch" else entry.step
+                is_hidden = loss == 0 and numbers.get(GRAD_NORM, "").lower() == "nan"
                 yield number, text, step, math.isfinite(loss) and not is_hidden

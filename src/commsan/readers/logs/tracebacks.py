@@ -66,6 +66,7 @@ class Raised:
     disposition: ErrorDisposition
     chain: int
     is_uncaught: bool = False
+    header: LogLine | None = None  # a logger's time stands on this line alone
 
 
 @dataclass(slots=True)
@@ -96,7 +97,7 @@ class _Traceback:
         is_script = top is not None and top.function in _SCRIPT_TOPS and top.file != "<string>"
         is_uncaught = is_script and disposition != "handled"
         frames = tuple(reversed(self.frames))
-        return Raised(name, message, frames, disposition, self.chain, is_uncaught)
+        return Raised(name, message, frames, disposition, self.chain, is_uncaught, self.header)
 
 
 class Tracebacks:
