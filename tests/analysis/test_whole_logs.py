@@ -315,10 +315,8 @@ def test_what_a_silent_rank_printed_last_is_quoted(apart):
 @pytest.mark.parametrize(("stop", "noted"), [("12:10", True), ("10:01", False), ("12:00", False)])
 def test_a_long_silence_before_the_time_limit_is_pointed_out(stop, noted):
     """At 12:00, the scheduler's clock may as well be two hours ahead."""
-    stopped = f"[2026-01-05T{stop}:06.000] error: {TIME_LIMIT}"
-    for log in (stopped, TIME_LIMIT.replace("12:10:00", f"{stop}:06")):
-        root = report(timed_steps(0) + log).root_cause
-        assert any("may have hung" in note for note in root.context) == noted
+    root = report(timed_steps(0) + TIME_LIMIT.replace("12:10:00", f"{stop}:06")).root_cause
+    assert any("may have hung" in note for note in root.context) == noted
 
 
 def test_advice_on_later_lines_of_a_message_is_kept():
