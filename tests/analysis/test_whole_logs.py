@@ -96,6 +96,10 @@ FAILED = {
         "KeyError",
     ),
     "steps in the scheduler's grace period": (STEPS + CANCELLED + STEPS * 30, "cancelled"),
+    "a buffer that is emptied at the time limit": (
+        START + TIME_LIMIT + START + STEPS,
+        "time limit",
+    ),
     "a later command that misses the checkpoint": (
         START + traceback(OOM) + START + MISSING,
         "out of GPU memory",

@@ -8,7 +8,7 @@ from commsan.model.logs import LogEvent, LoggedAttempt
 # follows a dying process's traceback, so a step or two prove little.
 _STEPS_AFTER_RAISING = 3
 _STEPS_AFTER_SIGNAL = 6
-_STEPS_IN_FAILED_JOB, _STEPS_IN_FAILED_JOB_IF_HANDLED = 4, 2
+_STEPS_IN_FAILED_JOB, _STEPS_IN_FAILED_JOB_IF_PAST = 4, 2
 _STEPS_OTHERWISE, _STEPS_OTHERWISE_IF_CAUGHT = 2, 1
 _BUFFERED_LINES = 100
 _SURELY_LATER_S = 120
@@ -36,7 +36,9 @@ class Outcome:
         events = attempt.events
         self._has_exit_status = any("code" in event.fields for event in events)
         self._is_stopped = any(event.signature.decisive for event in events)
-        self.failed = any(e.disposition == "fatal" and not self._outlived_death(e) for e in events)
+        deaths = [e for e in events if e.disposition == "fatal" and not self._outlived_death(e)]
+        self.failed = bool(deaths)
+        self._first_deaths = {death.file: death.line for death in reversed(deaths)}
         # An exception that the job got past once, it most likely gets past again.
         self._routine = {
             _kind(event)
@@ -61,8 +63,11 @@ class Outcome:
                 return self._went_far(event)
             return went_on(event) or (self._attempt.has_ended and not event.chain)
         if self.failed:
-            is_handled = event.disposition == "handled"
-            enough = _STEPS_IN_FAILED_JOB_IF_HANDLED if is_handled else _STEPS_IN_FAILED_JOB
+            is_past = (
+                event.disposition == "handled"
+                or self._first_deaths.get(event.file, 0) - event.line > _BUFFERED_LINES
+            )
+            enough = _STEPS_IN_FAILED_JOB_IF_PAST if is_past else _STEPS_IN_FAILED_JOB
             return event.steps_after >= enough
         is_over = event.finished_before or self._attempt.has_ended
         teardown = is_over and event.signature.role in ("symptom", "link")

@@ -43,14 +43,14 @@ _FINISH_WORDS = (
     *(b"complete", b"finished", b"done", b"succe", b"passed", b"training t", b"end of training"),
     *(b"progress: 100%", b"final validation"),
     *(b"train_runtime", b"` reached", b"fired up", b"shutdown", b"shutting down", b"exit status"),
-    *(b"exit code", b"avg bus", b"ok\n", b"ok.", b"ok!"),
+    *(b"exit code", b"before program exit", b"avg bus", b"ok\n", b"ok.", b"ok!"),
 )
 _FINISH = re.compile(
     rb"(?P<end>(?:training|fine-?tuning) (?:is |has |was )?(?:complete|finished|done|succe|took)"
     rb"|(?:finished|completed|done|end of) training|training time:? \d|train_runtime|` reached\."
     rb"|training progress: 100%|final validation metrics)"
     rb"|(?P<ready>startup complete|fired up and ready)"
-    rb"|(?P<shutdown>shutdown triggered|\[shutdown\]|shutting down fastapi)"
+    rb"|(?P<shutdown>shutdown triggered|\[shutdown\]|shutting down fastapi|before program exit)"
     rb"|(?:run|job|task|evaluation|tests?|script) (?:is |has |was )?"
     rb"(?:complete|finished|done|succe|passed)"
     rb"|successfully (?:finished|completed\.)|(?:completed|finished|exits) successfully"
@@ -186,7 +186,7 @@ def _work(window: bytes, offsets: Iterable[int]) -> Iterator[_Found]:
 
 def _finishes(window: bytes, offsets: Iterable[int]) -> Iterator[_Found]:
     for start, end, line in _lines(window, offsets):
-        if (found := _FINISH.search(line)) and not _NO_FINISH.search(line):
+        if (found := _FINISH.search(line)) and (found["shutdown"] or not _NO_FINISH.search(line)):
             # At the end of its line, so that it follows a step which the same line shows.
             yield _Found(start, end + 1, cast(Kind, found.lastgroup or "finish"))
 

@@ -26,7 +26,7 @@ _FROM_A_PEER = (
 )
 _LAUNCHERS_LAST_WORDS = (
     *("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException"),
-    *("exits with return code", "Main process received", "*** JOB "),
+    *("exits with return code", "Main process received", "CANCELLED AT"),
 )
 
 
@@ -88,8 +88,9 @@ def _is_new_launch(
     has_worked = steps >= (_STEPS_AFTER_START if has_start or is_later else _STEPS_ALONE) or (
         has_start and has_finished
     )
-    is_stopping = launch[-1].signature.cause == "process.terminated" and not has_start
-    if is_stopping and not any(delay and delay > _GRACE_S for delay in delays):
+    is_stopping = any(event.signature.cause == "process.terminated" for event in launch)
+    is_fresh = has_start and (is_later or lines_left > _BUFFERED_LINES or not _is_cancelled(launch))
+    if is_stopping and not is_fresh and not any(delay and delay > _GRACE_S for delay in delays):
         return has_worked and any(map(_has_its_own_cause, following))
     if not following:
         return has_worked or (
@@ -132,11 +133,19 @@ def _closes_the_launch(event: LogEvent) -> bool:
     )
 
 
+def _is_cancelled(launch: list[LogEvent]) -> bool:
+    """Slurm says so first, and only then do the processes empty their buffers."""
+    return any("CANCELLED AT" in event.text for event in launch)
+
+
 def _may_be_the_only_process(event: LogEvent) -> bool:
+    """Return whether no other rank need be left. A server's workers go with their parent."""
     origin = event.origin
-    if event.signature.role != "cause" and not event.is_uncaught and origin.rank is not None:
+    if origin.local or origin.task:
         return False
-    return not origin.rank and not origin.local and not origin.task and not origin.pid
+    if origin.rank is None or (origin.assumed and origin.pid):
+        return True
+    return origin.rank == 0 and (event.is_uncaught or event.signature.role == "cause")
 
 
 def _is_exit_status(event: LogEvent) -> bool:
