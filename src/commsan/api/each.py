@@ -1,25 +1,28 @@
-"""Diagnose several paths as separate jobs."""
+"""Diagnose several paths, and the several jobs that one may hold, as separate jobs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from commsan.analysis.verdict.summary import summarise
-from commsan.api.diagnose import diagnose
+from commsan.api.evidence import Gathered, Progress
 from commsan.knowledge.masking import masked
 from commsan.model.errors import InputError
 from commsan.model.finding import Gap
 from commsan.model.report import Report
 from commsan.model.summary import Summary
-from commsan.readers.config import Config
+from commsan.readers.config import Config, use_config
 
 
 def diagnose_each(
     paths: Iterable[str],
     config: Config,
     prepare: Callable[[Report], Report],
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Summary:
     """`prepare` suppresses and redacts. Raises `InputError` only where no job is readable."""
-    reports = [_verdict(path, config, progress) for path in dict.fromkeys(paths)]
+    use_config(config)
+    names = list(dict.fromkeys(paths))
+    # Whoever asks for each job of a single folder has said that it holds several.
+    reports = [each for name in names for each in _verdicts(name, progress, len(names) == 1)]
     if not any(report.command for report in reports):
         others = f" (nor is any of the other {len(reports) - 1} readable)" * (len(reports) > 1)
         raise InputError(reports[0].gaps[0].summary + others)
@@ -28,12 +31,26 @@ def diagnose_each(
     return masked(summarise([prepare(report) for report in reports]))
 
 
-def _verdict(path: str, config: Config, progress: Callable[[int, int], None] | None) -> Report:
-    """Keep only what the summary needs, as there may be thousands of jobs."""
+def _verdicts(path: str, progress: Progress | None, eager: bool) -> Iterator[Report]:
     try:
-        report = diagnose(path, progress=progress, config=config)
+        gathered = Gathered([path], progress, eager)
     except InputError as error:
-        return Report(scope=path, gaps=(Gap(summary=str(error)),))
+        yield _unreadable(path, error)
+        return
+    for job in gathered.jobs:
+        name = gathered.name_of(job) if len(gathered.jobs) > 1 else path
+        try:
+            yield _verdict(name, gathered.report(job))
+        except InputError as error:
+            yield _unreadable(name, error)
+
+
+def _unreadable(path: str, error: InputError) -> Report:
+    return Report(scope=path, gaps=(Gap(summary=str(error)),))
+
+
+def _verdict(path: str, report: Report) -> Report:
+    """Keep only what the summary needs, as there may be thousands of jobs."""
     return Report(
         command=report.command,
         scope=path,

@@ -21,14 +21,16 @@ from commsan.render.plain import terminal_width, wants_colour
     "or the hosts to leave out, as `sbatch --exclude` takes them.",
 )
 @click.option(
-    "--each", is_flag=True, help="Take each PATH for a job, and sum up by cause, host and GPU."
+    "--each",
+    is_flag=True,
+    help="Diagnose each PATH, and each job in a folder, apart. Sum up by cause, host and GPU.",
 )
 @takes_output
 def command(output: Output, paths: tuple[str, ...], field: str | None, each: bool) -> None:
     """Explain a job from its logs, dumps and recordings.
 
-    PATH is a file, a folder, an archive, or - for standard input. Exits with 0 if it finds no
-    error, 1 if it finds one, and 2 if nothing is readable.
+    PATH is a file, a folder, an archive, or - for standard input. Of several jobs, it explains
+    the newest. Exits with 0 if it finds no error, 1 if it finds one, and 2 if nothing is readable.
 
     \b
     Examples:
@@ -36,7 +38,7 @@ def command(output: Output, paths: tuple[str, ...], field: str | None, each: boo
       commsan diagnose logs/ flight-recorder.tar.gz
       kubectl logs --prefix --tail=-1 -l job-name=train | commsan diagnose -
       commsan diagnose --print action slurm-1234.out
-      commsan diagnose --each slurm-*.out
+      commsan diagnose --each logs/
     """
     if field and (each or output.format != "text"):
         raise click.UsageError("--print goes with neither --each nor --format.")

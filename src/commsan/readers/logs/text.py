@@ -2,12 +2,12 @@
 
 import codecs
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import msgspec
 
 from commsan.readers.encoding import decode, encoding_of
+from commsan.readers.logs.records import entry_of, json_object
 from commsan.readers.source import HEAD_BYTES, Source, Unreadable
 
 CHUNK_BYTES, MAX_LINE_BYTES = 2 << 20, 16 << 10
@@ -15,9 +15,6 @@ MAX_ERROR_FILE_BYTES = 1 << 20
 
 _ESCAPES = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|\(B)")
 _CONTROLS = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
-_MESSAGE_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload", "line", "text", "event")
-_TRACEBACK_KEYS = ("exc_info", "exception", "traceback", "stack_trace")
-_HOST_KEYS = ("node_name", "hostname", "host", "_HOSTNAME")
 
 
 class _DockerLine(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -31,9 +28,16 @@ _DOCKER = msgspec.json.Decoder(_DockerLine)
 
 def chunks(source: Source) -> Iterator[bytes]:
     """Yield the text. A line longer than a chunk is cut into several, with no newline between."""
+    clean = None
+    for chunk in decoded(source):
+        clean = clean or cleaner(chunk)
+        yield clean(chunk)
+
+
+def decoded(source: Source) -> Iterator[bytes]:
+    """Yield the file's own lines, in UTF-8 and with Unix newlines."""
     head = decode(source.head).encode()
     _refuse_binary(head, whole=len(source.head) < HEAD_BYTES)
-    wrapped = any(_record(line) for line in head.splitlines()[:20]) or head.startswith(b'{"log":')
     for number, chunk in enumerate(_whole_lines(_blocks(source))):
         if number == 0 and (report := _error_file(chunk)) is not None:
             yield report
@@ -41,11 +45,29 @@ def chunks(source: Source) -> Iterator[bytes]:
         if b"\r" in chunk:
             chunk = chunk.replace(b"\r\n", b"\n") if b"\n" in head else chunk
             chunk = chunk if b"\n" in chunk else chunk.replace(b"\r", b"\n")
-        if wrapped:
-            chunk = _docker_lines(chunk) or b"\n".join(map(_unwrap, chunk.split(b"\n")))
-        if b"\x1b" in chunk:
-            chunk = _ESCAPES.sub(b"", chunk)
-        yield chunk.replace(b"\0", b"") if b"\0" in chunk else chunk
+        yield chunk
+
+
+def cleaner(start: bytes) -> Callable[[bytes], bytes]:
+    """Return what takes colours and JSON off a log that starts so. Line numbers do not change."""
+    head = start[:HEAD_BYTES]
+    lines = head.splitlines()[:20] if b"{" in head else []
+    if head.startswith(b'{"log":') or any(entry_of(json_object(line)) for line in lines):
+        return _without_json
+    return _printable
+
+
+def without_escapes(text: bytes) -> bytes:
+    return _ESCAPES.sub(b"", text) if b"\x1b" in text else text
+
+
+def _printable(chunk: bytes) -> bytes:
+    chunk = without_escapes(chunk)
+    return chunk.replace(b"\0", b"") if b"\0" in chunk else chunk
+
+
+def _without_json(chunk: bytes) -> bytes:
+    return _printable(_docker_lines(chunk) or b"\n".join(map(_unwrap, chunk.split(b"\n"))))
 
 
 def _refuse_binary(head: bytes, whole: bool) -> None:
@@ -86,27 +108,6 @@ def _whole_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
         yield b"".join(parts)
 
 
-def _json(text: bytes) -> dict[str, Any]:
-    if not text.lstrip().startswith(b"{"):
-        return {}
-    try:
-        return msgspec.json.decode(text.rstrip().rstrip(b","), type=dict)
-    except (ValueError, RecursionError, msgspec.DecodeError):
-        return {}
-
-
-def _first_text(record: dict[str, Any], keys: tuple[str, ...]) -> str:
-    return next((record[key] for key in keys if isinstance(record.get(key), str)), "")
-
-
-def _record(line: bytes) -> dict[str, Any]:
-    record = _json(line)
-    for key in ("jsonPayload", "kubernetes"):
-        if isinstance(record.get(key), dict):
-            record = record[key] | record
-    return record if any(isinstance(record.get(key), str) for key in _MESSAGE_KEYS) else {}
-
-
 def _docker_lines(chunk: bytes) -> bytes | None:
     """Unwrap a whole chunk at once, where it is all in Docker's own format."""
     try:
@@ -120,25 +121,15 @@ def _docker_lines(chunk: bytes) -> bytes | None:
 
 def _unwrap(line: bytes) -> bytes:
     """Return a record's message behind the usual prefixes. Its line number must not change."""
-    if not (record := _record(line)):
-        return line
-    prefix = ""
-    if pod := _first_text(record, ("pod_name", "pod")):
-        prefix += f"[pod/{pod}/-] "
-    if host := _first_text(record, _HOST_KEYS):
-        prefix += f"[host={host}] "
-    if re.fullmatch("[0-9]{1,7}", rank := str(record.get("global_rank", record.get("rank")))):
-        prefix += f"[global_rank={rank}] "
-    if level := _first_text(record, ("level", "levelname")):
-        prefix += f"{level.upper()} "
-    text = f"{_first_text(record, _MESSAGE_KEYS).rstrip()}\n{_first_text(record, _TRACEBACK_KEYS)}"
-    return "\r".join(prefix + part for part in text.splitlines()).replace("\n", " ").encode()
+    entry = entry_of(json_object(line))
+    return "\r".join(entry.lines()).encode(errors="replace") if entry else line
 
 
 def _error_file(chunk: bytes) -> bytes | None:
     """Return the traceback in torchrun's error.json, all on line 1."""
-    message = _json(chunk).get("message") if len(chunk) <= MAX_ERROR_FILE_BYTES else None
+    message = json_object(chunk).get("message") if len(chunk) <= MAX_ERROR_FILE_BYTES else None
     if not isinstance(message, dict) or not isinstance(extra := message.get("extraInfo"), dict):
         return None
-    text = _first_text(extra, ("py_callstack",)) or _first_text(message, ("message",))
+    texts = (extra.get("py_callstack"), message.get("message"))
+    text = next((each for each in texts if each and isinstance(each, str)), "")
     return text.replace("\n", "\r").encode()

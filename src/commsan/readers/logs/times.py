@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
 
 from commsan.model.logs import Timestamp
 
@@ -18,6 +20,19 @@ _TIMESTAMP = re.compile(
 _LEAP_YEAR, _COMMON_YEAR = 2000, 2002
 _ZONE_STEP_S, _WIDEST_ZONE_S = 15 * 60, 14 * 3600
 _COLLECTOR_DELAY_S = 2
+
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+# As `date`, syslog, `dmesg -T`, Kibana and spreadsheets write it.
+_SPELLED = (
+    rf"(?:(?P<name>{'|'.join(_MONTHS)})[a-z]* +(?P<day>\d\d?)(?:,? (?P<year>\d{{4}}))?"
+    r"|(?P<slashed>\d\d?/\d\d?/\d{4})|(?P<dotted>\d\d?\.\d\d?\.\d{4})),? (?:@ )?"
+    r"(?P<hours>\d\d?)(?P<rest>:\d\d:\d\d(?:[.,]\d+)?)(?:\s(?P<half>[AP])M)?"
+    r"(?: (?:[A-Z]{3,5} )?(?P<last_year>20\d\d)\b)?"
+)
+_CLOCK = re.compile(rb":\d\d:\d\d")
+_FRACTION = re.compile(r":\d\d[.,](\d+)")
+_EPOCH = re.compile(r"\d{10}(?:\d{3}){0,3}(?:\.\d+)?")
+_PREFIX_BYTES, _PREFIX_WORDS, _CLOCKS_TRIED, _END_BYTES = 160, 3, 20, (2 << 10, 32 << 10)
 
 
 def parse_timestamp(text: str) -> Timestamp | None:
@@ -56,6 +71,7 @@ def timestamp_of_line(texts: tuple[str, ...]) -> Timestamp | None:
     return own
 
 
+@lru_cache(maxsize=256)
 def seconds_between(first: Timestamp | None, second: Timestamp | None) -> float | None:
     scale = TimeScale((first, second))
     start, end = scale.seconds(first), scale.seconds(second)
@@ -107,3 +123,88 @@ class TimeScale:
             with suppress(ValueError):
                 dates.append(datetime(year, month, day))
         return dates
+
+
+class Moment(NamedTuple):
+    """When a line was written, as exactly as it says. This orders lines, records and jobs."""
+
+    stamp: Timestamp
+    fraction: float
+
+    def seconds(self, scale: TimeScale) -> float | None:
+        whole = scale.seconds(self.stamp)
+        return None if whole is None else whole + self.fraction
+
+
+def moment_of_line(line: bytes) -> Moment | None:
+    """Return the time among a line's prefixes. One further in may be any time that it speaks of."""
+    if not (clock := _CLOCK.search(line, 0, _PREFIX_BYTES)):
+        return None
+    return _moment_in(line[: clock.end() + 24].decode(errors="replace"))
+
+
+def first_moment(text: bytes) -> Moment | None:
+    return _any_moment(text, _CLOCK.finditer(text, 0, _END_BYTES[-1]))
+
+
+def last_moment(text: bytes) -> Moment | None:
+    for size in _END_BYTES:
+        clocks = list(_CLOCK.finditer(text, max(0, len(text) - size)))
+        if (moment := _any_moment(text, reversed(clocks))) or size >= len(text):
+            return moment
+    return None
+
+
+def _any_moment(text: bytes, clocks: Iterable[re.Match[bytes]]) -> Moment | None:
+    for clock in islice(clocks, _CLOCKS_TRIED):
+        start = text.rfind(b"\n", 0, clock.start()) + 1
+        if moment := moment_of_line(text[start : min(clock.end(), start + _PREFIX_BYTES) + 24]):
+            return moment
+    return None
+
+
+@lru_cache(maxsize=256)
+def _moment_in(text: str) -> Moment | None:
+    found = _TIMESTAMP.search(text)
+    if not found or "/" in found[0] or "." in text[: found.start()]:
+        found = re.search(_SPELLED, text) or found
+    if not found or len(text[: found.start()].split()) > _PREFIX_WORDS:
+        return None
+    written = found[0] if found.re is _TIMESTAMP else _in_figures(found)
+    fraction = _FRACTION.search(written)
+    stamp = _whole_seconds(_FRACTION.sub(lambda found: found[0][:3], written))
+    if stamp is None or not 0 < min(stamp.month, stamp.day) <= 12:
+        return None
+    return Moment(stamp, float(f"0.{fraction[1]}") if fraction else 0)
+
+
+_whole_seconds = lru_cache(maxsize=256)(parse_timestamp)
+
+
+def _in_figures(found: re.Match[str]) -> str:
+    hours = int(found["hours"])
+    if found["half"]:
+        hours = hours % 12 + 12 * (found["half"] == "P")
+    if found["name"]:
+        year = found["year"] or found["last_year"]
+        date = f"{_MONTHS.index(found['name']) + 1:02}-{found['day']:0>2}"
+        date = f"{year}-{date}" if year else date
+    elif found["dotted"]:
+        date = "-".join(part.zfill(2) for part in reversed(found["dotted"].split(".")))
+    else:
+        date = "/".join(part.zfill(2) for part in found["slashed"].split("/"))
+    return f"{date} {hours:02}{found['rest']}"
+
+
+def seconds_of_field(value: object) -> float | None:
+    """Return the time in a record's field: a date, or a count of any unit since 1970."""
+    text = str(value)[:80].strip('" ')
+    if _EPOCH.fullmatch(text):
+        return float(f"{text[:10]}.{text[10:].replace('.', '')}0")
+    moment = _moment_in(text)
+    return moment.seconds(_own_scale(moment.stamp)) if moment else None
+
+
+@lru_cache(maxsize=256)
+def _own_scale(stamp: Timestamp) -> TimeScale:
+    return TimeScale([stamp])

@@ -1,0 +1,1 @@
+"""Tells which files belong to which job, where one folder holds several."""
