@@ -1,4 +1,4 @@
-"""CPU time and peak memory of `commsan compare` as Megatron logs and recordings grow."""
+"""CPU time and peak memory of `commsan compare` as logs, event files and recordings grow."""
 
 import os
 import random
@@ -15,6 +15,14 @@ dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
 for call in range(int(sys.argv[1])):
     dist.all_reduce(torch.full((32,), float(call)))
 dist.destroy_process_group()
+"""
+WRITING_JOB = """
+import random, sys
+from torch.utils.tensorboard import SummaryWriter
+with SummaryWriter(sys.argv[1], max_queue=10_000) as writer:
+    for step in range(int(sys.argv[2])):
+        for tag in ("lm loss", "grad-norm", "iteration-time", "learning-rate", "loss-scale"):
+            writer.add_scalar(tag, 1 + random.random(), step)
 """
 
 
@@ -53,6 +61,16 @@ def logs() -> None:
             )
 
 
+def event_files() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for steps in (10_000, 100_000):
+            out = Path(folder, str(steps))
+            # In another process, as a child's peak memory starts at its parent's.
+            subprocess.run([sys.executable, "-c", WRITING_JOB, out, str(steps)], check=True)
+            seconds, memory = cost(*COMMSAN, "compare", out, out)
+            print(f"{steps:,} steps of 5 scalars: {seconds:.1f} s, {memory:.0f} MiB")
+
+
 def recordings() -> None:
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     for calls in (20_000, 100_000):
@@ -66,4 +84,5 @@ def recordings() -> None:
 
 if __name__ == "__main__":
     logs()
+    event_files()
     recordings()

@@ -51,6 +51,7 @@ LINES = {
     "transformers": "{{'loss': 2.0, 'epoch': {epoch}}}\n 9%|#| {step}/400 [{bar}<00:01, 1it/s]\n",
     "Lightning": "\rEpoch 0: 9%|#| {step}/400 [{bar}<00:00, 1.00it/s, train_loss=2.000]\n",
     "nanoGPT": "iter {step}: loss 2.0000, time {ms:.2f}ms, mfu 1%\n",
+    "per batch": "step {step} | {ms:.1f} ms/batch | loss 2.0\n",
     "JSON": '{{"step": {step}, "loss": 2.0, "step_time": {s}}}\n',
     "rate": "Step: {step} | Loss: 2.00 | Tokens per second: {rate}\n",
     "timestamps": "{date},000 - root - INFO - step {step} loss 2.0\n",

@@ -26,7 +26,10 @@ _PATTERNS = [
             rf"{_IS}{_VALUE}{_UNIT}?",
         ),
         (STEP_TIME, "ms", rf"(?<![\w-])(?<![a-z] )(?P<name>time|dt){_IS}{_VALUE} ?(?P<unit>ms)\b"),
-        (STEP_TIME, "/", rf"(?<![\w.,]){_VALUE} ?(?P<name>(?:ms|s|sec)/(?:step|iter|batch))\b"),
+        *(
+            (STEP_TIME, per, rf"(?<![\w.,]){_VALUE} ?(?P<name>(?:ms|s|sec){per})\b")
+            for per in ("/step", "/iter", "/batch")
+        ),
         (THROUGHPUT, "/s", rf"\b(?P<name>(?:tok|tokens|samples)/s(?:ec)?) ?[:=] *{_VALUE}"),
         (THROUGHPUT, "/s", rf"(?<![\w.,]){_VALUE} (?P<name>(?:tok|tokens|samples)/s(?:ec)?)\b"),
         (THROUGHPUT, "per", rf"\b(?P<name>(?:tokens|samples)[_ ]per[_ ]sec(?:ond)?){_IS}{_VALUE}"),
