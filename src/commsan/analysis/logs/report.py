@@ -12,6 +12,7 @@ from commsan.analysis.rank_sets import RankRole, rank_sets
 from commsan.analysis.settings.review import review_settings
 from commsan.analysis.verdict.observation import SourceReport, first_error, observe
 from commsan.knowledge.other_devices import advice_for
+from commsan.model.collector import without_collector
 from commsan.model.finding import Fallout, Finding, Gap
 from commsan.model.log_signature import SYMPTOMS
 from commsan.model.logs import JobLogs, LoggedAttempt
@@ -25,6 +26,7 @@ _MISSING_OUTPUT = re.compile(
 )
 
 
+@without_collector()
 def explain_logs(logged: JobLogs) -> SourceReport:
     attempts = list(logged.attempts)
     results = [explain_attempt(attempt) for attempt in attempts]

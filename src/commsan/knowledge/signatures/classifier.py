@@ -1,6 +1,7 @@
 """The one classifier of error text: which signature a message matches, and its traits."""
 
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence, Set
 from functools import cache, cached_property, lru_cache
@@ -83,7 +84,7 @@ class Reading(NamedTuple):
     def match_in(self, text: str) -> Match | None:
         if self.signature is None:
             return None
-        return Match(self.signature, {name: text[span] for name, span in self.groups})
+        return Match(self.signature, {name: sys.intern(text[span]) for name, span in self.groups})
 
 
 def use_site_signatures(signatures: Iterable[Signature]) -> None:

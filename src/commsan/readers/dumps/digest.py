@@ -4,7 +4,6 @@ A dump has thousands of entries and a job thousands of dumps, so whatever is don
 is done with `map` and friends, inside the interpreter.
 """
 
-import gc
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from commsan.model.collector import without_collector
 from commsan.model.ops import SYNCHRONISING
 from commsan.readers.dumps.batches import Entry, may_hold_batches, resolve_batches
 from commsan.readers.dumps.calls import FIELDS, MARK_BITS, DumpCall, GroupLabel, parse_call
@@ -87,17 +87,13 @@ class Dump:
 
 
 def digest(data: bytes) -> Dump:
-    collecting = gc.isenabled()
-    gc.disable()  # loading makes no garbage, and scanning it all again and again doubles the time
     try:
-        return _digest(load(data))
+        with without_collector():
+            return _digest(load(data))
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise Unreadable(f"has fields that no known dump has ({type(error).__name__})") from error
     except (MemoryError, RecursionError, msgspec.MsgspecError) as error:
         raise Unreadable("is damaged") from error
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _digest(content: dict[str, Any]) -> Dump:

@@ -1,38 +1,30 @@
 """Puts the files' parts together into attempts, with every line's origin worked out."""
 
 import re
-from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache, lru_cache
-from itertools import pairwise
-from typing import Any
 
 from msgspec.structs import replace
 
-from commsan.model.finding import Evidence
-from commsan.model.logs import LastStep, LineOrigin, LogEvent, LoggedAttempt
+from commsan.model.collector import without_collector
+from commsan.model.logs import LineOrigin, LoggedAttempt
 from commsan.readers.logs.calls import CallLines
 from commsan.readers.logs.identity import Identities
 from commsan.readers.logs.logfile import LogFile
 from commsan.readers.logs.marks import (
-    ENOUGH_STEPS,
-    FINISHES,
-    Mark,
-    distinct_steps,
     has_ended,
-    is_winding_down,
 )
 from commsan.readers.logs.parts import Part
 from commsan.readers.logs.relaunches import LONG_OUTPUT_LINES
-from commsan.readers.logs.times import TimeScale, parse_timestamp
+from commsan.readers.logs.surroundings import last_step, marks_of, stopped_at, surrounded
+from commsan.readers.logs.times import TimeScale
 from commsan.readers.rank_names import rank_in_path
 
 MAX_WORLD = 500_000
 
 _LOG_DIR = re.compile(r"^(.*?)attempt_(\d{1,4})/(\d{1,4})/[^/]+$")
 _POD_FILE = re.compile(r"(?:^|/)pods/[^/_]+_([^/_]+)_[^/]+/[^/]+/(\d{1,4})\.log")
-_CANCELLED_AT = re.compile(r"CANCELLED AT (\S+)")
 _LOOPBACK = re.compile(r"(?:peer|error) \[127\.0\.[01]\.1\]|\[::1\]:\d")
 
 
@@ -50,6 +42,7 @@ def origin_of_path(name: str) -> LineOrigin:
     return LineOrigin(rank=rank.number, assumed=True)
 
 
+@without_collector()
 def assemble(files: Sequence[LogFile], calls: CallLines) -> tuple[LoggedAttempt, ...]:
     """Line up files by their ends, as a file that shows no restart most likely shows the last."""
     numbered = {file: _numbered(file.name) for file in files}
@@ -126,14 +119,14 @@ def _attempt(
             **known,
         )
         for file, part in parts
-        for event, known in _events(file, part)
+        for event, known in surrounded(file, part)
     ]
     calls = [
         call
         for file, part in parts
         for call in lines.parse(file.name, part.setup.handles, part.start, part.end, resolved)
     ]
-    progress = {file.name: file.progress.between(part.start - 1, part.end) for file, part in parts}
+    progress = {file.name: marks_of(file, part) for file, part in parts}
     last_lines = {
         rank: line
         for file, part in parts
@@ -157,59 +150,13 @@ def _attempt(
         or any(min(file.lines, part.end) - part.start > LONG_OUTPUT_LINES for file, part in parts),
         has_ended=any(map(has_ended, progress.values())),
         is_server=any(m.kind in ("ready", "request") for ms in progress.values() for m in ms),
-        stopped_at=_stopped_at(events, scale),
+        stopped_at=stopped_at(events, scale),
         last_lines=last_lines,
-        last_step=_last_step(progress, scale),
+        last_step=last_step(progress, scale),
         non_finite=min(non_finite, key=lambda loss: -loss.steps, default=None),
     )
-
-
-def _stopped_at(events: Sequence[LogEvent], scale: TimeScale) -> float | None:
-    stops = (event for event in events if event.signature.cause == "process.terminated")
-    for stop in stops:
-        if found := _CANCELLED_AT.search(stop.text):
-            return scale.seconds(parse_timestamp(found[1]))
-        if stop.time is not None:
-            return stop.time
-    return None
-
-
-def _last_step(progress: dict[str, list[Mark]], scale: TimeScale) -> LastStep | None:
-    """Return the latest of the files' last steps, by their times where they have any."""
-    found = []
-    for name, marks in progress.items():
-        if steps := [mark for mark in marks if mark.kind in ("step", "bar")][-ENOUGH_STEPS:]:
-            times = [time for mark in steps if (time := scale.seconds(mark.timestamp))]
-            pace = max((later - first for first, later in pairwise(times)), default=None)
-            text = steps[-1].text.decode(errors="replace").strip()
-            line = Evidence(file=name, line=steps[-1].line, text=text)
-            found.append(LastStep(line, scale.seconds(steps[-1].timestamp), pace))
-    return max(found, key=lambda step: step.time or 0, default=None)
 
 
 def _contradicts_name(file: LogFile, part: Part) -> bool:
     """A file that is named after one rank and holds another's lines is no rank's own."""
     return file.base.assumed and any(o.rank not in (None, file.base.rank) for o in part.origins)
-
-
-def _events(file: LogFile, part: Part) -> Iterator[tuple[LogEvent, dict[str, Any]]]:
-    """Yield each event in the order of lines, with what the lines around it show."""
-    marks = file.progress.between(part.start - 1, part.end)
-    lines = [mark.line for mark in marks]
-    around = cache(lambda index: _around(marks[:index], marks[index:]))
-    last_line = int(min(file.lines, part.end - 1))
-    for event in sorted(part.all_events(), key=lambda event: event.line):
-        known = around(bisect_right(lines, event.line)) | {"lines_after": last_line - event.line}
-        if event.line in part.stacks:
-            known["frames"] = tuple(part.stacks[event.line])
-        yield event, known
-
-
-def _around(before: list[Mark], after: list[Mark]) -> dict[str, Any]:
-    return {
-        "steps_after": min(ENOUGH_STEPS, distinct_steps(after)),
-        "requests_after": min(ENOUGH_STEPS, distinct_steps(after, ("request",))),
-        "finished_before": is_winding_down(before),
-        "finished_after": any(mark.kind in FINISHES for mark in after),
-        "ended_before": has_ended(before) and not distinct_steps(after, ("step",)),
-    }

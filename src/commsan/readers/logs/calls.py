@@ -1,8 +1,8 @@
 """NCCL's per-call lines. They can be most of a log, so they are set aside unread until the end."""
 
 import re
-import sys
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -19,6 +19,8 @@ _CALL = re.compile(
     rb"comm (0x[0-9a-f]+) \[nranks=(\d{1,7})\](?: stream \S+)?"
 )
 _MARK = b" sendbuff "
+# Calls repeat, and then share these objects.
+_name, _number = lru_cache(maxsize=64)(bytes.decode), lru_cache(maxsize=1024)(int)
 
 
 class CallLines:
@@ -97,14 +99,15 @@ class CallLines:
 def _call(
     match: re.Match[bytes], communicator: LoggedCommunicator, whole: bool, file: str, number: int
 ) -> NcclCall:
+    name, op_count, count, datatype, reduce_op, root = match.group(3, 4, 5, 6, 7, 8)
     return NcclCall(
         communicator=communicator,
-        name=sys.intern(match[3].decode()),
-        op_count=int(match[4], 16),
-        count=int(match[5]),
-        datatype=int(match[6]),
-        reduce_op=int(match[7]),
-        root=int(match[8]),
+        name=_name(name),
+        op_count=int(op_count, 16),
+        count=_number(count),
+        datatype=int(datatype),
+        reduce_op=int(reduce_op),
+        root=int(root),
         counted=whole and bool(communicator.name),
         file=file,
         line=number,

@@ -5,7 +5,7 @@ from commsan.model.logs import LineOrigin
 from commsan.readers.logs.prefixes import Prefixes
 
 _FEWEST_LINES, _MOST_LINES, _LINES_FOR_EACH = 200, 4000, 4
-_LONGEST = 300
+_LONGEST, _PREFIXES = 300, 90
 
 
 def last_lines(
@@ -16,7 +16,7 @@ def last_lines(
     lines = text.rsplit(b"\n", count)[-count:]
     found = {}
     for number, whole in enumerate(lines, last_line + 1 - len(lines)):
-        line = prefixes.peel(number, whole[:_LONGEST].decode(errors="replace"))
+        line = prefixes.peel(number, whole[:_PREFIXES].decode(errors="replace"))
         if line.body.strip():
             shown = whole.rstrip().rpartition(b"\r")[2][:_LONGEST].decode(errors="replace")
             found[line.origin] = Evidence(file=file, line=number, text=shown.strip())

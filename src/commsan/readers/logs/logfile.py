@@ -1,6 +1,7 @@
 """Walks one file chunk by chunk, and hands on the few lines that are worth reading."""
 
 from commsan.knowledge.signatures.classifier import Classifier
+from commsan.model.collector import without_collector
 from commsan.model.logs import LineOrigin, LogEvent
 from commsan.readers.logs.events import CUES, MANY_PROCESSES, MAX_ATTEMPTS, MAX_EVENTS, EventReader
 from commsan.readers.logs.last_lines import last_lines
@@ -33,6 +34,7 @@ class LogFile:
         self._chunk = b""
         self._start = self._end = 0  # of the line that is being read
 
+    @without_collector()
     def read(self, chunk: bytes, hits: list[int]) -> None:
         """Read each line that holds a literal, and the few lines after a traceback's."""
         events, number, size = self._events, self.lines + 1, len(chunk)
@@ -71,7 +73,8 @@ class LogFile:
         self.overflowed, self.launched = self._events.overflowed, self._events.launched
         for part in self._events.parts:
             self.parts.append(part)
-            events = sorted(part.all_events(), key=lambda event: event.line)
+            part.close()
+            events = list(part.all_events())
             for start in list(launch_starts(events, self.progress, min(part.end, self.lines + 1))):
                 self.parts.append(self.parts[-1].split(start))
         del self.parts[:-MAX_ATTEMPTS]

@@ -30,6 +30,11 @@ class Part:
     def all_events(self) -> Iterator[LogEvent]:
         return (event for repeats in self.events.values() for event in repeats)
 
+    def close(self) -> None:
+        """Put the events in the order of their lines, and free what only reading them needed."""
+        self.events = {None: sorted(self.all_events(), key=lambda event: event.line)}
+        self.restarts, self.last_words = Restarts(), {}
+
     def split(self, start: int) -> "Part":
         """End this part before a line, and return the part that starts there."""
         new = Part(start, self.setup.split(start), self.end)

@@ -1,9 +1,8 @@
 """The leading supervisor's work: it has all nodes' states analysed, and tells them what to do."""
 
 import contextlib
-import gc
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -13,6 +12,7 @@ from commsan.analysis.recordings.stall_history import StallHistory
 from commsan.analysis.verdict.action import with_action
 from commsan.analysis.verdict.suppressions import suppress
 from commsan.knowledge.masking import without_secrets
+from commsan.model.collector import without_collector
 from commsan.model.recording import LeaderMessage, NodeState, StopReason
 from commsan.model.report import Report
 from commsan.readers.recording.reader import Recorded
@@ -28,18 +28,6 @@ SILENT_S = 10.0
 _IN_FLIGHT_S = 0.5
 _REPORT_EVERY_S = 30.0
 _SETTLED_S = 10.0  # after a wait this long, no late rank is about to change the blame
-
-
-@contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """A large job's states are millions of objects, which Python would scan again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Leader:
@@ -60,7 +48,7 @@ class Leader:
         self._stalls.inherit(message.findings)
         self._notifier.take_as_told(message.findings)
 
-    @_without_collector()
+    @without_collector()
     def tick(self, now: float) -> LeaderMessage:
         """Analyse the nodes' latest states, and publish the findings and any order to stop."""
         states, read_at = self.states(), time.monotonic()
@@ -118,7 +106,7 @@ class Leader:
         """Return the other nodes that have not finished, and have spoken since then."""
         return [s for s in states[1:] if not s.is_finished and self._heard[s.node][1] > moment]
 
-    @_without_collector()
+    @without_collector()
     def close(self, states: list[NodeState], running: list[NodeState]) -> Report:
         """Write the report on the whole run."""
         folder = self._publisher.folder
