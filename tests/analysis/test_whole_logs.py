@@ -17,6 +17,7 @@ from logged import (
     verdict,
 )
 
+from commsan.analysis.verdict.action import with_action
 from commsan.readers.logs import text as text_module
 
 QUICK = settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -297,13 +298,15 @@ def failing(ranks):
 
 def test_a_host_that_alone_fails_is_named():
     root = report(failing({4, 5})).root_cause
-    assert root.hosts == ("gpu2",)
+    assert (root.hosts, root.fix[0]) == (("gpu2",), "Resubmit without gpu2.")
+    assert with_action(report(failing({4, 5}))).exclude == ("gpu2",)
     assert "all ranks on gpu2 have this, and none on the other 3 hosts" in root.context
 
 
 @pytest.mark.parametrize("ranks", [{4}, {3, 4, 5}, set(range(8))])
 def test_a_host_is_not_singled_out_for_what_others_share_or_one_rank_has(ranks):
-    assert report(failing(ranks)).root_cause.context == ()
+    found = with_action(report(failing(ranks)))
+    assert (found.root_cause.context, found.action) == ((), "fix")
 
 
 @pytest.mark.parametrize("apart", [False, True], ids=["one file", "a file for each rank"])

@@ -6,12 +6,13 @@ from msgspec.structs import replace
 
 from commsan.analysis.findings import with_note
 from commsan.analysis.logs.candidates import ENDINGS
+from commsan.analysis.verdict.action import FEWEST_OTHER_HOSTS, HOST_SET_UP
 from commsan.model.finding import Finding
 from commsan.model.log_signature import SYMPTOMS
 from commsan.model.logs import LogEvent, LoggedAttempt
 from commsan.model.ranks import name_ranks
 
-_SILENT_RANKS_QUOTED, _FEWEST_OTHER_HOSTS = 2, 2
+_SILENT_RANKS_QUOTED = 2
 _LONG_SILENCE_S, _MISSED_STEPS, _TIME_ZONE_S = 900, 20, 1800
 
 
@@ -64,14 +65,16 @@ def _with_lone_host(
     own_ranks = {rank for rank, its in attempt.hosts.items() if its == host}
     waited = {event.origin.host for event in others if event.signature.role != "cause"} - {host, ""}
     is_whole = len(own_ranks) > 1 and own_ranks <= {event.origin.rank for event in same}
-    if not is_whole or len(waited) < _FEWEST_OTHER_HOSTS:
+    if not is_whole or len(waited) < FEWEST_OTHER_HOSTS:
         return finding
     total = len({*attempt.hosts.values(), *waited} - {""})
     compare = f"Compare {host} with a host that works: its devices, driver, mounts and network."
+    is_at_fault = finding.cause in HOST_SET_UP and finding.ranks and finding.certainty != "possible"
+    lead = [f"Resubmit without {host}."] if is_at_fault else []
     return replace(
         with_note(
             finding, f"all ranks on {host} have this, and none on the other {total - 1} hosts"
         ),
         hosts=(host,),
-        fix=(*finding.fix, compare),
+        fix=(*lead, *finding.fix, compare),
     )

@@ -59,6 +59,10 @@ _MACHINE_MAY_CAUSE = frozenset(
     }
 )
 
+# These are the job's mistakes, unless one host has them and the others work.
+HOST_SET_UP = ("device.not-visible", "device.driver-mismatch", "network.rdma", "network.interface")
+FEWEST_OTHER_HOSTS = 2
+
 # Starts with no dash and holds nothing that a shell or a Slurm host list would interpret.
 _HOST_NAME = re.compile(r"(?![0-9.]+$)(?!localhost\b)[A-Za-z0-9][A-Za-z0-9_.-]{0,252}")
 
@@ -70,7 +74,7 @@ def with_action(report: Report) -> Report:
         return replace(report, action="unknown", exclude=())
     broken = _broken_machines(report, root)
     action = "exclude" if broken else _usual_action(root)
-    hosts = _nodes(broken) if broken else _repeat_hosts(report, root)
+    hosts = _nodes(broken) if broken else _repeat_hosts(report, root) or _lone_host(report, root)
     if hosts and not _is_most_of_the_job(hosts, report):
         return replace(report, action="exclude", exclude=tuple(sorted(hosts)))
     if action == "exclude":
@@ -138,12 +142,27 @@ def _repeat_hosts(report: Report, root: Finding) -> set[str]:
     return repeated if len(repeated) == 1 else set()
 
 
+def _lone_host(report: Report, root: Finding) -> set[str]:
+    """Return a host on which no rank could start, while the other hosts waited for it."""
+    if root.cause not in HOST_SET_UP or len(root.hosts) != 1 or len(root.ranks) < 2:
+        return set()
+    (host,) = root.hosts
+    is_whole = all(each.role == "culprit" for each in report.ranks if each.host == host)
+    waited = {each.host for each in report.ranks if each.role == "waiting"} - {""}
+    is_alone = is_whole and len(waited) >= FEWEST_OTHER_HOSTS
+    return {node_name(host, root)} if is_alone and _is_node(host, root) else set()
+
+
+def _is_node(host: str, finding: Finding) -> bool:
+    return bool(_HOST_NAME.fullmatch(host)) and host not in finding.pods
+
+
 def _nodes(findings: Iterable[Finding]) -> set[str]:
     return {
         node_name(host, finding)
         for finding in filter(points_at_machine, findings)
         for host in finding.hosts
-        if _HOST_NAME.fullmatch(host) and host not in finding.pods
+        if _is_node(host, finding)
     }
 
 
