@@ -228,10 +228,14 @@ def test_the_tasks_of_a_large_job_are_no_job_ids(logs, form):
     assert len(grouped(logs, {form.format(n): at(0, STEPS) for n in (0, 1, 1022, 1023)})) == 1
 
 
+def time_of(path):
+    gathered = Gathered([str(path)], None)
+    return datetime.fromtimestamp(gathered.time_of(gathered.jobs[0].others), timezone.utc)
+
+
 @pytest.fixture(scope="module")
 def dumped_at():
-    gathered = Gathered([str(DUMPS)], None)
-    return datetime.fromtimestamp(gathered._time_of(gathered.jobs[0].others), timezone.utc)
+    return time_of(DUMPS)
 
 
 @pytest.mark.parametrize(
@@ -284,3 +288,17 @@ def test_any_folder_of_jobs_comes_apart_newest_first(tmp_path_factory, form, ids
     ]
     files = {name: text for job in jobs for name, text in job.items()}
     assert grouped(tmp_path_factory.mktemp("jobs"), files) == [sorted(job) for job in jobs[::-1]]
+
+
+def test_a_recording_goes_to_the_job_that_ran_at_its_time(logs):
+    logs.mkdir()
+    recording = shutil.copy(ROOT / "tests/compatibility/recording-0.1.0.tar.gz", logs / "kept.tgz")
+    cause = commsan.diagnose(recording).root_cause.cause
+    start = time_of(recording)
+    write(logs, {"slurm-100.out": run(-1, start=start), "slurm-900.out": run(5000, start=start)})
+    assert each(logs) == [("logs/slurm-900.out", None), ("logs/slurm-100.out", cause)]
+
+
+def test_an_empty_log_is_a_gap_and_no_job(logs):
+    write(logs, {"slurm-100.out": run(0, OOM), "slurm-900.out": ""})
+    assert gaps(commsan.diagnose(logs)) == "logs/slurm-900.out is empty "

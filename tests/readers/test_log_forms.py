@@ -294,9 +294,10 @@ def test_an_export_with_no_known_field_says_so(diagnose):
         assert "no field for the message" in gaps(diagnose(text))
 
 
-def test_an_export_with_no_records_is_refused(diagnose):
+@pytest.mark.parametrize("rows", ["", "1767657590000,\n"])
+def test_an_export_with_no_messages_is_refused(diagnose, rows):
     with pytest.raises(commsan.InputError, match=r"job\.txt holds no lines"):
-        diagnose("timestamp,message\n")
+        diagnose(f"timestamp,message\n{rows}")
 
 
 CLEAN = {
@@ -310,6 +311,7 @@ CLEAN = {
     "one message on every rank": f"{OOM}\n" * 8,
     "a table": joined(f"| {name:<40} |" for name in ("loss", "gradient norm", "learning rate")),
     "lines that were truncated": joined(line[:60] for line in JOB.splitlines()),
+    "syslog": "2026-01-05T10:00:00.123456+00:00 gpu-07 kernel: eth0: link up\n",
     "a countdown": joined(f"denoising step {step}" for step in range(50, 0, -1)),
     "metrics": "time,step,loss\n10:00:01,1,2.5\n10:00:02,2,2.4\n",
     "a data set": json.dumps([{"text": "a"}, {"text": "b"}], indent=1),
@@ -348,3 +350,38 @@ def test_a_damaged_export_gives_a_report_or_an_error(diagnose, export, data):
 def test_records_in_order_keep_their_line_numbers():
     (piece,) = pieces(json_lines(map(RECORDS["google"], logged(BY_EVENT))))
     assert (piece.numbers, piece.text.count(b"\n")) == (None, len(BY_EVENT))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "EVENTS\t{r.ms}\t{r.message}\t{r.ms}",
+        "EVENTS\t{r.ms}{r.ms}\t{r.ms}\tjob/node-1\t{r.message}\t{r.ms}",
+        "{r.ms}\t{r.iso}\t{r.message}",
+    ],
+)
+def test_a_listing_with_tabs_is_read(line):
+    assert restored(joined(line.format(r=r) for r in logged(BY_LINE)[::-1])) == JOB
+
+
+@pytest.mark.parametrize("newest_first", [False, True])
+def test_streams_that_are_listed_in_turn_are_merged_by_time(newest_first):
+    records = logged(BY_LINE)
+    order_of_each = -1 if newest_first else 1
+    listed = records[11:][::order_of_each] + records[:11][::order_of_each]
+    assert restored(EXPORTS["cloudwatch answer"](listed)) == JOB
+
+
+def test_an_export_that_is_oldest_first_has_no_limit(monkeypatch):
+    monkeypatch.setattr(order, "MAX_HELD_BYTES", 2000)
+    assert restored(EXPORTS["cloudwatch csv"](logged(BY_LINE))) == JOB
+
+
+def test_a_log_that_only_starts_with_json_loses_no_line():
+    text = json.dumps({"time": "2026-01-05T10:00:00Z", "message": "start"}, indent=1) + f"\n{JOB}"
+    assert restored(text) == text
+
+
+def test_gclouds_default_format_says_what_to_export(diagnose):
+    report = diagnose(f"---\ninsertId: a1\ntextPayload: '{OOM}'\n")
+    assert "--format=json" in report.gaps[0].remedy

@@ -214,6 +214,10 @@ EXPORTS = {
     "tabs": _as_table(_splunk, delimiter="\t"),
     "all quoted, with a mark": lambda rs: "\ufeff" + _as_table(_splunk, quoting=csv.QUOTE_ALL)(rs),
     "a title": lambda rs: "sep=,\nExported logs\n\n" + _as_table(_splunk)(rs),
+    "cloudwatch tail": lambda rs: joined(
+        f"{r.time.isoformat()} job/{r.stream} {r.message}" for r in rs
+    ),
+    "logcli": lambda rs: joined(f'{r.iso} {{app="a", host="{r.host}"}} {r.message}' for r in rs),
     "objects end to end": lambda rs: joined(json.dumps(_google(r), indent=2) for r in rs),
     "pages end to end": lambda rs: json_lines(map(ANSWERS["datadog"], (rs[:3], rs[3:]))),
     **{f"{n} lines": lambda rs, f=f: json_lines(map(f, rs)) for n, f in RECORDS.items()},

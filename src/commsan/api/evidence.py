@@ -81,7 +81,7 @@ class Gathered:
                 others.append(Outline(source.name, is_log=False, is_readable=bool(reader)))
         self._records = {frozenset(each.name for each in others): readers.finish()}
         files = [*self._logs.outlines, *others]
-        self.jobs = find_jobs(files, self._logs.contents, self._time_of, eager)
+        self.jobs = find_jobs(files, self._logs.contents, self.time_of, eager)
         self._owners = {name: job for job in self.jobs for name in job.names}
 
     def name_of(self, job: Job) -> str:
@@ -130,7 +130,8 @@ class Gathered:
         incomplete = any(each.file in self._logs.incomplete for each in finding.evidence)
         return at_most_likely(finding) if incomplete or job.doubtful or job.guessed else finding
 
-    def _time_of(self, names: Sequence[str]) -> float | None:
+    def time_of(self, names: Sequence[str]) -> float | None:
+        """Return when these dumps were taken or this recording began."""
         return self._records_of(names).time()
 
     def _records_of(self, names: Sequence[str]) -> _Records:

@@ -142,6 +142,8 @@ class _Grouping:
             named = named or [job for job in near if job.runs & bundle.runs]
             if named:
                 home: Job | None = next((j for j in near if _same_task(j, bundle)), named[0])
+            elif not (file.is_readable or self._eager):
+                home = near[0]  # whose report then says what is wrong with it
             elif all(_names_another_job(job, bundle) for job in near):
                 home = None
             elif len(near) == 1 or not file.is_readable:

@@ -1,7 +1,7 @@
 """Finds the message in a structured record, and who wrote it when, under any service's names."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -41,7 +41,8 @@ _VAGUE_NAMES = ("line", "text", "event", "content", "body")
 _ALWAYS = ("log", "message", "msg", "MESSAGE", "textPayload", "line", "text", "event")
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,120}")
 _RANK = re.compile("[0-9]{1,7}")
-_MAX_DEPTH = 5
+_CODE = re.compile(r"\.py\b")
+_NUMERIC, _MAX_DEPTH = ("time", "rank"), 5
 
 Fields = dict[Role, tuple[int, Any]]
 
@@ -85,9 +86,7 @@ def entry_of(record: Mapping[str, Any], in_table: bool = False) -> Entry | None:
         fields.pop("level", None)
     # In a program's own record, these name a file of its code.
     stream = fields.get("stream", (0, ""))[1]
-    is_code = re.search(r"\.py\b", stream) or (
-        stream == record.get("source") and "_raw" not in record
-    )
+    is_code = _CODE.search(stream) or (stream == record.get("source") and "_raw" not in record)
     if is_code or stream in ("stdout", "stderr"):
         fields.pop("stream", None)
     for _ in range(2):  # a collector's record may hold Docker's, which holds the program's
@@ -118,39 +117,40 @@ def _entry(values: Mapping[Role, Any]) -> Entry:
 
 def _fields(record: Mapping[str, Any]) -> Fields:
     fields: Fields = {}
-    for (role, place), value in _leaves(record, "", 0):
-        if type(value) is not str and not (
-            role in ("time", "rank") and type(value) in (int, float)
-        ):
-            continue
-        if value in ("", "-"):  # Kibana writes a dash for a missing field
-            if role != "message":
-                continue
-            place += len(_ROLES)
-        if role not in fields or place < fields[role][0]:
-            fields[role] = (place, value)
+    _gather(fields, record, "", 0)
     return fields
 
 
-def _leaves(
-    record: Mapping[str, Any], parent: str, depth: int
-) -> Iterator[tuple[tuple[Role, int], Any]]:
+def _gather(fields: Fields, record: Mapping[str, Any], parent: str, depth: int) -> None:
     for key, value in record.items():
-        name = _plain_name(parent, key)
+        role, place, inner = _meaning(parent, key)
+        if role is None and inner is None:
+            continue
         if type(value) is list and key == "tags":  # Datadog's, as "name:value"
             value = dict(str(tag).partition(":")[::2] for tag in value if "pod_name:" in str(tag))
         elif type(value) is list and len(value) == 1:  # Elasticsearch's fields
             value = value[0]
-        elif type(value) is str and key == "labels":  # in Grafana's tables
+        elif key == "labels" and type(value) is str:  # in Grafana's tables
             value = json_object(value)
-        if type(value) is not dict:
-            if name in _ROLES:
-                yield _ROLES[name], value
-        elif depth < _MAX_DEPTH and (name in _PARENTS or _WRAPPERS.fullmatch(name)):
-            yield from _leaves(value, name if name in _PARENTS else "", depth + 1)
+        if type(value) is dict and inner is not None and depth < _MAX_DEPTH:
+            _gather(fields, value, inner, depth + 1)
+        elif role and (type(value) is str or (role in _NUMERIC and type(value) in (int, float))):
+            if value in ("", "-"):  # Kibana writes a dash for a missing field
+                if role != "message":
+                    continue
+                place += len(_ROLES)
+            if role not in fields or place < fields[role][0]:
+                fields[role] = (place, value)
 
 
 @lru_cache(maxsize=1024)
+def _meaning(parent: str, key: str) -> tuple[Role | None, int, str | None]:
+    """Return a field's role, its place there, and the parent of its fields if they count."""
+    name = _plain_name(parent, key)
+    role, place = _ROLES.get(name, (None, 0))
+    return role, place, name if name in _PARENTS else "" if _WRAPPERS.fullmatch(name) else None
+
+
 def _plain_name(parent: str, key: str) -> str:
     """Spell `@timestamp`, `TimeGenerated [UTC]` and `kubernetes.pod.name` as `_NAMES` does."""
     name = re.sub(r"[. ]", "_", re.sub(r"\s*[\[(].*", "", key[:200].lower()).strip("@_ "))
@@ -161,7 +161,7 @@ def _plain_name(parent: str, key: str) -> str:
 
 
 def role_of(column: str) -> Role | None:
-    return _ROLES.get(_plain_name("", column), (None, 0))[0]
+    return _meaning("", column)[0]
 
 
 def is_vague(column: str) -> bool:

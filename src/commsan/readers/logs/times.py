@@ -201,10 +201,14 @@ def seconds_of_field(value: object) -> float | None:
     text = str(value)[:80].strip('" ')
     if _EPOCH.fullmatch(text):
         return float(f"{text[:10]}.{text[10:].replace('.', '')}0")
-    moment = _moment_in(text)
-    return moment.seconds(_own_scale(moment.stamp)) if moment else None
+    fraction = _FRACTION.search(text)
+    if not fraction:
+        return _seconds_alone(text)
+    whole = _seconds_alone(text[: fraction.start(1) - 1] + text[fraction.end() :])
+    return None if whole is None else whole + float(f"0.{fraction[1]}")
 
 
 @lru_cache(maxsize=256)
-def _own_scale(stamp: Timestamp) -> TimeScale:
-    return TimeScale([stamp])
+def _seconds_alone(text: str) -> float | None:
+    moment = _moment_in(text)
+    return moment.seconds(TimeScale([moment.stamp])) if moment else None

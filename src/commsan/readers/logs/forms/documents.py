@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from commsan.readers.logs.forms.rows import Remarks, Row
 
 MAX_RECORD_BYTES = 64 << 20
-_READ_AHEAD = 64 << 10
+_READ_AHEAD, _MOST_FAULTS = 64 << 10, 1000
 
 # Under these keys, services keep their list of records.
 _ENVELOPE = re.compile(
@@ -45,11 +45,11 @@ class Document:
         self._rows, self._remarks = rows, remarks
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._text, self._position = "", 0
-        self._line = self._last_row = 0
+        self._line = self._last_row = self._faults = 0
         self._columns: list[str] = []
 
     def __iter__(self) -> Iterator[Found]:
-        while self._next_character():
+        while self._faults < _MOST_FAULTS and self._next_character():
             if self._text[self._position] == "[":
                 self._advance(self._position + 1)
                 yield from self._elements()
@@ -119,7 +119,8 @@ class Document:
         fault = "is cut short" if cut else "is not valid JSON"
         if size >= MAX_RECORD_BYTES:
             fault = f"has a record of over {MAX_RECORD_BYTES >> 20} MiB, which is the limit,"
-        if not self._remarks.filtered:
+        self._faults += 1
+        if self._faults == 1:
             self._remarks.gaps[f"{fault} at line {self._line:,}, so records are missing"] = ""
         self._remarks.filtered = True
         self._advance(len(self._text) if cut else self._position + 1)

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
+from commsan.readers.logs.forms.listings import find_listing, listed_records
 from commsan.readers.logs.forms.order import Record, is_in_order, oldest_first
 from commsan.readers.logs.forms.rows import HEAD_BYTES, Remarks, Row, Step, rows_of
-from commsan.readers.logs.forms.tables import Table, find_table
+from commsan.readers.logs.forms.tables import Cells, Table, find_table
 from commsan.readers.logs.records import Entry, entry_of, json_object, role_of
 from commsan.readers.logs.times import seconds_of_field
 
-_RECORDS_JUDGED = 20
+_RECORDS_JUDGED, _MOST_STRAYS = 20, 2
 _JSON = re.compile(rb'\s*(?:\[\s*){0,2}\{\s*"')
+_NO_JSON = re.compile(rb'\n *(?:[^\s\d"{}\[\],tfn-]|\[[^\s{\[\]"]|\d+[:-])[^\n]*')
 _FAILURE = re.compile(rb"Traceback \(most|Error: |NCCL WARN|exitcode")
 
 
@@ -21,6 +23,10 @@ def find_export(text: bytes) -> Step | None:
     head = text[:HEAD_BYTES]
     if _JSON.match(head):
         return _find_json(text, head)
+    if form := find_listing(head):
+        return partial(_from_listing, form)
+    if head.startswith(b"---\ninsertId: "):
+        return partial(_as_plain_text, "is in YAML", "Export it again with --format=json.")
     if (table := find_table(head[:8192])) is None:
         return None
     if table.has_messages:
@@ -36,6 +42,9 @@ def _find_json(text: bytes, head: bytes) -> Step | None:
         records = list(_json_lines(Row(0, line) for line in lines))
         named = any(row.stream for record in records for row in record.rows)
         return _from_json_lines if named or not is_in_order(iter(records)) else None
+    strays = [found[0] for found in islice(_NO_JSON.finditer(text), _MOST_STRAYS + 1)]
+    if len(strays) > _MOST_STRAYS or any(map(_FAILURE.search, strays)):
+        return None  # a log that merely starts with some JSON
     from commsan.readers.logs.forms.documents import Document
 
     found = list(islice(Document(rows_of([text]), Remarks()), _RECORDS_JUDGED))
@@ -52,10 +61,18 @@ def _find_json(text: bytes, head: bytes) -> Step | None:
 
 
 def _from_table(table: Table, rows: Iterator[Row], remarks: Remarks) -> Iterator[Row]:
+    return _from_cells(table.read(rows, remarks), remarks)
+
+
+def _from_listing(form: re.Pattern[str], rows: Iterator[Row], remarks: Remarks) -> Iterator[Row]:
+    return _from_cells(listed_records(form, rows), remarks)
+
+
+def _from_cells(table: Iterator[Cells], remarks: Remarks) -> Iterator[Row]:
     records = (
         _record(entry, cells.line, cells.last_line)
-        for cells in table.read(rows, remarks)
-        if (entry := entry_of(cells.record, in_table=True))
+        for cells in table
+        if (entry := entry_of(cells.record, in_table=True)) and entry.text
     )
     return oldest_first(records, remarks)
 
@@ -90,8 +107,14 @@ def _record(entry: Entry, line: int, last_line: int = 0) -> Record:
     return Record(seconds_of_field(entry.time), rows, entry.writer)
 
 
-def _without_messages(rows: Iterator[Row], remarks: Remarks) -> Iterator[Row]:
-    summary = "looks like an export with no field for the message, so it was read as plain text"
-    remarks.gaps[summary] = "Name the field that holds the log's lines `message`."
+def _as_plain_text(fault: str, remedy: str, rows: Iterator[Row], remarks: Remarks) -> Iterator[Row]:
+    remarks.gaps[f"{fault}, so it was read as plain text"] = remedy
     remarks.filtered = remarks.ordered = True
     return rows
+
+
+_without_messages = partial(
+    _as_plain_text,
+    "looks like an export with no field for the message",
+    "Name the field that holds the log's lines `message`.",
+)

@@ -16,7 +16,7 @@ from commsan.readers.logs.times import (
 )
 
 MAX_HELD_BYTES = 256 << 20
-_ROW_BYTES = 250  # what Python needs for a row and its record, besides the text
+_ROW_BYTES = 400  # what Python needs for a row and its record, besides the text
 _RECORDS_JUDGED, _JITTER_S, _STEP_BYTES = 5000, 5, 16 << 10
 
 _PARTS = re.compile(
@@ -145,19 +145,37 @@ def _stamped_records(rows: Iterator[Row]) -> Iterator[Record]:
 
 
 def oldest_first(records: Iterator[Record], remarks: Remarks) -> Iterator[Row]:
-    """Order an export by its own times. One that starts in order is not held in memory."""
+    """Order an export by its own times. Services may list one stream after another."""
     head = list(islice(records, _RECORDS_JUDGED))
     changes = _changes(head)
     remarks.ordered = any(changes)
-    if _is_in_order(changes):
-        return _rows(chain(head, records))
-    held = _held(chain(head, records), remarks)
+    if not remarks.ordered:
+        yield from _rows(chain(head, records))
+        return
+    records = chain(head, records)
     votes = _Votes.of(changes)
     if votes.backward > votes.forward:
-        held = _turned(held)
-    if not _is_in_order(_changes(held)):
-        held.sort(key=lambda record: record.time or 0)
-    return _rows(held)
+        yield from _rows(_by_time(_turned(_held(records, remarks))))
+        return
+    is_shuffled = not _is_in_order(changes)
+    while batch := _held(records, remarks if is_shuffled else None):
+        yield from _rows(_by_time(batch))
+        batch.clear()
+        if is_shuffled:
+            return
+
+
+def _by_time(records: list[Record]) -> list[Record]:
+    """A record with no time stays behind the one before it."""
+    last = 0.0
+
+    def time_of(record: Record) -> float:
+        nonlocal last
+        last = record.time or last
+        return last
+
+    records.sort(key=time_of)
+    return records
 
 
 def is_in_order(records: Iterator[Record]) -> bool:
@@ -195,16 +213,18 @@ def _rows(records: Iterable[Record]) -> Iterator[Row]:
     return (row for record in records for row in record.rows)
 
 
-def _held(records: Iterator[Record], remarks: Remarks) -> list[Record]:
+def _held(records: Iterator[Record], remarks: Remarks | None) -> list[Record]:
+    """Take as many records as may be held. `remarks` is told if the others are to be dropped."""
     held: list[Record] = []
     size = 0
     for record in records:
+        held.append(record)
         size += sum(_ROW_BYTES + len(row.text) for row in record.rows)
         if size > MAX_HELD_BYTES and record.rows:
-            summary = "is not oldest first, and too long to put in order, so it was read only "
-            summary += f"as far as line {record.rows[0].number:,}"
-            remarks.gaps[summary] = "Export it oldest first, or turn it with tac."
-            remarks.filtered = True
+            if remarks:
+                summary = "is not oldest first, and too long to put in order, so it was read only "
+                summary += f"as far as line {record.rows[-1].number:,}"
+                remarks.gaps[summary] = "Export it oldest first, or turn it with tac."
+                remarks.filtered = True
             break
-        held.append(record)
     return held

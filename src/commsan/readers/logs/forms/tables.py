@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -19,7 +19,7 @@ _RETURN = "\ue000"  # stands in for a progress bar's \r, which `csv` takes for t
 class Cells(NamedTuple):
     """A row, with the line that its message starts on."""
 
-    record: dict[str, str]
+    record: Mapping[str, object]
     line: int
     last_line: int
 
