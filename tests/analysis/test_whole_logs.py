@@ -67,7 +67,7 @@ FAILED = {
         "SyntaxError",
     ),
     "a signal in the second launch": (
-        traceback(OOM, 1) + agent_failure(1, 1) + table(1, 1, 1) + STEPS + SIGTERM,
+        START + traceback(OOM, 1) + agent_failure(1, 1) + table(1, 1, 1) + START + STEPS + SIGTERM,
         "signal from outside",
     ),
     "slower ranks that are still starting": (
@@ -100,6 +100,40 @@ FAILED = {
     "a buffer that is emptied at the time limit": (
         START + TIME_LIMIT + START + STEPS,
         "time limit",
+    ),
+    "an evaluation after training has died": (
+        STEPS + traceback(OOM) + BARS.replace("\r", "\rEvaluating: "),
+        "out of GPU memory",
+    ),
+    "nested bars that close": (
+        KEY_ERROR + "".join(f"| 1/{total} [00:01<01:00]\n" for total in (5, 10, 90)),
+        "KeyError",
+    ),
+    "another node's buffer": (
+        STEPS + traceback(OOM, 9) + table(9, 1, 1) + STEPS.replace("step ", "step 1") + CANCELLED,
+        "out of GPU memory",
+    ),
+    "the .out file joined on after the .err file": (
+        traceback(OOM, 1) + table(1, 1, 1) + START + STEPS,
+        "out of GPU memory",
+    ),
+    "a kill while the model is saved": (STEPS + ENDED + "Killed\n", "SIGKILL"),
+    "a signal after one epoch's end": (STEPS + "Finished training epoch 3\n" + SIGTERM, "signal"),
+    "a job that is cancelled after training": (STEPS + ENDED + CANCELLED, "cancelled"),
+    "LSF's report before the output": (
+        "TERM_MEMLIMIT: job killed\nThe output (if any) follows:\n" + START + STEPS * 50,
+        "memory limit",
+    ),
+    "a last handler, and then the script's echo": (
+        STEPS + traceback(OOM, top="main") + "Job finished\n",
+        "out of GPU memory",
+    ),
+    "a script without functions": (
+        "".join(
+            prefixed(f"[rank{rank}]: ", raised_in("a.py", "<module>", error))
+            for rank, error in [(1, "KeyError: 1"), (0, "FileNotFoundError: x")]
+        ),
+        "KeyError",
     ),
     "a later command that misses the checkpoint": (
         START + traceback(OOM) + START + MISSING,
@@ -167,6 +201,11 @@ HEALTHY = {
         "".join(traceback("ValueError: no answer", top="score") + f"step {n}\n" for n in range(3))
         + traceback("ValueError: no answer", top="score")
     ),
+    "a job that was requeued": (
+        START + STEPS + CANCELLED.replace(" ***\n", " DUE TO PREEMPTION ***\n") + START + STEPS
+    ),
+    "a background step that ends with the script": STEPS + ENDED + CANCELLED.replace("JOB", "STEP"),
+    "NumPy's complaint": raised_in("train.py", "<module>", "AttributeError: _ARRAY_API not found"),
     "an exception that a model wrote": "ValueError: this is the answer\n" + CHATTER,
     "a remark at the start": NO_DRIVER + CHATTER,
     "a helper process that crashed": "(Sandbox pid=5) Segmentation fault\n" + STEPS * 20,
@@ -210,7 +249,7 @@ def test_what_a_job_outlived_is_no_error(case):
 
 
 SET_UP = raised_in("/venv/bin/wandb", "<module>", "ModuleNotFoundError: No module named 'x'")
-IMPORT = raised_in("/job/prepare.py", "<module>", "ModuleNotFoundError: No module named 'x'")
+IMPORT = raised_in("/job/score.py", "<module>", "ModuleNotFoundError: No module named 'x'")
 
 
 @pytest.mark.parametrize(
@@ -219,6 +258,11 @@ IMPORT = raised_in("/job/prepare.py", "<module>", "ModuleNotFoundError: No modul
         (STEPS, SET_UP, None),
         ("", SET_UP, "process.exception"),
         (STEPS, IMPORT + TIME_LIMIT, "process.terminated"),
+        (STEPS, traceback("OSError: truncated", top="load"), None),
+        (STEPS, traceback("OSError: truncated", top="main"), "process.exception"),
+        (STEPS, traceback("OSError: truncated", top="load") + TIME_LIMIT, "process.terminated"),
+        (STEPS, traceback(OOM, top="probe") + KEY_ERROR, "process.exception"),
+        (STEPS + ENDED, "Training failed\n" + traceback(OOM, top="main"), "process.device-oom"),
         (STEPS + ENDED, IMPORT, "process.exception"),
         (STEPS + ENDED, KEY_ERROR, "process.exception"),
         (STEPS + ENDED, traceback("KeyError: 1", top="upload"), None),
@@ -250,6 +294,7 @@ NAN = losses(2.5, 2.4, "nan", "nan", "nan")
     ("log", "causes"),
     [
         (NAN + ENDED, ["data.non-finite"]),
+        (NAN + "{'train_runtime': 9.5, 'train_loss': 1.2, 'epoch': 1.0}\n", ["data.non-finite"]),
         (NAN + TIME_LIMIT, ["data.non-finite"]),
         (NAN + traceback(OOM), ["process.device-oom", "data.non-finite"]),
         (NAN.replace("nan", "inf").replace("loss ", "loss: "), ["data.non-finite"]),
@@ -261,9 +306,14 @@ def test_a_loss_that_stays_nan_is_an_error(log, causes):
     assert [finding.cause for finding in report(log).findings] == causes
 
 
-def test_the_first_nan_is_quoted():
-    root = report(NAN).root_cause
-    assert (root.evidence[0].line, "from step 3 on" in root.summary) == (3, True)
+@QUICK
+@given(st.integers(0, 900), st.integers(3, 900), st.sampled_from([5000, 1 << 20]))
+def test_the_first_nan_is_quoted(finite, lost, chunk_bytes):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text_module, "CHUNK_BYTES", chunk_bytes)
+        root = report(losses(*[2.5] * finite, *["nan"] * lost)).root_cause
+    assert root.evidence[0].line == finite + 1
+    assert f"at step {finite + 1}," in root.summary
 
 
 def test_a_second_independent_failure_is_its_own_finding():

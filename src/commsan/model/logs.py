@@ -62,6 +62,11 @@ class LogEvent(Struct, frozen=True, kw_only=True):
     ended_before: bool = False  # training itself was over
     attempt: int = 0
 
+    @property
+    def fault(self) -> tuple[str, str | None]:
+        """Its cause and its exception's class, which repeats of one fault share."""
+        return self.signature.cause, self.fields.get("type")
+
     def evidence(self) -> Evidence:
         return Evidence(file=self.file, line=self.line, text=self.text, rank=self.origin.rank)
 
@@ -108,7 +113,7 @@ class NonFiniteLoss(NamedTuple):
 
     first: Evidence
     step: int | None
-    steps: int  # how many logged steps show it
+    steps: int  # at least so many logged steps show it
 
 
 class LastStep(NamedTuple):

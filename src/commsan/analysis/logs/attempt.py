@@ -11,6 +11,7 @@ from commsan.analysis.logs.circumstances import with_circumstances
 from commsan.analysis.logs.dump_signal import stray_signal
 from commsan.analysis.logs.harmless_endings import weighed_by_ending
 from commsan.analysis.logs.losses import with_non_finite_loss
+from commsan.analysis.logs.outcome import is_last_resort
 from commsan.analysis.logs.setups import MUST_AGREE, differences, values
 from commsan.analysis.logs.unrecovered import Unrecovered, is_generic, unrecovered_events
 from commsan.analysis.logs.watchdog import explain_timeouts
@@ -99,8 +100,9 @@ def _with_events(finding: Finding, same: list[LogEvent], others: list[LogEvent])
 
 
 def _may_have_ended_it(event: LogEvent) -> bool:
-    """A job script says that it has finished whatever became of its commands."""
-    return bool(event.chain) and event.disposition != "handled" and not event.steps_after
+    """Steps that follow may have been in a buffer, or be another process's."""
+    is_printed = bool(event.chain) and event.disposition != "handled"
+    return is_printed and (not event.steps_after or is_last_resort(event))
 
 
 def _warnings(

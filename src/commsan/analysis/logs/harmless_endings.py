@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from commsan.analysis.findings import at_most_warning, with_note
-from commsan.analysis.logs.outcome import went_on
+from commsan.analysis.logs.outcome import is_last_resort, went_on
 from commsan.analysis.logs.unrecovered import is_generic
 from commsan.model.finding import Finding
 from commsan.model.logs import LogEvent, LoggedAttempt
@@ -29,7 +29,12 @@ def _why_harmless(attempt: LoggedAttempt, root: LogEvent, errors: list[LogEvent]
     if all(event.fields.get("first") == "agent" and went_on(event) for event in last):
         return "torchrun restarted the workers, and the job went on"
     if root.signature.cause == "process.terminated" and not root.signature.decisive:
-        if root.ended_before and root.finished_before:
+        # Slurm cancels the steps that still run in the background when the script ends.
+        are_steps = all("*** STEP " in event.text or "code" in event.fields for event in errors)
+        is_after_end = (root.ended_before and root.finished_before) or (
+            are_steps and attempt.has_ended
+        )
+        if is_after_end and not any("*** JOB " in event.text for event in errors):
             return "training had ended by then"
         if attempt.is_server:
             return "this is how a server is stopped"
@@ -37,7 +42,10 @@ def _why_harmless(attempt: LoggedAttempt, root: LogEvent, errors: list[LogEvent]
         return "rank 0 takes the store with it as it exits, and nothing shows that the job failed"
     if attempt.has_ended and _only_launchers_failed(root, errors):
         return "training had ended: the launchers lost each other as they shut down"
-    if attempt.has_ended and _are_all_caught(errors):
+    is_after_end = root.ended_before or (
+        attempt.has_ended and (is_generic(root) or not is_last_resort(root))
+    )
+    if is_after_end and _are_all_caught(errors):
         return "the program caught this after training had ended"
     return ""
 

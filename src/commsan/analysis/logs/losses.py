@@ -14,12 +14,12 @@ def with_non_finite_loss(attempt: LoggedAttempt, found: list[Observation]) -> li
     loss = attempt.non_finite
     if loss is None or loss.steps < _LASTING_STEPS:
         return found
-    since = "" if loss.step is None else f" from step {loss.step:,} on"
+    since = "" if loss.step is None else f" at step {loss.step:,}"
     finding = Finding(
         cause="data.non-finite",
         severity="error",
         certainty="likely",
-        summary=f"the loss is not finite{since}, in the last {loss.steps:,} logged steps",
+        summary=f"the loss stops being finite{since}, and never recovers",
         evidence=(loss.first,),
         fix=(REMEDIES["find-first-nan"], "Resume from a checkpoint that was saved before then."),
         attempt=attempt.number,

@@ -11,21 +11,31 @@ _STEPS_AFTER_SIGNAL = 6
 _STEPS_IN_FAILED_JOB, _STEPS_IN_FAILED_JOB_IF_PAST = 4, 2
 _STEPS_OTHERWISE, _STEPS_OTHERWISE_IF_CAUGHT = 2, 1
 _BUFFERED_LINES = 100
-_SURELY_LATER_S = 120
+_SURELY_LATER_S, _REQUEUED_S = 120, 600
 _PREVENT_A_START = (
     *("device.driver-mismatch", "device.not-visible", "device.duplicate", "rendezvous."),
     "network.interface",
 )
 _ENGINE = re.compile(r"engine|worker|scheduler|executor")
+# A handler in a function like these is the program's last, and exits.
+_OUTERMOST = re.compile(r"_?(?:main|train|run|fit|launch|cli)(?:_\w+)?|training|\w+_main")
 # Commands with which a job script prepares the job, and after whose failure it goes on.
 _SET_UP_COMMAND = re.compile(
     r"^<(?:string|stdin)>$|/bin/(?:wandb|pip[\d.]*|conda|mamba|huggingface-cli|hf|nvitop|gpustat"
     r"|tensorboard|ds_report|jupyter[\w-]*)$"
+    r"|(?:^|/)(?:prep|check|setup|download|install|verify|collect_env)\w*\.py$"
 )
 
 
 def went_on(event: LogEvent) -> bool:
     return event.steps_after >= _STEPS_AFTER_RAISING or event.finished_after
+
+
+def is_last_resort(event: LogEvent) -> bool:
+    """Return whether an exception went up to the top of the program, or of one of its processes."""
+    if event.disposition == "caught" and event.frames:
+        return bool(_OUTERMOST.fullmatch(event.frames[-1].function))
+    return event.disposition == "raised" and bool(event.chain)
 
 
 class Outcome:
@@ -39,10 +49,17 @@ class Outcome:
         deaths = [e for e in events if e.disposition == "fatal" and not self._outlived_death(e)]
         self.failed = bool(deaths)
         self._first_deaths = {death.file: death.line for death in reversed(deaths)}
-        # An exception that the job got past once, it most likely gets past again.
-        self._routine = {
-            _kind(event)
+        # These say by themselves why the job ended, where a timeout or an exit status does not.
+        self._endings = {
+            event.file: event
             for event in events
+            if event.signature.role == "cause" and "code" not in event.fields
+            if event.is_uncaught or event.signature.cause in ("process.terminated", "process.crash")
+        }
+        # An exception that the job got past once, it most likely gets past again.
+        self._got_past = {
+            event.fault: (event.file, event.line)
+            for event in reversed(events)
             if event.disposition != "fatal" and not event.is_uncaught and "type" in event.fields
             if event.steps_after >= _STEPS_OTHERWISE
         }
@@ -53,41 +70,67 @@ class Outcome:
         if self._is_from_set_up(event) or self._is_disproved(event):
             return True
         if event.is_uncaught:
-            return not self.failed and self._went_far(event)
-        if self._has_later_step(event) or (not self.failed and _kind(event) in self._routine):
+            return (
+                not self.failed
+                and self._went_far(event)
+                and event.lines_after > 3 * _BUFFERED_LINES
+            )
+        if self._has_later_step(event) or self._is_beside_steps(event):
             return True
-        if event.requests_after and not self.failed and not _is_engines(event):
+        return self._outlived_in_failed_job(event) if self.failed else self._outlived_error(event)
+
+    def _outlived_in_failed_job(self, event: LogEvent) -> bool:
+        if event.disposition == "raised":
+            return self._went_far(event)
+        lines_to_death = self._first_deaths.get(event.file, 0) - event.line
+        is_past = event.disposition == "handled" or lines_to_death > _BUFFERED_LINES
+        return event.steps_after >= (
+            _STEPS_IN_FAILED_JOB_IF_PAST if is_past else _STEPS_IN_FAILED_JOB
+        )
+
+    def _outlived_error(self, event: LogEvent) -> bool:
+        here = event.file, event.line
+        if self._got_past.get(event.fault, here) != here:
+            return True
+        if event.requests_after and not _is_engines(event):
             return True
         if event.disposition == "raised":
-            if self.failed:
-                return self._went_far(event)
             return went_on(event) or (self._attempt.has_ended and not event.chain)
-        if self.failed:
-            is_past = (
-                event.disposition == "handled"
-                or self._first_deaths.get(event.file, 0) - event.line > _BUFFERED_LINES
-            )
-            enough = _STEPS_IN_FAILED_JOB_IF_PAST if is_past else _STEPS_IN_FAILED_JOB
-            return event.steps_after >= enough
         is_over = event.finished_before or self._attempt.has_ended
-        teardown = is_over and event.signature.role in ("symptom", "link")
+        if is_over and event.signature.role in ("symptom", "link"):
+            return True
+        # A job script says that it has finished whatever became of its commands.
+        if event.finished_after and not is_last_resort(event):
+            return True
         logged_more = event.disposition == "caught" and event.lines_after > 1
-        enough = _STEPS_OTHERWISE_IF_CAUGHT if logged_more else _STEPS_OTHERWISE
-        return teardown or event.finished_after or event.steps_after >= enough
+        return event.steps_after >= (
+            _STEPS_OTHERWISE_IF_CAUGHT if logged_more else _STEPS_OTHERWISE
+        )
 
     def _outlived_death(self, event: LogEvent) -> bool:
         """A message that ends a process can still be a helper's, or come as the job shuts down."""
         signature = event.signature
+        if signature.decisive or "CANCELLED" in event.text:
+            return self._was_requeued(event)
         if signature.cause == "process.terminated":
-            # The scheduler lets a job run on for a while before it kills it.
-            return (
-                not signature.decisive and "CANCELLED" not in event.text and self._went_far(event)
+            return self._went_far(event)
+        if event.is_uncaught or signature.cause == "process.host-oom":
+            return False
+        is_vague = signature.role != "cause" or signature.name == "ray-worker-died"
+        if is_vague and signature.cause != "timeout.unexplained" and not self._has_exit_status:
+            is_lone_loss = (
+                signature.cause == "peer.lost" and signature.aftermath and not event.chain
             )
-        is_vague = signature.role != "cause" or (signature.aftermath and event.origin.rank is None)
-        is_teardown = is_vague and signature.cause != "timeout.unexplained"
-        if is_teardown and event.ended_before and not self._has_exit_status:
-            return not event.is_uncaught
-        return event.origin.rank is None and not event.is_uncaught and self._went_far(event)
+            if event.ended_before or (is_lone_loss and event.finished_before):
+                return True
+        return event.origin.rank is None and self._went_far(event)
+
+    def _was_requeued(self, stop: LogEvent) -> bool:
+        """Return whether the .out file goes on to the end, long after a stop in the .err file."""
+        step, stopped_at = self._attempt.last_step, self._attempt.stopped_at
+        if not (self._attempt.has_ended and step and step.time and stopped_at):
+            return False
+        return "TIME LIMIT" not in stop.text and step.time > stopped_at + _REQUEUED_S
 
     def _is_disproved(self, event: LogEvent) -> bool:
         """Return whether a bare line says that the job cannot start, and yet it made steps."""
@@ -106,25 +149,39 @@ class Outcome:
             return False
         return step.line.file != event.file and step.time > event.time + _SURELY_LATER_S
 
+    def _is_beside_steps(self, event: LogEvent) -> bool:
+        """Judge an exception that did not end its process, where the steps are in another file."""
+        step = self._attempt.last_step
+        if step is None or step.line.file == event.file or "type" not in event.fields:
+            return False
+        if (step.time and event.time) or event.signature.role != "cause" or _is_engines(event):
+            return False
+        ending = self._endings.get(event.file)
+        if ending and ending.line > event.line and event.disposition != "raised":
+            # A process that has caught one exception and then raises another got past the first.
+            return not ending.is_uncaught or (
+                _process(ending) == _process(event) and ending.chain != event.chain
+            )
+        if ending and ending.line > event.line:
+            return not event.chain
+        return not self.failed and event.disposition == "caught" and not is_last_resort(event)
+
     def _is_from_set_up(self, event: LogEvent) -> bool:
         """Return whether another process failed, before the one that made the job's steps."""
-        attempt = self._attempt
-        if not event.frames or not (attempt.last_step or attempt.has_ended):
+        step, frames = self._attempt.last_step, event.frames
+        if not frames or not step or (step.line.file == event.file and not event.steps_after):
             return False
-        if (
-            _SET_UP_COMMAND.search(event.frames[-1].file)
-            and event.frames[-1].function == "<module>"
-        ):
-            return not any("multiprocessing/" in frame.file for frame in event.frames)
+        if frames[-1].function == "<module>" and _SET_UP_COMMAND.search(frames[-1].file):
+            return not any("multiprocessing/" in frame.file for frame in frames)
         # A job that is stopped from outside was alive until then.
-        is_import = all(frame.function == "<module>" for frame in event.frames)
+        is_import = all(frame.function == "<module>" for frame in frames)
         return is_import and self._is_stopped and not self._has_exit_status
+
+
+def _process(event: LogEvent) -> tuple[int | None, ...]:
+    return event.origin.rank, event.origin.local, event.origin.task, event.origin.pid
 
 
 def _is_engines(event: LogEvent) -> bool:
     """A server goes on opening streams with status 200 after the engine behind it has died."""
     return bool(event.frames) and bool(_ENGINE.search(event.frames[-1].file))
-
-
-def _kind(event: LogEvent) -> tuple[str, str | None]:
-    return event.signature.cause, event.fields.get("type")

@@ -17,10 +17,8 @@ _ONLY_QUOTES = re.compile(
 _MILD = re.compile(r"^.{0,100}?(?<!NCCL )(?<!=)\b(?:WARNING|INFO|DEBUG)\b|^\W*(?i:warning)\b")
 _PYTHON_WARNING = re.compile(r"\.py:\d+: \w*Warning: (?!.*(?:Traceback|Error))")
 _UNCAUGHT_IN_CPP = re.compile(r"\s*what\(\):")
-_ALWAYS_FINAL = (
-    *("process.crash", "process.terminated", "process.host-oom"),
-    *("device.hardware", "device.kernel-fault"),
-)
+_ENDINGS = ("process.crash", "process.terminated")
+_ALWAYS_FINAL = (*_ENDINGS, "process.host-oom", "device.hardware", "device.kernel-fault")
 
 
 def only_quotes(line: LogLine) -> bool:
@@ -34,7 +32,7 @@ def disposition_of(
     shape = line.body_shape
     if not raised and shape.of(_PYTHON_WARNING.search):
         return "handled"
-    if raised and raised.disposition == "handled" and signature.cause == "process.terminated":
+    if raised and raised.disposition == "handled" and signature.cause in _ENDINGS:
         return "handled"  # as in "Exception ignored in atexit callback"
     if signature.final or signature.cause in _ALWAYS_FINAL or shape.of(_UNCAUGHT_IN_CPP.match):
         return "fatal"

@@ -12,7 +12,7 @@ from commsan.knowledge.signatures.fallbacks import EXCEPTION, UNFINISHED_TRACEBA
 from commsan.model.log_signature import Signature
 from commsan.model.logs import LineOrigin, LogEvent
 from commsan.model.secrets import mask
-from commsan.readers.logs import exits, facts, losses, restarts, torchfrtrace, tracebacks
+from commsan.readers.logs import exits, facts, restarts, torchfrtrace, tracebacks
 from commsan.readers.logs.dispositions import disposition_of, only_quotes
 from commsan.readers.logs.parts import Part
 from commsan.readers.logs.prefixes import LogLine
@@ -28,11 +28,11 @@ _LAST_ERROR, _DEEPSPEED_LAUNCHER = "Last error:", "[launch.py:"
 _NCCL2_LAST_ERROR = "NCCL Last Error: "
 CUES = (
     *(_LAST_ERROR, _NCCL2_LAST_ERROR, *exits.CUES, *facts.CUES, *tracebacks.CUES),
-    *(*restarts.CUES, *losses.CUES, *torchfrtrace.CUES),
+    *(*restarts.CUES, *torchfrtrace.CUES),
 )
 # Most lines concern none of these parsers, and a set says so at once.
-_EXIT_CUES, _FACT_CUES, _RESTART_CUES, _LOSS_CUES, _ANALYSER_CUES = (
-    frozenset(parser.CUES) for parser in (exits, facts, restarts, losses, torchfrtrace)
+_EXIT_CUES, _FACT_CUES, _RESTART_CUES, _ANALYSER_CUES = (
+    frozenset(parser.CUES) for parser in (exits, facts, restarts, torchfrtrace)
 )
 _DEFAULT_GROUP = re.compile(r"\(default_pg\) Rank (\d{1,7})\]|\[TC\]\[rank=(\d{1,7})\]\[name=0\]")
 _UNRELATED = re.compile(r'Traceback|File "|Error:|Exception raised|NCCL (?:INFO|WARN)|\.py:\d')
@@ -55,7 +55,7 @@ class EventReader:
     ) -> None:
         self.parts = [Part(0, facts.Setup(file))]
         self.follow = _OPENING_LINES  # their prefixes show how the job was launched
-        self.overflowed = self.launched = self.saw_nan = False
+        self.overflowed = self.launched = False
         self._file, self._on_error = file, on_error
         self._classifier, self._read_zeroed = classifier, classifier.read_zeroed
         self._tracebacks = tracebacks.Tracebacks()
@@ -132,7 +132,6 @@ class EventReader:
                 self._restart(start).restarts.see(line, cues)
             self.launched = self.launched or not cues.isdisjoint(LAUNCHER_STARTS)
         self.launched = self.launched or _DEEPSPEED_LAUNCHER in line.text
-        self.saw_nan = self.saw_nan or not cues.isdisjoint(_LOSS_CUES)
         part = self.parts[-1]
         if len(part.origins) < MAX_EVENTS:
             part.origins[line.origin] = line.number

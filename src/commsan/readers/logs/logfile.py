@@ -3,6 +3,7 @@
 from commsan.knowledge.signatures.classifier import Classifier
 from commsan.model.collector import without_collector
 from commsan.model.logs import LineOrigin, LogEvent
+from commsan.readers.logs.deaths import is_a_death
 from commsan.readers.logs.events import CUES, MANY_PROCESSES, MAX_ATTEMPTS, MAX_EVENTS, EventReader
 from commsan.readers.logs.last_lines import last_lines
 from commsan.readers.logs.losses import Losses
@@ -31,7 +32,7 @@ class LogFile:
         self._events = EventReader(name, classifier, self._on_error)
         self._prefixes = Prefixes(base)
         self._labelled_line, self._label = 0, base
-        self._chunk = b""
+        self._chunk, self._has_death = b"", False
         self._start = self._end = 0  # of the line that is being read
 
     @without_collector()
@@ -75,16 +76,16 @@ class LogFile:
             self.parts.append(part)
             part.close()
             events = list(part.all_events())
-            for start in list(launch_starts(events, self.progress, min(part.end, self.lines + 1))):
+            starts = launch_starts(events, self.progress, part.start, min(part.end, self.lines + 1))
+            for start in starts[-MAX_ATTEMPTS:]:
                 self.parts.append(self.parts[-1].split(start))
         del self.parts[:-MAX_ATTEMPTS]
 
     def _end_chunk(self, is_last: bool) -> None:
         chunk, last_line = self._chunk, self.lines + 1
         self.progress.end_chunk(last_line, is_last)
-        if self._events.saw_nan or self.losses.non_finite:
-            self.losses.read(chunk, last_line)
-            self._events.saw_nan = False
+        self.losses.read(chunk, last_line, may_end_job=is_last or self._has_death)
+        self._has_death = False
         part = self._events.parts[-1]
         is_one_ranks = self.base.rank is not None or self.base.local is not None
         if (is_last or is_one_ranks) and not part.has_timeout:
@@ -93,6 +94,7 @@ class LogFile:
         self._chunk = b""
 
     def _on_error(self, event: LogEvent) -> None:
+        self._has_death = self._has_death or is_a_death(event)
         self.progress.error_at(self._start, self._end, event.line)
         part = self._events.parts[-1]
         if event.signature.cause == "timeout.unexplained" and not part.has_timeout:

@@ -3,19 +3,26 @@
 import math
 import re
 from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
 
 from commsan.model.curves import GRAD_NORM, LOSS
 from commsan.model.finding import Evidence
 from commsan.model.logs import NonFiniteLoss
 from commsan.readers.curves.formats import entries, numbers_in
 
-_BEFORE_NAN = (": ", ":", "=", "= ", "  ", "oss ", "'", "oss\t")
-CUES = (
-    *(before + word for before in _BEFORE_NAN for word in ("nan", "NaN", "NAN")),
-    *("oss: inf", "oss=inf", "oss': inf"),
-)
+_NOT_FINITE = (b"nan", b": inf", b"=inf", b"  inf", b"loss inf")
 _LINE_END = re.compile(rb"[\r\n]")
-_MOST_LINES = 2000  # of one chunk; where all of these are NaN, so are the ones between
+# The closing summaries of transformers and of trackers give a mean over the whole run.
+_SUMMARY = re.compile(r"train_runtime|^\s*train_loss +=|(?:wandb|swanlab): ")
+_LAST_LINES, _NEAR_LINES, _REACH, _TAIL_BYTES = 200, 20, 2000, 16 << 10
+
+
+class _Loss(NamedTuple):
+    start: int  # of its line
+    text: str
+    step: int | None
+    is_finite: bool
 
 
 class Losses:
@@ -25,40 +32,74 @@ class Losses:
         self.non_finite: NonFiniteLoss | None = None
         self._file = file
 
-    def read(self, chunk: bytes, last_line: int) -> None:
-        """Take a chunk that holds a cue, or that follows one whose last loss was not finite."""
-        first = None
-        steps: set[object] = set()
-        earlier = self.non_finite
-        for number, text, step, is_finite in _from_the_end(chunk, last_line):
-            if is_finite:
+    def read(self, chunk: bytes, last_line: int, may_end_job: bool) -> None:
+        """Most chunks end in a finite loss, and only their end is looked at."""
+        tail = chunk if may_end_job else chunk[-_TAIL_BYTES:]
+        if self.non_finite or _may_end_non_finite(tail):
+            self._read_whole(chunk, last_line)
+
+    def _read_whole(self, chunk: bytes, last_line: int) -> None:
+        lowered = chunk.lower()
+        earlier, run = self.non_finite, []
+        for loss in _before(len(chunk), chunk, lowered, _LAST_LINES):
+            if loss.is_finite:
                 earlier = None
                 break
-            first = Evidence(file=self._file, line=number, text=text.strip()[:1000]), step
-            steps.add((number, text) if step is None else step)
-            if len(steps) > _MOST_LINES and earlier:
-                break
-        if earlier:
-            self.non_finite = NonFiniteLoss(earlier.first, earlier.step, earlier.steps + len(steps))
+            run.append(loss)
         else:
-            self.non_finite = NonFiniteLoss(*first, len(steps)) if first else None
+            if run:
+                first, follows_finite = _first_of_run(run[-1], chunk, lowered)
+                earlier = None if follows_finite else earlier
+                run.append(first)
+        steps = len({(loss.start if loss.step is None else -loss.step) for loss in run})
+        if earlier:
+            self.non_finite = earlier._replace(steps=earlier.steps + steps)
+        elif run:
+            first = run[-1]
+            line = last_line - chunk.count(b"\n", first.start)
+            quote = Evidence(file=self._file, line=line, text=first.text.strip()[:1000])
+            self.non_finite = NonFiniteLoss(quote, first.step, steps)
+        else:
+            self.non_finite = None
 
 
-def _from_the_end(chunk: bytes, number: int) -> Iterator[tuple[int, str, int | None, bool]]:
-    """Yield each line with a training loss: its number, text and step, and whether it is finite."""
-    end = len(chunk)
-    lowered = chunk.lower()
-    while (at := lowered.rfind(b"loss", 0, end)) >= 0:
-        near = max(0, at - 2000)
-        start = max(chunk.rfind(b"\n", near, at) + 1, chunk.rfind(b"\r", near, at) + 1, near)
-        number -= chunk.count(b"\n", start, end)
-        stop = _LINE_END.search(chunk, at, at + 2000)
-        text = chunk[start : stop.start() if stop else at + 2000].decode(errors="replace")
-        end = start
+def _may_end_non_finite(text: bytes) -> bool:
+    lowered = text.lower()
+    if not any(word in lowered for word in _NOT_FINITE):
+        return False
+    lines = _NEAR_LINES if len(text) == _TAIL_BYTES else _LAST_LINES
+    last = next(_before(len(text), text, lowered, lines), None)
+    return last is not None and not last.is_finite
+
+
+def _first_of_run(first: _Loss, chunk: bytes, lowered: bytes) -> tuple[_Loss, bool]:
+    """Bisect for the start of a long run, and say whether the chunk has a finite loss before it."""
+    low, high, follows_finite = 0, first.start, False
+    while low < high:
+        middle = (low + high) // 2
+        loss = next(_before(middle, chunk, lowered, _NEAR_LINES), None)
+        if loss and not loss.is_finite:
+            first, high = loss, min(middle, loss.start)
+        else:
+            low, follows_finite = middle + 1, follows_finite or loss is not None
+    return first, follows_finite
+
+
+def _before(end: int, chunk: bytes, lowered: bytes, lines: int) -> Iterator[_Loss]:
+    """Yield the training losses, the latest first, in so many lines that mention a loss."""
+    for start, text in islice(_mentions(end, chunk, lowered), lines):
         found = [(e.numbers, None if e.style.unit == "epoch" else e.step) for e in entries(text)]
         for numbers, step in found or [(numbers_in(text), None)]:
-            if LOSS in numbers:
+            if LOSS in numbers and not _SUMMARY.search(text):
                 loss = float(numbers[LOSS].replace(",", ""))
                 # transformers logs a loss that is NaN as 0.
                 is_hidden = loss == 0 and numbers.get(GRAD_NORM, "").lower() == "nan"
-                yield number, text, step, math.isfinite(loss) and not is_hidden
+                yield _Loss(start, text, step, math.isfinite(loss) and not is_hidden)
+
+
+def _mentions(end: int, chunk: bytes, lowered: bytes) -> Iterator[tuple[int, str]]:
+    while (at := lowered.rfind(b"loss", 0, end)) >= 0:
+        near = max(0, at - _REACH)
+        end = max(chunk.rfind(b"\n", near, at) + 1, chunk.rfind(b"\r", near, at) + 1, near)
+        stop = _LINE_END.search(chunk, at, at + _REACH)
+        yield end, chunk[end : stop.start() if stop else at + _REACH].decode(errors="replace")

@@ -1,7 +1,8 @@
 """Recognises the lines that show a job at work: its start, its steps, its requests and its end."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import islice
 from typing import Literal, NamedTuple, cast
@@ -20,15 +21,27 @@ ENOUGH_STEPS = 6
 
 # All of these apply to text in lower case. A line is searched only if it holds one of the words.
 _STEP_WORDS = (
-    *(b"step", b"iter", b"epoch", b"batch", b"loss", b"throughput", b'"post ', b" float", b" half"),
+    *(
+        b"step",
+        b"iter",
+        b"epoch",
+        b"batch",
+        b"loss",
+        b"throughput",
+        b"trial ",
+        b'"post ',
+        b" float",
+        b" half",
+    ),
     *(b" [%d" % digit for digit in range(10)),
 )
-_BAR = re.compile(rb"\| *\d+/\d+ \[\d|\b\d+it \[\d")
+_BAR = re.compile(rb"\| *\d{1,12}/\d{1,12} \[\d|\b\d+it \[\d")
 _STEP = re.compile(
     rb"(?P<request>\d+ - \"post .{0,60} (?:200|4\d\d))"
     rb"|(?:step|iter(?:ation)?|epoch|batch|loss)(?:\(\w+\))?['\"]?[ :=\[#]+\d[\d.]*"
     rb"(?:(?:/\d+)?\]? ?\[ *\d+)?"
-    rb"|throughput: [1-9][\d.]*|decode batch.{0,60}|^.{0,12} \d+ +\d+ +(?:float|half) "
+    rb"|throughput: [1-9][\d.]*|decode batch.{0,60}|trial \d+ finished"
+    rb"|^.{0,12} \d+ +\d+ +(?:float|half) "
 )
 _LOADING = re.compile(
     rb"(?:load|fetch|download|captur|generating \w+ split|tokeniz|\bmap\b|filter|resolving|scann"
@@ -60,14 +73,17 @@ _FINISH = re.compile(
 _NO_FINISH = re.compile(
     rb"error|exception|fail|warn|timeout|timed out|file \"|nccl info|print\(|echo |\" 200 ok"
 )
+LSF_REPORT, OUTPUT_FOLLOWS = b"sender: lsf system", b"the output (if any) follows"
+_ONE_PHASE = re.compile(rb"(?<!max_)(?<!')epoch|fold|tokenizer|stage|phase|round")
+_EVALUATION = re.compile(rb"eval|valid|test|predict|scoring|infer")
 # What frameworks and launchers print once, as a process starts.
 _STARTS = (
     *(b"nohup: ignoring input", b"setting omp_num_threads", b"setting ds_accelerator"),
     *(b"tracking run with", b"environment info", b"system environment:", b"nccl version"),
     *(b"started a local ray", b"connected to ray cluster", b"api server version", b"server_args="),
     *(b"initializing distributed", b"distributed init (rank", b"gpu available: ", b"namespace("),
-    *(b"sender: lsf system", b"using world size", b"world info dict", b"seed set to"),
-    b"not passed to `accelerate launch`",
+    *(LSF_REPORT, b"using world size", b"world info dict", b"seed set to"),
+    *(b"not passed to `accelerate launch`", OUTPUT_FOLLOWS),
 )
 _WORDS = (*_STEP_WORDS, *_FINISH_WORDS, *_STARTS)
 _LINE_END = re.compile(rb"[\r\n]")
@@ -80,12 +96,37 @@ class Mark(NamedTuple):
 
     line: int
     kind: Kind
-    token: bytes  # what tells one step from the next
+    token: bytes  # what tells one step from the next, or one start-up line from another
     text: bytes
 
     @property
     def timestamp(self) -> Timestamp | None:
         return Prefixes(LineOrigin()).peel(self.line, self.text.decode(errors="replace")).timestamp
+
+    @property
+    def series(self) -> bytes:
+        """What the steps of one loop have in common: a bar's total, or the word for a step."""
+        if self.kind == "bar":
+            return self.token.partition(b"/")[2].partition(b" ")[0]
+        return self.token[:4] if self.kind == "step" else b""
+
+    @property
+    def counter(self) -> tuple[int, ...]:
+        """Return the numbers of a step, which rise within one launch. A loss has none."""
+        digits = (
+            []
+            if self.token.startswith((b"loss", b"thro"))
+            else re.findall(rb"\d{1,12}", self.token)
+        )
+        return tuple(map(int, digits[:1] if self.kind == "bar" else digits))
+
+    @property
+    def is_full_bar(self) -> bool:
+        return self.kind == "bar" and self.series.isdigit() and self.counter == (int(self.series),)
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.kind == "bar" and bool(_EVALUATION.search(self.text.lower().partition(b"|")[0]))
 
 
 class _Found(NamedTuple):
@@ -105,14 +146,14 @@ def marks_in(text: bytes, first_line: int, opening: Sequence[bytes]) -> Iterator
         elif index < len(_WORDS) - len(_STARTS):
             finishes.append(at)
         else:
-            starts[index] = at
+            starts[_WORDS[index]] = at
     zeroed = window.translate(ZEROS) if opening else b""
-    repeated = [at for line in opening if (at := zeroed.find(line)) >= 0]
+    starts |= {line: at for line in opening if (at := zeroed.find(line)) >= 0}
     found = {
         *islice(_work(window, steps), 2 * ENOUGH_STEPS),
         *islice(_work(window, reversed(steps)), ENOUGH_STEPS),
         *islice(_finishes(window, reversed(finishes)), ENOUGH_STEPS),
-        *_starts(window, [*starts.values(), *repeated]),
+        *_starts(window, starts),
     }
     number, position = first_line, 0
     for start, end, kind, token in sorted(found):
@@ -122,7 +163,7 @@ def marks_in(text: bytes, first_line: int, opening: Sequence[bytes]) -> Iterator
 
 
 def opening_of(text: bytes) -> list[bytes]:
-    """Return a file's first lines, which a command that is run again prints again."""
+    """Return a file's first lines and start-up phrases, which a second launch prints again."""
     opening = []
     for line in text.lower().translate(ZEROS).splitlines()[:_OPENING_LINES]:
         if b"traceback" in line or b'file "' in line:
@@ -130,24 +171,35 @@ def opening_of(text: bytes) -> list[bytes]:
         is_work = _STEP.search(line[:_REACH]) or _FINISH.search(line[:_REACH]) or b"error" in line
         if not is_work and len(re.sub(rb"[^a-z]", b"", line[:_REACH])) >= _SHORTEST_OPENING:
             opening.append(line[:_REACH])
-    return opening
+    return [*opening, *(phrase for phrase in _STARTS if phrase in text.lower())]
 
 
 def distinct_steps(marks: Iterable[Mark], kinds: tuple[Kind, ...] = WORK) -> int:
     return len({mark.token for mark in marks if mark.kind in kinds})
 
 
+def longest_series(marks: Iterable[Mark]) -> int:
+    """Return the most steps of any one loop. Nested bars are each drawn once as they close."""
+    tokens = {(mark.series, mark.token) for mark in marks if mark.kind in WORK}
+    return max(Counter(series for series, _ in tokens).values(), default=0)
+
+
 def is_winding_down(marks: Sequence[Mark]) -> bool:
     """Return whether the job's latest word was that it had finished, or would shut down."""
+    if marks and marks[-1].is_full_bar:
+        return True
     # A progress bar is drawn once more as it closes.
-    kinds = (mark.kind for mark in reversed(marks[-3:]) if mark.kind not in ("bar", "loading"))
+    kinds = (mark.kind for mark in reversed(marks[-3:]) if mark.kind != "bar")
     return next(kinds, None) in ("finish", "end", "shutdown")
 
 
 def has_ended(marks: Sequence[Mark]) -> bool:
     """Return whether the job said that training was over, and kept to it."""
-    kinds = (mark.kind for mark in reversed(marks) if mark.kind in ("end", "step", "start"))
-    return next(kinds, None) == "end"
+    end = next((at for at in reversed(range(len(marks))) if marks[at].kind == "end"), None)
+    if end is None:
+        return False
+    later = [mark for mark in marks[end:] if not mark.is_evaluation]
+    return not any(mark.kind in ("step", "start") for mark in later) and longest_series(later) < 3
 
 
 @cache
@@ -187,11 +239,14 @@ def _work(window: bytes, offsets: Iterable[int]) -> Iterator[_Found]:
 def _finishes(window: bytes, offsets: Iterable[int]) -> Iterator[_Found]:
     for start, end, line in _lines(window, offsets):
         if (found := _FINISH.search(line)) and (found["shutdown"] or not _NO_FINISH.search(line)):
-            # At the end of its line, so that it follows a step which the same line shows.
-            yield _Found(start, end + 1, cast(Kind, found.lastgroup or "finish"))
+            is_one_phase = found["end"] and b"runtime" not in line and _ONE_PHASE.search(line)
+            kind = "finish" if is_one_phase else found.lastgroup or "finish"
+            # Its end sorts it after a step that the same line shows.
+            yield _Found(start, end + 1, cast(Kind, kind))
 
 
-def _starts(window: bytes, offsets: Iterable[int]) -> Iterator[_Found]:
-    for start, end, line in _lines(window, offsets):
-        if b"error" not in line:  # NCCL's errors end with its version
-            yield _Found(start, end, "start")
+def _starts(window: bytes, offsets: Mapping[bytes, int]) -> Iterator[_Found]:
+    for token, at in offsets.items():
+        for start, end, line in _lines(window, [at]):
+            if b"error" not in line:  # NCCL's errors end with its version
+                yield _Found(start, end, "start", token)

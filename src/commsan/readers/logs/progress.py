@@ -20,6 +20,7 @@ class Progress:
         self._window = window
         self._marks: list[Mark] = []
         self._lines: list[int] = []
+        self._first_seen: dict[bytes, int] = {}
         self._opening: list[bytes] | None = None
         self._chunk = b""
         self._offset, self._line = 0, 1  # where the text that has not been searched begins
@@ -62,6 +63,10 @@ class Progress:
             self._search(*self._tail)
             self._tail = None
 
+    def is_repeated(self, start: Mark) -> bool:
+        """Return whether the file had printed this start-up line before."""
+        return start.token in (self._opening or ()) or self._first_seen[start.token] < start.line
+
     def between(self, line: int, end: float) -> list[Mark]:
         """Return the marks after one line and before another."""
         return self._marks[bisect_right(self._lines, line) : bisect_right(self._lines, end - 1)]
@@ -83,5 +88,7 @@ class Progress:
         for mark in marks_in(text, first_line, self._opening or ()) if text else ():
             self._marks.append(mark)
             self._lines.append(mark.line)
+            if mark.kind == "start":
+                self._first_seen.setdefault(mark.token, mark.line)
         if len(self._marks) > 2 * _MOST_MARKS:
             del self._marks[:-_MOST_MARKS], self._lines[:-_MOST_MARKS]

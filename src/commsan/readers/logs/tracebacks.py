@@ -43,11 +43,20 @@ _SCRIPT_TOPS = ("<module>", "_run_module_as_main", "")  # a SyntaxError's frame 
 _ENTRY_POINTS = (*_SCRIPT_TOPS, "_bootstrap", "_wrap")
 # Python prints what these raise, and carries on with the shutdown.
 _CLEAN_UP = re.compile(r"resource_tracker\.py|semaphore_tracker\.py|/weakref\.py|/site\.py")
-_IGNORED = ("Exception ignored", "Error in atexit", "Error processing line", "--- Logging error")
+# The start of a child of multiprocessing, `python -c`, and code that a model wrote.
+_GENERATED = re.compile(r"<string>|/tmp/tmp\w+(?:\.py|/(?:solution|code|script|test)\w*\.py)")
+_IGNORED = (
+    "_pin_memory_loop",
+    "Exception ignored",
+    "Error in atexit",
+    "Error processing line",
+    "--- Logging error",
+)
 # A program logs these as it gives up.
 _LAST_WORDS = re.compile(
     r"(?:Scheduler|Controller|Manager) hit an exception|encountered a fatal error|failed to start"
     r"|Error executing job with overrides"
+    r"|(?i:(?:training|job|experiment) (?:failed|crashed)|fatal error)"
 )
 RECOVERY_WORDS = re.compile(
     r"(?i)\b(?:retrying|will retry|retry (?:\d|in\b|#)|trying again|try again in|skipping"
@@ -93,8 +102,9 @@ class _Traceback:
 
     def raised(self, name: str = "", message: str = "") -> Raised:
         disposition, top = self.disposition(), self.frames[0] if self.frames else None
-        # "<string>" starts a child of multiprocessing, `python -c`, or code given to exec.
-        is_script = top is not None and top.function in _SCRIPT_TOPS and top.file != "<string>"
+        is_script = (
+            top is not None and top.function in _SCRIPT_TOPS and not _GENERATED.match(top.file)
+        )
         is_uncaught = is_script and disposition != "handled"
         frames = tuple(reversed(self.frames))
         return Raised(name, message, frames, disposition, self.chain, is_uncaught, self.header)
