@@ -385,3 +385,15 @@ def test_a_log_that_only_starts_with_json_loses_no_line():
 def test_gclouds_default_format_says_what_to_export(diagnose):
     report = diagnose(f"---\ninsertId: a1\ntextPayload: '{OOM}'\n")
     assert "--format=json" in report.gaps[0].remedy
+
+
+def test_the_host_that_read_slurms_file_is_not_blamed(diagnose):
+    records = logged(prefixed("1: ", traceback(OOM, 9)).splitlines(), host="login01")
+    root = diagnose(EXPORTS["splunk csv"](records)).root_cause
+    assert (root.ranks, root.hosts) == ((9,), ())
+
+
+def test_a_crashs_stacks_show_the_order():
+    stack = 'Thread 0x7f (most recent call first):\n  File "/job/train.py", line 9 in main\n\n'
+    log = f"Fatal Python error: Segmentation fault\n\n{stack * 3}"
+    assert (restored(log), restored(tac(log))) == (log, log)

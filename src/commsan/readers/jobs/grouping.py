@@ -93,7 +93,8 @@ class _Grouping:
         numbered: dict[str, list[Job]] = defaultdict(list)
         for child, unit in found:
             known = [job for number in unit.numbers for job in numbered[number]]
-            near = dict.fromkeys([*known[-_MOST_COMPARED:], *jobs[-_MOST_COMPARED:]])
+            recent = [job for job in jobs[-_MOST_COMPARED:] if not (job.ids and unit.ids)]
+            near = dict.fromkeys([*known[-_MOST_COMPARED:], *recent])
             choices = {
                 job: relation(job, unit, bool(child) and "" not in children[job])
                 for job in near

@@ -41,8 +41,9 @@ _VAGUE_NAMES = ("line", "text", "event", "content", "body")
 _ALWAYS = ("log", "message", "msg", "MESSAGE", "textPayload", "line", "text", "event")
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,120}")
 _RANK = re.compile("[0-9]{1,7}")
+_SLURM = re.compile(r" {0,4}\d{1,6}: |srun: |slurmstepd: ")
 _CODE = re.compile(r"\.py\b")
-_NUMERIC, _MAX_DEPTH = ("time", "rank"), 5
+_NUMERIC, _MAX_DEPTH, _LONGEST_STREAM = ("time", "rank"), 5, 512
 
 Fields = dict[Role, tuple[int, Any]]
 
@@ -101,11 +102,13 @@ def _entry(values: Mapping[Role, Any]) -> Entry:
     prefix = ""
     if pod := _NAME.fullmatch(values.get("pod", "").strip('"')):
         prefix += f"[pod/{pod[0]}/-] "
-    if host := _NAME.fullmatch(values.get("host", "").strip('"')):
+    # Slurm gathers every node's lines in one file, and the collector names only where it read it.
+    is_gathered = _SLURM.match(values["message"]) or "slurm-" in values.get("stream", "")
+    if not is_gathered and (host := _NAME.fullmatch(values.get("host", "").strip('"'))):
         prefix += f"[host={host[0]}] "
     if rank := _RANK.fullmatch(str(values.get("rank"))):
         prefix += f"[global_rank={rank[0]}] "
-    stream = "" if pod else values.get("stream", "")
+    stream = "" if pod else values.get("stream", "")[-_LONGEST_STREAM:]
     writer = prefix + stream
     if level := values.get("level"):
         prefix += f"{' '.join(level.split()).upper()} "

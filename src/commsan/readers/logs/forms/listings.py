@@ -10,7 +10,8 @@ _LINES_JUDGED = 20
 _TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d"
 _FORMS = (
     # `aws logs tail` has milliseconds in six digits, which tells it from syslog's lines.
-    rf"(?P<time>{_TIME}(?:\.\d\d\d000)?\+00:00) (?P<logStreamName>\S*[/_-]\S*\w) (?P<message>.*)",
+    rf"(?P<time>{_TIME}(?:\.\d\d\d000)?\+00:00) (?=\S*[/_-])(?P<logStreamName>\S*\w) "
+    r"(?P<message>.*)",
     # `aws logs get-log-events --output text`, and `filter-log-events`.
     r"EVENTS\t(?:\d{20,}\t)?\d{13}\t(?:(?<=\d{7}\t\d{13}\t)(?P<logStreamName>\S+)\t)?"
     r"(?P<message>.*)\t(?P<time>\d{13})",

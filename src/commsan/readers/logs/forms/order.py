@@ -20,11 +20,11 @@ _ROW_BYTES = 400  # what Python needs for a row and its record, besides the text
 _RECORDS_JUDGED, _JITTER_S, _STEP_BYTES = 5000, 5, 16 << 10
 
 _PARTS = re.compile(
-    rb'(?P<header>Traceback \(most recent)|(?P<frame>File "[^"\n]*", line \d+, in )'
+    rb'(?P<header>\(most recent call)|(?P<frame>File "[^"\n]*", line \d+,? in )'
     rb"|frame #(?P<depth>\d+): |(?P<rank>rank +: \d+ \(local)|(?P<code>exitcode +: -?\d)"
 )
 _UPSIDE_DOWN = {
-    b"Traceback (most": re.compile(rb'File ".{0,999}\n.{0,300}Traceback \(most'),
+    b"(most recent": re.compile(rb'File ".{0,999}\n.{0,300}\(most recent call'),
     b"frame #2: ": re.compile(rb"frame #2: .{0,999}\n.{0,300}frame #1: "),
     b"exitcode ": re.compile(rb"exitcode +: .{0,99}\n.{0,300}rank +: "),
 }
@@ -109,11 +109,15 @@ def _shape(text: bytes) -> _Votes:
     """Count the stacks and the rows of torchrun's table that are upright, and upside down."""
     if not any(word in text for word in _UPSIDE_DOWN):
         return _Votes(0, 0)
-    changes = []
+    changes: list[int] = []
     for one, other in pairwise(_PARTS.finditer(text)):
         kinds = (one.lastgroup, other.lastgroup)
         apart = text.count(b"\n", one.end(), other.start())
-        if kinds == ("header", "frame") or (kinds == ("rank", "code") and apart == 1):
+        if kinds == ("header", "frame"):
+            # In a turned log, the next stack's last line, or an empty one, comes between them.
+            between = text[one.end() : other.start()]
+            changes.append(apart < 2 or not (b"Error" in between or b"\n\n" in between))
+        elif kinds == ("rank", "code") and apart == 1:
             changes.append(1)
         elif kinds in (("frame", "header"), ("code", "rank")) and apart == 1:
             changes.append(-1)

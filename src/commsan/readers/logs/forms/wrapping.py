@@ -87,7 +87,10 @@ class _Wrap:
 
     def begins_line(self, text: bytes, previous: bytes) -> bool:
         text = without_escapes(text[:200])
-        if _LINE_START.match(text) or _start_of(text) in self.starts:
+        if _LINE_START.match(text):
+            return True
+        is_bare_prefix = previous.endswith(b"] ") and previous.count(b" ") < 4
+        if _start_of(text) in self.starts and not (is_bare_prefix and text[:1].isalpha()):
             return True
         if _WHOLE_FRAME.match(previous):
             return text.startswith(b"    ") or bool(_EXCEPTION.match(text))
@@ -146,6 +149,10 @@ def _readings(lines: Sequence[bytes], raw: bytes) -> Iterator[tuple[float, _Wrap
             near = [i for i in near if not _LINE_START.match(lines[i + 1])]
             spaced = [sizes[i] for i in near if lines[i].endswith(b" ")]
             styles: list[Style] = ["exact" if width in spaced else "trimmed"]
+            # `fold -s` fills some lines exactly, but leaves most of them short.
+            short = len(spaced) - spaced.count(width)
+            if short > max(10, sum(sizes[i] == width for i in near)):
+                styles.clear()
             styles += ["spaces"] if spaced else []
             styles += ["words"] if len(spaced) <= len(near) / 10 and width <= _WIDEST_PROSE else []
             for style in styles:
