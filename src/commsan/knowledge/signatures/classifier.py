@@ -51,7 +51,7 @@ _compiled = cache(re.compile)
 _site_signatures: tuple[Signature, ...] = ()
 
 
-class Match(NamedTuple):
+class Match(msgspec.Struct, frozen=True):
     """A signature, with the named groups that its pattern captured."""
 
     signature: Signature

@@ -1,5 +1,7 @@
 """What it means when a launcher reports how a process ended."""
 
+from functools import cache
+
 from commsan.knowledge.signatures.tables import named
 from commsan.model.log_signature import Signature
 
@@ -37,6 +39,7 @@ _BY_SIGNAL = {"": "exited", "SIGKILL": "killed", "SIGABRT": "aborted", "SIGBUS":
 _BY_SIGNAL |= dict.fromkeys(("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"), "stopped")
 
 
+@cache
 def ending(signal: str) -> Signature:
     """Return the entry of exits.toml for a signal's name, which is empty for a plain exit."""
     return named("exits", _BY_SIGNAL.get(signal, "crashed"))

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from commsan.knowledge.signatures.classifier import Classifier, Match
@@ -40,7 +40,7 @@ _NEW_MESSAGE = re.compile(r"\s*(?:\[|\w+: |frame #|[-=*]{3})|.*%\|")
 _IDENTIFYING = ("rank", "group_rank", "group", "op", "culprits", "type", "gpu", "pid", "host")
 
 
-class _Latest(NamedTuple):
+class _Latest(Struct):
     """The latest error, to which the next lines may add."""
 
     repeats: list[LogEvent]
@@ -168,8 +168,17 @@ class EventReader:
         return len(last_words) > MANY_PROCESSES and (is_vague or is_repeat)
 
     def _record(self, line: LogLine, matched: Match, raised: Raised | None) -> None:
-        signature, fields = matched
-        if signature.role == "harmless" and not signature.cause:
+        signature, fields = matched.signature, matched.fields
+        if signature.role == "harmless":
+            if signature.cause:  # of such a line, only where it last stood matters
+                event = LogEvent(
+                    signature=signature,
+                    origin=line.origin,
+                    file=self._file,
+                    line=line.number,
+                    text="",
+                )
+                self.parts[-1].events[signature] = [event]
             return
         traceback = raised if raised and raised.chain else self._tracebacks.continued(line)
         if raised:
@@ -191,8 +200,8 @@ class EventReader:
             is_uncaught=bool(raised and raised.is_uncaught),
         )
         self._add(event, line)
-        is_among_few = len(self.parts[-1].events) < MANY_PROCESSES
-        if signature is EXCEPTION and raised and raised.chain and is_among_few:
+        is_traceback = signature is EXCEPTION and raised and raised.chain
+        if is_traceback and len(self.parts[-1].events) < MANY_PROCESSES:
             self._message_end = line.number
             self._follow(1)
 
@@ -223,17 +232,16 @@ class EventReader:
 
     def _add(self, event: LogEvent, line: LogLine) -> None:
         part, signature = self.parts[-1], event.signature
-        key: tuple[object, ...] = (signature,)  # of a harmless line, only the last matters
-        if signature.role != "harmless":
-            # Errors after the launcher's report may turn out to be the next attempt's.
-            key += (event.origin, event.disposition, event.is_uncaught, part.restarts.failures)
-            key += tuple(filter(None, map(event.fields.get, _IDENTIFYING)))
+        marks = tuple(filter(None, map(event.fields.get, _IDENTIFYING)))
+        # Errors after the launcher's report may turn out to be the next attempt's.
+        failures = part.restarts.failures
+        key = (signature, event.origin, event.disposition, event.is_uncaught, failures, marks)
         if key not in part.events and len(part.events) >= MAX_EVENTS:
             self.overflowed = True
             return
         repeats = part.events.setdefault(key, [])
         repeats[1:] = [event]
-        if signature.role not in ("warning", "harmless"):
+        if signature.role != "warning":
             self._latest, self._message_end = _Latest(repeats, line), 0
             self._on_error(event)
 

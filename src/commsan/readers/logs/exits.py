@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Set
-from dataclasses import dataclass
 from functools import cache
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from commsan.knowledge.signatures.exits import SIGNAL_NAMES, SIGNAL_WORDS, WINDOWS_CODES
@@ -52,8 +52,7 @@ MAX_TASKS = 4096
 _compiled = cache(re.compile)
 
 
-@dataclass(slots=True)
-class Exit:
+class Exit(Struct):
     """The end of some processes, as one line of a launcher reports it."""
 
     origins: list[LineOrigin]
@@ -89,7 +88,7 @@ class Exits:
             row = self._rows.get(reporter, reporter)
             rank, local = map(int, found.groups())
             self._rows[reporter] = replace(row, rank=rank, local=local, assumed=False, pid=None)
-        for cue in sorted(cues & _FORMS.keys()):
+        for cue in sorted(filter(_FORMS.__contains__, cues)):
             if found := _compiled(_FORMS[cue]).search(line.body):
                 return self._exit(cue, found.groupdict(), reporter)
         return None

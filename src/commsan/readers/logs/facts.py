@@ -100,21 +100,21 @@ class Setup:
 
     def read(self, line: LogLine, cues: Set[str]) -> None:
         body = line.body
-        for cue in sorted(cues & _VERSIONS.keys()):
+        for cue in sorted(filter(_VERSIONS.__contains__, cues)):
             name, pattern = _VERSIONS[cue]
             if found := re.search(pattern, body):
                 number = found[1]
                 if name == "cuda-driver":
                     number = f"{int(number) // 1000}.{int(number) % 1000 // 10}"
                 self._note("version", name, number, line)
-        for cue in sorted(cues & _SIZES.keys()):
+        for cue in sorted(filter(_SIZES.__contains__, cues)):
             if found := re.search(_SIZES[cue], body):
                 self.sizes[int(found[1])] = line.number
         if not cues.isdisjoint(_FAMILIES):
             found = _SET.search(body.rstrip()) or _ASSIGNED.match(body.rstrip())
             if found and not is_secret_name(found[1]):
                 self._note("variable", found[1], found[2], line)
-        for cue in sorted(cues & _DEVICE_SIGNS.keys()):
+        for cue in sorted(filter(_DEVICE_SIGNS.__contains__, cues)):
             self._note("device", _DEVICE_SIGNS[cue], "", line)
         if "INFO Using network" in cues:
             self._note("network", "network", body.rpartition("Using network")[2].strip(), line)

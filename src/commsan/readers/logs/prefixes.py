@@ -1,8 +1,9 @@
 """Peels launchers' and loggers' prefixes off a line, to learn who printed it and when."""
 
 import re
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from commsan.model.logs import LineOrigin, Timestamp
 from commsan.readers.logs.shapes import Shape, shape_of
@@ -65,8 +66,7 @@ _LATER_REPLICA = re.compile(r"_DP[1-9]")  # its workers are numbered from 0 agai
 _GLOG_LEVELS = {"I": "INFO", "V": "DEBUG", "E": "ERROR", "F": "FATAL", "W": "WARNING"}
 
 
-@dataclass(slots=True)
-class LogLine:
+class LogLine(Struct, gc=False):
     """One process's piece of a line. `body` is `text` without its prefixes, still indented."""
 
     number: int

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from commsan.knowledge.literals import ZEROS
 
@@ -19,10 +19,14 @@ class Shape(dict[Callable[[str], Any], Any]):
     def __init__(self, text: str) -> None:
         self.text = text
 
-    def of(self, question: Callable[[str], T]) -> T:
-        """Return `question(self.text)`, which must not depend on what the digits were."""
-        answer: T = self[question]
-        return answer
+    if TYPE_CHECKING:
+
+        def of(self, question: Callable[[str], T]) -> T:
+            """Return `question(self.text)`, which must not depend on what the digits were."""
+            ...
+
+    else:
+        of = dict.__getitem__  # it is called a dozen times for each line
 
     def __missing__(self, question: Callable[[str], Any]) -> Any:
         answer = self[question] = question(self.text)
