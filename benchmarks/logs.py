@@ -1,4 +1,5 @@
-"""Time `commsan diagnose` on a large log against `grep -cF`, and at ten times the size.
+"""Time `commsan diagnose` on a large log against `grep -cF`, at ten times the size, and on a log
+that holds only the start and the failure of 16,000 ranks.
 
 python benchmarks/logs.py [--mb 500] [--ranks 512]
 """
@@ -18,7 +19,7 @@ from make_log import write_log
 HERE = Path(__file__).parent
 DIAGNOSE = [sys.executable, "-m", "commsan", "diagnose", "--format", "json"]
 GREP = ["grep", "-cFf", str(HERE / "log_patterns.txt")]
-CULPRIT, SCALE, REPEATS = 137, 10, 3
+CULPRIT, SCALE, REPEATS, MANY_RANKS = 137, 10, 3, 16_000
 
 
 class Run(NamedTuple):
@@ -62,10 +63,14 @@ def main() -> None:
         pairs = [(measure([*GREP, log]), measure([*DIAGNOSE, log])) for _ in range(REPEATS)]
         grep, ours = (min(runs) for runs in zip(*pairs, strict=True))
         large = tenfold(log, healthy_bytes)
+        write_log(log, 1, MANY_RANKS, CULPRIT, seed=0)
+        wide = min(measure([*DIAGNOSE, log]) for _ in range(REPEATS))
     small = min(measure([*DIAGNOSE, HERE.parent / "examples/failed-job"]) for _ in range(5))
     check(ours, culprit)
     check(large, culprit)
+    check(wide, CULPRIT)
     rows = {"grep -cF": grep, "commsan": ours, f"commsan, {SCALE}x": large, "commsan, demo": small}
+    rows[f"commsan, {MANY_RANKS} ranks"] = wide
     print(f"{args.mb:g} MB, {args.ranks} ranks{'':8}wall s   CPU s   peak MB")
     for name, run in rows.items():
         print(f"{name:<22}{run.wall_s:9.2f}{run.cpu_s:8.2f}{run.megabytes:10.0f}")

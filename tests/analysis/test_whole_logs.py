@@ -283,8 +283,8 @@ def test_an_earlier_launch_is_a_warning():
 
 
 def test_a_report_without_an_error_says_how_far_the_job_got():
-    assert report(STEPS + ENDED).scope.endswith("training ended")
-    assert report(STEPS).scope.endswith("the last step is at job.log:7")
+    assert report(STEPS + ENDED).scope.endswith("; training ended")
+    assert report(STEPS).scope.endswith("no word that training ended")
 
 
 NAN = losses(2.5, 2.4, "nan", "nan", "nan")

@@ -256,3 +256,8 @@ def test_a_setting_is_quoted_with_its_line():
 def test_a_nameless_communicator_of_every_rank_is_the_world():
     text = "".join(nccl(r, f"comm 0xa rank {r} nranks 2 cudaDev 0 - Init COMPLETE") for r in (0, 1))
     assert [(group.name, group.ranks) for group in report(text).groups] == [("world", (0, 1))]
+
+
+def test_a_hosts_short_and_whole_names_are_one_node():
+    log = prefixed("gpu2: ", f"[default1]:{OOM}\n{table(8, 0, -15, host='gpu2.cluster')}")
+    assert verdict(log) == ("process.device-oom", (9,))

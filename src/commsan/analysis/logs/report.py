@@ -123,8 +123,7 @@ def _ending(attempt: LoggedAttempt) -> str:
     """Say how far a job without an error got, as a log also ends where its job was killed."""
     if attempt.has_ended:
         return "; training ended"
-    step = attempt.last_step
-    return f"; the last step is at {step.line.file}:{step.line.line}" if step else ""
+    return "; steps, and no word that training ended" if attempt.last_step else ""
 
 
 def _rank_sets(attempt: LoggedAttempt, root: Finding | None) -> tuple[RankSet, ...]:

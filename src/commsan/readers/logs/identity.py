@@ -115,7 +115,14 @@ class Identities:
 
 
 def _node(scope: str, origin: LineOrigin) -> Hashable:
-    return scope, origin.task, origin.pod, origin.host
+    """A collector may give a host's short name where torchrun gives its whole one."""
+    is_address = origin.host[:1].isdigit()
+    return (
+        scope,
+        origin.task,
+        origin.pod,
+        origin.host if is_address else origin.host.partition(".")[0],
+    )
 
 
 @lru_cache(maxsize=64)

@@ -65,7 +65,9 @@ class Losses:
 
 def _may_end_non_finite(text: bytes) -> bool:
     lowered = text.lower()
-    if not any(word in lowered for word in _NOT_FINITE):
+    at = lowered.rfind(b"loss")
+    near = lowered[max(0, at - 4 * _TAIL_BYTES) : at + _REACH]
+    if at < 0 or not any(word in near for word in _NOT_FINITE):
         return False
     lines = _NEAR_LINES if len(text) == _TAIL_BYTES else _LAST_LINES
     last = next(_before(len(text), text, lowered, lines), None)
