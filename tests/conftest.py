@@ -20,7 +20,8 @@ SLOW = (
     "support/nccl_stand_in/tests/test_jobs.py",
     "testing/test_plugin.py",
 )
-# Tests that share jobs through a fixture stay on one worker. These have none, and are many.
+# Tests that share jobs through a fixture stay on one worker. These, like those for a GPU, have
+# none, and are many.
 SPREAD = ("test_names_the_cause_the_rank_and_the_line", "test_gives_nccls_answer_on_the_stand_in")
 
 
@@ -29,7 +30,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.relative_to(Path(__file__).parent).as_posix().startswith(SLOW):
             item.add_marker(pytest.mark.slow)
-        if getattr(item, "originalname", "") not in SPREAD:
+        if getattr(item, "originalname", "") not in SPREAD and not item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
 
 

@@ -1,15 +1,12 @@
 """Jobs under plain torchrun, which know nothing of commsan."""
 
-import contextlib
 import json
-import os
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
-from jobs import COMMSAN, ENVIRONMENT, execute, marked_lines, torchrun
+from jobs import COMMSAN, execute, in_background, marked_lines, torchrun
 
 from commsan import diagnose, snapshot
 from commsan.collect.snapshot.spy import find_spy
@@ -62,22 +59,10 @@ mp.start_processes(work, nprocs=2, start_method="fork")
 """
 
 
-@contextlib.contextmanager
 def running(command, folder, program, ranks):
     folder.mkdir()
     (folder / "train.py").write_text(program)
-    job = subprocess.Popen(command, cwd=folder, env=os.environ | ENVIRONMENT)
-    try:
-        while len(list(folder.glob("ready*"))) < ranks:
-            assert job.poll() is None
-            time.sleep(0.2)
-        yield job
-    finally:
-        if job.poll() is None:
-            for process in (*psutil.Process(job.pid).children(recursive=True), job):
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-        job.wait()
+    return in_background(command, folder, ranks)
 
 
 def test_a_stuck_loader_is_blamed_and_a_slow_job_is_left_alone(tmp_path):

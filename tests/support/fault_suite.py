@@ -5,12 +5,14 @@ import os
 import sys
 from pathlib import Path
 
-from jobs import free_port, marked_lines
+from jobs import NCCL_ON_LOOPBACK, free_port, marked_lines
 
 FOLDER = Path(__file__).parents[1] / "run" / "faults"
 CASES = json.loads((FOLDER / "programs" / "cases.json").read_text())["cases"]
 PYTHON = os.environ.get("FAULT_SUITE_PYTHON", sys.executable)  # to try another torch
 GENERATIONS = ("nccl", "nccl2")
+ON_GPU = {**NCCL_ON_LOOPBACK, "SHARED_GPU": "1"}
+GPU_STALL_LIMIT_S = 15  # ranks that share a GPU take seconds to connect
 
 
 def on_stand_in(name, generation):
@@ -18,17 +20,28 @@ def on_stand_in(name, generation):
 
     A case's "on_nccl" holds what differs from Gloo, and "on_nccl2" replaces that for nccl2.
     """
-    case = CASES[name]
-    changes = case.get(f"on_{generation}", case.get("on_nccl", {}))
+    env = {"NCCL_STAND_IN": generation, "NCCL_STAND_IN_LAG_S": "1"}
+    return _on_nccl(CASES[name], f"on_{generation}", env, stall_limit_s=5)
+
+
+def on_gpu(name):
+    """The same on real NCCL. "on_gpu" replaces "on_nccl" where the stand-in cannot follow."""
+    return _on_nccl(CASES[name], "on_gpu", ON_GPU, GPU_STALL_LIMIT_S)
+
+
+def _on_nccl(case, key, env, stall_limit_s):
+    changes = case.get(key, case.get("on_nccl", {}))
     if "cause" in changes:
         answer = ("also_ok", "ranks", "partners", "warns")
         case = {key: value for key, value in case.items() if key not in answer}
     case = {**case, **changes}
     flags = ["--on-hang", "stop", *case.get("flags", ())]
-    if case["cause"] != "healthy" and "--stall-limit" not in flags:
-        flags += ["--stall-limit", "5"]
-    env = {"NCCL_STAND_IN": generation, "NCCL_STAND_IN_LAG_S": "1", **case.get("env", {})}
-    return {**case, "flags": flags, "env": env}
+    if "--stall-limit" in flags:
+        at = flags.index("--stall-limit") + 1
+        flags[at] = str(max(int(flags[at]), stall_limit_s))
+    elif case["cause"] != "healthy":
+        flags += ["--stall-limit", str(stall_limit_s)]
+    return {**case, "flags": flags, "env": {**env, **case.get("env", {})}}
 
 
 def launch(ranks, program, *arguments):

@@ -1,11 +1,13 @@
 """Starts real jobs on loopback, with or without commsan."""
 
+import contextlib
 import json
 import os
 import re
 import socket
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +26,14 @@ ENVIRONMENT = {
     "WANDB_MODE": "disabled",
     "DS_ACCELERATOR": "cpu",
 }
+
+NCCL_ON_LOOPBACK = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_RAS_ENABLE": "0",  # jobs that run at once would share its port
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "3000",
+}
+NCCL_PROGRAMS = ROOT / "tests" / "run" / "gpu" / "nccl_programs.py"
 
 
 @dataclass
@@ -88,6 +98,23 @@ def execute(command, folder, env=None, timeout=240):
             process.kill()
             pytest.fail(f"still running after {timeout} s:\n{process.communicate()[1][-3000:]}")
     return Outcome(process.returncode, stdout, stderr, folder / "out")
+
+
+@contextlib.contextmanager
+def in_background(command, folder, ranks, env=None):
+    """Yield a job once each rank has made a file `ready*` in `folder`, and end it afterwards."""
+    job = subprocess.Popen(command, cwd=folder, env={**os.environ, **ENVIRONMENT, **(env or {})})
+    try:
+        while len(list(folder.glob("ready*"))) < ranks:
+            assert job.poll() is None
+            time.sleep(0.2)
+        yield job
+    finally:
+        if job.poll() is None:
+            for process in (*psutil.Process(job.pid).children(recursive=True), job):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        job.wait()
 
 
 def sanitize(command, folder, *flags, env=None, timeout=240):

@@ -2,7 +2,8 @@
 
 python launch.py RANKS PORT SCRIPT [ARGUMENT...]
 
-With NCCL_STAND_IN=nccl or nccl2, the script runs on the stand-in for NCCL.
+With NCCL_STAND_IN=nccl or nccl2, the script runs on the stand-in for NCCL. With SHARED_GPU=1, it
+runs on real NCCL.
 """
 
 import gc
@@ -18,8 +19,8 @@ size, port, *sys.argv = sys.argv[1:]
 os.environ.update(WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
 if re.search("ddp|fsdp|pipeline|compile|correct|inside", os.path.basename(" ".join(sys.argv))):
     import torch._dynamo  # noqa: F401  Each rank would import it, slowly.
+sys.path.append(os.path.abspath(os.path.join(__file__, "../../../support")))
 if os.environ.get("NCCL_STAND_IN"):
-    sys.path.append(os.path.abspath(os.path.join(__file__, "../../../support")))
     import nccl_stand_in
 
     nccl_stand_in.install()
@@ -28,6 +29,10 @@ running = set()
 for rank in range(int(size)):
     if not (pid := os.fork()):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+        if os.environ.get("SHARED_GPU"):
+            import shared_gpu
+
+            shared_gpu.install()
         runpy.run_path(sys.argv[0], run_name="__main__")
         sys.exit()
     running.add(pid)

@@ -2,7 +2,7 @@ import os
 
 import msgspec
 import pytest
-from fault_suite import CASES, FOLDER, GENERATIONS, PYTHON, launch, marks, on_stand_in
+from fault_suite import CASES, FOLDER, GENERATIONS, PYTHON, launch, marks, on_gpu, on_stand_in
 from jobs import SUPPORT, execute, sanitize, torchrun
 
 import commsan
@@ -26,6 +26,15 @@ def stand_in_runs():
 @pytest.mark.parametrize(("name", "generation"), list(stand_in_runs()))
 def test_gives_nccls_answer_on_the_stand_in(name, generation, tmp_path):
     case = on_stand_in(name, generation)
+    if "skip" in case:
+        pytest.skip(case["skip"])
+    check(case, tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in CASES if "needs_torchrun" not in CASES[name]])
+def test_gives_nccls_answer_on_a_gpu(name, tmp_path):
+    case = on_gpu(name)
     if "skip" in case:
         pytest.skip(case["skip"])
     check(case, tmp_path)

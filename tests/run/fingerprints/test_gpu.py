@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import execute, marked_lines, sanitize, torchrun
+from jobs import COMMSAN, NCCL_ON_LOOPBACK, execute, marked_lines, sanitize, torchrun
 
 import commsan
 from commsan.recorder.fingerprints.measure import Measurement
@@ -14,7 +14,6 @@ from commsan.recorder.fingerprints.measure import Measurement
 pytestmark = pytest.mark.gpu
 
 PROGRAMS = Path(__file__).parent / "programs.py"
-QUIET = {"NCCL_RAS_ENABLE": "0", "NCCL_IB_DISABLE": "1"}
 
 
 def command(function, **options):
@@ -22,7 +21,9 @@ def command(function, **options):
 
 
 def record(folder, function, **options):
-    return sanitize(command(function, **options), folder, "--fingerprint", env=QUIET, timeout=100)
+    return sanitize(
+        command(function, **options), folder, "--fingerprint", env=NCCL_ON_LOOPBACK, timeout=100
+    )
 
 
 def measured(tensor):
@@ -67,7 +68,7 @@ def test_a_healthy_job_has_no_finding(tmp_path):
 
 @pytest.mark.parametrize("wrap", ["ddp", "fsdp"])
 def test_compare_names_the_rank_and_the_line(wrap, tmp_path):
-    plain = execute(command("train", wrap=wrap), tmp_path, QUIET, timeout=100)
+    plain = execute(command("train", wrap=wrap), tmp_path, NCCL_ON_LOOPBACK, timeout=100)
     same = record(tmp_path / "same", "train", wrap=wrap)
     changed = record(tmp_path / "changed", "train", wrap=wrap, change=[1, 3, 0.5])
 
@@ -76,6 +77,14 @@ def test_compare_names_the_rank_and_the_line(wrap, tmp_path):
     root = commsan.compare(same.out, changed.out).root_cause
     assert (root.ranks, root.certainty) == ((1,), "proven")
     assert root.sites[0].line in marked_lines(PROGRAMS, "backward")
+
+
+def test_compare_finds_two_runs_of_one_job_the_same(tmp_path):
+    runs = [record(tmp_path / name, "train", wrap="ddp").out for name in ("first", "second")]
+    compared = execute([*COMMSAN, "compare", "--format", "json", *runs], tmp_path)
+
+    report = json.loads(compared.stdout)
+    assert (compared.status, report["findings"], report["gaps"]) == (0, [], [])
 
 
 def test_nan_is_traced_to_its_rank(tmp_path):

@@ -24,7 +24,7 @@ def exchange(rank, size, skip=False):
         handle.wait()
 
 
-def healthy(rank, size):
+def trains(rank, size):
     torch.manual_seed(0)
     for wrap in (DistributedDataParallel, fully_shard):
         model = wrap(nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)).cuda())
@@ -34,6 +34,11 @@ def healthy(rank, size):
             loss.backward()
             optimizer.step()
         sys.stdout.write(f"result {rank} {loss.item().hex()}\n")
+    exchange(rank, size)
+
+
+def healthy(rank, size):
+    trains(rank, size)
     value = ones(8)
     for _ in range(3):
         exchange(rank, size)
@@ -74,6 +79,42 @@ def captured(rank, size):
     graph.replay()
     assert value.sum().item() == 8 * size
     del graph
+
+
+def steps(count, work):
+    for _ in range(count):
+        work()
+        value = ones(8)
+        dist.all_reduce(value)
+        value.sum().item()
+
+
+def slow_host(rank, size):
+    steps(12, lambda: time.sleep(1.5 * (rank == 2)))
+
+
+def slow_device(rank, size):
+    steps(12, lambda: torch.cuda._sleep(int(2e8) * (rank == 2)))
+
+
+def late(rank, size):
+    steps(1, lambda: time.sleep(15 * (rank == 2)))
+
+
+def slow_until_told(rank, size):
+    done = ones(1).zero_()
+    while not done.item():
+        time.sleep(3 * rank)
+        done.fill_(os.path.exists("enough"))
+        dist.all_reduce(done)
+
+
+def leaves_early(rank, size):
+    """Rank 0 aborts its groups, and both ranks go on with work of their own."""
+    if rank == 0:
+        dist.distributed_c10d._abort_process_group()
+    time.sleep(30)
+    sys.exit()
 
 
 def message_dtype(rank, size):
@@ -151,9 +192,15 @@ if __name__ == "__main__":
     os.environ.update(NCCL_HOSTID=f"host{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo")
     torch.cuda.set_device(0)
     ones(8).zero_().sum().item()  # loading a kernel later would block behind a stuck operation
-    dist.init_process_group("nccl", timeout=timedelta(seconds=int(os.environ.get("TIMEOUT_S", 90))))
+    dist.init_process_group(
+        "nccl",
+        timeout=timedelta(seconds=int(os.environ.get("TIMEOUT_S", 90))),
+        device_id=torch.device("cuda", 0) if "EAGER" in os.environ else None,
+    )
     dist.all_reduce(ones(8))
     torch.cuda.synchronize()
+    if "READY_PREFIX" in os.environ:
+        open(f"{os.environ['READY_PREFIX']}{dist.get_rank()}", "w").close()
     globals()[sys.argv[1]](dist.get_rank(), dist.get_world_size())
     torch.cuda.synchronize()
     dist.destroy_process_group()

@@ -1,20 +1,20 @@
 """`run` and `diagnose` on real NCCL. The ranks share one GPU, and talk over loopback sockets."""
 
-from pathlib import Path
-
 import pytest
-from jobs import execute, marked_lines, sanitize, torchrun
+from jobs import (
+    NCCL_ON_LOOPBACK,
+    NCCL_PROGRAMS,
+    assert_unharmed,
+    execute,
+    marked_lines,
+    sanitize,
+    torchrun,
+)
 
 import commsan
 
 pytestmark = pytest.mark.gpu
 
-PROGRAMS = Path(__file__).parent / "nccl_programs.py"
-QUIET = {
-    "NCCL_RAS_ENABLE": "0",
-    "NCCL_IB_DISABLE": "1",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "3000",
-}
 # The ranks, the causes that fit, and the culprits.
 FAULTS = {
     "message_dtype": (2, {"p2p.dtype-mismatch"}, {0, 1}),
@@ -28,8 +28,9 @@ FAULTS = {
 }
 
 
-def run(name, ranks, folder, *flags):
-    return sanitize(torchrun(ranks, PROGRAMS, name), folder, *flags, env=QUIET, timeout=100)
+def run(name, ranks, folder, *flags, **variables):
+    command = torchrun(ranks, NCCL_PROGRAMS, name)
+    return sanitize(command, folder, *flags, env=NCCL_ON_LOOPBACK | variables, timeout=100)
 
 
 def results(job):
@@ -43,17 +44,53 @@ def test_run_names_the_cause_the_rank_and_the_line(name, tmp_path):
 
     (root,) = job.errors
     assert root["cause"] in causes and set(root["ranks"]) == culprits, job.stderr
-    assert {site["line"] for site in root["sites"][:4]} & marked_lines(PROGRAMS), job.stderr
+    assert {site["line"] for site in root["sites"][:4]} & marked_lines(NCCL_PROGRAMS), job.stderr
 
 
 @pytest.mark.parametrize("flags", [(), ("--strict", "--protect")], ids=["default", "opt-in"])
 def test_a_healthy_job_is_quiet_and_unchanged(flags, tmp_path):
-    plain = execute(torchrun(3, PROGRAMS, "healthy"), tmp_path, QUIET, timeout=100)
+    plain = execute(torchrun(3, NCCL_PROGRAMS, "healthy"), tmp_path, NCCL_ON_LOOPBACK, timeout=100)
     job = run("healthy", 3, tmp_path, *flags)
 
     assert (job.status, job.errors, job.report["gaps"]) == (0, [], []), job.stderr
     assert results(job) == results(plain) != []
     assert job.report["groups"][0]["backends"] == {"cuda": "nccl"}
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "EAGER=1",
+        "TORCH_NCCL_BLOCKING_WAIT=1",
+        "TORCH_NCCL_USE_COMM_NONBLOCKING=1",
+        "TORCH_DISTRIBUTED_DEBUG=DETAIL",
+    ],
+)
+def test_other_modes_of_the_backend_are_quiet_too(setting, tmp_path):
+    variables = dict([setting.split("=")])
+
+    assert_unharmed(run("trains", 2, tmp_path, "--on-hang", "stop", "--halt", **variables))
+
+
+def test_a_slow_host_is_named(tmp_path):
+    job = run("slow_host", 3, tmp_path)
+
+    assert_unharmed(job)
+    assert [(f["ranks"], f["certainty"]) for f in job.having("process.slow")] == [([2], "possible")]
+
+
+def test_no_other_rank_is_blamed_for_a_slow_device(tmp_path):
+    job = run("slow_device", 3, tmp_path)
+
+    assert_unharmed(job)
+    assert all(finding["ranks"] == [2] for finding in job.having("process.slow")), job.stderr
+
+
+def test_a_long_wait_that_ends_is_no_error(tmp_path):
+    job = run("late", 3, tmp_path, "--on-hang", "stop", "--halt", "--stall-after", "8")
+
+    assert_unharmed(job)
+    assert "warning[process.slow]: rank 2 " in job.stderr
 
 
 def test_graph_capture_is_left_alone_and_named_as_a_gap(tmp_path):
@@ -95,7 +132,9 @@ def test_diagnose_reads_the_logs_and_dumps_of_an_unwrapped_job(name, tmp_path):
     ranks, causes, culprits = FAULTS[name]
     settings = {"TIMEOUT_S": "15", "NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,COLL"}
     settings |= {"TORCH_FR_BUFFER_SIZE": "2000", "TORCH_FR_DUMP_TEMP_FILE": f"{tmp_path}/rank_"}
-    job = execute(torchrun(ranks, PROGRAMS, name), tmp_path, QUIET | settings, timeout=100)
+    job = execute(
+        torchrun(ranks, NCCL_PROGRAMS, name), tmp_path, NCCL_ON_LOOPBACK | settings, timeout=100
+    )
     (tmp_path / "job.out").write_text(job.stdout)
     (tmp_path / "job.err").write_text(job.stderr)
 

@@ -1,15 +1,19 @@
-"""Jobs for the stand-in for NCCL. The argument names the one to run."""
+"""Jobs for NCCL and for its stand-in. The argument names the one to run."""
 
 import os
 import sys
 import time
 
-import nccl_stand_in
 import torch
 import torch.distributed as dist
-from nccl_stand_in import synchronize
 
-LONG_ENOUGH_S = 6  # for a hang to be proven, or a short --stall-limit to pass
+if "SHARED_GPU" in os.environ:
+    from shared_gpu import DEVICE, capture, synchronize
+else:
+    from nccl_stand_in import DEVICE, capture, synchronize
+
+# For a hang to be proven, or a short --stall-limit to pass.
+LONG_ENOUGH_S = int(os.environ.get("LONG_ENOUGH_S", 6))
 
 
 def exchange(*calls):
@@ -51,6 +55,13 @@ def first_call_is_a_batch(rank):
     exchange((dist.isend, torch.ones(2), 1 - rank), (dist.irecv, torch.zeros(2), 1 - rank))
 
 
+def late_to_connect(rank):
+    time.sleep(LONG_ENOUGH_S * rank)
+    first_call_is_a_batch(rank)
+    time.sleep(LONG_ENOUGH_S * (1 - rank))
+    (dist.recv if rank else dist.send)(torch.ones(2), 1 - rank)
+
+
 def first_batch_lacks_a_member(rank):
     if rank == 2:
         time.sleep(600)
@@ -69,16 +80,17 @@ def only_one_end_batches(rank):
 def replays_what_the_other_runs(rank):
     value, loss = torch.ones(64), torch.ones(1)
     dist.barrier()
-    with nccl_stand_in.capture() as graph:
+    with capture() as graph:
         dist.all_reduce(value)
     graph.replay() if rank == 0 else dist.all_reduce(value)
     dist.all_reduce(loss)
     assert (value[0].item(), loss.item()) == (2, 2)
+    del graph  # NCCL keeps a communicator for as long as a graph uses it
 
 
 def differs_before_a_capture(rank):
     dist.all_reduce(torch.ones(4, dtype=torch.int32 if rank == 1 else torch.float32))
-    with nccl_stand_in.capture():
+    with capture():
         dist.all_reduce(torch.ones(4))
 
 
@@ -114,6 +126,82 @@ def outsider_skips_new_group(rank):
     dist.new_group([0, 1])
 
 
+def outsider_is_late_for_new_group(rank):
+    time.sleep(LONG_ENOUGH_S * (rank == 2))
+    pair = dist.new_group([0, 1])
+    if rank < 2:
+        dist.all_reduce(torch.ones(4), group=pair)
+    dist.barrier()
+
+
+def outsider_never_calls_new_group(rank):
+    if rank < 2:
+        dist.all_reduce(torch.ones(4), group=dist.new_group([0, 1]))
+    dist.barrier()
+
+
+def splits(rank):
+    time.sleep(LONG_ENOUGH_S * (rank == 2))
+    pair = dist.split_group(split_ranks=[[0, 1]])
+    if rank < 2:
+        dist.all_reduce(torch.ones(4), group=pair)
+    dist.barrier()
+
+
+def outsider_skips_split_group(rank):
+    if rank == 2:
+        time.sleep(600)
+    dist.split_group(split_ranks=[[0, 1]])
+
+
+def shrink(rank, group=None):
+    """Go on without rank 1, so that rank 2 changes its place."""
+    dist.all_reduce(torch.ones(4), group=group)
+    synchronize()
+    return None if rank == 1 else dist.shrink_group([1], group)
+
+
+def shrinks_a_group(rank):
+    if pair := shrink(rank, dist.new_group()):
+        dist.all_reduce(torch.ones(4), group=pair)
+    dist.barrier()
+
+
+def shrinks_the_world(rank):
+    if shrink(rank):
+        time.sleep(LONG_ENOUGH_S * (rank == 2))
+        dist.all_reduce(torch.ones(4))
+        synchronize()
+
+
+def absent_from_shrinking(rank):
+    dist.barrier()
+    if rank:
+        time.sleep(600)
+    dist.shrink_group([1])
+
+
+def differs_after_shrinking(rank):
+    if pair := shrink(rank, dist.new_group()):
+        dist.all_reduce(torch.ones(4, dtype=torch.int32 if rank else torch.float32), group=pair)
+    dist.barrier()
+
+
+def drops_its_handles(rank):
+    value, message = torch.ones(4), torch.full((4,), float(rank))
+    dist.all_reduce(value, async_op=True)
+    (dist.irecv if rank else dist.isend)(message, 1 - rank)
+    synchronize()
+    assert (value[0].item(), message[0].item()) == (2, 0)
+
+
+def small_send_is_never_received(rank):
+    for _ in range(1 if rank else 2):
+        (dist.recv if rank else dist.send)(torch.ones(2), 1 - rank)
+        synchronize()
+    dist.barrier()
+
+
 def extra_call_at_the_end(rank):
     dist.barrier()
     if rank == 2:
@@ -121,8 +209,6 @@ def extra_call_at_the_end(rank):
 
 
 if __name__ == "__main__":
-    dist.init_process_group(
-        "nccl", device_id=nccl_stand_in.DEVICE if "EAGER" in os.environ else None
-    )
+    dist.init_process_group("nccl", device_id=DEVICE if "EAGER" in os.environ else None)
     globals()[sys.argv[1]](dist.get_rank())
     dist.destroy_process_group()

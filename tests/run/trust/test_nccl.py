@@ -104,6 +104,20 @@ def test_with_a_device_id_new_group_needs_the_outsiders(job):
     )
 
 
+@each(
+    connecting=runs("late_to_connect", 2, "--halt"),
+    new_group=runs("outsider_is_late_for_new_group", 3, "--halt", EAGER="1"),
+    split_group=runs("splits", 3, "--halt", EAGER="1"),
+)
+def test_a_rank_that_is_late_for_a_communicator_is_no_hang(job, _):
+    assert_unharmed(job)
+
+
+@runs("outsider_skips_split_group", 3, *LIMIT, EAGER="1")
+def test_split_group_needs_the_outsiders(job):
+    only_error(job, "collective.missing-rank", [2])
+
+
 @each(**{name: runs("extra_call_at_the_end", 3, on=name) for name in ("nccl", "nccl2")})
 def test_an_extra_call_that_holds_up_the_teardown_is_proven(job, _):
     assert only_error(job, "collective.missing-rank", [2])["certainty"] == "proven"
