@@ -14,6 +14,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -252,6 +253,37 @@ def split_lacks_a_rank(rank):
     dist.ProcessGroup.bound_device_id = property(lambda _: torch.device("cpu", 0), lambda *_: None)
     options = dist.group.WORLD._get_backend(torch.device("cpu")).options
     dist.split_group(split_ranks=[[0, 1]], pg_options=options)
+
+
+def shrink(rank, group=None):
+    """Go on without rank 1. Gloo cannot shrink, so a new backend stands for the shrunk one."""
+
+    def make_backend(*_):
+        store = dist.PrefixStore("shrunk", c10d._get_default_store())
+        return dist.ProcessGroupGloo(store, rank // 2, 2)
+
+    c10d._validate_shrink_backend_requirements = lambda _: SimpleNamespace(shrink=make_backend)
+    dist.barrier(group)
+    return None if rank == 1 else dist.shrink_group([1], group)
+
+
+def shrinks_the_world(rank):
+    if shrink(rank):
+        time.sleep(LONG_ENOUGH_S * (rank == 2))
+        dist.all_reduce(torch.ones(4))
+
+
+def raises_in_a_shrunk_world(rank):
+    if shrink(rank):
+        if rank == 2:
+            raise ValueError("no such shard")
+        dist.all_reduce(torch.ones(4))
+
+
+def differs_in_a_shrunk_group(rank):
+    if pair := shrink(rank, dist.new_group()):
+        dist.all_reduce(torch.ones(4, dtype=torch.int32 if rank else torch.float32), group=pair)
+    dist.barrier()
 
 
 if __name__ == "__main__":

@@ -191,3 +191,20 @@ def test_a_name_that_is_used_again_is_another_group(job):
 def test_worlds_that_cannot_be_told_apart_are_a_gap(job):
     assert_unharmed(job)
     assert "two worlds meet at one address" in gaps(job)
+
+
+@runs("shrinks_the_world", 3, "--halt")
+def test_nobody_waits_for_a_rank_that_was_shrunk_away(job):
+    assert_unharmed(job)
+
+
+@runs("raises_in_a_shrunk_world", 3)
+def test_a_rank_that_was_renumbered_is_blamed_once_and_under_both_numbers(job):
+    root = only_error(job, "process.exception", [1])
+
+    assert "rank 1 was rank 2 before the world shrank" in root["context"]
+
+
+@runs("differs_in_a_shrunk_group", 3)
+def test_a_shrunk_group_keeps_the_global_ranks(job):
+    only_error(job, "collective.dtype-mismatch", [0, 2])

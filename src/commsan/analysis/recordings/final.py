@@ -10,7 +10,7 @@ from commsan.analysis.logs.report import explain_logs
 from commsan.analysis.recordings.analyzer import AnalysisResult
 from commsan.analysis.recordings.silent_nodes import with_silent_nodes
 from commsan.analysis.recordings.stall_history import has_ended, stall_key
-from commsan.analysis.recordings.worlds import left_behind, recorded_worlds
+from commsan.analysis.recordings.worlds import former_ranks, left_behind, recorded_worlds
 from commsan.analysis.verdict.causality import explains
 from commsan.analysis.verdict.merge import merge_reports
 from commsan.analysis.verdict.observation import (
@@ -86,7 +86,14 @@ class FinalAnalysis:
         """A job that succeeds may print errors that it got over, and the records know settings."""
         summaries = [summary for node in self._nodes for summary in node.ranks]
         failed = {node.node for node in self._nodes if node.status}
-        has_failed = bool(failed and failed - left_behind(recorded_worlds(self._nodes)))
+        worlds = recorded_worlds(self._nodes)
+        has_failed = bool(failed and failed - left_behind(worlds))
+        renumbered = {
+            (error.cause, rank)
+            for error in errors_in(each.finding for each in self._observations)
+            for recorded in worlds
+            for rank in former_ranks(recorded, error.ranks).values()
+        }
         is_explained = self._root is not None and self._root.certainty != "possible"
         # A log cannot tell that such a crash came after the rank had left.
         crashed_late = any(s.ending and s.ending.at_shutdown for s in summaries)
@@ -97,6 +104,8 @@ class FinalAnalysis:
         def is_new(seen: Observation) -> bool:
             cause = seen.finding.cause
             if self._root and crashed_late and cause == "process.crash":
+                return False
+            if any((cause, rank) in renumbered for rank in seen.finding.ranks):
                 return False
             if seen.is_error:
                 return has_failed and not (is_explained and cause.startswith(_RECORDED))

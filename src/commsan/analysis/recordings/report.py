@@ -8,13 +8,14 @@ from msgspec.structs import replace
 from commsan.analysis.describe import distinct
 from commsan.analysis.findings import at_most_warning
 from commsan.analysis.overview import overview
-from commsan.analysis.recordings.worlds import RecordedWorld
+from commsan.analysis.recordings.worlds import RecordedWorld, former_ranks
 from commsan.analysis.settings.review import review_settings
 from commsan.analysis.verdict.observation import Observation, findings_of, first_error, observe
 from commsan.knowledge.known_bugs.catalogue import advice_for
 from commsan.model.config import JobConfig, Setting
 from commsan.model.grades import SEVERITIES
 from commsan.model.ops import World
+from commsan.model.ranks import name_ranks
 from commsan.model.report import Report
 
 
@@ -49,7 +50,8 @@ def report_on(
         for seen in each.observations:
             finding = seen.finding
             key = finding.summary, finding.sites[:1], seen.is_error and each.recorded.attempt
-            once.setdefault(key, _with_pods_and_advice(seen, each.recorded, config))
+            named = _with_former_ranks(seen, each.recorded)
+            once.setdefault(key, _with_pods_and_advice(named, each.recorded, config))
     # The job is running, so a setting that cannot work is evidently not fatal to it.
     reviewed = review_settings(config) if first.variables else ()
     settings = [observe(at_most_warning(finding)) for finding in reviewed]
@@ -58,6 +60,15 @@ def report_on(
     )
     report = overview(world, findings_of(ordered))
     return ordered, replace(report, versions=first.versions, settings=first.variables)
+
+
+def _with_former_ranks(seen: Observation, recorded: RecordedWorld) -> Observation:
+    former = former_ranks(recorded, seen.finding.ranks)
+    if not former:
+        return seen
+    now = name_ranks(former, "was", "were")
+    note = f"{now} {name_ranks(former.values())} before the world shrank"
+    return seen.amended(context=(*seen.finding.context, note))
 
 
 def _with_pods_and_advice(

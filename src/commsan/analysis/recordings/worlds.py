@@ -167,6 +167,23 @@ def recorded_worlds(nodes: Sequence[NodeState]) -> list[RecordedWorld]:
     return list(found.values())
 
 
+def former_ranks(recorded: RecordedWorld, ranks: Collection[int]) -> dict[int, int]:
+    """Return the numbers that some ranks had before their world shrank, where those differ.
+
+    Their launcher, and the prefix of their tracebacks, still use the former numbers.
+    """
+    former = {}
+    for rank in sorted(recorded.ranks.keys() & set(ranks)):
+        now = recorded.ranks[rank]
+        own = (
+            s for s in recorded.nodes[rank].ranks if (s.pid, s.restart) == (now.pid, now.restart)
+        )
+        first = min(own, key=lambda summary: summary.recording, default=now)
+        if first.size > now.size and first.rank != rank:
+            former[rank] = first.rank
+    return former
+
+
 def without_groups(summary: RankSummary, keys: Collection[str]) -> RankSummary:
     """Leave out some groups, and all that was done in them."""
 
