@@ -25,7 +25,7 @@ def on_stand_in(name, generation):
 
 
 def on_gpu(name):
-    """The same on real NCCL. "on_gpu" replaces "on_nccl" where the stand-in cannot follow."""
+    """The same on real NCCL, where "on_gpu" replaces "on_nccl"."""
     return _on_nccl(CASES[name], "on_gpu", ON_GPU, GPU_STALL_LIMIT_S)
 
 
