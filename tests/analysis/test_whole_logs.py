@@ -143,6 +143,8 @@ FAILED = {
     "the shell's word alone": (STEPS + "Terminated\n", "Terminated"),
     "an evaluation that is stopped": (STEPS + ENDED + BARS + "\n" + SIGTERM, "signal from outside"),
     "a quote in the environment": (f"STATUS={NO_DRIVER}{KEY_ERROR}", "KeyError"),
+    "the environment as JSON": (f'  "STATUS": "{NO_DRIVER}{KEY_ERROR}', "KeyError"),
+    "the word of another shell": (STEPS + "zsh: terminated  python train.py\n", "terminated"),
     "a start-up error that steps disprove": (NO_DRIVER + "step 1\n" + KEY_ERROR, "KeyError"),
     "a tool's complaint before the script": ("CondaError: Run 'init'\n" + KEY_ERROR, "KeyError"),
     "streams that open after the engine has died": (
@@ -208,6 +210,10 @@ HEALTHY = {
     "NumPy's complaint": raised_in("train.py", "<module>", "AttributeError: _ARRAY_API not found"),
     "an exception that a model wrote": "ValueError: this is the answer\n" + CHATTER,
     "a remark at the start": NO_DRIVER + CHATTER,
+    "a reward function's own time limit": "".join(
+        f"step {n}\n" + traceback("TimeoutError: Operation timed out!", top="score") for n in (1, 2)
+    ),
+    "Megatron's planned exit": STEPS + "[exiting program at iteration 7]\n" + SIGTERM,
     "a helper process that crashed": "(Sandbox pid=5) Segmentation fault\n" + STEPS * 20,
     "a monitor that the script stops": STEPS + "job.sh: line 9: 41 Terminated    nvidia-smi -l\n",
     "a signal after the end": STEPS + ENDED + SIGTERM,
@@ -350,7 +356,7 @@ def test_a_host_that_alone_fails_is_named():
     root = report(failing({4, 5})).root_cause
     assert (root.hosts, root.fix[0]) == (("gpu2",), "Resubmit without gpu2.")
     assert with_action(report(failing({4, 5}))).exclude == ("gpu2",)
-    assert "all ranks on gpu2 have this, and none on the other 3 hosts" in root.context
+    assert "the ranks on gpu2 have this, and none on the other 3 hosts" in root.context
 
 
 @pytest.mark.parametrize("ranks", [{4}, {3, 4, 5}, set(range(8))])

@@ -53,6 +53,7 @@ class LogEvent(Struct, frozen=True, kw_only=True):
     frames: tuple[Frame, ...] = ()  # innermost first
     disposition: ErrorDisposition = "said"
     chain: int = 0  # shared by the exceptions of one chained traceback in a file, and otherwise 0
+    section: int = 0  # where several nodes' logs are joined end to end, which of them holds it
     is_uncaught: bool = False  # its traceback starts at the top of the main script
     steps_after: int = 0  # how many different steps the file shows later, up to a few
     requests_after: int = 0  # and how many answers of a server

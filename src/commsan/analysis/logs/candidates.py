@@ -22,6 +22,7 @@ _MISTAKES = (
     *("KeyError", "IndexError", "NameError", "TypeError", "ValueError", "ZeroDivisionError"),
     *("AttributeError", "UnboundLocalError", "ImportError", "ModuleNotFoundError"),
 )
+_LONG_AFTER_S = 300
 _EXAMINED, _SHORTEST_QUOTE, _MOST_INDEPENDENT = 64, 8, 2
 
 
@@ -113,12 +114,18 @@ class _Candidates:
             for ending in self._all_endings
             if not self._index.explain(ending)
             if _is_crash(ending) or not any(before(stall, ending) for stall in self._stalls)
-            if _is_crash(ending) or ending.signature.decisive or not self._follows_an_exit(ending)
+            if _is_crash(ending) or not self._follows_an_exit(ending)
         ]
 
     def _follows_an_exit(self, stop: LogEvent) -> bool:
-        """Launchers stop the other ranks when one has failed."""
-        return self._first_exit is not None and before(self._first_exit, stop)
+        """Launchers stop the other ranks when one has failed, or they hang until the time limit."""
+        first = self._first_exit
+        if first is None or not before(first, stop):
+            return False
+        # A job that is warned of its time limit may exit by itself just before.
+        if not stop.signature.decisive or _is_crash(first):
+            return True
+        return any(_is_long_after(ending, first) for ending in self._all_endings[-_EXAMINED:])
 
     @cached_property
     def _first_exit(self) -> LogEvent | None:
@@ -166,16 +173,20 @@ class _Candidates:
 
     def silent_exit(self) -> LogEvent | None:
         """Return a rank that exited with an error status while its peers only lost it."""
-        for event in self._errors:
-            is_unplaced = event.origin.rank is None and not _is_noise(event)
-            if is_unplaced or event.signature.cause == TIMEOUT:
-                return None
-        return earliest(
-            e
-            for e in self._errors
-            if "first" in e.fields and not e.fields["signal"] and e.origin.rank is not None
-            if not self._index.of(e)
+        first, timeouts = (
+            self._first_exit,
+            [e for e in self._errors if e.signature.cause == TIMEOUT],
         )
+        if (
+            first
+            and timeouts
+            and all(_is_long_after(e, first) for e in timeouts if e.time)
+            and timeouts[0].time
+        ):
+            return first if _is_silent_exit(first) else None
+        if timeouts or any(e.origin.rank is None and not _is_noise(e) for e in self._errors):
+            return None
+        return earliest(e for e in self._errors if _is_silent_exit(e) and not self._index.of(e))
 
     def timeout(self) -> LogEvent | None:
         timeouts = [e for e in self.symptoms if e.signature.cause == TIMEOUT]
@@ -288,6 +299,14 @@ def _follows(cause: LogEvent, symptoms: _SymptomIndex, stops: list[LogEvent]) ->
         if watchdog or generic:
             return True
     return False
+
+
+def _is_long_after(event: LogEvent, first: LogEvent) -> bool:
+    return bool(event.time and first.time and event.time > first.time + _LONG_AFTER_S)
+
+
+def _is_silent_exit(event: LogEvent) -> bool:
+    return "first" in event.fields and not event.fields["signal"] and event.origin.rank is not None
 
 
 def _is_crash(ending: LogEvent) -> bool:

@@ -12,7 +12,7 @@ from commsan.model.log_signature import SYMPTOMS
 from commsan.model.logs import LogEvent, LoggedAttempt
 from commsan.model.ranks import name_ranks
 
-_SILENT_RANKS_QUOTED = 2
+_SILENT_RANKS_QUOTED, _FILES_OF_A_HOST = 2, 32
 _LONG_SILENCE_S, _MISSED_STEPS, _TIME_ZONE_S = 900, 20, 1800
 
 
@@ -27,7 +27,8 @@ def with_circumstances(
         return _with_silence(finding, attempt)
     if same[0].ended_before and finding.severity == "error":
         finding = with_note(finding, "training had ended by then")
-    if finding.cause in SYMPTOMS or finding.cause in ENDINGS:
+    is_about_others = same[0].signature.shared and same[0].signature.role == "cause"
+    if finding.cause in SYMPTOMS or finding.cause in ENDINGS or is_about_others:
         return finding
     return _with_lone_host(finding, same, others, attempt)
 
@@ -59,22 +60,36 @@ def _with_lone_host(
     finding: Finding, same: Sequence[LogEvent], others: Sequence[LogEvent], attempt: LoggedAttempt
 ) -> Finding:
     """Name a host on which every rank failed, while the other hosts lived to miss them."""
-    host = same[0].origin.host
-    if not host or any(event.origin.host != host for event in same):
+    firsts = {(e.origin.host, e.file, e.section): e for e in same}
+    if len(firsts) > _FILES_OF_A_HOST:
+        return finding
+    hosts = {event.origin.host or _host_of_file(event, others) for event in firsts.values()}
+    host = hosts.pop()
+    if hosts or not host:
         return finding
     own_ranks = {rank for rank, its in attempt.hosts.items() if its == host}
     waited = {event.origin.host for event in others if event.signature.role != "cause"} - {host, ""}
-    is_whole = len(own_ranks) > 1 and own_ranks <= {event.origin.rank for event in same}
+    ranks = {event.origin.rank for event in same}
+    is_whole = (ranks == {None} and len(finding.ranks) != 1) or (
+        len(own_ranks) > 1 and own_ranks <= ranks
+    )
     if not is_whole or len(waited) < FEWEST_OTHER_HOSTS:
         return finding
     total = len({*attempt.hosts.values(), *waited} - {""})
     compare = f"Compare {host} with a host that works: its devices, driver, mounts and network."
-    is_at_fault = finding.cause in HOST_SET_UP and finding.ranks and finding.certainty != "possible"
+    is_at_fault = finding.cause in HOST_SET_UP and finding.certainty != "possible"
     lead = [f"Resubmit without {host}."] if is_at_fault else []
     return replace(
         with_note(
-            finding, f"all ranks on {host} have this, and none on the other {total - 1} hosts"
+            finding, f"the ranks on {host} have this, and none on the other {total - 1} hosts"
         ),
         hosts=(host,),
         fix=(*lead, *finding.fix, compare),
     )
+
+
+def _host_of_file(event: LogEvent, others: Sequence[LogEvent]) -> str:
+    """A line without a label is from the host that the rest of its node's log names."""
+    hosts = {e.origin.host for e in others if (e.file, e.section) == (event.file, event.section)}
+    hosts.discard("")
+    return hosts.pop() if len(hosts) == 1 else ""

@@ -16,6 +16,7 @@ _PREVENT_A_START = (
     *("device.driver-mismatch", "device.not-visible", "device.duplicate", "rendezvous."),
     "network.interface",
 )
+_TRAINING = re.compile(r"train|finetun|forward|backward|step|\bfit\b|save|eval|main\.py")
 _ENGINE = re.compile(r"engine|worker|scheduler|executor")
 # A handler in a function like these is the program's last, and exits.
 _OUTERMOST = re.compile(r"_?(?:main|train|run|fit|launch|cli)(?:_\w+)?|training|\w+_main")
@@ -61,7 +62,7 @@ class Outcome:
             event.fault: (event.file, event.line)
             for event in reversed(events)
             if event.disposition != "fatal" and not event.is_uncaught and "type" in event.fields
-            if event.steps_after >= _STEPS_OTHERWISE
+            if event.steps_after >= (1 if event.disposition == "caught" else _STEPS_OTHERWISE)
         }
 
     def outlived(self, event: LogEvent) -> bool:
@@ -173,9 +174,12 @@ class Outcome:
             return False
         if frames[-1].function == "<module>" and _SET_UP_COMMAND.search(frames[-1].file):
             return not any("multiprocessing/" in frame.file for frame in frames)
-        # A job that is stopped from outside was alive until then.
+        # A job that is stopped from outside was alive until then, though it may have hung at exit.
+        if not self._is_stopped or self._has_exit_status or event.origin.rank is not None:
+            return False
         is_import = all(frame.function == "<module>" for frame in frames)
-        return is_import and self._is_stopped and not self._has_exit_status
+        names = " ".join(f"{frame.file.rpartition('/')[2]} {frame.function}" for frame in frames)
+        return is_import or (event.is_uncaught and not _TRAINING.search(names))
 
 
 def _process(event: LogEvent) -> tuple[int | None, ...]:

@@ -1,12 +1,12 @@
 """A report on a job's logs, which leads with its last attempt."""
 
-import re
-
 from msgspec.structs import replace
 
+from commsan.analysis.describe import distinct
 from commsan.analysis.findings import at_most_warning
 from commsan.analysis.logs.attempt import explain_attempt
 from commsan.analysis.logs.calls import groups_of
+from commsan.analysis.logs.sequels import as_consequence
 from commsan.analysis.logs.setups import config_of, other_device, values
 from commsan.analysis.rank_sets import RankRole, rank_sets
 from commsan.analysis.settings.review import review_settings
@@ -20,10 +20,6 @@ from commsan.model.report import RankSet, Report, Role
 from commsan.model.words import counted
 
 _EARLIER_SHOWN, _GROUPS_SHOWN = 3, 1000
-_NEXT_COMMAND_S = 180
-_MISSING_OUTPUT = re.compile(
-    r"(?:FileNotFoundError|no file named|does not exist).*(?:checkpoint|ckpt|output|result)"
-)
 
 
 @without_collector()
@@ -33,18 +29,18 @@ def explain_logs(logged: JobLogs) -> SourceReport:
     # A restart that has got nowhere yet does not make the failure before it history.
     while len(attempts) > 1 and not first_error(results[-1]) and not attempts[-1].progressed:
         del attempts[-1], results[-1]
-    follows = 0
-    while len(attempts) > 1 and first_error(results[-2]) and _misses_output(*attempts[-2:]):
+    sequels = []
+    while len(attempts) > 1 and first_error(results[-2]):
+        if not (sequel := as_consequence(attempts[-2], attempts[-1], first_error(results[-1]))):
+            break
+        sequels.append(Fallout(summary=sequel))
         del attempts[-1], results[-1]
-        follows += 1
     last, found = attempts[-1], results[-1]
     earlier = [each.finding for result in reversed(results[:-1]) if (each := first_error(result))]
     root = None
     if error := first_error(found):
         root = _with_history(error.finding, earlier)
-        if follows:
-            missed = Fallout(summary="the job's later commands did not find what it was to write")
-            root = replace(root, fallout=(*root.fallout, missed))
+        root = replace(root, fallout=distinct([*root.fallout, *sequels]))
         found[found.index(error)] = replace(error, finding=root)
     # Settings seen in a log may be any process's, so they never outrank what happened.
     known = {each.finding.cause for each in found} & {"config.known-bug"}
@@ -65,19 +61,6 @@ def explain_logs(logged: JobLogs) -> SourceReport:
     if device := other_device(last):
         found = [each.amended(fix=advice_for(device, each.finding.fix)) for each in found]
     return SourceReport([*found, *map(observe, reviewed)], overview)
-
-
-def _misses_output(earlier: LoggedAttempt, later: LoggedAttempt) -> bool:
-    """Return whether a job script went on to a command that needs what the failed one writes."""
-    causes = [
-        event for event in later.events if event.is_uncaught and event.signature.role == "cause"
-    ]
-    if later.last_step or not causes or not all(_MISSING_OUTPUT.search(e.text) for e in causes):
-        return False
-    ends, starts = ([e.time for e in each.events if e.time] for each in (earlier, later))
-    if ends and starts:
-        return min(starts) - max(ends) < _NEXT_COMMAND_S
-    return "nohup" not in causes[0].file  # where each launch is one that a person typed
 
 
 def _with_history(root: Finding, earlier: list[Finding]) -> Finding:

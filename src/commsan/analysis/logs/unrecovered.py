@@ -1,7 +1,11 @@
 """Which of a log's alarming lines the job never recovered from."""
 
+import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from commsan.analysis.grouping import grouped_by
 from commsan.analysis.logs.outcome import Outcome
@@ -9,6 +13,7 @@ from commsan.model.logs import LogEvent, LoggedAttempt
 
 _LAST_LINES = 12  # a log ends in a stall that is this close to its last line
 _CLOCK_SKEW_S = 2
+_RERAISED = re.compile(r"Caught \w+ in (?:DataLoader worker|replica|pin memory)")
 _EXCERPT_LINES = 60  # an exception with no traceback ends a log only if it is this near the end
 
 
@@ -22,7 +27,7 @@ class Unrecovered:
 
 
 def unrecovered_events(attempt: LoggedAttempt) -> Unrecovered:
-    events = attempt.events
+    events = _with_originals(attempt.events)
     outcome = Outcome(attempt)
     cleared = {
         (event.file, event.signature.cause): event.line
@@ -56,6 +61,28 @@ def unrecovered_events(attempt: LoggedAttempt) -> Unrecovered:
     return found
 
 
+def _with_originals(events: Sequence[LogEvent]) -> list[LogEvent]:
+    """Give "Caught KeyError in DataLoader worker" the message and frames quoted under it."""
+    found = list(events)
+    for index, event in enumerate(events):
+        if "type" in event.fields and _RERAISED.match(event.fields["message"]):
+            later = (e for e in events[index + 1 : index + 8] if e.fault == event.fault)
+            original = next(
+                (e for e in later if not e.is_uncaught and same_process(e, event) is not False),
+                None,
+            )
+            if original and not _RERAISED.match(original.fields["message"]):
+                frames = (*original.frames, *event.frames)
+                found[index] = replace(
+                    event,
+                    text=original.text,
+                    line=original.line,
+                    fields=original.fields,
+                    frames=frames,
+                )
+    return found
+
+
 def is_generic(event: LogEvent) -> bool:
     """Return whether this is an exception that the catalogue does not know."""
     return event.signature.cause == "process.exception" and event.signature.broad
@@ -63,7 +90,7 @@ def is_generic(event: LogEvent) -> bool:
 
 def before(one: LogEvent, other: LogEvent) -> bool:
     """Return whether one surely came first. Hosts' clocks are trusted to within two seconds."""
-    if one.file == other.file:
+    if (one.file, one.section, one.origin.pod) == (other.file, other.section, other.origin.pod):
         return one.line < other.line
     if one.time is None or other.time is None:
         return False

@@ -208,6 +208,8 @@ def _by_silence(
     timed_out = _timed_out_ranks(errors)
     if not timed_out or len({wait.seq for wait in waits}) > 1:
         return None
+    if {e.origin.local for e in errors if e.signature.cause == TIMEOUT} == {0}:
+        return None  # --local-ranks-filter may hide the other ranks' output
     failed = ranks_of([e for e in errors if "code" not in e.fields])
     has_exits = bool(ranks_of([e for e in errors if "code" in e.fields]))
     size = attempt.size or (max(attempt.hosts) + 1 if has_exits else 0)

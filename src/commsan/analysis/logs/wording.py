@@ -1,5 +1,6 @@
 """Events as findings: who is at fault, the lines that show it, and what followed."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -16,6 +17,8 @@ from commsan.model.ranks import name_process, name_ranks
 # Messages that can mean one thing only, and that no other rank's failure brings about.
 _SELF_EVIDENT = ("process.device-oom", "device.duplicate", "rendezvous.port-in-use")
 _WAITS = ("timeout.unexplained", "peer.lost")
+# Every rank raises a distributed checkpoint's error, which lists the ranks that had it.
+_CHECKPOINT_RANKS = re.compile(r"CheckpointException ranks:dict_keys\(\[(\d+(?:, \d+)*)\]")
 _SUBJECT = "{who} "
 _MAX_QUOTES, _MAX_FALLOUT = 3, 4
 
@@ -61,7 +64,10 @@ def describe(
     blameless = signature.shared or (signature.cause in SYMPTOMS and not exit_status)
     blamed = [] if blameless and reporters is same else list(reporters)
     if blamed and not ranks_of(blamed) and not exit_status:
-        blamed += _only_exit(others)
+        blamed += _only_exit(others) or _exit_after(same, others)
+    if failed := _CHECKPOINT_RANKS.search(" ".join(e.text for e in (*same[:4], *others[:8]))):
+        named = {int(rank[:7]) for rank in failed[1].split(",")}
+        blamed = [event for event in blamed if event.origin.rank in named] or blamed
     ranks = _listed(root) or _outnumbered(root) or ranks_of(blamed)
     if in_subgroup:
         ranks, blamed = (), []
@@ -85,7 +91,7 @@ def describe(
         certainty=_certainty(same, others, ranks),
         summary=summary,
         ranks=ranks,
-        hosts=distinct(e.origin.host for e in blamed if e.origin.host),
+        hosts=distinct(e.origin.host for e in blamed if e.origin.host) or _failed_nodes(same),
         gpus=distinct(f"{e.origin.host}:{e.origin.gpu}" for e in blamed if _has_gpu(e)),
         pods=distinct(e.origin.pod for e in blamed if e.origin.pod),
         sites=_sites([*reporters, *(e for e in others if _shares_traceback(e, root))]),
@@ -203,6 +209,27 @@ def _only_exit(events: Sequence[LogEvent]) -> list[LogEvent]:
     workers = [e for e in exits if e.origin.local is not None or e.origin.rank is not None]
     processes = {(e.origin.rank, e.origin.local) for e in workers}
     return workers[-1:] if len(processes) == 1 else []
+
+
+def _exit_after(same: Sequence[LogEvent], others: Sequence[LogEvent]) -> list[LogEvent]:
+    """A lone traceback with no label is of the rank that torchrun reports right after it."""
+    root = same[0]
+    if len(same) > 1 or not root.chain:
+        return []
+    later = [
+        e for e in others if (e.file, e.section) == (root.file, root.section) and e.line > root.line
+    ]
+    first = min(later, key=lambda event: event.line, default=None)
+    is_its_exit = first and first.fields.get("first") == "agent" and not first.fields["signal"]
+    return [first] if first and is_its_exit and first.origin.task == root.origin.task else []
+
+
+def _failed_nodes(events: Sequence[LogEvent]) -> tuple[str, ...]:
+    return distinct(
+        e.fields["node"]
+        for e in events
+        if "node" in e.fields and e.signature.name == "node-failure"
+    )
 
 
 def _has_gpu(event: LogEvent) -> bool:

@@ -144,11 +144,12 @@ def _repeat_hosts(report: Report, root: Finding) -> set[str]:
 
 def _lone_host(report: Report, root: Finding) -> set[str]:
     """Return a host on which no rank could start, while the other hosts waited for it."""
-    if root.cause not in HOST_SET_UP or len(root.hosts) != 1 or len(root.ranks) < 2:
+    if root.cause not in HOST_SET_UP or len(root.hosts) != 1 or len(root.ranks) == 1:
         return set()
     (host,) = root.hosts
-    is_whole = all(each.role == "culprit" for each in report.ranks if each.host == host)
-    waited = {each.host for each in report.ranks if each.role == "waiting"} - {""}
+    own = (each.role for each in report.ranks if each.host == host)
+    is_whole = not root.ranks or all(role == "culprit" for role in own)
+    waited = {each.host for each in report.ranks if each.role == "waiting"} - {"", host}
     is_alone = is_whole and len(waited) >= FEWEST_OTHER_HOSTS
     return {node_name(host, root)} if is_alone and _is_node(host, root) else set()
 

@@ -1,7 +1,6 @@
 """Puts the files' parts together into attempts, with every line's origin worked out."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, lru_cache
 
@@ -15,6 +14,7 @@ from commsan.readers.logs.logfile import LogFile
 from commsan.readers.logs.marks import (
     has_ended,
 )
+from commsan.readers.logs.numbering import LOG_DIR, POD_FILE, by_attempt
 from commsan.readers.logs.parts import Part
 from commsan.readers.logs.relaunches import LONG_OUTPUT_LINES
 from commsan.readers.logs.surroundings import last_step, marks_of, stopped_at, surrounded
@@ -23,17 +23,15 @@ from commsan.readers.rank_names import rank_in_path
 
 MAX_WORLD = 500_000
 
-_LOG_DIR = re.compile(r"^(.*?)attempt_(\d{1,4})/(\d{1,4})/[^/]+$")
-_POD_FILE = re.compile(r"(?:^|/)pods/[^/_]+_([^/_]+)_[^/]+/[^/]+/(\d{1,4})\.log")
 _LOOPBACK = re.compile(r"(?:peer|error) \[127\.0\.[01]\.1\]|\[::1\]:\d")
 
 
 def origin_of_path(name: str) -> LineOrigin:
     """Return what a file's path says of all its lines."""
     name = name.replace("\\", "/")
-    if found := _LOG_DIR.match(name):
+    if found := LOG_DIR.match(name):
         return LineOrigin(local=int(found[3]))
-    if found := _POD_FILE.search(name):
+    if found := POD_FILE.search(name):
         return LineOrigin(pod=found[1])
     if not (rank := rank_in_path(name)):
         return LineOrigin()
@@ -44,30 +42,17 @@ def origin_of_path(name: str) -> LineOrigin:
 
 @without_collector()
 def assemble(files: Sequence[LogFile], calls: CallLines) -> tuple[LoggedAttempt, ...]:
-    """Line up files by their ends, as a file that shows no restart most likely shows the last."""
-    numbered = {file: _numbered(file.name) for file in files}
-    last = max(len(file.parts) - 1 if n is None else n for file, n in numbered.items())
-    parts: dict[int, list[tuple[LogFile, Part]]] = defaultdict(list)
-    for file, number in numbered.items():
-        for index, part in enumerate(file.parts):
-            from_end = len(file.parts) - 1 - index
-            parts[last - from_end if number is None else number].append((file, part))
     scale = TimeScale(
         event.timestamp for file in files for part in file.parts for event in part.all_events()
     )
+    parts = by_attempt(files, scale)
     return tuple(_attempt(number, parts[number], calls, scale) for number in sorted(parts))
-
-
-def _numbered(name: str) -> int | None:
-    name = name.replace("\\", "/")
-    found = _LOG_DIR.match(name) or _POD_FILE.search(name)
-    return int(found[2]) if found else None
 
 
 @lru_cache(maxsize=64)
 def _scope(name: str) -> str:
     """Return a name shared by the files of one launcher: a --log-dir tree, or .out and .err."""
-    if found := _LOG_DIR.match(name.replace("\\", "/")):
+    if found := LOG_DIR.match(name.replace("\\", "/")):
         return found[1]
     return re.sub(r"([._-]?(std)?(out|err)|\.log|\.txt|\.gz|\.zst)+$", "", name)
 

@@ -12,6 +12,7 @@ _ONLY_QUOTES = re.compile(
     r"|\s*\w+ \.{3,} \[[\"']"  # a list in a dump of arguments
     r"|\S+\.py::.* (?:PASSED|SKIPPED|XFAIL)\b"  # the name of a test that passed
     r"|\s*(?:declare -x |export )?_?[A-Z][A-Z0-9_]+=|.{0,40}environ\(\{"  # the environment
+    r"|\s*\{?[\"']_?[A-Z][A-Z0-9_]+[\"']: [\"']"  # the same as JSON or a dictionary
     r"|\s*warnings\.warn\("  # the source of a warning
 )
 _MILD = re.compile(r"^.{0,100}?(?<!NCCL )(?<!=)\b(?:WARNING|INFO|DEBUG)\b|^\W*(?i:warning)\b")

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, cast
 
 from commsan.knowledge.literals import ZEROS, Literals
 from commsan.model.logs import LineOrigin, Timestamp
-from commsan.readers.logs.prefixes import Prefixes
+from commsan.readers.logs.prefixes import LogLine, Prefixes
 
 # "bar" is a redraw of a progress bar, which no buffer holds back as it may a "step".
 # "request" is an answer to a request, which a server may send before it does the work.
@@ -54,14 +54,15 @@ _NO_WORK = re.compile(
 )
 _FINISH_WORDS = (
     *(b"complete", b"finished", b"done", b"succe", b"passed", b"training t", b"end of training"),
-    *(b"progress: 100%", b"final validation"),
+    *(b"progress: 100%", b"final validation", b"exiting program"),
     *(b"train_runtime", b"` reached", b"fired up", b"shutdown", b"shutting down", b"exit status"),
     *(b"exit code", b"before program exit", b"avg bus", b"ok\n", b"ok.", b"ok!"),
 )
 _FINISH = re.compile(
     rb"(?P<end>(?:training|fine-?tuning) (?:is |has |was )?(?:complete|finished|done|succe|took)"
     rb"|(?:finished|completed|done|end of) training|training time:? \d|train_runtime|` reached\."
-    rb"|training progress: 100%|final validation metrics)"
+    rb"|training progress: 100%|final validation metrics"
+    rb"|exiting program (?:at iteration|after \d))"
     rb"|(?P<ready>startup complete|fired up and ready)"
     rb"|(?P<shutdown>shutdown triggered|\[shutdown\]|shutting down fastapi|before program exit)"
     rb"|(?:run|job|task|evaluation|tests?|script) (?:is |has |was )?"
@@ -73,12 +74,13 @@ _FINISH = re.compile(
 _NO_FINISH = re.compile(
     rb"error|exception|fail|warn|timeout|timed out|file \"|nccl info|print\(|echo |\" 200 ok"
 )
+LAUNCHER_BANNER = b"setting omp_num_threads"
 LSF_REPORT, OUTPUT_FOLLOWS = b"sender: lsf system", b"the output (if any) follows"
 _ONE_PHASE = re.compile(rb"(?<!max_)(?<!')epoch|fold|tokenizer|stage|phase|round")
 _EVALUATION = re.compile(rb"eval|valid|test|predict|scoring|infer")
 # What frameworks and launchers print once, as a process starts.
 _STARTS = (
-    *(b"nohup: ignoring input", b"setting omp_num_threads", b"setting ds_accelerator"),
+    *(b"nohup: ignoring input", LAUNCHER_BANNER, b"setting ds_accelerator"),
     *(b"tracking run with", b"environment info", b"system environment:", b"nccl version"),
     *(b"started a local ray", b"connected to ray cluster", b"api server version", b"server_args="),
     *(b"initializing distributed", b"distributed init (rank", b"gpu available: ", b"namespace("),
@@ -101,7 +103,11 @@ class Mark(NamedTuple):
 
     @property
     def timestamp(self) -> Timestamp | None:
-        return Prefixes(LineOrigin()).peel(self.line, self.text.decode(errors="replace")).timestamp
+        return _peeled(self.text).timestamp
+
+    @property
+    def pod(self) -> str:
+        return _peeled(self.text).origin.pod
 
     @property
     def series(self) -> bytes:
@@ -165,11 +171,13 @@ def marks_in(text: bytes, first_line: int, opening: Sequence[bytes]) -> Iterator
 def opening_of(text: bytes) -> list[bytes]:
     """Return a file's first lines and start-up phrases, which a second launch prints again."""
     opening = []
-    for line in text.lower().translate(ZEROS).splitlines()[:_OPENING_LINES]:
+    for printed in text.splitlines()[:_OPENING_LINES]:
+        line = printed.lower().translate(ZEROS)
         if b"traceback" in line or b'file "' in line:
             break
         is_work = _STEP.search(line[:_REACH]) or _FINISH.search(line[:_REACH]) or b"error" in line
-        if not is_work and len(re.sub(rb"[^a-z]", b"", line[:_REACH])) >= _SHORTEST_OPENING:
+        letters = sum(map(str.isalpha, _peeled(printed[:_REACH]).body))
+        if not is_work and letters >= _SHORTEST_OPENING:
             opening.append(line[:_REACH])
     return [*opening, *(phrase for phrase in _STARTS if phrase in text.lower())]
 
@@ -200,6 +208,10 @@ def has_ended(marks: Sequence[Mark]) -> bool:
         return False
     later = [mark for mark in marks[end:] if not mark.is_evaluation]
     return not any(mark.kind in ("step", "start") for mark in later) and longest_series(later) < 3
+
+
+def _peeled(text: bytes) -> LogLine:
+    return Prefixes(LineOrigin()).peel(0, text.decode(errors="replace"))
 
 
 @cache

@@ -74,6 +74,8 @@ class _Sequel:
         if any(mark.token == OUTPUT_FOLLOWS for mark in marks[:2]):
             # LSF may put its report on a job before that job's output.
             marks = [*dropwhile(lambda mark: mark.token != LSF_REPORT, marks)]
+        if last.origin.pod:
+            marks = [mark for mark in marks[: 4 * _EXAMINED] if mark.pod in ("", last.origin.pod)]
         self._marks = marks
         self._is_long = end - last.line > LONG_OUTPUT_LINES
         self._is_closed = any(map(deaths.closes_the_launch, launch))
@@ -96,6 +98,8 @@ class _Sequel:
         launch, following = self._launch, self._following
         if min(self._delays, default=0) < -_CLOCK_SKEW_S and not self._is_later:
             return False  # printed before the death
+        if len({event.origin.pod for event in (launch[-1], *following[:1])} - {""}) > 1:
+            return False
         if following and deaths.failed_to_start(following[0]):
             return self._is_later or self._is_new_fault(following[0])
         if following and deaths.is_another_command(launch[-1], following[0]):
@@ -108,7 +112,11 @@ class _Sequel:
         if self._is_grace_period():
             return False
         if not following:
-            is_starting = self._is_closed and self._starts_again and self._has_got_far()
+            # torchrun prints a table of failures if it gives up, and else starts the workers again.
+            is_restart = launch[-1].fields.get("first") == "agent"
+            is_starting = self._starts_again and (
+                is_restart or (self._is_closed and self._has_got_far())
+            )
             return is_starting or self._works_anew()
         if any(
             event.signature.cause in ("peer.lost", "timeout.unexplained") for event in following

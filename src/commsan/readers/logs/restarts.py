@@ -45,6 +45,8 @@ class Restarts:
         if _GAVE_UP in cues:
             self._agents.clear()
         if not cues.isdisjoint(LAUNCHER_STARTS):
+            if self._announced and _apart(line.timestamp, self._ended_time, 0):
+                self._announced = False  # another node's log, from before the announcement
             later = _apart(self._ended_time, line.timestamp, 0)
             return line.number if self._announced or later else None
         origin = line.origin

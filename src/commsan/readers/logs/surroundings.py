@@ -9,10 +9,12 @@ from typing import Any
 
 from commsan.model.finding import Evidence
 from commsan.model.logs import LastStep, LogEvent
+from commsan.readers.logs.deaths import is_a_death
 from commsan.readers.logs.logfile import LogFile
 from commsan.readers.logs.marks import (
     ENOUGH_STEPS,
     FINISHES,
+    LAUNCHER_BANNER,
     WORK,
     Mark,
     distinct_steps,
@@ -20,7 +22,7 @@ from commsan.readers.logs.marks import (
     is_winding_down,
 )
 from commsan.readers.logs.parts import Part
-from commsan.readers.logs.times import TimeScale, parse_timestamp
+from commsan.readers.logs.times import TimeScale, parse_timestamp, seconds_between
 
 _NEAR_MARKS = 200
 _CANCELLED_AT = re.compile(r"CANCELLED AT (\S+)")
@@ -51,11 +53,27 @@ def surrounded(file: LogFile, part: Part) -> Iterator[tuple[LogEvent, dict[str, 
         }
 
     last_line = int(min(file.lines, part.end - 1))
+    sections = _section_starts(part, marks)
     for event in part.all_events():
         known = around(bisect_right(lines, event.line)) | {"lines_after": last_line - event.line}
+        if sections:
+            known["section"] = bisect_right(sections, event.line)
         if event.line in part.stacks:
             known["frames"] = tuple(part.stacks[event.line])
         yield event, known
+
+
+def _section_starts(part: Part, marks: list[Mark]) -> list[int]:
+    """Return the lines on which a launcher starts at a time before a death that stands above it."""
+    banners = [mark for mark in marks if mark.token == LAUNCHER_BANNER]
+    deaths = [e for e in part.all_events() if e.timestamp and is_a_death(e)] if banners else []
+    lines = [death.line for death in deaths]
+    return [
+        banner.line
+        for banner in banners
+        if (index := bisect_right(lines, banner.line))
+        if (seconds_between(deaths[index - 1].timestamp, banner.timestamp) or 0) < 0
+    ]
 
 
 def last_step(marks: Mapping[str, list[Mark]], scale: TimeScale) -> LastStep | None:

@@ -239,7 +239,7 @@ def _with_code(frame: Frame, code: str) -> Frame:
 def _once(name: str, message: str) -> tuple[str, str]:
     """Undo "KeyErrorKeyError: : 'a''a'", which is several ranks' writes run into each other."""
     size = (name + name).find(name, 1)
-    if size == len(name) and not message.startswith(": "):
+    if size == len(name) and not message.startswith((": ", f"{name}'", f"{name}: :")):
         return name, message
     name = name[:size]
     message = message.replace(name, "").lstrip(": ")
