@@ -142,6 +142,14 @@ FAILED = {
     "the shell's word after a bar": (f"{BARS}Killed\n", "SIGKILL"),
     "the shell's word alone": (STEPS + "Terminated\n", "Terminated"),
     "an evaluation that is stopped": (STEPS + ENDED + BARS + "\n" + SIGTERM, "signal from outside"),
+    "a step amid much other output": (
+        "a:1:1 [0] x.cc:1 NCCL WARN NET/OFI No symbol\n"
+        + CHATTER * 9
+        + "step 1\n"
+        + CHATTER * 9
+        + SIGTERM,
+        "signal from outside",
+    ),
     "a quote in the environment": (f"STATUS={NO_DRIVER}{KEY_ERROR}", "KeyError"),
     "the environment as JSON": (f'  "STATUS": "{NO_DRIVER}{KEY_ERROR}', "KeyError"),
     "the word of another shell": (STEPS + "zsh: terminated  python train.py\n", "terminated"),

@@ -1,14 +1,14 @@
 """What a job did between the errors in one file, and at its end.
 
-Only the text near those is searched, so a long log costs no more than a short one.
+The search stops at the first few steps after an error, so a long log costs little more.
 """
 
 from bisect import bisect_right
 
-from commsan.readers.logs.marks import Mark, marks_in, opening_of
+from commsan.readers.logs.marks import ENOUGH_STEPS, Mark, distinct_steps, marks_in, opening_of
 
 WINDOW_BYTES = 32 << 10
-_MOST_MARKS = 4096
+_MOST_MARKS, _REACH_BYTES = 4096, 8 << 20
 # Thousands of ranks that fail together leave as many short gaps, of which only some are searched.
 _LONG_GAP_BYTES, _COST_OF_A_GAP, _SHORT_GAPS_BYTES = 4096, 300, 128 << 10
 
@@ -24,7 +24,8 @@ class Progress:
         self._opening: list[bytes] | None = None
         self._chunk = b""
         self._offset, self._line = 0, 1  # where the text that has not been searched begins
-        self._follows_error = False  # that text does
+        self._reach = 0  # how much more of that text to search for steps after the last error
+        self._steps_wanted = 0
         self._allowance = 0
         self._tail: tuple[bytes, int] | None = None
 
@@ -45,17 +46,17 @@ class Progress:
             self._search(*self._search_after_error(start, line))
         self._open(start)
         self._offset, self._line = end + 1, line + (self._chunk[end : end + 1] == b"\n")
-        self._follows_error = True
+        self._reach, self._steps_wanted = _REACH_BYTES, ENOUGH_STEPS
 
     def end_chunk(self, last_line: int, is_last: bool) -> None:
         """Search after the chunk's last error. The chunk's end can wait, as more may follow."""
         end = len(self._chunk)
         self._offset = min(self._offset, end)
+        follows_error = self._reach > 0
         self._tail = self._search_after_error(end, last_line)
         self._open(end)
-        if is_last or self._follows_error:
+        if is_last or follows_error:
             self.finish()
-        self._follows_error = self._follows_error and end - self._offset < self._window
         self._chunk = b""
 
     def finish(self) -> None:
@@ -77,18 +78,23 @@ class Progress:
 
     def _search_after_error(self, end: int, last_line: int) -> tuple[bytes, int]:
         """Search the start of a gap, and return the text at its end with that text's first line."""
-        start = self._offset
-        if self._follows_error:
-            start = min(end, start + self._window)
-            self._search(self._chunk[self._offset : start], self._line)
+        start, line = self._offset, self._line
+        while self._reach > 0 and start < end:
+            text = self._chunk[start : min(end, start + self._window)]
+            self._steps_wanted -= distinct_steps(self._search(text, line))
+            start, line = start + len(text), line + text.count(b"\n")
+            is_done = self._steps_wanted <= 0 and len(text) == self._window
+            self._reach = 0 if is_done else self._reach - len(text)
         text = self._chunk[max(start, end - self._window) : end]
         return text, last_line - text.count(b"\n")
 
-    def _search(self, text: bytes, first_line: int) -> None:
-        for mark in marks_in(text, first_line, self._opening or ()) if text else ():
+    def _search(self, text: bytes, first_line: int) -> list[Mark]:
+        marks = list(marks_in(text, first_line, self._opening or ())) if text else []
+        for mark in marks:
             self._marks.append(mark)
             self._lines.append(mark.line)
             if mark.kind == "start":
                 self._first_seen.setdefault(mark.token, mark.line)
         if len(self._marks) > 2 * _MOST_MARKS:
             del self._marks[:-_MOST_MARKS], self._lines[:-_MOST_MARKS]
+        return marks
