@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from commsan.analysis.verdict.action import with_action
 from commsan.analysis.verdict.merge import merge_reports
 from commsan.analysis.verdict.observation import SourceReport
 from commsan.knowledge.masking import without_secrets
+from commsan.model.collector import without_collector
 from commsan.model.errors import InputError
 from commsan.model.finding import Finding, Gap
 from commsan.model.inspections import Inspections
@@ -98,6 +100,11 @@ class Gathered:
 
     def report(self, job: Job, first_gaps: Sequence[Gap] = ()) -> Report:
         """Raises `InputError` if none of the job's files is readable."""
+        # The analysis of dumps and recordings may leave cycles behind, which must be freed.
+        with nullcontext() if job.others else without_collector():
+            return self._report(job, first_gaps)
+
+    def _report(self, job: Job, first_gaps: Sequence[Gap]) -> Report:
         recorded, dumped, inspected, later_gaps = self._records_of(job.others)
         own = [gap for gap in self._gaps if self._owners.get(gap.file, job) is job]
         gaps = [*own, *later_gaps]

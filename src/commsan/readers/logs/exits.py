@@ -113,7 +113,8 @@ class Exits:
             signal = SIGNAL_NAMES.get(int(signal), f"signal {signal}")
         if not code and not signal:
             return None
-        numbers = expand_ranges(fields.get("tasks") or "", MAX_TASKS)
+        listed = fields.get("tasks") or ""
+        numbers = [listed[:9]] if listed.isdigit() else expand_ranges(listed, MAX_TASKS)
         tasks = [replace(origin, task=int(number)) for number in numbers]
         first = reporter in self._root_rows if cue in _ROWS else cue.startswith(_FIRST_REPORTS)
         return Exit(

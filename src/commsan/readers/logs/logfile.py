@@ -15,7 +15,7 @@ from commsan.readers.logs.text import CHUNK_BYTES, MAX_LINE_BYTES
 
 __all__ = ["CUES", "MAX_EVENTS", "LogFile"]
 
-_FEW_BYTES = 1000
+_FEW_BYTES, _NEWLINE = 1000, ord("\n")
 
 
 class LogFile:
@@ -105,7 +105,7 @@ class LogFile:
     def _read_line(self, number: int, chunk: bytes, start: int, end: int) -> None:
         text = chunk[start:end].decode(errors="replace")
         previous, outer, pieces = "", None, [text]
-        if start and chunk[start - 1] != ord("\n"):
+        if start and chunk[start - 1] != _NEWLINE:
             # The launcher's label stands once, before all the redraws of a progress bar.
             if self._labelled_line != number:
                 begin = chunk.rfind(b"\n", 0, start) + 1
