@@ -286,6 +286,16 @@ def differs_in_a_shrunk_group(rank):
     dist.barrier()
 
 
+def prints_a_caught_traceback(rank):
+    dist.barrier()
+    try:
+        {}["tracker"]
+    except KeyError:
+        traceback.print_exc()
+    print("Training completed", flush=True)
+    dist.barrier()
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     globals()[sys.argv[1]](dist.get_rank())

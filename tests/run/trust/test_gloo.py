@@ -208,3 +208,9 @@ def test_a_rank_that_was_renumbered_is_blamed_once_and_under_both_numbers(job):
 @runs("differs_in_a_shrunk_group", 3)
 def test_a_shrunk_group_keeps_the_global_ranks(job):
     only_error(job, "collective.dtype-mismatch", [0, 2])
+
+
+@runs("prints_a_caught_traceback")
+def test_a_traceback_that_a_successful_job_printed_is_no_warning(job):
+    assert "KeyError" in job.stderr
+    assert_unharmed(job)

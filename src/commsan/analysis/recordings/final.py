@@ -41,6 +41,8 @@ _RECORDED = (
     "error.",
     "process.terminated",
 )
+# A log warns of these because it cannot tell whether they ended the job.
+_SETTLED_BY_STATUS = ("process.exception", "process.terminated", "peer.lost")
 
 
 class FinalAnalysis:
@@ -109,6 +111,8 @@ class FinalAnalysis:
                 return False
             if seen.is_error:
                 return has_failed and not (is_explained and cause.startswith(_RECORDED))
+            if not has_failed and cause in _SETTLED_BY_STATUS:
+                return False
             return cause not in warned and not (
                 self._result.survived_errors and seen.kind in SYMPTOM
             )
