@@ -8,7 +8,9 @@ from commsan.model.report import Action
 
 Role = Literal["cause", "link", "suspect", "stall", "symptom", "warning", "harmless"]
 
-SYMPTOMS = ("timeout.unexplained", "peer.lost", "error.unexplained")
+TIMEOUT, LOST = "timeout.unexplained", "peer.lost"
+SYMPTOMS = (TIMEOUT, LOST, "error.unexplained")
+ENDINGS = ("process.crash", "process.terminated")
 
 
 def default_role(cause: object) -> Role:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from commsan.analysis.findings import at_most_likely, at_most_warning
 from commsan.analysis.logs.calls import match_calls
-from commsan.analysis.logs.candidates import TIMEOUT, independent_events, root_event
+from commsan.analysis.logs.candidates import independent_events, root_event
 from commsan.analysis.logs.circumstances import with_circumstances
 from commsan.analysis.logs.dump_signal import stray_signal
 from commsan.analysis.logs.harmless_endings import weighed_by_ending
@@ -20,7 +20,7 @@ from commsan.analysis.verdict.causality import explains, may_explain
 from commsan.analysis.verdict.observation import Facts, Kind, Observation, first_error, observe
 from commsan.knowledge.signatures.classifier import traits_of
 from commsan.model.finding import Finding
-from commsan.model.log_signature import Signature
+from commsan.model.log_signature import TIMEOUT, Signature
 from commsan.model.logs import LogEvent, LoggedAttempt
 
 _MAX_WARNINGS = 5

@@ -10,10 +10,9 @@ from commsan.analysis.grouping import grouped_by
 from commsan.analysis.logs.unrecovered import Unrecovered, before, is_generic, same_process
 from commsan.analysis.verdict.causality import first_of
 from commsan.analysis.verdict.observation import Kind
+from commsan.model.log_signature import ENDINGS, LOST, TIMEOUT
 from commsan.model.logs import LogEvent
 
-ENDINGS = ("process.crash", "process.terminated")
-TIMEOUT, LOST = "timeout.unexplained", "peer.lost"
 # An aborted collective leaves garbage in its buffers, and these errors come of reading it.
 _FROM_GARBAGE = ("config.mismatch", "device.kernel-fault", "data.non-finite", "process.exception")
 # A rank's own faults. A missing file or a RuntimeError may come of another rank's failure.
@@ -122,9 +121,9 @@ class _Candidates:
         first = self._first_exit
         if first is None or not before(first, stop):
             return False
-        # A job that is warned of its time limit may exit by itself just before.
         if not stop.signature.decisive or _is_crash(first):
             return True
+        # A job that is warned of its time limit may exit by itself just before.
         return any(_is_long_after(ending, first) for ending in self._all_endings[-_EXAMINED:])
 
     @cached_property
@@ -143,15 +142,11 @@ class _Candidates:
 
     def known_error(self) -> LogEvent | None:
         known, unknown = earliest(self._known), self.uncaught_exception()
-        if (
-            known
-            and unknown
-            and unknown.is_uncaught
-            and before(unknown, known)
-            and known.signature.cause == "process.exception"
-        ):
+        if not (known and unknown and before(unknown, known)):
+            return known
+        if unknown.is_uncaught and known.signature.cause == "process.exception":
             return None
-        if known and unknown and unknown.disposition == "fatal" and before(unknown, known):
+        if unknown.disposition == "fatal":
             # One rank's exception can break the others in ways that the catalogue knows.
             is_elsewhere = all(same_process(unknown, each) is False for each in self._known)
             return None if is_elsewhere else known
@@ -173,16 +168,10 @@ class _Candidates:
 
     def silent_exit(self) -> LogEvent | None:
         """Return a rank that exited with an error status while its peers only lost it."""
-        first, timeouts = (
-            self._first_exit,
-            [e for e in self._errors if e.signature.cause == TIMEOUT],
-        )
-        if (
-            first
-            and timeouts
-            and all(_is_long_after(e, first) for e in timeouts if e.time)
-            and timeouts[0].time
-        ):
+        first = self._first_exit
+        timeouts = [e for e in self._errors if e.signature.cause == TIMEOUT]
+        timed = [e for e in timeouts if e.time] if timeouts and timeouts[0].time else []
+        if first and timed and all(_is_long_after(e, first) for e in timed):
             return first if _is_silent_exit(first) else None
         if timeouts or any(e.origin.rank is None and not _is_noise(e) for e in self._errors):
             return None

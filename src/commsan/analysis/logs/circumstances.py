@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from commsan.analysis.findings import with_note
-from commsan.analysis.logs.candidates import ENDINGS
 from commsan.analysis.verdict.action import FEWEST_OTHER_HOSTS, HOST_SET_UP
 from commsan.model.finding import Finding
-from commsan.model.log_signature import SYMPTOMS
+from commsan.model.log_signature import ENDINGS, SYMPTOMS
 from commsan.model.logs import LogEvent, LoggedAttempt
 from commsan.model.ranks import name_ranks
 

@@ -4,7 +4,6 @@ import re
 
 from msgspec.structs import replace
 
-from commsan.analysis.logs.candidates import TIMEOUT
 from commsan.analysis.logs.outcome import went_on
 from commsan.analysis.logs.setups import values
 from commsan.analysis.logs.unrecovered import before, same_process
@@ -12,6 +11,7 @@ from commsan.analysis.logs.wording import ranks_of
 from commsan.knowledge.known_bugs.schema import ON
 from commsan.knowledge.signatures.dump_signal import ENDED, FIXES, RELAYED, SENDER, SENT
 from commsan.model.finding import Finding
+from commsan.model.log_signature import TIMEOUT
 from commsan.model.logs import LoggedAttempt
 from commsan.model.ranks import name_ranks
 

@@ -2,6 +2,7 @@
 
 import re
 
+from commsan.model.log_signature import ENDINGS, LOST, TIMEOUT
 from commsan.model.logs import LogEvent, LoggedAttempt
 
 # A job has recovered from an error once its log shows this many further steps. Buffered output
@@ -55,7 +56,7 @@ class Outcome:
             event.file: event
             for event in events
             if event.signature.role == "cause" and "code" not in event.fields
-            if event.is_uncaught or event.signature.cause in ("process.terminated", "process.crash")
+            if event.is_uncaught or event.signature.cause in ENDINGS
         }
         # An exception that the job got past once, it most likely gets past again.
         self._got_past = {
@@ -118,10 +119,8 @@ class Outcome:
         if event.is_uncaught or signature.cause == "process.host-oom":
             return False
         is_vague = signature.role != "cause" or signature.name == "ray-worker-died"
-        if is_vague and signature.cause != "timeout.unexplained" and not self._has_exit_status:
-            is_lone_loss = (
-                signature.cause == "peer.lost" and signature.aftermath and not event.chain
-            )
+        if is_vague and signature.cause != TIMEOUT and not self._has_exit_status:
+            is_lone_loss = signature.cause == LOST and signature.aftermath and not event.chain
             if event.ended_before or (is_lone_loss and event.finished_before):
                 return True
         return event.origin.rank is None and self._went_far(event)

@@ -11,10 +11,10 @@ from commsan.analysis.grouping import grouped_by
 from commsan.analysis.hangs.deadlocks import ORDER_FIX
 from commsan.analysis.hangs.observed import ObservedWait, observed_roots
 from commsan.analysis.logs.calls import match_logged_ops, without_ranks
-from commsan.analysis.logs.candidates import TIMEOUT
 from commsan.analysis.logs.wording import ranks_of
 from commsan.model.collectives import plain_kind_of
 from commsan.model.finding import Fallout, Finding
+from commsan.model.log_signature import TIMEOUT
 from commsan.model.logs import LogEvent, LoggedAttempt
 from commsan.model.ops import Op, TensorMeta
 from commsan.model.ranks import name_ranks

@@ -10,13 +10,12 @@ from commsan.analysis.logs.unrecovered import is_generic
 from commsan.analysis.vote import minority, parties_by
 from commsan.knowledge.versions import in_range
 from commsan.model.finding import Certainty, Fallout, Finding, Site
-from commsan.model.log_signature import SYMPTOMS, Advice
+from commsan.model.log_signature import LOST, SYMPTOMS, TIMEOUT, Advice
 from commsan.model.logs import LogEvent, LoggedAttempt
 from commsan.model.ranks import name_process, name_ranks
 
 # Messages that can mean one thing only, and that no other rank's failure brings about.
 _SELF_EVIDENT = ("process.device-oom", "device.duplicate", "rendezvous.port-in-use")
-_WAITS = ("timeout.unexplained", "peer.lost")
 # Every rank raises a distributed checkpoint's error, which lists the ranks that had it.
 _CHECKPOINT_RANKS = re.compile(r"CheckpointException ranks:dict_keys\(\[(\d+(?:, \d+)*)\]")
 _SUBJECT = "{who} "
@@ -55,7 +54,8 @@ def describe(
 ) -> Finding:
     """Return the error that `same` show, with `others` folded under it.
 
-    With `attempt`, the fix for an exception can say that every rank raised it, or on which hosts.
+    With `attempt`, the fix for an exception can say that every rank raised it, or that others
+    waited, and on which hosts.
     """
     root, signature = same[0], same[0].signature
     in_subgroup = _counts_within_group(root, others)
@@ -163,12 +163,12 @@ def _spread(
     same: Sequence[LogEvent], others: Sequence[LogEvent], attempt: LoggedAttempt | None
 ) -> Spread:
     raised = set(ranks_of(same))
-    waiting = [e for e in others if e.signature.cause in _WAITS and not e.signature.aftermath]
-    waited = set(ranks_of(waiting)) - raised
-    if attempt:
-        return Spread(raised, waited, attempt.size, attempt.hosts)
-    origins = (event.origin for event in (*same, *waiting))
-    return Spread(raised, waited, None, {o.rank: o.host for o in origins if o.rank is not None})
+    if attempt is None:
+        return Spread(raised)
+    waiting = [
+        e for e in others if e.signature.cause in (TIMEOUT, LOST) and not e.signature.aftermath
+    ]
+    return Spread(raised, set(ranks_of(waiting)) - raised, attempt.size, attempt.hosts)
 
 
 def _counts_within_group(event: LogEvent, others: Sequence[LogEvent]) -> bool:

@@ -16,6 +16,7 @@ from commsan.analysis.verdict.observation import Facts, Kind, Observation, obser
 from commsan.analysis.verdict.rules import LAST_RESORT
 from commsan.knowledge.signatures.classifier import traits_of
 from commsan.model.finding import Finding
+from commsan.model.log_signature import ENDINGS
 from commsan.model.ops import World
 
 
@@ -97,7 +98,7 @@ def _own_failures(
             ),
             holds_up=frozenset(finding.ranks).union(*(row.ranks for row in finding.fallout)),
         )
-        is_ending = finding.cause in ("process.crash", "process.terminated")
+        is_ending = finding.cause in ENDINGS
         yield observe(finding, None if is_ending else Kind.EXCEPTION, facts)
 
 

@@ -11,9 +11,7 @@ from commsan.model.logs import LineOrigin, LoggedAttempt
 from commsan.readers.logs.calls import CallLines
 from commsan.readers.logs.identity import Identities
 from commsan.readers.logs.logfile import LogFile
-from commsan.readers.logs.marks import (
-    has_ended,
-)
+from commsan.readers.logs.marks import has_ended
 from commsan.readers.logs.numbering import LOG_DIR, POD_FILE, by_attempt
 from commsan.readers.logs.parts import Part
 from commsan.readers.logs.relaunches import LONG_OUTPUT_LINES

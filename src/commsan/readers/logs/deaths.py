@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from commsan.model.log_signature import ENDINGS
 from commsan.model.logs import LogEvent
 
 # Ranks report these when a peer has died.
 _FROM_A_PEER = (
     *("rendezvous.incomplete", "rendezvous.unreachable", "collective.missing-rank"),
-    *("process.crash", "process.terminated", "process.host-oom"),
+    *(*ENDINGS, "process.host-oom"),
 )
 _LAUNCHERS_LAST_WORDS = (
     *("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException"),

@@ -2,7 +2,7 @@
 
 import re
 
-from commsan.model.log_signature import Signature
+from commsan.model.log_signature import ENDINGS, Signature
 from commsan.model.logs import ErrorDisposition
 from commsan.readers.logs.prefixes import LogLine
 from commsan.readers.logs.tracebacks import RECOVERY_WORDS, Raised
@@ -18,8 +18,7 @@ _ONLY_QUOTES = re.compile(
 _MILD = re.compile(r"^.{0,100}?(?<!NCCL )(?<!=)\b(?:WARNING|INFO|DEBUG)\b|^\W*(?i:warning)\b")
 _PYTHON_WARNING = re.compile(r"\.py:\d+: \w*Warning: (?!.*(?:Traceback|Error))")
 _UNCAUGHT_IN_CPP = re.compile(r"\s*what\(\):")
-_ENDINGS = ("process.crash", "process.terminated")
-_ALWAYS_FINAL = (*_ENDINGS, "process.host-oom", "device.hardware", "device.kernel-fault")
+_ALWAYS_FINAL = (*ENDINGS, "process.host-oom", "device.hardware", "device.kernel-fault")
 
 
 def only_quotes(line: LogLine) -> bool:
@@ -33,7 +32,7 @@ def disposition_of(
     shape = line.body_shape
     if not raised and shape.of(_PYTHON_WARNING.search):
         return "handled"
-    if raised and raised.disposition == "handled" and signature.cause in _ENDINGS:
+    if raised and raised.disposition == "handled" and signature.cause in ENDINGS:
         return "handled"  # as in "Exception ignored in atexit callback"
     if signature.final or signature.cause in _ALWAYS_FINAL or shape.of(_UNCAUGHT_IN_CPP.match):
         return "fatal"

@@ -2,9 +2,10 @@
 
 from commsan.knowledge.signatures.classifier import Classifier
 from commsan.model.collector import without_collector
+from commsan.model.log_signature import TIMEOUT
 from commsan.model.logs import LineOrigin, LogEvent
 from commsan.readers.logs.deaths import is_a_death
-from commsan.readers.logs.events import CUES, MANY_PROCESSES, MAX_ATTEMPTS, MAX_EVENTS, EventReader
+from commsan.readers.logs.events import MANY_PROCESSES, MAX_ATTEMPTS, EventReader
 from commsan.readers.logs.last_lines import last_lines
 from commsan.readers.logs.losses import Losses
 from commsan.readers.logs.parts import Part
@@ -12,8 +13,6 @@ from commsan.readers.logs.prefixes import Prefixes
 from commsan.readers.logs.progress import WINDOW_BYTES, Progress
 from commsan.readers.logs.relaunches import launch_starts
 from commsan.readers.logs.text import CHUNK_BYTES, MAX_LINE_BYTES
-
-__all__ = ["CUES", "MAX_EVENTS", "LogFile"]
 
 _FEW_BYTES, _NEWLINE = 1000, ord("\n")
 
@@ -97,7 +96,7 @@ class LogFile:
         self._has_death = self._has_death or is_a_death(event)
         self.progress.error_at(self._start, self._end, event.line)
         part = self._events.parts[-1]
-        if event.signature.cause == "timeout.unexplained" and not part.has_timeout:
+        if event.signature.cause == TIMEOUT and not part.has_timeout:
             before, processes = self._chunk[: self._start], len(part.origins)
             part.last_lines = last_lines(self.name, before, event.line, self._prefixes, processes)
             part.has_timeout = True

@@ -10,9 +10,9 @@ from commsan.model.curves import GRAD_NORM, LOSS
 from commsan.model.finding import Evidence
 from commsan.model.logs import NonFiniteLoss
 from commsan.readers.curves.formats import entries, numbers_in
+from commsan.readers.logs.text import line_around
 
 _NOT_FINITE = (b"nan", b": inf", b"=inf", b"  inf", b"loss inf")
-_LINE_END = re.compile(rb"[\r\n]")
 # The closing summaries of transformers and of trackers give a mean over the whole run.
 _SUMMARY = re.compile(r"train_runtime|^\s*train_loss +=|(?:wandb|swanlab): ")
 _LAST_LINES, _NEAR_LINES, _REACH, _TAIL_BYTES = 200, 20, 2000, 16 << 10
@@ -101,7 +101,5 @@ def _before(end: int, chunk: bytes, lowered: bytes, lines: int) -> Iterator[_Los
 
 def _mentions(end: int, chunk: bytes, lowered: bytes) -> Iterator[tuple[int, str]]:
     while (at := lowered.rfind(b"loss", 0, end)) >= 0:
-        near = max(0, at - _REACH)
-        end = max(chunk.rfind(b"\n", near, at) + 1, chunk.rfind(b"\r", near, at) + 1, near)
-        stop = _LINE_END.search(chunk, at, at + _REACH)
-        yield end, chunk[end : stop.start() if stop else at + _REACH].decode(errors="replace")
+        end, stop = line_around(chunk, at, _REACH)
+        yield end, chunk[end:stop].decode(errors="replace")

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, cast
 from commsan.knowledge.literals import ZEROS, Literals
 from commsan.model.logs import LineOrigin, Timestamp
 from commsan.readers.logs.prefixes import LogLine, Prefixes
+from commsan.readers.logs.text import line_around
 
 # "bar" is a redraw of a progress bar, which no buffer holds back as it may a "step".
 # "request" is an answer to a request, which a server may send before it does the work.
@@ -88,7 +89,6 @@ _STARTS = (
     *(b"not passed to `accelerate launch`", OUTPUT_FOLLOWS),
 )
 _WORDS = (*_STEP_WORDS, *_FINISH_WORDS, *_STARTS)
-_LINE_END = re.compile(rb"[\r\n]")
 _REACH, _MOST_LINES = 300, 200
 _OPENING_LINES, _SHORTEST_OPENING = 24, 16
 
@@ -225,10 +225,7 @@ def _lines(window: bytes, offsets: Iterable[int]) -> Iterator[tuple[int, int, by
     for at in offsets:
         if start <= at < end:
             continue
-        near = max(0, at - _REACH)
-        start = max(window.rfind(b"\n", near, at) + 1, window.rfind(b"\r", near, at) + 1, near)
-        found = _LINE_END.search(window, at, at + _REACH)
-        end = found.start() if found else min(len(window), at + _REACH)
+        start, end = line_around(window, at, _REACH)
         yield start, end, window[start:end]
         if (count := count + 1) == _MOST_LINES:
             return

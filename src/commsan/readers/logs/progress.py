@@ -4,6 +4,7 @@ The search stops at the first few steps after an error, so a long log costs litt
 """
 
 from bisect import bisect_right
+from operator import attrgetter
 
 from commsan.readers.logs.marks import ENOUGH_STEPS, Mark, distinct_steps, marks_in, opening_of
 
@@ -11,6 +12,7 @@ WINDOW_BYTES = 32 << 10
 _MOST_MARKS, _REACH_BYTES = 4096, 8 << 20
 # Thousands of ranks that fail together leave as many short gaps, of which only some are searched.
 _LONG_GAP_BYTES, _COST_OF_A_GAP, _SHORT_GAPS_BYTES = 4096, 300, 128 << 10
+_LINE = attrgetter("line")
 
 
 class Progress:
@@ -19,7 +21,6 @@ class Progress:
     def __init__(self, window: int = WINDOW_BYTES) -> None:
         self._window = window
         self._marks: list[Mark] = []
-        self._lines: list[int] = []
         self._first_seen: dict[bytes, int] = {}
         self._opening: list[bytes] | None = None
         self._chunk = b""
@@ -70,7 +71,8 @@ class Progress:
 
     def between(self, line: int, end: float) -> list[Mark]:
         """Return the marks after one line and before another."""
-        return self._marks[bisect_right(self._lines, line) : bisect_right(self._lines, end - 1)]
+        first, last = (bisect_right(self._marks, at, key=_LINE) for at in (line, end - 1))
+        return self._marks[first:last]
 
     def _open(self, end: int) -> None:
         if self._opening is None:
@@ -92,9 +94,8 @@ class Progress:
         marks = list(marks_in(text, first_line, self._opening or ())) if text else []
         for mark in marks:
             self._marks.append(mark)
-            self._lines.append(mark.line)
             if mark.kind == "start":
                 self._first_seen.setdefault(mark.token, mark.line)
         if len(self._marks) > 2 * _MOST_MARKS:
-            del self._marks[:-_MOST_MARKS], self._lines[:-_MOST_MARKS]
+            del self._marks[:-_MOST_MARKS]
         return marks

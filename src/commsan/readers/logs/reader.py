@@ -9,9 +9,10 @@ from commsan.model.logs import JobLogs
 from commsan.readers.jobs.outline import Contents, Outline
 from commsan.readers.logs.attempts import assemble, origin_of_path
 from commsan.readers.logs.calls import MAX_BYTES, CallLines
+from commsan.readers.logs.events import CUES, MAX_EVENTS
 from commsan.readers.logs.forms.places import Places
 from commsan.readers.logs.forms.restore import Piece, Restored
-from commsan.readers.logs.logfile import CUES, MAX_EVENTS, LogFile
+from commsan.readers.logs.logfile import LogFile
 from commsan.readers.logs.text import CHUNK_BYTES, MAX_LINE_BYTES
 from commsan.readers.logs.times import moment_of_line
 from commsan.readers.source import Source, Unreadable

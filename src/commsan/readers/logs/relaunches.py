@@ -8,6 +8,7 @@ launch needs work of its own, or a start and a failure of its own.
 from collections.abc import Sequence
 from itertools import dropwhile, pairwise
 
+from commsan.model.log_signature import LOST, TIMEOUT
 from commsan.model.logs import LogEvent, Timestamp
 from commsan.readers.logs import deaths
 from commsan.readers.logs.marks import (
@@ -118,9 +119,7 @@ class _Sequel:
                 is_restart or (self._is_closed and self._has_got_far())
             )
             return is_starting or self._works_anew()
-        if any(
-            event.signature.cause in ("peer.lost", "timeout.unexplained") for event in following
-        ):
+        if any(event.signature.cause in (LOST, TIMEOUT) for event in following):
             is_proven = self._is_later and (self._is_closed or self._works_anew())
             return self._has_start and (self._dies_again or is_proven)
         never_started = all(map(deaths.failed_to_start, launch))

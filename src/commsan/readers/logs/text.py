@@ -14,6 +14,7 @@ CHUNK_BYTES, MAX_LINE_BYTES = 2 << 20, 16 << 10
 MAX_ERROR_FILE_BYTES = 1 << 20
 
 _ESCAPES = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|\(B)")
+_LINE_END = re.compile(rb"[\r\n]")
 _CONTROLS = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
 
 
@@ -55,6 +56,14 @@ def cleaner(start: bytes) -> Callable[[bytes], bytes]:
     if head.startswith(b'{"log":') or any(entry_of(json_object(line)) for line in lines):
         return _without_json
     return _printable
+
+
+def line_around(text: bytes, at: int, reach: int) -> tuple[int, int]:
+    """Return the ends of the line, or of a progress bar's redraw, within `reach` of an offset."""
+    near, far = max(0, at - reach), min(len(text), at + reach)
+    start = max(text.rfind(b"\n", near, at) + 1, text.rfind(b"\r", near, at) + 1, near)
+    found = _LINE_END.search(text, at, far)
+    return start, found.start() if found else far
 
 
 def without_escapes(text: bytes) -> bytes:
