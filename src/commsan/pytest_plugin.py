@@ -18,6 +18,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="With --commsan: also catch results that are read before their wait.",
     )
     group.addoption(
+        "--commsan-check-training",
+        action="store_true",
+        help="With --commsan: also compare replicas' weights and batches.",
+    )
+    group.addoption(
         "--commsan-stall-limit",
         type=float,
         metavar="SECONDS",

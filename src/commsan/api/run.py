@@ -29,6 +29,7 @@ def run(
     protect: bool = False,
     protect_limit: int = PROTECT_BYTES >> 20,
     fingerprint: bool = False,
+    check_training: bool = False,
     expect_backend: str | None = None,
     on_finding: Sequence[str] = (),
     flight_recorder: FlightRecorderConfig | None = None,
@@ -58,6 +59,7 @@ def run(
         on_finding=tuple(on_finding),
         suppressions=use_config(config).suppressions,
     )
-    recording = Options("", strict, protect_limit << 20 if protect else 0, fingerprint)
+    protect_bytes = protect_limit << 20 if protect else 0
+    recording = Options("", strict, protect_bytes, fingerprint, check_training=check_training)
     words = [os.fspath(word) for word in command]
     return supervise(words, options, recording, flight_recorder or FlightRecorderConfig())

@@ -109,6 +109,11 @@ def _words(context: click.Context, option: click.Parameter, text: str | None) ->
     "Costs a pass over each tensor.",
 )
 @click.option(
+    "--check-training",
+    is_flag=True,
+    help="Also compare replicas' weights and batches. Costs a pass over them at a few steps.",
+)
+@click.option(
     "--expect-backend", metavar="NAME", help="Report an error unless this backend does the work."
 )
 @click.option(

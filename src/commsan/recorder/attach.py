@@ -25,6 +25,7 @@ def attach(
     strict: bool = False,
     protect: bool = False,
     fingerprint: bool = False,
+    check_training: bool = False,
     stall_after: float = 60.0,
 ) -> None:
     """Record this process as `commsan run` would. Call it on every rank, before any group is made.
@@ -47,7 +48,8 @@ def attach(
         print(f"commsan: this process is not recorded: {error}", file=sys.stderr)
         return
     prefix = os.path.join(dumps, "rank_")
-    install(Options(spool, strict, PROTECT_BYTES if protect else 0, fingerprint, prefix))
+    protect_bytes = PROTECT_BYTES if protect else 0
+    install(Options(spool, strict, protect_bytes, fingerprint, prefix, check_training))
 
 
 def _start_supervisor(settings: dict[str, object]) -> None:

@@ -17,6 +17,7 @@ class Options(NamedTuple):
     protect_bytes: int = 0
     fingerprint: bool = False
     flight_prefix: str = ""  # where Flight Recorder dumps go unless the job says otherwise
+    check_training: bool = False
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

@@ -86,7 +86,11 @@ class Sanitizer:
 
     @contextlib.contextmanager
     def _recording(self, client: DaemonClient) -> Iterator[None]:
-        chosen = options.Options(client.spool, strict=self._config.getoption("commsan_strict"))
+        chosen = options.Options(
+            client.spool,
+            strict=self._config.getoption("commsan_strict"),
+            check_training=self._config.getoption("commsan_check_training"),
+        )
         before = os.environ.get(options.VARIABLE)
         os.environ[options.VARIABLE] = chosen.encode()
         _set_path([str(_BOOT_FOLDER), *_path()])
