@@ -14,6 +14,7 @@ SLOW = (
     "run/frameworks/",
     "run/nodes/",
     "run/test_generated.py",
+    "run/training/",
     "run/trust/",
     "snapshot/test_real_jobs.py",
     "supervisor/test_acting.py",

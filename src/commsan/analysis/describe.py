@@ -61,6 +61,16 @@ def backend_of(world: World, op: Op) -> str:
     return op.backend or ("/".join(distinct(group.backends.values())) if group else "")
 
 
+def when(op: Op) -> str:
+    """Return "in step 8" or "after step 7", or nothing where the step is not known."""
+    return f"{'after' if op.is_after_step else 'in'} step {op.step:,}" if op.step else ""
+
+
+def step_of(ops: Iterable[Op]) -> int | None:
+    """Return the earliest step among some ranks' calls, for a finding's `step`."""
+    return min((op.step for op in ops if op.step), default=None)
+
+
 def location(world: World, op: Op) -> str:
     """Return "group mesh_pp (ranks 0-1, nccl), message 1 from rank 0 to rank 1"."""
     if op.kind == CONNECT:

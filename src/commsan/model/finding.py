@@ -74,3 +74,5 @@ class Finding(Struct, frozen=True, kw_only=True):
     pods: tuple[str, ...] = ()
     references: tuple[str, ...] = ()  # public sources
     suppressed: str = ""  # the reason, where a suppression lowered the finding to a note
+    # The training step, from 1, in or just after which the fault first showed.
+    step: int | None = None

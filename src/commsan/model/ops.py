@@ -74,6 +74,9 @@ class Op(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     relative: bool = False
     shares_lane: bool = False  # a message whose `seq` counts those of many tags together
     awaits_all: bool = False  # new_group: it waits for the ranks outside the group too
+    step: int = 0  # the training step, from 1; 0 where it is not known
+    is_after_step: bool = False  # that step had ended, and the next had not begun
+    subject: str = ""  # the module or the parameter that it serves
 
     @property
     def lane_tag(self) -> int:

@@ -28,6 +28,7 @@ DUMPS = "Flight Recorder dumps"
 ENDINGS = "exceptions and exits"
 SETTINGS = "its settings"
 CALLS = "some calls"
+TRAINING = "its training steps"
 
 _REPORT_IT = "Please report this as a bug."
 
@@ -119,14 +120,15 @@ def contained(part: str | None) -> Callable[[_Function], _Function]:
     return decorate
 
 
-def uncompiled(function: _Function) -> _Function:
+def uncompiled(function: _Function, with_callees: bool = True) -> _Function:
     """Keep torch.compile out of a function of ours and its callees, without importing dynamo."""
     import torch
 
     frames = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        callees = skip if with_callees else frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, callees))
     else:
         frames.skip_code(function.__code__)
     return function

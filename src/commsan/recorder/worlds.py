@@ -24,6 +24,8 @@ from .process import lifecycle
 from .sampling import device
 from .session import GROUPS, SETTINGS, contained, session, uncompiled
 from .thread_state import thread_states
+from .training import hooks
+from .training import install as training
 from .writer import stacks
 from .writer.journal import Journal, OpRef
 
@@ -140,6 +142,8 @@ def _begin_world(rank: int, size: int, address: str) -> Journal:
         _intercepting = True
         kernels.install()
         wrappers.install()
+        training.install()
+    hooks.notify(hooks.on_new_world)
     return journal
 
 

@@ -14,7 +14,9 @@ from commsan.model.report import Action, Report
 # By cause, or else by its family. Whatever is not here is "unknown".
 _ACTIONS: dict[str, Action] = {
     "async": "fix",
+    "autograd": "fix",
     "backend": "fix",
+    "buffer": "fix",
     "collective": "fix",
     "collective.missing-rank": "unknown",  # a skipped call, or as well a stuck file system
     "config": "fix",
@@ -25,6 +27,7 @@ _ACTIONS: dict[str, Action] = {
     "device.stalled": "exclude",
     "group": "fix",
     "host": "fix",
+    "input": "fix",
     "network.interface": "fix",
     "network.rdma": "retry",
     "network.unreachable": "retry",
@@ -36,6 +39,7 @@ _ACTIONS: dict[str, Action] = {
     "process.terminated": "retry",
     "rendezvous.environment": "fix",
     "rendezvous.port-in-use": "retry",
+    "replica": "fix",
 }
 
 # Where one cause covers failures that call for different things, a trait of the quoted evidence

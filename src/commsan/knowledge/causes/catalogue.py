@@ -22,7 +22,7 @@ def _load(name: str) -> dict[str, Cause]:
     }
 
 
-CAUSES = {**_load("program"), **_load("machine"), **_load("launch")}
+CAUSES = {**_load("program"), **_load("training"), **_load("machine"), **_load("launch")}
 
 
 def similar_causes(name: str) -> list[str]:

@@ -84,7 +84,8 @@ class History:
             if kind > format.ISSUE_NATIVE:
                 self._finish(kind, value, time)
             elif known := self._signatures.get(signature) or self._define(signature):
-                issue = Issue(slot, known.template, self.decoder.frames(stack), value, time)
+                frames, step = self.decoder.frames(stack), self.decoder.step
+                issue = Issue(slot, known.template, frames, value, time, step)
                 self._issue(known, issue, kind == format.ISSUE_NATIVE)
         return checkpoints
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 from commsan.model.digest import MODULUS, weight
 from commsan.model.frames import Frame
 from commsan.model.ops import Op
+from commsan.readers.recording.slots import Step
 
 _DENSE_MARKS, _SPARSE_MARKS = 24, 6
 _NEAR_STRIDE, _FAR_STRIDE = 64, 4096
@@ -21,6 +22,7 @@ class Issue(Struct, frozen=True, gc=False):
     frames: tuple[Frame, ...]
     seq: int
     time: int
+    step: Step
 
 
 class Mark(Struct, frozen=True, gc=False):

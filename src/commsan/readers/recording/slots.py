@@ -32,6 +32,13 @@ class Reference(NamedTuple):
     seq: int
 
 
+class Step(NamedTuple):
+    """The training step that a rank is in, or has just ended. 0 means unknown."""
+
+    number: int = 0
+    is_over: bool = False
+
+
 class Decoder:
     """Turns slots into records and events, and resolves the ids in them.
 
@@ -47,6 +54,7 @@ class Decoder:
         self._members = 0  # of the groups that this segment defines
         self.rank = -1
         self.clock_offset_ns = 0
+        self.step = Step()
 
     def records(self, first_slot: int, data: bytes) -> Iterator[Record]:
         """Yield the fixed records. Events go to `on_event` as their last slot is passed."""
@@ -78,10 +86,26 @@ class Decoder:
         """Return every frame, where `frames` returns a shortened stack."""
         return self.frames(-stack)
 
-    def op(self, slot: int, template: Op, frames: tuple[Frame, ...], seq: int, time: int) -> Op:
-        time_ns = time + self.clock_offset_ns if time else None
+    def op(
+        self,
+        slot: int,
+        template: Op,
+        frames: tuple[Frame, ...],
+        seq: int,
+        time: int,
+        step: Step | None = None,
+    ) -> Op:
+        """`step` is that of the operation's issue, if it is not the present one."""
+        number, is_over = step or self.step
         return replace(
-            template, rank=self.rank, index=slot, seq=seq or None, frames=frames, time_ns=time_ns
+            template,
+            rank=self.rank,
+            index=slot,
+            seq=seq or None,
+            frames=frames,
+            time_ns=time + self.clock_offset_ns if time else None,
+            step=number,
+            is_after_step=is_over,
         )
 
     def referenced_op(self, reference: Sequence[int] | None) -> Op | None:
@@ -130,6 +154,8 @@ class Decoder:
                 self.rank = event["rank"]
             elif name == "process":
                 self.clock_offset_ns = event["clock_offset_ns"]
+            elif name == "step":
+                self.step = msgspec.convert((event["step"], event["over"]), Step)
             self._on_event(event)
 
     def frame(self, file: str, line: int, function: str) -> Frame:

@@ -1,0 +1,1 @@
+"""Follows the training loop: its steps, passes and batches, and the checks that depend on them."""

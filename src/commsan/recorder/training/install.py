@@ -1,0 +1,10 @@
+"""Starts each part that follows the training loop, once the job has made its first world."""
+
+from __future__ import annotations
+
+from . import hooks, steps
+
+
+def install() -> None:
+    hooks.install()
+    steps.install()
