@@ -9,6 +9,7 @@ from commsan.model.fingerprints import FingerprintSummary
 from commsan.model.frames import Frame
 from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op
+from commsan.model.steps import StepSummary
 
 ANY_TAG = -(2**40)  # a lane of this tag holds the order of all tags between two ranks
 
@@ -167,6 +168,7 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     arguments: tuple[str, ...] = ()
     wants_torchcomms: bool = False
     fingerprints: FingerprintSummary | None = None
+    steps: StepSummary | None = None
 
     @property
     def world_name(self) -> str:

@@ -22,6 +22,7 @@ from commsan.analysis.recordings.observations import (
 )
 from commsan.analysis.recordings.report import AnalysedWorld, report_on
 from commsan.analysis.recordings.states import world_of
+from commsan.analysis.recordings.steps.unreduced import unreduced_gradients
 from commsan.analysis.recordings.stragglers import Stragglers
 from commsan.analysis.recordings.waiting import is_stuck, review_waiting
 from commsan.analysis.recordings.worlds import (
@@ -185,6 +186,7 @@ def _analyse(state: _WorldState, recorded: RecordedWorld, this: _Round) -> _Anal
     errors = [each for each in observed if each.is_error]
     observations = [
         *errors,
+        *map(observe, unreduced_gradients(recorded, world, this.final)),
         *map(observe, review_backends(recorded, this.limits)),
         *observed[len(errors) :],
         *map(observe, state.stragglers.update(recorded)),

@@ -25,6 +25,8 @@ from commsan.readers.recording.fingerprints.log import FingerprintLog
 from commsan.readers.recording.handlers import handler_of
 from commsan.readers.recording.lanes import Issue, LaneTotals
 from commsan.readers.recording.slots import Decoder, Event, expand_runs, lane_counts
+from commsan.readers.recording.steps import StepLog
+from commsan.readers.recording.unreduced import is_ddps_own
 from commsan.recorder import format
 
 _RECENT, _OPEN_LIMIT, _KEPT_EVENTS = 12, 4096, 64
@@ -38,6 +40,7 @@ class _Signature(Struct, frozen=True, gc=False):
     template: Op
     hash: int
     balance: int
+    elements: int  # of this rank's own tensors
     totals: LaneTotals | None  # None for a receive from any source
     tag_order: LaneTotals | None  # for a message: the lane of all tags between the two ranks
 
@@ -63,6 +66,7 @@ class History:
         self._hazards: list[Hazard] = []
         self._handling: dict[int, RecordedException] = {}
         self._fingerprints = FingerprintLog()
+        self._steps = StepLog(self.decoder)
         self._sample: Event = {}
         self._threads: tuple[RecordedThread, ...] = ()
         self._first_any_source: Op | None = None
@@ -113,14 +117,17 @@ class History:
         if op.kind == "all_to_all" and (group := self._groups.get(op.group)):
             own_rank = self.decoder.rank if group.member is None else group.member
             balance = digest.balance(op, expand_runs(group.ranks).index(own_rank))
+        elements = sum(each.numel for each in op.inputs or op.outputs or ())
         self._signatures[signature] = _Signature(
-            op, digest.signature_hash(op), balance, totals, order
+            op, digest.signature_hash(op), balance, elements, totals, order
         )
         return self._signatures[signature]
 
     def _issue(self, signature: _Signature, issue: Issue, is_native: bool) -> None:
         op, totals, order = signature.template, signature.totals, signature.tag_order
         self._recent.append(issue)
+        if not (is_native and is_ddps_own(issue.frames)):
+            self._steps.unreduced.on_call(op, signature.elements)
         self._open[issue.slot] = issue, totals
         self._overlaps[op.group] = self._open_in[op.group] > 0
         self._open_in[op.group] += 1
@@ -174,6 +181,10 @@ class History:
         match event["event"]:
             case "fingerprint" | "fingerprint_scaler":
                 self._fingerprints.take(event, self.decoder)
+            case "step" | "mark":
+                self._steps.take(event)
+            case "unreduced":
+                self._steps.unreduced.take(event)
             case "group":
                 self._groups[event["key"]] = msgspec.convert(event, RecordedGroup)
             case "closed":
@@ -280,6 +291,7 @@ class History:
             hazards=tuple(self._hazards),
             handling=dict(self._handling),
             fingerprints=self._fingerprints.summary(),
+            steps=self._steps.summary(),
         )
 
     def _still_open(self, ops: tuple[Op, ...]) -> list[Op]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from . import hooks, steps
+from . import hooks, steps, unreduced
 
 
 def install() -> None:
     hooks.install()
     steps.install()
+    unreduced.install()

@@ -55,7 +55,7 @@ def _on_batch(iterator: Any, batch: Any) -> None:
         progress.last_batch = None
         if torch.is_grad_enabled():
             _begin_step()
-            _mark("batch", stacks.here())
+            _mark("batch", stacks.here(), number=iterator._num_yielded)
     else:
         progress.last_batch = dataset, stacks.here()
 

@@ -1,0 +1,1 @@
+"""What the ranks' training loops show: skipped steps, short shards and unreduced gradients."""

@@ -1,0 +1,213 @@
+"""Notices an optimizer that steps on gradients which DDP has not reduced. It reads no values."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import weakref
+from typing import Any
+
+import torch
+
+from ..groups import registry
+from ..session import contained, session
+from ..writer import stacks
+from ..writer.stacks import Stack
+from . import hooks
+from .patching import observe
+
+_PART = "whether DDP's gradients are reduced"
+_numbers = itertools.count()
+
+
+class _Model:
+    """What has happened to one DDP model's gradients since its optimizer last stepped.
+
+    Parameters are known by their ids, which DDP keeps valid. A weak reference to a tensor would
+    make `torch.utils.swap_tensors` refuse it.
+    """
+
+    def __init__(self, ddp: Any, group: str) -> None:
+        self.number, self.group, self.wrapped = next(_numbers), group, stacks.here()
+        hooked = [p for p in ddp._module_parameters if p.requires_grad]
+        self.hooked = {id(parameter) for parameter in hooked}
+        # DDP reduces all or nothing, so its first and its last parameter stand for the rest.
+        places = [n for n, p in enumerate(ddp._module_parameters) if id(p) in self.hooked]
+        self.sampled = places[:1] + places[-1:]
+        self.versions: list[object] = []
+        self.is_prepared = False  # a forward pass has told the reducer to expect gradients
+        self.has_reduced = False  # since it was
+        self.was_ever_reduced = False
+        self.forward: Stack | None = None  # the last pass through DDP
+        self.bypass: Stack | None = None  # the first one seen around it
+        self.is_no_sync = False
+        self.reason = ""  # why the gradients that the model now has are not reduced, if so
+        self.backward: Stack | None = None
+
+    def gradient_versions(self, ddp: Any) -> list[object]:
+        gradients = [ddp._module_parameters[place].grad for place in self.sampled]
+        return [None if each is None else (each._cdata, each._version) for each in gradients]
+
+
+class _State:
+    def __init__(self) -> None:
+        self.models: weakref.WeakKeyDictionary[Any, _Model] = weakref.WeakKeyDictionary()
+        self.position = 0  # the journal's, as the backward pass began
+        self.harmless: set[int] = set()  # parameters with gradients that belong to no DDP model
+
+
+_state = _State()
+_bypassed: dict[int, _Model] = {}  # by the ids of its modules, while their caller is looked for
+_undo_search: list[Any] = []
+
+
+def install() -> None:
+    hooks.on_new_world.append(_state.__init__)  # type: ignore[misc]
+    hooks.on_ddp_created.append(_on_created)
+    hooks.before_forward.append(_before_forward)
+    hooks.before_backward.append(_before_backward)
+    hooks.after_backward.append(_after_backward)
+    hooks.after_grad.append(_after_grad)
+    hooks.before_optimizer_step.append(_before_step)
+
+
+@contained(_PART)
+def _on_created(ddp: Any) -> None:
+    # These reduce from compiled code, or outside the reducer.
+    is_unusual = getattr(ddp, "_use_python_reducer", False) or ddp._delay_all_reduce_params
+    if session.journal and ddp.process_group.size() > 1 and not is_unusual:
+        info = registry.info_of(ddp.process_group, session.journal)
+        if info.key:
+            _state.models[ddp] = _Model(ddp, info.key)
+
+
+@contained(_PART)
+def _before_forward(ddp: Any, args: Any, kwargs: Any) -> None:
+    model = _state.models.get(ddp) if torch.is_grad_enabled() else None
+    if model is not None:
+        model.is_no_sync = not ddp.require_backward_grad_sync
+        model.is_prepared = not model.is_no_sync or (model.is_prepared and not model.has_reduced)
+        model.has_reduced = False
+        model.forward = stacks.here()
+        if model in _bypassed.values():
+            _end_search()  # it would find this very pass
+
+
+@contained(_PART)
+def _before_backward(roots: Any) -> None:
+    _end_search()
+    _state.position = session.journal.last_activity if session.journal else 0
+    with torch._C.DisableTorchFunction():
+        for ddp, model in _state.models.items():
+            model.versions = model.gradient_versions(ddp)
+
+
+@contained(_PART)
+def _after_backward() -> None:
+    has_communicated = not session.journal or session.journal.last_activity != _state.position
+    for ddp, model in _state.models.items():
+        # A communication hook may do anything, as that of local SGD does.
+        if model.is_prepared and (has_communicated or ddp._comm_hooks):
+            model.reason, model.has_reduced, model.was_ever_reduced = "", True, True
+            continue
+        with torch._C.DisableTorchFunction():
+            has_new_gradients = model.gradient_versions(ddp) != model.versions
+        if has_new_gradients:
+            reason = "no_sync" if model.is_no_sync else "bypassed"
+            model.reason = "not_hooked" if model.is_prepared else reason
+            model.backward = stacks.here()
+
+
+@contained(_PART)
+def _after_grad(inputs: Any) -> None:
+    for model in _state.models.values():
+        if not model.has_reduced and not model.hooked.isdisjoint(map(id, inputs)):
+            model.reason, model.backward = "grad", stacks.here()
+
+
+@contained(_PART)
+def _before_step(optimizer: Any) -> None:
+    if not _state.models or hooks.is_in_backward():
+        return
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    strangers = set(map(id, parameters)) - _state.harmless
+    for ddp, model in _state.models.items():
+        if model.hooked.isdisjoint(map(id, parameters)):
+            continue
+        strangers -= model.hooked
+        if model.reason:
+            _record(ddp, model, model.reason, model.hooked.intersection(map(id, parameters)))
+        if model.reason == "bypassed" and model.bypass is None:
+            _search_for_caller(ddp, model)
+        model.is_prepared &= not model.has_reduced and not model.reason
+        model.reason, model.is_no_sync = "", False
+        model.has_reduced = False
+    if strangers:
+        with torch._C.DisableTorchFunction():
+            _check_strangers(
+                {id(p) for p in parameters if id(p) in strangers and p.grad is not None}
+            )
+
+
+def _check_strangers(strangers: set[int]) -> None:
+    """DDP knows nothing of a parameter that was added, replaced or unfrozen after it was made."""
+    for ddp, model in _state.models.items() if strangers else ():
+        named = ddp.module.named_parameters()
+        own = {id(p) for name, p in named if name not in ddp.parameters_to_ignore} & strangers
+        late = own.difference(*(each.hooked for each in _state.models.values()))
+        if late:
+            _record(ddp, model, "late", late)
+            strangers -= late
+    _state.harmless |= strangers
+
+
+def _record(ddp: Any, model: _Model, reason: str, ids: set[int]) -> None:
+    journal = session.journal
+    with torch._C.DisableTorchFunction():
+        named = ddp.module.named_parameters()
+        sizes = {name: p.numel() for name, p in named if id(p) in ids and p.grad is not None}
+    if journal is None or not sizes:
+        return
+    places = {
+        "wrapped": model.wrapped,
+        "forward": model.bypass if reason == "bypassed" else model.forward,
+        "backward": model.backward,
+        "optimizer": stacks.here(),
+    }
+    journal.event(
+        "unreduced",
+        model=model.number,
+        reason=reason,
+        group=model.group,
+        ever_reduced=model.was_ever_reduced,
+        parameter=next(iter(sizes)),
+        largest=max(sizes.values()),
+        elements=sum(sizes.values()),
+        **{name: stack and journal.stack_id(stack) for name, stack in places.items()},
+    )
+
+
+def _search_for_caller(ddp: Any, model: _Model) -> None:
+    """Watch modules' calls until the next backward pass, for the line that goes around DDP."""
+    compiler: Any = sys.modules.get("torch._dynamo.convert_frame")
+    if compiler and getattr(compiler, "FRAME_COUNTER", 1):
+        return  # compiled code may guard on the method, and would be compiled again
+    _bypassed.update(dict.fromkeys(map(id, ddp.module.modules()), model))
+    if not _undo_search:
+        _undo_search.append(torch.nn.Module._call_impl)
+        observe(torch.nn.Module, "_call_impl", _before_call)
+
+
+@contained(_PART)
+def _before_call(module: Any, /, *_: Any, **__: Any) -> None:
+    model = _bypassed.get(id(module))
+    if model is not None and model.bypass is None and torch.is_grad_enabled():
+        model.bypass = stacks.here()
+        if all(each.bypass for each in _bypassed.values()):
+            _end_search()
+
+
+def _end_search() -> None:
+    if _undo_search:
+        torch.nn.Module._call_impl = _undo_search.pop()
+        _bypassed.clear()
