@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from commsan.model.finding import Evidence
 from commsan.model.frames import Frame
 from commsan.model.lanes import SHARED_TAG
+from commsan.model.python_source import ReadPython, no_python
 from commsan.model.report import Group
 from commsan.model.sources import CAPABILITIES, Capabilities, SourceKind
 
@@ -132,6 +133,7 @@ class World(Struct, frozen=True, kw_only=True):
     attempt: int = 0  # negative counts back from the latest, where a source cannot number them
     unreadable: frozenset[int] = frozenset()  # not in `ranks`, but lived to write a record
     versions: dict[str, str] = field(default_factory=dict)
+    read_python: ReadPython = no_python  # the files that its frames name, as they were then
 
     @property
     def capabilities(self) -> Capabilities:

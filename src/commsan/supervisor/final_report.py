@@ -15,6 +15,7 @@ from commsan.model.recording import NodeState, RankSummary
 from commsan.model.report import Report
 from commsan.readers.dumps.reader import DumpReader
 from commsan.readers.logs.reader import LogReader
+from commsan.readers.python_source import read_python
 from commsan.readers.recording import stored
 from commsan.readers.recording.fingerprints.log import fingerprint_fetcher
 from commsan.readers.recording.reader import Recorded
@@ -28,7 +29,7 @@ def analyzer_for(files: stored.Files, read_source: bool = False) -> Analyzer:
         segments = stored.segments_of(files(node.node), summary.recording)
         return stored.read_ops(segments, after, read_source)
 
-    return Analyzer(fetch, fingerprint_fetcher(files, read_source))
+    return Analyzer(fetch, fingerprint_fetcher(files, read_source), read_python)
 
 
 def final_report(

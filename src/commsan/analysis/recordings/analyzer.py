@@ -35,6 +35,7 @@ from commsan.analysis.recordings.worlds import (
 from commsan.analysis.verdict.observation import Observation, SourceReport, first_error, observe
 from commsan.model.finding import Finding
 from commsan.model.ops import World
+from commsan.model.python_source import ReadPython
 from commsan.model.recording import Limits, NodeState, StopReason
 from commsan.model.report import Report
 
@@ -89,8 +90,11 @@ class _WorldState:
 class Analyzer:
     """Turns the nodes' states into findings, and reads only what is new since its last round."""
 
-    def __init__(self, fetch: Fetch, fetch_fingerprints: FetchFingerprints) -> None:
+    def __init__(
+        self, fetch: Fetch, fetch_fingerprints: FetchFingerprints, read_python: ReadPython
+    ) -> None:
         self._fetchers = fetch, fetch_fingerprints
+        self._read_python = read_python
         self._states: dict[str, _WorldState] = {}
         self._beats: dict[str, int] = {}
         self._heard_at: dict[str, float] = {}
@@ -120,7 +124,7 @@ class Analyzer:
             each.name: self._states.get(each.name) or _WorldState(*self._fetchers) for each in every
         }
         for recorded in every:
-            recorded.stale = stale
+            recorded.stale, recorded.read_python = stale, self._read_python
             recorded.may_succeed = succeeded or not final or has_ended_well(recorded)
         spanning = [
             observe(group.translated(finding))

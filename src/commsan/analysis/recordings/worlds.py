@@ -14,6 +14,7 @@ from commsan.model.fingerprints import FingerprintSummary
 from commsan.model.frames import Frame
 from commsan.model.lanes import EVERY_GROUP, GRAPH_REPLAYS, LaneKey, owning_group
 from commsan.model.ops import Op, RankState, World
+from commsan.model.python_source import ReadPython, as_of, no_python
 from commsan.model.recording import ANY_TAG, Lane, NodeState, RankSummary
 from commsan.model.report import Group
 
@@ -31,6 +32,7 @@ class RecordedWorld:
     mismatched_at: dict[LaneKey, int] = field(default_factory=dict)  # where ranks differ, and wait
     stale: set[str] = field(default_factory=set)  # the nodes whose news is old
     may_succeed: bool = False  # the job still runs, or has ended well
+    read_python: ReadPython = no_python
     _heard: dict[str, bool] = field(default_factory=dict)
 
     @cached_property
@@ -111,7 +113,15 @@ class RecordedWorld:
             ranks=states,
             attempt=self.attempt,
             unreadable=frozenset(rank for rank, summary in self.ranks.items() if summary.broken),
+            read_python=as_of(self.read_python, self._began_ns),
         )
+
+    @cached_property
+    def _began_ns(self) -> int:
+        """The job's command may itself fetch or write its code, before any rank starts."""
+        rank = min(self.ranks)
+        times = (time for lane in self.ranks[rank].lanes for time in lane.arrivals.values())
+        return min(times, default=self.nodes[rank].started_ns)
 
     def partner_lane(self, rank: int, key: LaneKey) -> Lane | None:
         group, direction, peer, tag = key

@@ -10,6 +10,7 @@ from commsan.model.backends import traits_of
 from commsan.model.finding import Evidence
 from commsan.model.frames import Frame
 from commsan.model.ops import ANY_SOURCE, OVERWRITTEN, Op, OpState, RankState, World
+from commsan.model.python_source import as_of
 from commsan.model.report import Group
 from commsan.readers.dumps.calls import GroupLabel
 from commsan.readers.dumps.digest import unpack_stack
@@ -17,6 +18,7 @@ from commsan.readers.dumps.messages import Messages, channel_of
 from commsan.readers.dumps.progress import RankProgress, measure
 from commsan.readers.dumps.ranks import RankDump
 from commsan.readers.dumps.windows import disputed, positions_of
+from commsan.readers.python_source import read_python
 
 _CONTEXT_ENTRIES = 12_000  # shared among the ranks, for the timeline
 _CONTEXT_DEPTH = 12  # the most that one rank gets of them
@@ -57,7 +59,12 @@ def build_world(owners: Mapping[int, RankDump], unreadable: Collection[int], att
         attempt=attempt,
         unreadable=frozenset(rank for rank in unreadable if rank < size and rank not in owners),
         versions={backend: library} if library else {},
+        read_python=as_of(read_python, _first_time(owners.values())),
     )
+
+
+def _first_time(owners: Iterable[RankDump]) -> int | None:
+    return min((time for each in owners for time in each.dump.times[:1] if time), default=None)
 
 
 def _groups(

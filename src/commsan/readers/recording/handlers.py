@@ -4,12 +4,13 @@ import ast
 import builtins
 import linecache
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from commsan.model.frames import FRAMEWORK, Frame, owner
+from commsan.model.python_source import exits, last_name
 from commsan.model.recording import Handler
+from commsan.readers.python_source import parse_python
 
 _ORDER: tuple[Handler, ...] = ("none", "possible", "present")
 # These catch an exception only to report that a test has failed.
@@ -58,14 +59,7 @@ def _around(file: str, line: int) -> Handler:
 
 @lru_cache(maxsize=16)
 def _parse(file: str) -> ast.Module | None:
-    source = "".join(linecache.getlines(file))
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return ast.parse(source) if source else None
-    # The job's Python may be newer than ours, and 3.11's parser can fail beside another thread's.
-    except (SyntaxError, ValueError, RecursionError, SystemError):
-        return None
+    return parse_python("".join(linecache.getlines(file)))
 
 
 def _enclosing(node: ast.AST, line: int) -> Iterator[ast.AST]:
@@ -82,7 +76,7 @@ def _holds(block: Sequence[ast.stmt | ast.ExceptHandler], line: int) -> bool:
 
 
 def _of_context(manager: ast.expr) -> Handler:
-    name = _name(manager.func if isinstance(manager, ast.Call) else manager)
+    name = last_name(manager)
     return "none" if name in _HARMLESS else "present" if _SWALLOWING.search(name) else "possible"
 
 
@@ -92,7 +86,7 @@ def _of_try(node: ast.Try, line: int) -> Iterator[Handler]:
     for handler in node.handlers if _holds(node.body, line) else ():
         kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
         for kind in kinds:
-            catches_it = _of_class(_name(kind)) if kind else "present"
+            catches_it = _of_class(last_name(kind)) if kind else "present"
             yield min(catches_it, _of_outcome(handler), key=_ORDER.index)
 
 
@@ -108,23 +102,18 @@ def _of_outcome(handler: ast.ExceptHandler) -> Handler:
     """Return whether the job goes on from a handler that has caught the error."""
     last = handler.body[-1]
     value = last.exc if isinstance(last, ast.Raise) else getattr(last, "value", None)
-    name = _name(value.func if isinstance(value, ast.Call) else value) if value else ""
     if _jumps_out(handler.body):
         return "present"
-    if name in ("exit", "_exit", "SystemExit"):
+    if exits(last):
         statuses = getattr(value, "args", ())
         has_failed = any(isinstance(each, ast.Constant) and each.value for each in statuses)
         return "none" if has_failed else "present"
     if not isinstance(last, ast.Raise):
         return "present"
     # An error of another class may be one that a caller is waiting for.
-    return "none" if value is None or name == handler.name else "possible"
+    return "none" if value is None or last_name(value) == handler.name else "possible"
 
 
 def _jumps_out(block: Sequence[ast.stmt]) -> bool:
     jumps = (ast.Return, ast.Break, ast.Continue)
     return any(isinstance(node, jumps) for statement in block for node in ast.walk(statement))
-
-
-def _name(expression: ast.expr) -> str:
-    return str(getattr(expression, "attr", None) or getattr(expression, "id", ""))

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from commsan.model.frames import FRAMEWORK, INTERPRETER, TORCH, Frame, owner
+from commsan.model.frames import FRAMEWORK, INTERPRETER, TORCH, USER, Frame, owner
 from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op, TensorMeta
+from commsan.model.python_source import quoted
 from commsan.model.recording import RecordedException
-from commsan.model.secrets import mask
 from commsan.readers.recording import limits
 from commsan.recorder import format
 
@@ -20,7 +20,6 @@ Event = dict[str, Any]
 Record = tuple[int, int, int, int, int, int]  # slot, kind, signature, stack, value, time
 
 _FRAMES_KEPT = 24
-_SOURCE_LINE_LIMIT = 200
 
 
 class Reference(NamedTuple):
@@ -161,7 +160,7 @@ class Decoder:
     def frame(self, file: str, line: int, function: str) -> Frame:
         file = file.encode(errors="replace").decode()
         wanted = self._read_source and owner(file) <= FRAMEWORK and file.endswith(".py")
-        code = mask(linecache.getline(file, line).strip())[:_SOURCE_LINE_LIMIT] if wanted else ""
+        code = quoted(linecache.getline(file, line)) if wanted else ""
         return Frame(file, line, function, code)
 
 
@@ -174,7 +173,10 @@ def shorten_stack(frames: Sequence[Frame]) -> tuple[Frame, ...]:
     below = frames[1 : frames.index(kept[0], 1)] if kept else ()
     kept[:0] = [frame for frame in below if owner(frame.file) == TORCH][-1:]
     if len(kept) > _FRAMES_KEPT:
-        kept = [*kept[: _FRAMES_KEPT // 2], *kept[-_FRAMES_KEPT // 2 :]]
+        # The job's callback, with the branch that parted the ranks, may be anywhere in between.
+        ends = _FRAMES_KEPT // 2
+        middle = [frame for frame in kept[ends:-ends] if owner(frame.file) == USER]
+        kept = [*kept[:ends], *middle[:_FRAMES_KEPT], *kept[-ends:]]
     if not kept:
         kept = [frame for frame in frames[1:] if owner(frame.file) < INTERPRETER][:_FRAMES_KEPT]
     return (*frames[:1], *kept)

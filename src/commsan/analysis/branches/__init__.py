@@ -1,0 +1,1 @@
+"""Finds, in the job's source, the `if`, loop or `except` that sent ranks different ways."""

@@ -1,0 +1,67 @@
+"""What other analyses ask about a job's branches. Each answer is empty without the source."""
+
+from collections.abc import Sequence
+
+from commsan.analysis.branches.routes import Branch, route_of
+from commsan.analysis.branches.splits import Party, Split, splits_before, splits_between
+from commsan.analysis.describe import distinct_sites
+from commsan.model.finding import Site
+from commsan.model.frames import USER, Frame, owner
+from commsan.model.ops import Op, World
+
+_LABELS = {
+    "arm": "not every rank takes this branch",
+    "decorator": "only some ranks run this function",
+    "handler": "only some ranks had the exception",
+    "loop": "ranks may run this loop a different number of times",
+    "guard": "may skip the call on some ranks",
+    "catch": "an exception here skips the call",
+}
+
+
+def party_at(world: World, ops: Sequence[Op]) -> Party:
+    """Return the ranks that make some calls, which all come from one stack."""
+    op = ops[0]
+    known = world.ranks[op.rank].ops if op.rank in world.ranks else ()
+    earlier = [each for each in known if each.index < op.index]
+    return Party(world.read_python, tuple(sorted({o.rank for o in ops})), op.frames, op, earlier)
+
+
+def split_of(world: World, one: Sequence[Op], other: Sequence[Op]) -> Split | None:
+    """Return the branch that most likely sent two sets of ranks to different lines."""
+    return next(iter(splits_between(party_at(world, one), party_at(world, other))), None)
+
+
+def skipping_sites(
+    world: World, unreached: Sequence[Frame], rank: int, reached: Sequence[Frame] = ()
+) -> tuple[Site, ...]:
+    """Return the statements that can have kept a rank from a stack, the likeliest first.
+
+    `reached` is the last stack that it is known to have come to in the same iteration. What
+    comes before that line did not stop it. Stacks are innermost first.
+    """
+    target, passed = (route_of(world.read_python, frames) for frames in (unreached, reached))
+    elsewhere = Party(world.read_python, (rank,), (), has_exited=True)
+    splits = splits_before(Party(world.read_python, (), tuple(unreached)), elsewhere)
+
+    def is_open(branch: Branch) -> bool:
+        if branch.kind == "catch" and branch.node in passed.by_node:
+            return branch.line > passed.by_node[branch.node].place.frame.line
+        return branch.kind == "loop" or branch.key not in passed.keys or branch.keyword == "break"
+
+    def key(split: Split) -> tuple[bool, bool, int, int, int]:
+        branch = split.branch
+        is_users = owner(branch.place.frame.file) == USER
+        outward = -target.branches[branch], -branch.line
+        return not is_users, branch.kind == "loop", -split.weight, *outward
+
+    found = sorted((split for split in splits if is_open(split.branch)), key=key)
+    return distinct_sites(site for split in found for site in branch_sites(split.branch, rank))
+
+
+def branch_sites(branch: Branch, rank: int | None) -> list[Site]:
+    """Return a branch's own line, and that of its `continue`, `break` or `return`."""
+    sites = [branch.place.frame_at(branch.line).site(rank, _LABELS[branch.kind])]
+    if (line := getattr(branch.jump, "lineno", branch.line)) != branch.line:
+        sites.append(branch.place.frame_at(line).site(rank))
+    return sites

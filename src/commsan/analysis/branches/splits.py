@@ -1,0 +1,217 @@
+"""Which of the branches on a stack most likely kept other ranks from it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from commsan.analysis.branches.conditions import Subject
+from commsan.analysis.branches.places import calls_in
+from commsan.analysis.branches.routes import Branch, Route, route_of
+from commsan.analysis.describe import distinct
+from commsan.model.frames import FRAMEWORK, USER, Frame, owner
+from commsan.model.ops import Op
+from commsan.model.python_source import ReadPython, last_name
+
+# How well a branch explains that ranks are in different places.
+DECIDED = 100  # the ranks' numbers alone send them different ways
+ON_RANK, LEFT_LOOP, WEAKEST = 80, 75, 20
+_BY_SUBJECT: dict[Subject, int] = {
+    "rank": ON_RANK + 10,
+    "stage": 65,
+    "data": 60,
+    "unknown": 45,
+    "settings": 10,
+}
+_RANKS_TRIED, _STACKS_RECALLED = 16, 64
+
+
+@dataclass(frozen=True, eq=False)
+class Party:
+    """Ranks that are in one place. All else is told of the first of them."""
+
+    read: ReadPython
+    ranks: tuple[int, ...]
+    frames: tuple[Frame, ...]  # innermost first, and empty where the place is unknown
+    op: Op | None = None  # the call that they make there
+    earlier: Sequence[Op] = ()
+    has_exited: bool = False
+
+    @cached_property
+    def route(self) -> Route:
+        return route_of(self.read, self.frames)
+
+    @cached_property
+    def last_route(self) -> Route:
+        return route_of(self.read, self.earlier[-1].frames if self.earlier else ())
+
+    def times_at(self, frames: Sequence[Frame]) -> int:
+        """Return how many of its earlier calls came from a stack."""
+        lines = _lines(frames)
+        return sum(_lines(op.frames) == lines for op in self.earlier) if lines else 0
+
+    def has_taken(self, branch: Branch) -> bool:
+        return branch.key in self._taken
+
+    @cached_property
+    def _taken(self) -> set[object]:
+        stacks = distinct(op.frames for op in reversed(self.earlier))[:_STACKS_RECALLED]
+        return {key for frames in stacks for key in route_of(self.read, frames).keys}
+
+
+@dataclass(frozen=True)
+class Split:
+    """A branch that `inside` passed on its way to a call, and at which `outside` turned off."""
+
+    branch: Branch
+    inside: Party
+    outside: Party
+    weight: int
+
+    @property
+    def opposite(self) -> Branch | None:
+        """The other arm, if `outside` is still in it."""
+        return self.outside.route.opposite(self.branch)
+
+    @property
+    def is_decided(self) -> bool:
+        return _is_decided(self.branch, self.inside, self.outside)
+
+
+def splits_between(one: Party, other: Party) -> list[Split]:
+    """Return the branches that may have parted two calls, the likeliest first."""
+    return _best_first([*_splits(one, other), *_splits(other, one)])
+
+
+def splits_before(inside: Party, outside: Party) -> list[Split]:
+    """Return the branches that may have kept `outside` from a call, the likeliest first."""
+    return _best_first(list(_splits(inside, outside)))
+
+
+def _best_first(splits: list[Split]) -> list[Split]:
+    """Of equal ones, the outer comes first, and then the one whose arm has fewer ranks."""
+
+    def key(split: Split) -> tuple[int, int, bool, int]:
+        branch, inside = split.branch, split.inside
+        return -split.weight, inside.route.branches[branch], branch.kind != "arm", len(inside.ranks)
+
+    return sorted((split for split in splits if split.weight >= WEAKEST), key=key)
+
+
+def _lines(frames: Sequence[Frame]) -> tuple[tuple[str, int], ...]:
+    return tuple((frame.file, frame.line) for frame in frames if owner(frame.file) <= FRAMEWORK)
+
+
+def _splits(inside: Party, outside: Party) -> Iterator[Split]:
+    mine, theirs = inside.route, outside.route
+    fork = mine.fork(theirs)
+    starts = {(frame.file, frame.function) for frame in (*mine.frames[:1], *theirs.frames[:1])}
+    # Only a stack of the same thread shows that a rank is no longer in some loop or arm.
+    is_placed = (bool(theirs.frames) and len(starts) == 1) or outside.has_exited
+    left = [
+        branch
+        for branch in mine.branches
+        if branch.kind == "loop" and branch.key not in theirs.keys
+        if branch.key in outside.last_route.keys
+    ]
+    around_left = set(list(mine.branches)[: list(mine.branches).index(left[0])] if left else ())
+    for branch, depth in mine.branches.items():
+        is_shared = branch.key in theirs.keys
+        if branch.kind in ("guard", "catch"):
+            weight = _of_skip(branch, inside, outside, is_shared or depth < fork)
+        elif is_shared or branch in around_left:
+            continue
+        elif branch.kind == "loop":
+            weight = _of_loop(branch, inside, outside, branch in left[:1])
+        else:
+            weight = _of_arm(branch, inside, outside)
+        if theirs.opposite(branch):
+            # Below the fork, it is the code that both called, and that gives each its role.
+            weight = max(weight, LEFT_LOOP - 5) + 15 if depth <= fork else 0
+        elif weight < ON_RANK and branch not in left[:1]:
+            is_users = owner(branch.place.frame.file) == USER
+            weight -= 0 if depth <= fork or not theirs.frames else 12 if is_users else weight
+        if owner(branch.place.frame.file) != USER:
+            weight -= 10
+        if is_placed or (branch.subject == "rank" and branch.kind != "loop"):
+            yield Split(branch, inside, outside, weight)
+
+
+def _is_decided(branch: Branch, inside: Party, outside: Party) -> bool:
+    if branch.kind == "decorator":
+        return inside.ranks == (0,)
+    turned_off = [branch.admits(rank) is False for rank in outside.ranks[:_RANKS_TRIED]]
+    is_let_in = all(branch.admits(rank) is not False for rank in inside.ranks[:_RANKS_TRIED])
+    return bool(turned_off) and all(turned_off) and is_let_in
+
+
+def _of_condition(branch: Branch, inside: Party, outside: Party) -> int:
+    if _is_decided(branch, inside, outside):
+        return DECIDED
+    lets_both_in = all(
+        party.ranks and all(branch.admits(rank) for rank in party.ranks[:_RANKS_TRIED])
+        for party in (inside, outside)
+    )
+    return 0 if lets_both_in else _BY_SUBJECT[branch.subject]
+
+
+def _of_arm(branch: Branch, inside: Party, outside: Party) -> int:
+    if branch.kind == "handler":
+        return ON_RANK + 5
+    if branch.kind == "decorator":
+        return DECIDED + 5
+    weight = _of_condition(branch, inside, outside)
+    if branch.is_on_rank and weight < DECIDED and outside.has_taken(branch):
+        return min(weight, _BY_SUBJECT["unknown"])  # their rank has not kept them out before
+    if calls_in(branch.other_arms) and not outside.route.opposite(branch):
+        return WEAKEST if counterparts(branch, inside) else weight - 15
+    return weight
+
+
+def counterparts(branch: Branch, party: Party) -> list[int]:
+    """Return the lines at which a branch's other arms make the call that a party makes."""
+    names = {last_name(call) for call in (party.route.call, branch.place.call) if call}
+    if party.op and party.op.is_p2p:
+        names = {"recv", "irecv"} if party.op.kind == "send" else {"send", "isend"}
+    return [call.lineno for call in calls_in(branch.other_arms) if last_name(call) in names]
+
+
+def _of_loop(branch: Branch, inside: Party, outside: Party, was_in_it: bool) -> int:
+    if branch.subject == "rank":
+        return ON_RANK - 2
+    if was_in_it:
+        # In an outer loop, `inside` may as well have come round again, skipping the other's call.
+        return 55 if _is_repeated(branch, inside, outside) else LEFT_LOOP
+    depth, theirs = inside.route.branches[branch], outside.route.frames
+    is_beside = depth < len(theirs) and depth == inside.route.fork(outside.route)
+    return 50 if is_beside and theirs[depth].line > branch.line else 30
+
+
+def _is_repeated(branch: Branch, inside: Party, outside: Party) -> bool:
+    """Tell whether both parties are in some loop that leads to a branch again."""
+    depth = inside.route.branches[branch]
+    return any(
+        each.kind == "loop" and each.key in outside.route.keys and at <= depth
+        for each, at in inside.route.branches.items()
+    )
+
+
+def _of_skip(branch: Branch, inside: Party, outside: Party, is_passed_by_both: bool) -> int:
+    theirs, keyword = outside.route, branch.keyword
+    if not theirs.opposite(branch):
+        in_same_loop = branch.loop is not None and branch.loop in theirs.by_node
+        comes_again = _is_repeated(branch, inside, outside)
+        is_in_function = any(p and p.path[0] is branch.place.path[0] for p in theirs.places)
+        loops = [each for each in theirs.branches if each.kind == "loop"]
+        if keyword == "exit" and theirs.frames:
+            return 0
+        if keyword == "break" and in_same_loop and loops[0].node is branch.loop:
+            return 0
+        outer = [each for each in loops if each.place.path[0] is not branch.place.path[0]]
+        if keyword == "return" and is_in_function and not outer:
+            return 0
+        if is_passed_by_both and not comes_again:
+            return 0
+    if counterparts(branch, inside) and not theirs.opposite(branch):
+        return WEAKEST
+    weight = 58 if branch.kind == "catch" else _of_condition(branch, inside, outside)
+    return weight - 10 * is_passed_by_both if weight else 0
