@@ -9,6 +9,7 @@ from commsan.model.fingerprints import FingerprintSummary
 from commsan.model.frames import Frame
 from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op
+from commsan.model.replicas import ReplicaSummary
 from commsan.model.steps import StepSummary
 
 ANY_TAG = -(2**40)  # a lane of this tag holds the order of all tags between two ranks
@@ -169,6 +170,7 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     wants_torchcomms: bool = False
     fingerprints: FingerprintSummary | None = None
     steps: StepSummary | None = None
+    replicas: ReplicaSummary | None = None  # only with --check-training
 
     @property
     def world_name(self) -> str:

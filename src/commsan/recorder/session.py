@@ -29,6 +29,7 @@ ENDINGS = "exceptions and exits"
 SETTINGS = "its settings"
 CALLS = "some calls"
 TRAINING = "its training steps"
+COMPARING = "hashes of weights and batches"
 
 _REPORT_IT = "Please report this as a bug."
 

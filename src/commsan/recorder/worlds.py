@@ -26,6 +26,7 @@ from .session import GROUPS, SETTINGS, contained, session, uncompiled
 from .thread_state import thread_states
 from .training import hooks
 from .training import install as training
+from .training.comparing import lifecycle as comparing
 from .writer import stacks
 from .writer.journal import Journal, OpRef
 
@@ -227,6 +228,7 @@ def _leave_world(is_waiting: bool) -> None:
     if journal and _is_in_world:
         _is_in_world = False
         fingerprints.flush(journal, final=True)
+        comparing.flush(final=True)
         _write_settings(journal)
         device.being_destroyed[:] = known_groups.values() if is_waiting else ()
         error = sys.exc_info()[1]

@@ -19,6 +19,7 @@ from commsan.readers.python_source import read_python
 from commsan.readers.recording import stored
 from commsan.readers.recording.fingerprints.log import fingerprint_fetcher
 from commsan.readers.recording.reader import Recorded
+from commsan.readers.recording.replicas import ReplicaRecords
 from commsan.readers.source import HEAD_BYTES, Reader, Source, Unreadable
 
 
@@ -29,7 +30,8 @@ def analyzer_for(files: stored.Files, read_source: bool = False) -> Analyzer:
         segments = stored.segments_of(files(node.node), summary.recording)
         return stored.read_ops(segments, after, read_source)
 
-    return Analyzer(fetch, fingerprint_fetcher(files, read_source), read_python)
+    records = ReplicaRecords(files, read_source)
+    return Analyzer(fetch, fingerprint_fetcher(files, read_source), records, read_python)
 
 
 def final_report(

@@ -20,6 +20,9 @@ from commsan.analysis.recordings.observations import (
     observe_world,
     or_doubtful_mismatch,
 )
+from commsan.analysis.recordings.replicas.coverage import coverage
+from commsan.analysis.recordings.replicas.records import Records
+from commsan.analysis.recordings.replicas.review import ReplicaReview
 from commsan.analysis.recordings.report import AnalysedWorld, report_on
 from commsan.analysis.recordings.states import world_of
 from commsan.analysis.recordings.steps.unreduced import unreduced_gradients
@@ -76,10 +79,13 @@ class _Round(NamedTuple):
 class _WorldState:
     """What is remembered of one world between two rounds."""
 
-    def __init__(self, fetch: Fetch, fetch_fingerprints: FetchFingerprints) -> None:
+    def __init__(
+        self, fetch: Fetch, fetch_fingerprints: FetchFingerprints, records: Records
+    ) -> None:
         self.comparison = Comparison(fetch)
         self.hazards = HazardReview(fetch)
         self.fingerprints = FingerprintReview(fetch_fingerprints)
+        self.replicas = ReplicaReview(records)
         self.stragglers = Stragglers()
         self.positions: dict[int, int] = {}
         self.beats: dict[str, int] = {}
@@ -91,9 +97,13 @@ class Analyzer:
     """Turns the nodes' states into findings, and reads only what is new since its last round."""
 
     def __init__(
-        self, fetch: Fetch, fetch_fingerprints: FetchFingerprints, read_python: ReadPython
+        self,
+        fetch: Fetch,
+        fetch_fingerprints: FetchFingerprints,
+        records: Records,
+        read_python: ReadPython,
     ) -> None:
-        self._fetchers = fetch, fetch_fingerprints
+        self._fetchers = fetch, fetch_fingerprints, records
         self._read_python = read_python
         self._states: dict[str, _WorldState] = {}
         self._beats: dict[str, int] = {}
@@ -147,7 +157,10 @@ class Analyzer:
         gaps += [gap for group in across for gap in group.gaps()]
         observations, report = report_on(analysed, spanning)
         groups = (*report.groups, *(group.listed() for group in across))
-        report = replace(report, groups=groups, gaps=distinct([*report.gaps, *gaps]))
+        reviews = [(recorded, self._states[recorded.name].replicas) for recorded in worlds]
+        stages, uncompared = coverage(reviews, report.findings) if final else ([], [])
+        gaps = [*report.gaps, *gaps, *uncompared]
+        report = replace(report, groups=groups, gaps=distinct(gaps), stages=tuple(stages))
         result.found = SourceReport(observations, report)
         return result
 
@@ -188,9 +201,12 @@ def _analyse(state: _WorldState, recorded: RecordedWorld, this: _Round) -> _Anal
     found = WorldFindings(hazards, mismatches, data, waits)
     observed = observe_world(recorded, world, found, state.comparison, this.final, this.succeeded)
     errors = [each for each in observed if each.is_error]
+    unreduced = unreduced_gradients(recorded, world, this.final)
+    misuse = errors_in([*hazards, *mismatches, *data, *unreduced])
     observations = [
         *errors,
-        *map(observe, unreduced_gradients(recorded, world, this.final)),
+        *map(observe, unreduced),
+        *map(observe, state.replicas.findings(recorded, world, misuse, this.final)),
         *map(observe, review_backends(recorded, this.limits)),
         *observed[len(errors) :],
         *map(observe, state.stragglers.update(recorded)),

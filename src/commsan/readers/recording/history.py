@@ -24,6 +24,7 @@ from commsan.readers.recording.facts import RankFacts
 from commsan.readers.recording.fingerprints.log import FingerprintLog
 from commsan.readers.recording.handlers import handler_of
 from commsan.readers.recording.lanes import Issue, LaneTotals
+from commsan.readers.recording.replicas import ReplicaLog
 from commsan.readers.recording.slots import Decoder, Event, expand_runs, lane_counts
 from commsan.readers.recording.steps import StepLog
 from commsan.readers.recording.unreduced import is_ddps_own
@@ -66,6 +67,7 @@ class History:
         self._hazards: list[Hazard] = []
         self._handling: dict[int, RecordedException] = {}
         self._fingerprints = FingerprintLog()
+        self._replicas = ReplicaLog()
         self._steps = StepLog(self.decoder)
         self._sample: Event = {}
         self._threads: tuple[RecordedThread, ...] = ()
@@ -185,6 +187,8 @@ class History:
                 self._steps.take(event)
             case "unreduced":
                 self._steps.unreduced.take(event)
+            case "check_training" | "weights" | "inputs":
+                self._replicas.take(event)
             case "group":
                 self._groups[event["key"]] = msgspec.convert(event, RecordedGroup)
             case "closed":
@@ -291,6 +295,7 @@ class History:
             hazards=tuple(self._hazards),
             handling=dict(self._handling),
             fingerprints=self._fingerprints.summary(),
+            replicas=self._replicas.summary(),
             steps=self._steps.summary(),
         )
 

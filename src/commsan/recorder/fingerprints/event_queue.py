@@ -5,7 +5,7 @@ from __future__ import annotations
 import _thread
 import time
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Callable
 
 from ..writer.journal import Journal, OpRef
 from .measure import Measurement
@@ -13,38 +13,37 @@ from .measure import Measurement
 _LAST_WAIT_S = 2.0  # a device that is stuck must not keep the job from exiting
 
 
-class _Event(NamedTuple):
-    journal: Journal
-    ref: OpRef
-    side: str  # "in" or "out"
-    measurement: Measurement
-    marks: str
-
-
 class EventQueue:
-    """Holds fingerprint events until the device has computed their values."""
+    """Holds events until the device has computed their values."""
 
     def __init__(self) -> None:
         self.has_seen_non_finite = False
-        self._events: deque[_Event] = deque()
+        self._events: deque[tuple[list[Measurement], Callable[[], None]]] = deque()
         self._writing = _thread.allocate_lock()
 
     def put(
         self, journal: Journal, ref: OpRef, side: str, measurement: Measurement, marks: str = ""
     ) -> None:
-        self._events.append(_Event(journal, ref, side, measurement, marks))
+        """`side` is "in" or "out"."""
+
+        def write() -> None:
+            value = measurement.value
+            self.has_seen_non_finite |= bool(value and value.non_finite)
+            fields = {side: value, "marks": marks} if marks else {side: value}
+            journal.event("fingerprint", op=journal.encode_ref(ref), **fields)
+
+        self.when_ready([measurement], write)
+
+    def when_ready(self, measurements: list[Measurement], write: Callable[[], None]) -> None:
+        self._events.append((measurements, write))
         self.write_ready()
 
     def write_ready(self) -> None:
         if not self._writing.acquire(blocking=False):
             return
         try:
-            while self._events and self._events[0].measurement.is_ready():
-                journal, ref, side, measurement, marks = self._events.popleft()
-                value = measurement.value
-                self.has_seen_non_finite |= bool(value and value.non_finite)
-                fields = {side: value, "marks": marks} if marks else {side: value}
-                journal.event("fingerprint", op=journal.encode_ref(ref), **fields)
+            while self._events and all(each.is_ready() for each in self._events[0][0]):
+                self._events.popleft()[1]()
         finally:
             self._writing.release()
 

@@ -12,6 +12,7 @@ from ..fingerprints import operations as fingerprints
 from ..sampling import threads
 from ..sampling.sampler import Sampler
 from ..session import ENDINGS, contained, session
+from ..training.comparing import lifecycle as comparing
 from . import exits, faults, fork_warning
 
 _sampler: Sampler | None = None
@@ -51,5 +52,6 @@ def _write_last_records() -> None:
         protect.flush()
         _sampler.stop()
         fingerprints.flush(session.journal, final=True)
+        comparing.flush(final=True)
         _sampler.note_process_state(session.journal)
         session.journal.event("exited")

@@ -11,6 +11,7 @@ import torch
 from ..fingerprints import operations as fingerprints
 from ..session import ENDINGS, THREADS, contained, session
 from ..thread_state import thread_states
+from ..training.comparing import lifecycle as comparing
 from ..writer.journal import Journal
 from ..writer.ring import DumpRequests
 from . import device, threads
@@ -96,6 +97,7 @@ class Sampler:
     def _tick(self, journal: Journal) -> None:
         self.note_process_state(journal)
         fingerprints.flush(journal, final=False)
+        comparing.flush(final=False)
         position = journal.last_activity
         quiet = journal is self._journal and position == self._position
         self._journal, self._position = journal, position

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from . import hooks, steps, unreduced
+from .comparing import lifecycle as comparing
 
 
 def install() -> None:
     hooks.install()
     steps.install()
     unreduced.install()
+    comparing.install()

@@ -128,6 +128,9 @@ class Journal:
             if lane is not None:
                 lane.count -= 1
 
+    def count_in(self, key: LaneKey) -> int:
+        return self._lanes[key].count if key in self._lanes else 0
+
     def event(self, name: str, /, **fields: object) -> None:
         self.ring.put_event({"event": name, **fields})
 

@@ -1,0 +1,1 @@
+"""What `--check-training` shows: copies that differ, and batches that do not."""

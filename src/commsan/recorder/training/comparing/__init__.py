@@ -1,0 +1,1 @@
+"""`--check-training`: hashes the weights that ranks must share, and the batches they must not."""
