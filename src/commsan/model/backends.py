@@ -30,9 +30,17 @@ class Traits(NamedTuple):
     flight_recorder: Literal["", "gloo", "watchdog", "hook"] = ""
     # The reductions are known, so results can be checked against the inputs.
     has_known_arithmetic: bool = False
+    # Whose rows of `_ACCESS` say how its operators treat strides.
+    strides_as: Literal["", "gloo", "nccl"] = ""
 
 
-_GLOO = Traits(is_known=True, runs_ahead=False, flight_recorder="gloo", has_known_arithmetic=True)
+_GLOO = Traits(
+    is_known=True,
+    runs_ahead=False,
+    flight_recorder="gloo",
+    has_known_arithmetic=True,
+    strides_as="gloo",
+)
 _NCCL = Traits(
     is_known=True,
     alias="nccl",
@@ -40,6 +48,7 @@ _NCCL = Traits(
     connects_lazily=True,
     flight_recorder="hook",
     has_known_arithmetic=True,
+    strides_as="nccl",
 )
 # By what a backend's name() returns. From torch 2.15, backend="nccl" makes an "nccl2".
 _TRAITS = {
@@ -60,3 +69,47 @@ _TRAITS = {
 @cache
 def traits_of(backend: str) -> Traits:
     return _TRAITS.get(backend, Traits())
+
+
+# How an operator gets at a tensor that it has not refused.
+#   "memory": as one block from its first element on, whatever the strides.
+#   "clone": through a copy without gaps, whose dimensions lie in the same order.
+#   "staged": through a contiguous buffer, which the call's other side meets as it lies in memory.
+#   "": by index, so that any strides are right; or else it is not known.
+Access = Literal["", "memory", "clone", "staged"]
+
+
+class Accesses(NamedTuple):
+    """How one operator treats the strides of its inputs and of its outputs."""
+
+    inputs: Access = ""
+    outputs: Access = ""
+    before: tuple[int, int] | None = None  # the release of torch from which it no longer holds
+
+
+_RAW = Accesses("memory", "memory")
+_RAW_ON_BOTH = ("allreduce_", "reduce_", "broadcast_", "scatter_", "alltoall_base_")
+_RAW_ON_NCCL = (
+    *("allreduce_coalesced_", "gather_", "alltoall_", "send", "recv_"),
+    *("_allgather_base_", "allgather_into_tensor_coalesced_"),
+    *("_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
+)
+# By c10d operator. Gloo's rows are measured by a test, and NCCL's are from ProcessGroupNCCL.cpp.
+_ACCESS = {
+    "gloo": {
+        **dict.fromkeys(_RAW_ON_BOTH, _RAW),
+        "reduce_scatter_": Accesses("clone", "memory"),
+        "_reduce_scatter_base_": Accesses("clone"),
+        "reduce_scatter_tensor_coalesced_": Accesses("clone"),
+    },
+    "nccl": {
+        **dict.fromkeys((*_RAW_ON_BOTH, *_RAW_ON_NCCL), _RAW),
+        "allgather_": Accesses("memory", "staged", before=(2, 9)),
+        "reduce_scatter_": Accesses("staged", "memory", before=(2, 9)),
+    },
+}
+
+
+def accesses_of(traits: Traits, operator: str, release: tuple[int, ...]) -> Accesses:
+    found = _ACCESS.get(traits.strides_as, {}).get(operator, Accesses())
+    return Accesses() if found.before and release >= found.before else found

@@ -23,14 +23,14 @@ def hash_of(*parts: object) -> int:
 def signature_hash(op: Op) -> int:
     """Hash what every rank in an operation must agree on."""
     if op.is_p2p:
-        return hash_of(_layout(op.inputs if op.kind == "send" else op.outputs))
+        return hash_of(_layout(op.inputs if op.kind == "send" else op.outputs), *op.order)
     if op.kind == "all_to_all":
-        return hash_of(op.kind, sorted({str(each.dtype) for each in op.inputs or ()}))
+        return hash_of(op.kind, sorted({str(each.dtype) for each in op.inputs or ()}), *op.order)
     tensors = op.outputs if op.kind in ("reduce_scatter", "scatter") else op.inputs
     whole = {"all_gather": op.outputs, "reduce_scatter": op.inputs}.get(op.kind) or ()
     total = sum(each.numel for each in whole)
     members = None if op.makes_lone_group else op.members
-    return hash_of(op.kind, _layout(tensors), total, op.peer, op.reduce_op, members)
+    return hash_of(op.kind, _layout(tensors), total, op.peer, op.reduce_op, members, *op.order)
 
 
 def balance(op: Op, group_rank: int) -> int:

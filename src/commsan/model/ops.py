@@ -77,6 +77,10 @@ class Op(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     awaits_all: bool = False  # new_group: it waits for the ranks outside the group too
     step: int = 0  # the training step, from 1; 0 where it is not known
     is_after_step: bool = False  # that step had ended, and the next had not begun
+    # Where the backend moves the elements in another order than that of their indices: that order,
+    # as `recorder.arguments.strides.memory_order` gives it, and the tensor's strides.
+    order: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
     subject: str = ""  # the module or the parameter that it serves
 
     @property

@@ -8,6 +8,7 @@ from commsan.model.finding import Finding, Gap
 from commsan.model.fingerprints import FingerprintSummary
 from commsan.model.frames import Frame
 from commsan.model.lanes import LaneKey
+from commsan.model.misuses import Misuse
 from commsan.model.ops import Op
 from commsan.model.replicas import ReplicaSummary
 from commsan.model.steps import StepSummary
@@ -145,6 +146,7 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     host_bytes: int | None = None
     device_bytes: int | None = None
     hazards: tuple[Hazard, ...] = ()
+    misuses: tuple[Misuse, ...] = ()
     # By the index of the op issued.
     handling: dict[int, RecordedException] = field(default_factory=dict)
     ignored_timeouts: tuple[IgnoredTimeout, ...] = ()

@@ -36,11 +36,13 @@ class Operator:
     def key(self, args: tuple[Any, ...], dispatch: int, reduce_op: int | None) -> tuple[Any, ...]:
         """Return a cache key that differs wherever two calls' signatures do, within one group."""
         if self._has_only_a_list and len(args[0]) == 1:  # the common case skips the loops
-            return self, dispatch, reduce_op, args[0][0].dtype, args[0][0].shape
+            tensor = args[0][0]
+            strides = tensor.is_contiguous() or _strides(tensor)
+            return self, dispatch, reduce_op, tensor.dtype, tensor.shape, strides
         key = [self, dispatch, reduce_op]
         for index in self.tensors_at:
             for tensor in flatten(args[index]):
-                key += tensor.dtype, tensor.shape
+                key += tensor.dtype, tensor.shape, tensor.is_contiguous() or _strides(tensor)
             key.append(None)
         for index in self._plain_at:
             key.append(args[index])
@@ -103,6 +105,10 @@ def flatten(value: Any) -> list[Any]:
     if value and type(value[0]) is list:
         return [tensor for inner in value for tensor in inner]
     return value
+
+
+def _strides(tensor: Any) -> tuple[int, ...]:
+    return tuple(tensor.stride()) if tensor.layout is torch.strided else ()
 
 
 def _meta(tensor: Any) -> list[object]:

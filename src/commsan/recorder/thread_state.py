@@ -18,6 +18,7 @@ class ThreadState:
         self.options: Any = None
         self.issued: OpRef | None = None  # the operation that the method has issued
         self.pending: PendingOp | None = None  # the same operation, if it is asynchronous
+        self.look: Any = None  # the same operation, if its arguments are being inspected
         # A blocking operation, and the id of the Work on which torch is about to wait for it.
         self.blocking: OpRef | None = None
         self.blocking_work = 0

@@ -10,6 +10,7 @@ from itertools import pairwise
 from commsan.analysis.describe import description_of, payload, site_of
 from commsan.analysis.grouping import grouped_by
 from commsan.analysis.matching.mismatches import Mismatch, compare_collective, compare_message
+from commsan.analysis.matching.strides import explain_strides
 from commsan.analysis.matching.wording import explain
 from commsan.model.finding import Finding
 from commsan.model.ops import Channel, Op, World
@@ -21,7 +22,10 @@ _VOTING_GROUPS = 64  # how many groups of one mesh dimension are asked to break 
 
 def find_mismatches(world: World) -> list[Finding]:
     """Return the faults in which ranks disagree on an operation, in order of cause and effect."""
-    return [explain(world, mismatches) for mismatches in find_faults(world)]
+    return [
+        (explain_strides if mismatches[0].aspect == "strides" else explain)(world, mismatches)
+        for mismatches in find_faults(world)
+    ]
 
 
 def find_faults(world: World) -> list[list[Mismatch]]:
@@ -40,7 +44,7 @@ def find_faults(world: World) -> list[list[Mismatch]]:
         follows = channel in channels or (shifts and not ranks.isdisjoint(involved))
         if identity in faults or not follows:
             faults.setdefault(identity, []).append(mismatch)
-        if mismatch.aspect != "view":
+        if mismatch.aspect not in ("view", "strides"):
             involved |= ranks
             out_of_step |= ranks if shifts else set()
             channels |= {channel} if channel else set()
@@ -123,7 +127,7 @@ def _lines(mismatch: Mismatch) -> frozenset[tuple[str, int]]:
 
 def _shifts_calls(mismatch: Mismatch) -> bool:
     """Return whether later calls may be paired wrongly too, because the ranks are out of step."""
-    if mismatch.first.is_p2p or mismatch.aspect == "view":
+    if mismatch.first.is_p2p or mismatch.aspect in ("view", "strides"):
         return False
     return mismatch.aspect in ("kind", "members") or len(_lines(mismatch)) != 1
 

@@ -14,13 +14,15 @@ from commsan.model.ops import CREATIONS, ROOTED, Op, TensorMeta, World
 
 Aspect = Literal[
     "kind", "members", "backend", "dtype", "size", "splits", "totals", "layout", "view", "root",
-    "reduce_op",
+    "reduce_op", "strides",
 ]  # fmt: skip
 Key = Callable[[Op], Hashable | None]
 
 _IN_PLACE = frozenset({"all_reduce", "broadcast", "reduce"})
 _SIZED = _IN_PLACE | {"all_gather", "reduce_scatter", "gather", "scatter"}
-_arguments = attrgetter("kind", "inputs", "outputs", "peer", "reduce_op", "members", "backend")
+_arguments = attrgetter(
+    "kind", "inputs", "outputs", "peer", "reduce_op", "members", "backend", "order"
+)
 
 
 @dataclass(slots=True)
@@ -55,7 +57,7 @@ class _Split(NamedTuple):
 
 def compare_message(send: Op, recv: Op) -> Mismatch | None:
     sent, expected = own_tensors(send), own_tensors(recv)
-    if sent == expected or not sent or not expected:
+    if (sent, send.order) == (expected, recv.order) or not sent or not expected:
         return None
     ends = [[send], [recv]], {send.rank, recv.rank}
     certainty: Certainty = "likely" if send.relative else "proven"
@@ -63,7 +65,9 @@ def compare_message(send: Op, recv: Op) -> Mismatch | None:
         return Mismatch("dtype", *ends, certainty)
     if _elements(sent) != _elements(expected):
         return Mismatch("size", *ends, certainty)
-    return None if _same_order(sent, expected) else Mismatch("layout", *ends, "likely")
+    if not _same_order(sent, expected):
+        return Mismatch("layout", *ends, "likely")
+    return None if send.order == recv.order else Mismatch("strides", *ends, "likely")
 
 
 def compare_collective(world: World, ops: Sequence[Op]) -> Mismatch | None:
@@ -102,6 +106,7 @@ def _aspects(world: World, ops: Sequence[Op]) -> Iterable[tuple[Aspect, Key]]:
         shapes = {_shapes(op): own_tensors(op) for op in ops if own_tensors(op)}
         if kind in _IN_PLACE or not _all_in_same_order(shapes.values()):
             yield "layout", lambda op: _shapes(op) if own_tensors(op) else None
+    yield "strides", lambda op: op.order if _elements(own_tensors(op)) else None
 
 
 def _members_key(ops: Sequence[Op]) -> Key:

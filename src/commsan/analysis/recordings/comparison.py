@@ -175,7 +175,7 @@ class Comparison:
         hashes: dict[object, int] = {}
 
         def hash_of(op: Op) -> int:
-            key = op.kind, op.inputs, op.outputs, op.peer, op.reduce_op, op.members
+            key = op.kind, op.inputs, op.outputs, op.peer, op.reduce_op, op.members, op.order
             if key not in hashes:
                 hashes[key] = signature_hash(op)
             return hashes[key]

@@ -10,9 +10,10 @@ from commsan.analysis.hangs.search import hang_fallout
 from commsan.analysis.matching.faults import find_mismatches
 from commsan.analysis.recordings import failures
 from commsan.analysis.recordings.comparison import Comparison
+from commsan.analysis.recordings.misuses import misuse_findings
 from commsan.analysis.recordings.worlds import RecordedWorld, has_caught_its_error, lost_its_peers
 from commsan.analysis.verdict.causality import fold_effects, in_order, without_covered_warnings
-from commsan.analysis.verdict.observation import Facts, Kind, Observation, observe
+from commsan.analysis.verdict.observation import Facts, Kind, Observation, kind_of, observe
 from commsan.analysis.verdict.rules import LAST_RESORT
 from commsan.knowledge.signatures.classifier import traits_of
 from commsan.model.finding import Finding
@@ -40,9 +41,11 @@ def observe_world(
     """Return the errors that nothing else explains, the root cause first, and then the rest."""
     # Once calls have gone wrong, any wait anywhere may be the result.
     misuse = Facts(holds_up=frozenset(range(recorded.size)))
+    silent = [each for each in found.mismatches if kind_of(each) is Kind.WRONG_RESULT]
     observations = [
         *(observe(each, Kind.BUFFER_MISUSE, misuse) for each in found.hazards),
-        *(observe(each, Kind.MISMATCH, misuse) for each in found.mismatches),
+        *(observe(each, Kind.MISMATCH, misuse) for each in found.mismatches if each not in silent),
+        *map(observe, (*silent, *misuse_findings(recorded, world))),
         *(observe(each, Kind.BAD_DATA, misuse) for each in found.data),
         *_own_failures(recorded, world, found, final, succeeded),
     ]

@@ -40,6 +40,7 @@ class Kind(Enum):
     RETRYING = auto()  # a log ends in a process trying something again and again
     CRASH_AT_EXIT = auto()  # after the script had ended
     AFTERMATH = auto()  # what ends every failure, whatever its cause
+    WRONG_RESULT = auto()  # the job runs on with it, so it is seldom why the job ended
 
 
 _KIND_BY_CAUSE = {
@@ -65,6 +66,8 @@ def kind_of(finding: Finding) -> Kind:
     family, _, fault = finding.cause.partition(".")
     if family == "async":
         return Kind.BUFFER_MISUSE
+    if family in ("buffer", "autograd", "input"):
+        return Kind.WRONG_RESULT
     if family != "device" and fault.endswith("-mismatch"):
         return Kind.MISMATCH
     if finding.cause == "error.unexplained" and finding.ranks:

@@ -32,6 +32,7 @@ ORDER: tuple[tuple[Kind, ...], ...] = (
     (Kind.BROKEN_LINK, Kind.SILENT_EXIT, Kind.HANG),
     (Kind.TIMEOUT, Kind.LOST_PEER, Kind.OTHER_SYMPTOM, Kind.RETRYING),
     (Kind.CRASH_AT_EXIT, Kind.AFTERMATH),
+    (Kind.WRONG_RESULT,),
 )
 
 
@@ -55,7 +56,7 @@ class Rule(NamedTuple):
 ANY = set(Kind)
 SYMPTOM = {Kind.SILENT_EXIT, Kind.TIMEOUT, Kind.LOST_PEER, Kind.OTHER_SYMPTOM}
 MISUSE = {Kind.BUFFER_MISUSE, Kind.MISMATCH}
-FAULT = ANY - SYMPTOM
+FAULT = ANY - SYMPTOM - {Kind.WRONG_RESULT}
 OTHER_FAULT = FAULT - MISUSE - {Kind.HANG, Kind.SIGNAL}
 CATCHABLE = {Kind.EXCEPTION, Kind.DEVICE_ERROR}
 FAILURE = CATCHABLE | {Kind.CRASH, Kind.BAD_DATA}
@@ -79,6 +80,16 @@ def _follows_the_call(misuse: Observation, failure: Observation) -> bool:
     return recent is not None and (
         failure.kind is Kind.CRASH or bool(recent & _lines(misuse.finding))
     )
+
+
+def _fails_at_the_call(misuse: Observation, failure: Observation) -> bool:
+    """The backend wrote past a view's end, or an assertion checks the result."""
+    is_likely = failure.kind in (Kind.CRASH, Kind.EXCEPTION)
+    return is_likely and bool((failure.facts.recent_lines or set()) & _lines(misuse.finding))
+
+
+def _is_at_the_same_line(one: Observation, other: Observation) -> bool:
+    return bool(_lines(one.finding) & _lines(other.finding))
 
 
 def _holds_up(cause: Observation, wait: Observation) -> bool:
@@ -212,6 +223,8 @@ WITHIN_SOURCE = (
     Rule(OWN_FAILURE, {Kind.MISMATCH}, _in_cleanup, Fold.NOTHING),
     Rule(MISUSE, {Kind.BAD_DATA}, _always, Fold.SUMMARY),
     Rule(MISUSE | {Kind.BAD_DATA}, OWN_FAILURE, _follows_the_call, Fold.SUMMARY),
+    Rule({Kind.WRONG_RESULT}, OWN_FAILURE, _fails_at_the_call, Fold.SUMMARY),
+    Rule({Kind.WRONG_RESULT}, {Kind.BAD_DATA}, _is_at_the_same_line, Fold.SUMMARY),
     Rule(ANY, {Kind.HANG}, _holds_up, Fold.NOTHING),
     # A mismatch that no device has reached is not what stopped the job, unless nothing else is.
     Rule({Kind.MISMATCH, Kind.HANG}, {Kind.QUEUED_MISMATCH}, _stopped_the_device, Fold.NOTHING),
@@ -224,7 +237,7 @@ WITHIN_SOURCE = (
     # Where the records are incomplete.
     Rule(ANY, ANY, _has_less_evidence, Fold.NOTHING),
     Rule({Kind.LOST_PEER}, SYMPTOM | {Kind.HANG}, _rests_on_stale_records, Fold.NOTHING),
-    Rule(ANY - LAST_RESORT, LAST_RESORT, _always, Fold.NOTHING),
+    Rule(ANY - LAST_RESORT - {Kind.WRONG_RESULT}, LAST_RESORT, _always, Fold.NOTHING),
     Rule({Kind.CRASH_AT_EXIT}, {Kind.AFTERMATH}, _always, Fold.NOTHING),
 )
 BETWEEN_SOURCES = (

@@ -24,6 +24,7 @@ from commsan.readers.recording.facts import RankFacts
 from commsan.readers.recording.fingerprints.log import FingerprintLog
 from commsan.readers.recording.handlers import handler_of
 from commsan.readers.recording.lanes import Issue, LaneTotals
+from commsan.readers.recording.misuses.log import MisuseLog
 from commsan.readers.recording.replicas import ReplicaLog
 from commsan.readers.recording.slots import Decoder, Event, expand_runs, lane_counts
 from commsan.readers.recording.steps import StepLog
@@ -65,6 +66,7 @@ class History:
         self._failed: deque[int] = deque(maxlen=_RECENT)
         self._batches: dict[int, int] = {}
         self._hazards: list[Hazard] = []
+        self._misuses = MisuseLog()
         self._handling: dict[int, RecordedException] = {}
         self._fingerprints = FingerprintLog()
         self._replicas = ReplicaLog()
@@ -205,6 +207,8 @@ class History:
                 self._batches = dict(kept) | dict.fromkeys(event["ops"], event["ops"][0])
             case "hazard":
                 self._take_hazard(event)
+            case "misuse":
+                self._misuses.take(event, self.decoder)
             case "timed_out":
                 self._timed_out = event["op"]
             case "handling":
@@ -293,6 +297,7 @@ class History:
             timed_out=self._timed_out,
             lost_records=self._lost_records,
             hazards=tuple(self._hazards),
+            misuses=tuple(self._misuses.kept),
             handling=dict(self._handling),
             fingerprints=self._fingerprints.summary(),
             replicas=self._replicas.summary(),

@@ -198,7 +198,11 @@ def _template(event: Event) -> Op:
 
     members = expand_runs(event["members"]) if event.get("members") else None
     plain = ("group", "kind", "peer", "tag", "reduce_op", "sends", "receives", "backend")
-    fields = {name: event[name] for name in (*plain, "shares_lane", "awaits_all") if name in event}
+    fields = {
+        name: event[name]
+        for name in (*plain, "order", "strides", "shares_lane", "awaits_all")
+        if name in event
+    }
     template = msgspec.convert({"rank": -1, "index": 0, "seq": None, **fields}, Op)
     return replace(
         template,

@@ -54,7 +54,7 @@ class PendingOp:
         journal = session.journal
         if self.is_dropped and hazard in ("freed", "swapped", "resized"):
             return  # it may well have finished, and its result is not used
-        if journal is None or (stack and hazard != "dropped" and self._device_has_finished()):
+        if journal is None or (stack and hazard != "dropped" and self.device_has_finished()):
             return
         covered = self.send_copy is not None
         lines = tuple(stack.lines[:1]) if stack else ()
@@ -72,7 +72,7 @@ class PendingOp:
                 error=self.skipped_by and journal.encode_error(self.skipped_by),
             )
 
-    def _device_has_finished(self) -> bool:
+    def device_has_finished(self) -> bool:
         """The job may have synchronised the device, which is as safe as a wait."""
         work = self.handle and self.handle()
         if not self.traits.runs_ahead or work is None:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from .. import format
-from ..groups.registry import known_groups
+from ..groups.registry import info_by_key
 from ..operators import Operator
 from ..session import BUFFERS, CALLS, contained, session
 from ..writer import stacks
@@ -26,7 +26,7 @@ from .watch import untrack
 
 _BUFFERS_PER_OP = 16
 _PENDING_LIMIT = 1024
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 handles: dict[int, list[PendingOp]] = {}  # by the id of the Work
 
@@ -158,8 +158,7 @@ def on_completed(ref: OpRef) -> None:
 def record_sender(ref: OpRef, work: Any) -> None:
     """Give a receive from any source its sequence number, now that the sender is known."""
     journal, fields = session.journal, ref.signature.fields
-    infos = known_groups.values()
-    info = next((i for i in infos if i.key_on(fields["device"]) == fields["group"]), None)
+    info = info_by_key(fields["group"])
     if journal and info:
         resolved = journal.signature(**{**fields, "peer": info.ranks[work._source_rank()]})
         journal.finish(journal.issue(resolved, ref.stack))
@@ -245,7 +244,7 @@ def _may_be_used_early(op: PendingOp, dropped_at: Stack) -> bool:
 
     torch hands some handles to C++, and on NCCL the job may synchronise the device instead.
     """
-    is_by_job = bool(dropped_at.lines) and not dropped_at.lines[0].file.startswith(_TORCH_FOLDER)
+    is_by_job = bool(dropped_at.lines) and not dropped_at.lines[0].file.startswith(TORCH_FOLDER)
     is_on_host = not op.traits.runs_ahead
     is_used = is_by_job and not op.skipped_by
     return is_used and is_on_host and not op.is_p2p and watch.is_watched(op)

@@ -17,6 +17,7 @@ from torch.distributed import ProcessGroup
 
 from ...model.lanes import GRAPH_REPLAYS
 from .. import format
+from ..arguments import inspection
 from ..async_ops import tracking
 from ..fingerprints import operations as fingerprints
 from ..groups import connections, registry
@@ -72,6 +73,8 @@ def _kernel(operator: Operator) -> Callable[..., Any]:
             ref = _record(journal, thread, operator, dispatch, args)
             if ref and from_python and has_handle:
                 thread.issued = ref
+                if ref.stack.looks_left:
+                    thread.look = inspection.begin(operator, ref, args)
                 if len(args) <= async_at or args[async_at] or thread.batch is not None:
                     op = thread.pending = tracking.before_issue(operator, ref, args)
                     if op and op.send_copy:
@@ -141,6 +144,8 @@ def _record(
         if len(info.signatures) >= _SIGNATURES_PER_GROUP:
             info.signatures.clear()
         fields = operator.fields(args, info, reduce_op, is_batched)
+        if from_python:
+            inspection.on_new_signature(operator, args, fields, stack)
         signature = info.signatures[key] = _new_signature(journal, group, info, fields)
         thread.connection = connections.begin(journal, info, signature, stack)
     if signature.may_be_captured and torch._C._cuda_isCurrentStreamCapturing():

@@ -10,6 +10,7 @@ from typing import Any
 from torch._C._distributed_c10d import Backend
 from torch.distributed import ProcessGroup, Work
 
+from ..arguments import inspection
 from ..async_ops import tracking
 from ..async_ops.pending import pending
 from ..groups import registry
@@ -115,7 +116,7 @@ def _issuing(original: Any) -> Callable[..., Any]:
         try:
             work = original(self, *args, **kwargs)
         except BaseException:
-            thread.pending = None
+            thread.pending = thread.look = None
             raise
         finally:
             thread.group = thread.options = None
@@ -135,6 +136,9 @@ def _issuing(original: Any) -> Callable[..., Any]:
                     tracking.on_completed(ref)
             else:
                 thread.blocking, thread.blocking_work = ref, id(work)
+        if thread.look is not None:
+            look, thread.look = thread.look, None
+            inspection.finish(look, thread.batch or ())
         return work
 
     return issue

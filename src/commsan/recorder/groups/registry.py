@@ -101,6 +101,10 @@ def info_of(group: Any, journal: Journal) -> GroupInfo:
     return info
 
 
+def info_by_key(key: str) -> GroupInfo | None:
+    return next((info for info in list(known_groups.values()) if key in info.keys), None)
+
+
 def record_group(group: Any, journal: Journal, device: str = "") -> None:
     info = info_of(group, journal)
     key = info.key_on(device)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from . import hooks, steps, unreduced
+from . import gradient_paths, hooks, reshuffling, steps, unreduced
 from .comparing import lifecycle as comparing
 
 
 def install() -> None:
     hooks.install()
     steps.install()
+    gradient_paths.install()
+    reshuffling.install()
     unreduced.install()
     comparing.install()

@@ -27,7 +27,7 @@ class Line(NamedTuple):
 class Stack:
     """The job's frames at a call. `capture` returns the same object for the same call site."""
 
-    __slots__ = ("codes", "id", "lines", "segment", "watches_left")
+    __slots__ = ("codes", "id", "lines", "looks", "looks_left", "noted", "segment", "watches_left")
 
     def __init__(self, lines: list[Line], codes: tuple[CodeType, ...] = ()) -> None:
         self.lines = lines  # innermost first
@@ -35,6 +35,8 @@ class Stack:
         self.id = 0
         self.segment: object = None  # the segment that `id` was defined in
         self.watches_left = 3  # how many more operations from here get their buffers watched
+        self.looks, self.looks_left = 0, 8  # the same for a close look at their arguments
+        self.noted: frozenset[str] = frozenset()  # the kinds of misuse recorded here
 
 
 _cache: dict[tuple[int, ...], Stack] = {}
