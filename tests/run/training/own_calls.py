@@ -82,9 +82,8 @@ def layout_channels_last_on_one():
 
 def layout_scattered_columns():
     mine, table = torch.empty(4), matrix(0)
-    dist.scatter(
-        mine, [table[:, 0], table[:, 1]] if rank == 0 else None
-    )  # layout_scattered_columns
+    columns = [table[:, 0], table[:, 1]] if rank == 0 else None
+    dist.scatter(mine, columns)  # layout_scattered_columns
     return mine.equal(table[:, rank])
 
 
