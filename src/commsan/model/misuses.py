@@ -17,7 +17,7 @@ MisuseKind = Literal[
     "same_buffer",  # a receive overlaps another that is pending
     "temporary",  # nothing can read the result
     "identity",  # backward takes an in-place collective for the identity
-    "scaled",  # the same, for a summed loss that is then divided by the group's size
+    "scaled",  # the same, for a summed loss that is then divided into a mean
     "cut",  # the gradient of the outputs does not reach the inputs
     "same_order",  # a sampler shuffles two epochs alike
 ]
@@ -44,5 +44,5 @@ class Misuse(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str = ""  # of torch's function, or of the sampler's class
     expression: str = ""  # that made a temporary, as in the source
     original: str = ""  # the variable that it is a copy of
-    is_averaged: bool = False  # DDP or FSDP averages gradients over ranks of the call's group
+    is_averaged: bool = False  # DDP averages gradients over ranks of the call's group
     epoch: int = 0  # that the sampler was told

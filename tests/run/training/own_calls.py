@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.nn.functional as differentiable
 from torch import nn
+from torch.distributed import all_gather as gather_all
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
@@ -438,10 +439,20 @@ def autograd_divided_twice():
     return has_right_gradient(loss, mean_square)
 
 
+def autograd_divided_by_the_total():
+    def loss(features):
+        total, count = features.square().sum(), torch.tensor(features.numel())
+        dist.all_reduce(total)  # autograd_divided_by_the_total
+        dist.all_reduce(count)
+        return total / count
+
+    return has_right_gradient(loss, mean_square)
+
+
 def autograd_gathered_list():
     def gathered(features):
         slots = [torch.empty_like(features) for _ in range(world)]
-        dist.all_gather(slots, features)  # autograd_gathered_list
+        gather_all(slots, features)  # autograd_gathered_list
         return torch.cat(slots)
 
     return has_right_gradient(lambda mine: mean_square(mine @ gathered(mine).t()), similarity)
@@ -479,6 +490,16 @@ def ok_loss_reduced_for_logging():
         dist.all_reduce(value)
         assert value.item() / world == copy.item() / world
         return value
+
+    return has_right_gradient(loss, mean_square)
+
+
+def ok_division_is_undone():
+    def loss(features):
+        total, count = features.square().sum(), torch.tensor(features.numel())
+        dist.all_reduce(total)
+        dist.all_reduce(count)
+        return total / count * world
 
     return has_right_gradient(loss, mean_square)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from fault_suite import launch
-from jobs import marked_lines, sanitize
+from jobs import execute, marked_lines, sanitize
 
 PROGRAM = Path(__file__).with_name("own_calls.py")
 CAUSES = {
@@ -91,3 +91,12 @@ def test_a_finding_fits_its_instance(job):
     (sampler,) = leading_with(job, "sampler_plain")
     assert sampler["sites"][1]["code"] == "for batch in loader:"
     assert [f["step"] for f in leading_with(job, "layout_later_step")] in ([7], [])
+
+
+def test_strides_are_flagged_exactly_where_gloo_gives_wrong_values(tmp_path):
+    job = execute(launch(2, PROGRAM.with_name("gloo_strides.py")), tmp_path)
+    rows = [line.split() for line in job.stdout.splitlines() if line.endswith(("True", "False"))]
+
+    assert len(rows) == 320, job.stderr
+    assert [row for row in rows if row[-2] != row[-1]] == []
+    assert {row[-1] for row in rows} == {"True", "False"}

@@ -182,7 +182,7 @@ def _identity(case: _Case) -> _Wording:
 
 def _scaled(case: _Case) -> _Wording:
     return _Wording(
-        f"the loss is summed by {case.call} and divided by {case.members} before backward, "
+        f"the loss is summed by {case.call} and divided into a mean before backward, "
         f"so the gradients are {case.members} times too small",
         "Backward sees the division and not the sum, and DDP then averages the gradients again.",
         "Call backward() on this rank's own loss, and reduce `loss.detach().clone()` for logging.",

@@ -24,7 +24,8 @@ from .events import Flaw, record
 from .strides import Moves
 
 _RELEASE = release_of(torch.__version__)
-_LOOKS_PER_SITE = 64  # for its new signatures, of which a job with varying shapes has no end
+# For a site's new signatures, of which a job with varying shapes has no end.
+_LOOKS_PER_SITE, _STRIDED_LOOKS_PER_SITE = 64, 1024
 
 _looks_left = 20_000  # for the whole process, however many call sites it has
 
@@ -50,7 +51,7 @@ def on_new_signature(
         is_strided = not all(tensor.is_contiguous() for tensor in (*inputs, *outputs))
         if is_strided:
             fields.update(_moves(operator, fields, inputs, outputs).fields())
-    if is_strided or stack.looks < _LOOKS_PER_SITE:
+    if stack.looks < (_STRIDED_LOOKS_PER_SITE if is_strided else _LOOKS_PER_SITE):
         stack.looks_left = stack.looks_left or 1
 
 
@@ -59,11 +60,8 @@ def begin(operator: Operator, ref: OpRef, args: tuple[Any, ...]) -> Look | None:
     """Note what can only be seen before the backend has taken the tensors."""
     global _looks_left
     stack, signature = ref.stack, ref.signature
-    stack.looks, stack.looks_left, _looks_left = (
-        stack.looks + 1,
-        stack.looks_left - 1,
-        _looks_left - 1,
-    )
+    stack.looks, stack.looks_left = stack.looks + 1, max(stack.looks_left - 1, 0)
+    _looks_left -= 1
     group = info_by_key(signature.fields["group"]) if _looks_left >= 0 else None
     if group is None or len(group.ranks) == 1 or not signature.traits.communicates:
         return None

@@ -7,12 +7,15 @@ known by its node's sequence number, which also tells what was computed before t
 from __future__ import annotations
 
 import ctypes
+import math
 from collections import defaultdict, deque
 from typing import Any, NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..arguments.events import Flaw, record
+from ..async_ops.buffers import has_memory
 from ..groups.registry import GroupInfo
 from ..session import GRADIENTS, contained
 from ..writer import stacks
@@ -45,6 +48,7 @@ class _Call(NamedTuple):
 
 
 _calls: deque[_Call] = deque(maxlen=256)  # since the last backward pass
+_totals: deque[tuple[Any, int]] = deque(maxlen=16)  # summed counts: their storage and version
 _averaged_over: set[int] = set()  # the other ranks of this one's DDP groups
 _walks_left = 64
 
@@ -76,6 +80,9 @@ def note_call(
         is_small = all(tensor.numel() <= _LOSS_ELEMENTS for tensor in tensors)
         after = torch.autograd._get_sequence_nr()
         _calls.append(_Call(ref, name, group.ranks, values, after, is_in_place, is_small))
+    elif kind == "all_reduce" and ref.signature.fields.get("reduce_op") == "sum":
+        counts = (each for each in tensors if each.numel() == 1 and not each.is_inference())
+        _totals.extend((StorageWeakRef(each.untyped_storage()), each._version) for each in counts)
 
 
 def _values(tensor: Any) -> list[Value]:
@@ -161,7 +168,8 @@ def _in_place(graph: _Graph, call: _Call, is_averaged: bool) -> str | None:
         return "identity"
     # Each rank's gradient is that of its own loss times a constant, as if nothing were reduced.
     is_summed = call.ref.signature.fields.get("reduce_op") == "sum"
-    is_divided = any(_divides_by(node, len(call.ranks)) for node in path)
+    size = len(call.ranks)
+    is_divided = math.isclose(math.prod(_factor(node, size) for node in path), 1 / size)
     return "scaled" if is_summed and is_averaged and is_divided else None
 
 
@@ -183,11 +191,21 @@ def _is_linear(node: Any) -> bool:
     return not any(has_gradient[1:]) or (name == "Mul" and not has_gradient[0])
 
 
-def _divides_by(node: Any, size: int) -> bool:
-    """Read only a constant on the host. Unpacking another saved value could run the job's hooks."""
-    constant: Any = getattr(getattr(node, "_raw_saved_other", None), "data", None)
-    if type(constant) is not torch.Tensor or not constant.is_cpu or constant.dim():
-        return False
-    number = _NUMBERS.get(constant.dtype)  # item() would pass through the job's dispatch modes
-    wanted = {"Div": size, "Mul": 1 / size}.get(_operation(node).partition("Backward")[0])
-    return number is not None and number.from_address(constant.data_ptr()).value == wanted
+def _factor(node: Any, size: int) -> float:
+    """Return by what a node scales the gradient, where that is a number or the ranks' total count.
+
+    Unpacking a saved value could run the job's hooks, and reading a tensor could synchronise.
+    """
+    name = _operation(node).partition("Backward")[0]
+    other: Any = getattr(getattr(node, "_raw_saved_other", None), "data", None)
+    if name not in ("Mul", "Div") or type(other) is not torch.Tensor or not has_memory(other):
+        return 1
+    storage = other.untyped_storage()._cdata
+    number = _NUMBERS.get(other.dtype) if other.is_cpu and not other.dim() else None
+    if any((total.cdata, version) == (storage, other._version) for total, version in _totals):
+        value = size
+    else:  # item() would pass through the job's dispatch modes
+        value = number.from_address(other.data_ptr()).value if number else 1
+    if value not in (size, 1 / size):
+        return 1
+    return float(value if name == "Mul" else 1 / value)

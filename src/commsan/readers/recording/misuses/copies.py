@@ -42,7 +42,8 @@ def discarded_copy(
     frames: Sequence[Frame], name: str, holders: int, read: ReadPython
 ) -> Copy | None:
     """`frames` are the job's, and `name` is torch's function. `holders` are the output's others."""
-    scope = scope_of(frames[0], read) if frames else None
+    is_users = any(owner(frame.file) == USER for frame in frames[:2])
+    scope = scope_of(frames[0], read) if is_users else None
     calls = scope.calls(name) if scope else []
     if scope is None or len(calls) != 1 or _result_is_in_handle(scope, calls[0]):
         return None

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from commsan.model.frames import Frame
 from commsan.model.python_source import ReadPython, last_name
@@ -34,11 +35,12 @@ class Scope:
 
     def calls(self, name: str = "") -> list[ast.Call]:
         """Return the calls on the frame's line, of one function if it is named, outermost first."""
+        names = {name, *(each.asname for each in _imports(self.module) if each.name == name)}
         return [
             node
             for node in ast.walk(self.statement)
             if isinstance(node, ast.Call) and holds(node, self.frame.line)
-            if not name or _called(node) == name
+            if not name or _called(node) in names
         ]
 
     def following(self) -> Iterator[ast.stmt]:
@@ -85,6 +87,11 @@ def output_of(call: ast.Call, name: str) -> ast.expr | None:
         return call.args[at]
     keywords = {keyword.arg: keyword.value for keyword in call.keywords}
     return next((keywords[each] for each in _OUTPUT_KEYWORDS if each in keywords), None)
+
+
+@lru_cache(maxsize=32)
+def _imports(module: ast.Module) -> list[ast.alias]:
+    return [node for node in ast.walk(module) if isinstance(node, ast.alias)]
 
 
 def _called(call: ast.Call) -> str:
