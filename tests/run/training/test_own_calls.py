@@ -7,7 +7,7 @@ import pytest
 from fault_suite import launch
 from jobs import execute, marked_lines, sanitize
 
-PROGRAM = Path(__file__).with_name("own_calls.py")
+PROGRAM = Path(__file__).with_name("ddp_own_calls.py")
 CAUSES = {
     "layout": ("error", "buffer.layout"),
     "aliased": ("error", "buffer.aliased"),
