@@ -81,7 +81,8 @@ def location(world: World, op: Op) -> str:
     facts = ", ".join(filter(None, [name_ranks(members) if members else "", backend_of(world, op)]))
     group = f"group {group_name(world, op.group)}" + (f" ({facts})" if facts else "")
     if not op.is_p2p:
-        return f"{group}, collective {op.seq}" if op.seq else group
+        position = when(op) or (f"collective {op.seq}" if op.seq else "")
+        return f"{group}, {position}" if position else group
     if not (channel := op.channel):
         return f"{group}, a message to rank {op.rank}" if op.kind == "recv" else group
     is_numbered = op.seq and not op.relative and not op.shares_lane

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from commsan.analysis.branches.hangs import with_branch
 from commsan.analysis.hangs.graph import WaitGraph
 from commsan.analysis.hangs.search import find_hangs, hang_fallout
 from commsan.analysis.inspections.report import with_inspections
@@ -50,7 +51,7 @@ def _observe(world: World) -> list[Observation]:
         elif finding.severity == "error":
             mismatches.append(observe(finding, Kind.QUEUED_MISMATCH))
     reached = (each.finding for each in mismatches if each.is_error and each.kind is Kind.MISMATCH)
-    hangs = map(observe, find_hangs(world, _involved(reached)))
+    hangs = (observe(with_branch(world, each)) for each in find_hangs(world, _involved(reached)))
     found = fold_effects(in_order([*hangs, *mismatches]))
     for root in found[:1]:
         if root.is_error and root.kind in (Kind.MISMATCH, Kind.QUEUED_MISMATCH):

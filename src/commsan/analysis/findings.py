@@ -11,6 +11,11 @@ def errors_in(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.severity == "error"]
 
 
+def names_a_branch(finding: Finding) -> bool:
+    """Tell whether it shows the statement in the job that sent the ranks different ways."""
+    return any(side.path for side in finding.sides)
+
+
 def with_note(finding: Finding, note: str) -> Finding:
     return replace(finding, context=(*finding.context, note))
 

@@ -36,6 +36,9 @@ class Side(Struct, frozen=True, kw_only=True):
     payload: str = ""
     size: str = ""
     site: Site | None = None
+    # The `if`, loop or `except` that parted the sides, as these ranks passed it on the way to
+    # `site`. The code of both keeps its indentation.
+    path: tuple[Site, ...] = ()
 
 
 class Fallout(Struct, frozen=True, kw_only=True):

@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from commsan.model.finding import Evidence, Finding, Side, Site
 from commsan.model.ranks import name_ranks
 from commsan.model.report import Report, Stage
 from commsan.model.words import counted
 from commsan.render import phrases
 from commsan.render.curves import by_metric, difference_table
-from commsan.render.plain import clip
+from commsan.render.plain import clip, printable
 from commsan.render.terminal import GUTTER, NO_LABEL, Span, TerminalPage, aligned
 
 T = TypeVar("T")
@@ -19,6 +21,7 @@ SCREEN_LINES = 44
 # The cells of a side are its ranks, call, data, size, location and code.
 _SIDE_STYLES = ("strong", "", "strong", "", "location", "")
 _LOCATION, _CODE, _ALL_CELLS = 4, 5, 6
+_LEAST_CODE = 30  # characters of a line on a side's path
 _STAGE_STYLES = {"passed": "good", "failed": "error", "skipped": "warning"}
 
 
@@ -68,6 +71,27 @@ def _side_cells(side: Side) -> tuple[str, ...]:
     return name_ranks(side.ranks) if side.ranks else "", *call, location, clip(code, 200)
 
 
+class _PathLine(NamedTuple):
+    """One line that a side went through. The first has the ranks, and the last has the call."""
+
+    ranks: str = ""
+    location: str = ""
+    code: str = ""
+    call: str = ""
+
+
+def _path_lines(side: Side) -> list[_PathLine]:
+    sites = {phrases.location(site): site for site in (*side.path, side.site) if site}
+    rows = [
+        _PathLine(location=clip(name.rpartition("/")[2], 40), code=printable(site.code))
+        for name, site in sites.items()
+    ]
+    rows += [] if side.site else [_PathLine()]
+    rows[0] = rows[0]._replace(ranks=phrases.few_ranks(side.ranks) if side.ranks else "")
+    rows[-1] = rows[-1]._replace(call=clip(f"{side.action} {side.payload}".strip(), 40))
+    return rows
+
+
 class _ReportWriter:
     """Writes a report within `limits`, and counts what it had to leave out."""
 
@@ -113,10 +137,22 @@ class _ReportWriter:
             page.wrap((self._clipped(line), ""), first=[("  ", "")], rest=[("    ", "")])
         if is_root:
             page.blank()
-        self._sides(self._take(phrases.merged_sides(finding), max(rows, 2), "side"))
+        sides = self._take(phrases.merged_sides(finding), max(rows, 2), "side")
+        sites = phrases.other_sites(finding)
+        if on_paths := {phrases.location(site) for side in sides for site in side.path}:
+            self._paths(sides)
+            # The table has only the file's name, so the first line is given again in full.
+            rest = (site for site in sites if site.label and phrases.location(site) not in on_paths)
+            sites = (
+                [replace(finding.sites[0], rank=None, code="", label=""), *rest]
+                if finding.sites
+                else []
+            )
+        else:
+            self._sides(sides)
         if is_root:
             page.blank()
-        self._sites(self._take(phrases.other_sites(finding), max(rows, 2), "source line"))
+        self._sites(self._take(sites, max(rows, 2), "source line"))
         self._evidence(self._take(phrases.other_evidence(finding), rows, "quotation"))
         for label, names in phrases.machines(finding, 6):
             page.item((label, "strong"), (names, ""))
@@ -180,6 +216,25 @@ class _ReportWriter:
                 label = ("at", "strong") if same_location else NO_LABEL
                 self.page.item(label, (location, "location"))
             self._code(row[_CODE].strip())
+
+    def _paths(self, sides: Sequence[Side]) -> None:
+        """Show each side as the lines that it went through, with its call beside the last."""
+        rows = [row for side in sides for row in _path_lines(side)]
+        margins = aligned([(row.ranks, row.location) for row in rows])
+        room = max(self.page.width - len("".join(margins[0])) - 2, _LEAST_CODE)
+        column = min(max(len(row.code) + 2 for row in rows), room - max(len(r.call) for r in rows))
+        is_beside = all(len(row.code) + 2 <= column for row in rows if row.call)
+        for (ranks, location), row in zip(margins, rows, strict=True):
+            start = ("  ", ""), (ranks, "strong"), (location, "location")
+            code = clip(row.code, room)
+            if is_beside:
+                self.page.line(*start, (code.ljust(column), ""), (row.call, "strong"))
+                continue
+            self.page.line(*start, (code, ""))
+            if row.call:
+                self.page.line(
+                    (" " * (len(ranks + location) + 4), ""), (f"-> {row.call}", "strong")
+                )
 
     def _fits(self, rows: Sequence[Sequence[str]], cells: int) -> bool:
         return all(len("".join(row[:cells])) <= self.page.width for row in rows)

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from commsan.analysis.branches.places import Place, dotted, paths_within
-from commsan.model.python_source import last_name
+from commsan.model.python_source import last_name, quoted
 
 # What may make ranks differ in a condition: their number, their pipeline stage or their data.
 # "settings" and the step are normally the same everywhere.
@@ -25,7 +25,8 @@ _IS_ONE_OF_FEW = re.compile(
     rf"_?is_(\w+_)?({_LEADER}|root)(_(process|rank|worker|node))?"
     r"|is_local_process_zero|is_\w+_rank"
 )
-_STAGE = re.compile(r"(\w*_)?(first|last)_stage|(pp|pipeline\w*)_rank|stage_(index|id|idx)")
+_STAGE = re.compile(r"(\w*_)?((first|last)_stage|(pp|pipeline\w*)_rank|stage_(index|id|idx))")
+_LAYOUT = re.compile(r"(get_)?(world(_size)?|size|src|dst|root|last|is_initialized|is_available)")
 _DATA = re.compile(
     r"nan|finite|(^|_|is)inf$|loss|metric|acc(uracy)?$|best|score|numel|^(len|any|all|item|sum)$"
     r"|shape|^size$|empty|rand|time|elapsed|exists|isfile|isdir|batch$|label|mask|overflow|norm$"
@@ -39,6 +40,7 @@ RANK_ONLY_DECORATOR = re.compile(
 )
 
 _TYPICAL = 1_000_003  # stands for any of the many ranks that no condition singles out
+_MAIN = "__main__"
 _UNKNOWN: Any = object()
 _COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq,
@@ -66,13 +68,49 @@ class Condition:
         nodes = list(self._nodes(test, _ALIAS_DEPTH))
         self._is_small = len(nodes) <= _LARGEST
         self.subject = _subject([_word(node) for node in nodes])
+        self._source = place.source
+        leaves = self._leaves(test, _ALIAS_DEPTH) if self._is_small else ()
+        # What it reads besides the rank and the size of the world.
+        self.variables = {w for w in leaves if not _is_about_ranks(w) and not _LAYOUT.fullmatch(w)}
+
+    @property
+    def text(self) -> str:
+        """As it is written, or nothing if that takes several lines."""
+        return self._text(self._test)
+
+    @property
+    def rank_text(self) -> str:
+        """The part that tests the rank: "rank == 0" of `step == 7 and rank == 0`."""
+        parts = self._test.values if isinstance(self._test, ast.BoolOp) else [self._test]
+        own = self._about_ranks(parts)
+        return self._text(own[0]) if len(own) == 1 else ""
+
+    def _about_ranks(self, parts: list[ast.expr]) -> list[ast.expr]:
+        words = ((part, map(_word, self._nodes(part, _ALIAS_DEPTH))) for part in parts)
+        return [part for part, each in words if any(map(_is_about_ranks, each))]
+
+    def _text(self, node: ast.expr) -> str:
+        if not hasattr(node, "lineno") or node.lineno != node.end_lineno:
+            return ""
+        line = self._source.line(node.lineno)
+        text = line.encode()[node.col_offset : node.end_col_offset].decode(errors="replace")
+        return text if text in quoted(line) else ""  # a secret may show only beside its name
+
+    def _leaves(self, node: ast.AST, depth: int) -> Iterator[str]:
+        if depth and (alias := self._alias(node)):
+            yield from self._leaves(alias, depth - 1)
+        elif (word := _word(node)) not in ("", "int"):
+            yield word
+        else:
+            for child in ast.iter_child_nodes(node):
+                yield from self._leaves(child, depth)
 
     def value_on(self, rank: int) -> bool | None:
         """Return what it is on a rank, if the rank's number alone decides that."""
         return _truth(self._value(self._test, rank, _ALIAS_DEPTH)) if self._is_small else None
 
     def usual_value(self) -> bool | None:
-        """Return what it is on most ranks of a large job, such as False for `rank == 0`."""
+        """Return what its test of the rank is on most ranks, such as False for `rank == 0`."""
         return self.value_on(_TYPICAL)
 
     def _nodes(self, node: ast.AST, depth: int) -> Iterator[ast.AST]:
@@ -90,7 +128,7 @@ class Condition:
                 yield from self._nodes(alias, depth - 1)
 
     def _alias(self, node: ast.AST) -> ast.expr | None:
-        return None if _ANY_RANK.fullmatch(_word(node)) else self._aliases.get(dotted(node))
+        return self._aliases.get(dotted(node))
 
     def _value(self, node: ast.expr, rank: int, depth: int) -> Any:
         def value(child: ast.expr) -> Any:
@@ -106,6 +144,8 @@ class Condition:
             case ast.UnaryOp(ast.USub(), ast.Constant(int(number))):
                 return -number
             case ast.BoolOp(connective, parts):
+                if rank == _TYPICAL:
+                    parts = self._about_ranks(parts) or parts
                 return _joined(list(map(value, parts)), isinstance(connective, ast.Or))
             case ast.Compare(left, [comparison], [right]):
                 return _compared(comparison, value(left), value(right))
@@ -121,6 +161,8 @@ class Condition:
 def _named_value(node: ast.expr, rank: int) -> Any:
     word = _word(node)
     is_in_group = word == "get_rank" and isinstance(node, ast.Call) and (node.args or node.keywords)
+    if word == "__name__":
+        return _MAIN
     if _IS_GLOBAL_FIRST.fullmatch(word):
         return rank == 0
     if _GLOBAL_RANK.fullmatch(word) and not is_in_group:
@@ -160,15 +202,14 @@ def _asks_if_member(node: ast.AST) -> bool:
     return False
 
 
+def _is_about_ranks(word: str) -> bool:
+    patterns = (_ANY_RANK, _IS_GLOBAL_FIRST, _IS_ONE_OF_FEW, _STAGE)
+    return any(pattern.fullmatch(word) for pattern in patterns)
+
+
 def _subject(words: list[str]) -> Subject:
-    stages = [word for word in words if _STAGE.fullmatch(word.removeprefix("get_"))]
-    patterns = (_ANY_RANK, _IS_GLOBAL_FIRST, _IS_ONE_OF_FEW)
-    if any(each.fullmatch(word) for word in words if word not in stages for each in patterns):
-        return "rank"
-    if stages:
-        return "stage"
-    if "__name__" in words:
-        return "settings"
+    if about_ranks := list(filter(_is_about_ranks, words)):
+        return "stage" if all(map(_STAGE.fullmatch, about_ranks)) else "rank"
     if any(_DATA.search(word) for word in words):
         return "data"
     return "settings" if any(_SETTING.search(word) for word in words) else "unknown"
@@ -191,7 +232,7 @@ def _is_worth_tracing(value: ast.expr) -> bool:
             value = argument
         case ast.Compare() | ast.BoolOp() | ast.UnaryOp(ast.Not()):
             return True
-    return _subject([_word(value)]) == "rank"
+    return _is_about_ranks(_word(value))
 
 
 def _truth(value: Any) -> bool | None:
@@ -218,6 +259,8 @@ def _compared(comparison: ast.cmpop, left: Any, right: Any) -> Any:
         if isinstance(left, tuple) and isinstance(right, tuple):
             pairs = zip(left, right, strict=False)
             return _joined([_compared(comparison, *pair) for pair in pairs], False)
+        if left == right == _MAIN:
+            return True
         if _TYPICAL in (left, right):
             return False
     compare = _COMPARISONS.get(type(comparison))

@@ -30,6 +30,7 @@ BranchKind = Literal[
 ]
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_RANKS_COMPARED = 4
 _JUMPS = {ast.Continue: "continue", ast.Break: "break", ast.Return: "return"}
 
 
@@ -50,18 +51,27 @@ class Branch:
     loop: ast.AST | None = None  # that a `continue` or a `break` belongs to
 
     @cached_property
-    def _condition(self) -> Condition | None:
+    def condition(self) -> Condition | None:
         return Condition(self.test, self.place) if self.test else None
 
     @property
     def subject(self) -> Subject:
         if self.kind == "decorator":
             return "rank"
-        return self._condition.subject if self._condition else "unknown"
+        return self.condition.subject if self.condition else "unknown"
 
     @property
     def is_on_rank(self) -> bool:
         return self.subject in ("rank", "stage")
+
+    @property
+    def is_skip(self) -> bool:
+        return self.kind in ("guard", "catch")
+
+    @property
+    def depends_on_more(self) -> bool:
+        """Tell whether its condition reads anything but the rank."""
+        return bool(self.condition and self.condition.variables)
 
     @property
     def key(self) -> tuple[ast.AST, int]:
@@ -73,12 +83,12 @@ class Branch:
 
     def admits(self, rank: int) -> bool | None:
         """Tell whether a rank goes this way, if its number alone decides that."""
-        return self._leads_here(self._condition.value_on(rank) if self._condition else None)
+        return self._leads_here(self.condition.value_on(rank) if self.condition else None)
 
     def admits_most(self) -> bool | None:
         if self.kind == "decorator":
             return False
-        return self._leads_here(self._condition.usual_value() if self._condition else None)
+        return self._leads_here(self.condition.usual_value() if self.condition else None)
 
     def _leads_here(self, value: bool | None) -> bool | None:
         return None if value is None or self.holds is None else value == self.holds
@@ -139,6 +149,21 @@ def branches_at(place: Place) -> tuple[Branch, ...]:
     return (*around, *sorted(skips.values(), key=lambda branch: branch.line))
 
 
+def twins_of(branch: Branch) -> list[ast.AST]:
+    """Return the code under the other plain tests of the rank in the function of such a test."""
+    if not branch.is_on_rank or branch.depends_on_more:
+        return []
+    twins: list[ast.AST] = []
+    for *_, node in paths_within(branch.place.path[:1]):
+        if isinstance(node, ast.If) and node not in branch.place.path and node is not branch.node:
+            twin = Branch("arm", branch.place, node, node.lineno, test=node.test, holds=True)
+            ways = [(twin.admits(rank), branch.admits(rank)) for rank in range(_RANKS_COMPARED)]
+            is_same = all(one is not None and one == other for one, other in ways)
+            if twin.is_on_rank and not twin.depends_on_more:
+                twins += node.orelse if is_same else node.body
+    return twins
+
+
 def _decorators(place: Place, caller: Place | None) -> Iterator[Branch]:
     """The test is in the decorator's wrapper, but the user's line is the one that applies it."""
     function = place.path[0]
@@ -188,6 +213,9 @@ def _case(place: Place, node: ast.Match, case: ast.match_case) -> Branch:
 
 def _catches(place: Place) -> Iterator[Branch]:
     for node, child in pairwise(place.path):
+        managers = [item.context_expr for item in getattr(node, "items", ())]
+        if child in block(node, "body") and "suppress" in map(last_name, managers):
+            yield Branch("catch", place, node, getattr(node, "lineno", 0), 1)
         for handler in block(node, "handlers") if child in block(node, "body") else ():
             last = block(handler, "body")[-1]
             if isinstance(handler, ast.ExceptHandler) and not isinstance(last, ast.Raise):

@@ -1,14 +1,25 @@
 """What other analyses ask about a job's branches. Each answer is empty without the source."""
 
-from collections.abc import Sequence
+import ast
+from collections.abc import Iterable, Sequence
 
 from commsan.analysis.branches.routes import Branch, route_of
-from commsan.analysis.branches.splits import Party, Split, splits_before, splits_between
+from commsan.analysis.branches.splits import (
+    PLAUSIBLE,
+    Party,
+    Split,
+    lines_of,
+    splits_before,
+    splits_between,
+)
 from commsan.analysis.describe import distinct_sites
+from commsan.analysis.vote import parties_by
 from commsan.model.finding import Site
 from commsan.model.frames import USER, Frame, owner
 from commsan.model.ops import Op, World
+from commsan.model.python_source import exits
 
+_SMALL_PARTIES = 3
 _LABELS = {
     "arm": "not every rank takes this branch",
     "decorator": "only some ranks run this function",
@@ -19,12 +30,19 @@ _LABELS = {
 }
 
 
-def party_at(world: World, ops: Sequence[Op]) -> Party:
-    """Return the ranks that make some calls, which all come from one stack."""
+def party_at(world: World, ops: Sequence[Op], ranks: Iterable[int] = ()) -> Party:
+    """Return the ranks that make some calls from one stack, or else the `ranks` that did alike."""
     op = ops[0]
     known = world.ranks[op.rank].ops if op.rank in world.ranks else ()
     earlier = [each for each in known if each.index < op.index]
-    return Party(world.read_python, tuple(sorted({o.rank for o in ops})), op.frames, op, earlier)
+    members = tuple(sorted({*ranks, *(each.rank for each in ops)}))
+    return Party(world.read_python, members, op.frames, ops, earlier)
+
+
+def parties_at(world: World, ops: Sequence[Op]) -> list[Party]:
+    """Group calls by their stacks. Of many, return the few smallest parties and the largest."""
+    alike = parties_by(sorted(ops, key=lambda op: op.rank), lambda op: lines_of(op.frames))
+    return [party_at(world, each) for each in (*alike[:-1][:_SMALL_PARTIES], alike[-1])]
 
 
 def split_of(world: World, one: Sequence[Op], other: Sequence[Op]) -> Split | None:
@@ -55,13 +73,32 @@ def skipping_sites(
         outward = -target.branches[branch], -branch.line
         return not is_users, branch.kind == "loop", -split.weight, *outward
 
-    found = sorted((split for split in splits if is_open(split.branch)), key=key)
+    found = sorted(
+        (
+            split
+            for split in splits
+            if split.weight >= PLAUSIBLE or split.branch.kind == "loop"
+            if is_open(split.branch)
+        ),
+        key=key,
+    )
     return distinct_sites(site for split in found for site in branch_sites(split.branch, rank))
+
+
+def is_recovering(world: World, frames: Sequence[Frame]) -> bool:
+    """Tell whether a stack is in an `except` block after which its loop goes on."""
+    is_in_loop = False
+    for branch in route_of(world.read_python, frames).branches:
+        is_in_loop |= branch.kind == "loop"
+        if branch.kind == "handler" and is_in_loop:
+            last = branch.own_arm[-1]
+            return not (isinstance(last, (ast.Raise, ast.Break, ast.Return)) or exits(last))
+    return False
 
 
 def branch_sites(branch: Branch, rank: int | None) -> list[Site]:
     """Return a branch's own line, and that of its `continue`, `break` or `return`."""
     sites = [branch.place.frame_at(branch.line).site(rank, _LABELS[branch.kind])]
     if (line := getattr(branch.jump, "lineno", branch.line)) != branch.line:
-        sites.append(branch.place.frame_at(line).site(rank))
+        sites.append(branch.place.frame_at(line).site(rank, "skips the call"))
     return sites

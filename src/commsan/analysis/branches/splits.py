@@ -6,7 +6,7 @@ from functools import cached_property
 
 from commsan.analysis.branches.conditions import Subject
 from commsan.analysis.branches.places import calls_in
-from commsan.analysis.branches.routes import Branch, Route, route_of
+from commsan.analysis.branches.routes import Branch, Route, route_of, twins_of
 from commsan.analysis.describe import distinct
 from commsan.model.frames import FRAMEWORK, USER, Frame, owner
 from commsan.model.ops import Op
@@ -14,13 +14,13 @@ from commsan.model.python_source import ReadPython, last_name
 
 # How well a branch explains that ranks are in different places.
 DECIDED = 100  # the ranks' numbers alone send them different ways
-ON_RANK, LEFT_LOOP, WEAKEST = 80, 75, 20
+ON_RANK, LEFT_LOOP, PLAUSIBLE, WEAKEST = 80, 75, 45, 20
 _BY_SUBJECT: dict[Subject, int] = {
     "rank": ON_RANK + 10,
     "stage": 65,
     "data": 60,
-    "unknown": 45,
-    "settings": 10,
+    "unknown": PLAUSIBLE,
+    "settings": WEAKEST + 5,
 }
 _RANKS_TRIED, _STACKS_RECALLED = 16, 64
 
@@ -32,9 +32,13 @@ class Party:
     read: ReadPython
     ranks: tuple[int, ...]
     frames: tuple[Frame, ...]  # innermost first, and empty where the place is unknown
-    op: Op | None = None  # the call that they make there
+    ops: Sequence[Op] = ()  # the calls that they make there
     earlier: Sequence[Op] = ()
     has_exited: bool = False
+
+    @property
+    def op(self) -> Op | None:
+        return self.ops[0] if self.ops else None
 
     @cached_property
     def route(self) -> Route:
@@ -46,8 +50,8 @@ class Party:
 
     def times_at(self, frames: Sequence[Frame]) -> int:
         """Return how many of its earlier calls came from a stack."""
-        lines = _lines(frames)
-        return sum(_lines(op.frames) == lines for op in self.earlier) if lines else 0
+        lines = lines_of(frames)
+        return sum(lines_of(op.frames) == lines for op in self.earlier) if lines else 0
 
     def has_taken(self, branch: Branch) -> bool:
         return branch.key in self._taken
@@ -66,11 +70,31 @@ class Split:
     inside: Party
     outside: Party
     weight: int
+    # Set where `inside` is only the call that `outside` was expected to answer these ranks with.
+    waiting: Party | None = None
+
+    @property
+    def is_past(self) -> bool:
+        """Tell whether `outside` is further down in the branch's function."""
+        return _is_past(self.branch, self.outside)
 
     @property
     def opposite(self) -> Branch | None:
         """The other arm, if `outside` is still in it."""
         return self.outside.route.opposite(self.branch)
+
+    @property
+    def is_in_both_arms(self) -> bool:
+        """Tell whether each side makes a call in an arm of its own."""
+        other = self.opposite
+        are_arms = other is not None and not other.is_skip and not self.branch.is_skip
+        return are_arms and self.outside.op is not None and self.waiting is None
+
+    @property
+    def is_plausible(self) -> bool:
+        """A test of the step or of a setting counts too, where the two calls prove a split."""
+        is_test = self.branch.kind == "arm" and self.branch.subject == "settings"
+        return self.weight >= (_BY_SUBJECT["settings"] if is_test else PLAUSIBLE)
 
     @property
     def is_decided(self) -> bool:
@@ -79,15 +103,15 @@ class Split:
 
 def splits_between(one: Party, other: Party) -> list[Split]:
     """Return the branches that may have parted two calls, the likeliest first."""
-    return _best_first([*_splits(one, other), *_splits(other, one)])
+    return best_first([*_splits(one, other), *_splits(other, one)])
 
 
 def splits_before(inside: Party, outside: Party) -> list[Split]:
     """Return the branches that may have kept `outside` from a call, the likeliest first."""
-    return _best_first(list(_splits(inside, outside)))
+    return best_first(list(_splits(inside, outside)))
 
 
-def _best_first(splits: list[Split]) -> list[Split]:
+def best_first(splits: list[Split]) -> list[Split]:
     """Of equal ones, the outer comes first, and then the one whose arm has fewer ranks."""
 
     def key(split: Split) -> tuple[int, int, bool, int]:
@@ -97,7 +121,7 @@ def _best_first(splits: list[Split]) -> list[Split]:
     return sorted((split for split in splits if split.weight >= WEAKEST), key=key)
 
 
-def _lines(frames: Sequence[Frame]) -> tuple[tuple[str, int], ...]:
+def lines_of(frames: Sequence[Frame]) -> tuple[tuple[str, int], ...]:
     return tuple((frame.file, frame.line) for frame in frames if owner(frame.file) <= FRAMEWORK)
 
 
@@ -116,7 +140,7 @@ def _splits(inside: Party, outside: Party) -> Iterator[Split]:
     around_left = set(list(mine.branches)[: list(mine.branches).index(left[0])] if left else ())
     for branch, depth in mine.branches.items():
         is_shared = branch.key in theirs.keys
-        if branch.kind in ("guard", "catch"):
+        if branch.is_skip:
             weight = _of_skip(branch, inside, outside, is_shared or depth < fork)
         elif is_shared or branch in around_left:
             continue
@@ -137,6 +161,8 @@ def _splits(inside: Party, outside: Party) -> Iterator[Split]:
 
 
 def _is_decided(branch: Branch, inside: Party, outside: Party) -> bool:
+    if outside.has_taken(branch):
+        return False  # what the condition calls its rank is not the global one
     if branch.kind == "decorator":
         return inside.ranks == (0,)
     turned_off = [branch.admits(rank) is False for rank in outside.ranks[:_RANKS_TRIED]]
@@ -148,7 +174,7 @@ def _of_condition(branch: Branch, inside: Party, outside: Party) -> int:
     if _is_decided(branch, inside, outside):
         return DECIDED
     lets_both_in = all(
-        party.ranks and all(branch.admits(rank) for rank in party.ranks[:_RANKS_TRIED])
+        all(branch.admits(rank) for rank in party.ranks[:_RANKS_TRIED])
         for party in (inside, outside)
     )
     return 0 if lets_both_in else _BY_SUBJECT[branch.subject]
@@ -158,21 +184,32 @@ def _of_arm(branch: Branch, inside: Party, outside: Party) -> int:
     if branch.kind == "handler":
         return ON_RANK + 5
     if branch.kind == "decorator":
-        return DECIDED + 5
+        return 0 if outside.has_taken(branch) else DECIDED + 5
     weight = _of_condition(branch, inside, outside)
     if branch.is_on_rank and weight < DECIDED and outside.has_taken(branch):
         return min(weight, _BY_SUBJECT["unknown"])  # their rank has not kept them out before
-    if calls_in(branch.other_arms) and not outside.route.opposite(branch):
-        return WEAKEST if counterparts(branch, inside) else weight - 15
-    return weight
+    if outside.route.opposite(branch):
+        return weight
+    if counterparts(branch, inside):
+        return min(weight, WEAKEST)
+    return weight - 15 if calls_in(branch.other_arms) else weight
 
 
 def counterparts(branch: Branch, party: Party) -> list[int]:
-    """Return the lines at which a branch's other arms make the call that a party makes."""
+    """Return the lines at which other ranks make their half of a party's call.
+
+    They are in the branch's other arms, or under another test of the rank in its function.
+    """
     names = {last_name(call) for call in (party.route.call, branch.place.call) if call}
     if party.op and party.op.is_p2p:
         names = {"recv", "irecv"} if party.op.kind == "send" else {"send", "isend"}
-    return [call.lineno for call in calls_in(branch.other_arms) if last_name(call) in names]
+    code = [*branch.other_arms, *twins_of(branch)]
+    return sorted({call.lineno for call in calls_in(code) if last_name(call) in names})
+
+
+def _is_past(branch: Branch, party: Party) -> bool:
+    places = (p for p in party.route.places if p and p.path[0] is branch.place.path[0])
+    return any(place.frame.line > branch.line for place in places)
 
 
 def _of_loop(branch: Branch, inside: Party, outside: Party, was_in_it: bool) -> int:
@@ -181,9 +218,7 @@ def _of_loop(branch: Branch, inside: Party, outside: Party, was_in_it: bool) -> 
     if was_in_it:
         # In an outer loop, `inside` may as well have come round again, skipping the other's call.
         return 55 if _is_repeated(branch, inside, outside) else LEFT_LOOP
-    depth, theirs = inside.route.branches[branch], outside.route.frames
-    is_beside = depth < len(theirs) and depth == inside.route.fork(outside.route)
-    return 50 if is_beside and theirs[depth].line > branch.line else 30
+    return 50 if _is_past(branch, outside) else 30
 
 
 def _is_repeated(branch: Branch, inside: Party, outside: Party) -> bool:

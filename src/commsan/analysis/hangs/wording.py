@@ -87,4 +87,5 @@ def hang(
         attempt=world.attempt,
         context=tuple(filter(None, context)),
         sides=(*sides, *(_waiting_side(graph, party) for party in parties)),
+        step=describe.step_of(blocked_ops[0].ops),
     )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from commsan.analysis import describe
+from commsan.analysis.branches.mismatches import with_branch
 from commsan.analysis.describe import location, own_tensors, payload, site_of
 from commsan.analysis.matching.mismatches import Aspect, Mismatch
 from commsan.model.finding import Finding, Side, Site
@@ -70,7 +71,7 @@ def explain(world: World, mismatches: Sequence[Mismatch]) -> Finding:
     fix = [(_MESSAGE_FIXES if mismatch.first.is_p2p else _FIXES)[mismatch.aspect]]
     if drift_sites and mismatch.aspect in ("dtype", "size", "layout"):
         fix.insert(0 if drift else 1, _OUT_OF_STEP_FIX)
-    return Finding(
+    finding = Finding(
         cause=_cause(mismatch),
         severity="warning" if mismatch.aspect == "view" else "error",
         certainty=mismatch.certainty,
@@ -83,7 +84,9 @@ def explain(world: World, mismatches: Sequence[Mismatch]) -> Finding:
         attempt=world.attempt,
         context=tuple(filter(None, context)),
         sides=tuple(_side(mismatch.aspect, party) for party in parties),
+        step=describe.step_of(examples),
     )
+    return with_branch(world, finding, mismatches)
 
 
 def _culprits(mismatches: Sequence[Mismatch]) -> set[int]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from commsan.analysis.branches.hangs import with_branch
 from commsan.analysis.describe import distinct
 from commsan.analysis.findings import errors_in
 from commsan.analysis.matching.faults import find_mismatches
@@ -197,7 +198,10 @@ def _analyse(state: _WorldState, recorded: RecordedWorld, this: _Round) -> _Anal
     data = state.fingerprints.findings(recorded, world, this.now, this.final)
     away = [rank for rank, s in recorded.ranks.items() if s.recording in this.waiting_across]
     waiting = review_waiting(recorded, world, this.limits, is_confirmed, this.stale, away)
-    waits = [or_doubtful_mismatch(state.comparison, recorded, each) for each in waiting.findings]
+    waits = [
+        with_branch(world, or_doubtful_mismatch(state.comparison, recorded, each))
+        for each in waiting.findings
+    ]
     found = WorldFindings(hazards, mismatches, data, waits)
     observed = observe_world(recorded, world, found, state.comparison, this.final, this.succeeded)
     errors = [each for each in observed if each.is_error]

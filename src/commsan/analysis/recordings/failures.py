@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from msgspec.structs import replace
 
+from commsan.analysis.branches.search import is_recovering
 from commsan.analysis.describe import (
     distinct,
     distinct_sites,
@@ -96,7 +97,8 @@ def handled_out_of_step(
     for rank in suspects:
         summary, state = recorded.ranks.get(rank), world.ranks.get(rank)
         if summary and state and summary.handling:
-            places = [op.index for op in (*state.blocked_in, *summary.recent[-1:])]
+            ops = (*state.blocked_in, *summary.recent[-1:])
+            places = [op.index for op in ops if not is_recovering(world, op.frames)]
             places.append(summary.position + 1)  # it has made no call since
             failures = filter(None, map(summary.handling.get, places))
             if own := next((f for f in failures if not f.from_peers), None):

@@ -5,19 +5,20 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from commsan.analysis.dumps import explain_dumps
-from commsan.analysis.findings import errors_in
+from commsan.analysis.findings import errors_in, names_a_branch
 from commsan.analysis.logs.report import explain_logs
 from commsan.analysis.recordings.analyzer import AnalysisResult
 from commsan.analysis.recordings.silent_nodes import with_silent_nodes
 from commsan.analysis.recordings.stall_history import has_ended, stall_key
 from commsan.analysis.recordings.worlds import former_ranks, left_behind, recorded_worlds
-from commsan.analysis.verdict.causality import explains
+from commsan.analysis.verdict.causality import explains, without_covered_warnings
 from commsan.analysis.verdict.merge import merge_reports
 from commsan.analysis.verdict.observation import (
     Facts,
     Kind,
     Observation,
     SourceReport,
+    findings_of,
     first_error,
     kind_of,
     observe,
@@ -136,13 +137,14 @@ def _with_what_was_seen_live(
     """Add what only the leader could know, or what it proved from records that are now gone."""
     best_first = sorted(messages, key=lambda m: (-len(m.finished_nodes), m.lowest_rank))
     seen = [finding for message in best_first for finding in message.findings]
-    observations, root = list(found.observations), first_error(found.observations)
     is_cut_short = not all(node.is_finished for node in nodes)
     was_stopped = any(node.is_finished and node.status is None for node in nodes)
     last = [
         m for m in best_first[:1] if m.finished_nodes or is_cut_short or (m.stop and was_stopped)
     ]
     errors = errors_in(finding for message in last for finding in message.findings)
+    observations = _as_read_in_the_source(found.observations, errors)
+    root = first_error(observations)
     proof = next((finding for finding in errors if finding.certainty == "proven"), None)
     is_proven = root is not None and root.finding.certainty == "proven"
     if proof and not is_proven and not _was_survived(proof, observations):
@@ -160,6 +162,26 @@ def _with_what_was_seen_live(
             keys.add(stall_key(finding))
             observations.append(observe(finding))
     return observations
+
+
+def _as_read_in_the_source(
+    found: Sequence[Observation], errors: Sequence[Finding]
+) -> list[Observation]:
+    """Take the leader's word on calls and waits, if it read source that is now changed or gone."""
+    kinds = (Kind.MISMATCH, Kind.HANG)
+    ours = [e for e in found if e.is_error and (e.kind in kinds or e.facts.in_cleanup)]
+    theirs = [observe(error) for error in errors if kind_of(error) in kinds]
+
+    def depth(observations: Sequence[Observation]) -> tuple[bool, bool]:
+        findings = findings_of(observations)
+        is_out_of_step = any(each.cause == "collective.op-mismatch" for each in findings)
+        return any(map(names_a_branch, findings)), is_out_of_step
+
+    if not ours or depth(ours)[0] or depth(ours) >= depth(theirs):
+        return list(found)
+    first = found.index(ours[0])
+    rest = (each for each in found[first:] if each not in ours)
+    return without_covered_warnings([*found[:first], *theirs, *rest])
 
 
 def _was_survived(proof: Finding, observations: Sequence[Observation]) -> bool:

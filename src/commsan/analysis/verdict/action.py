@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from commsan.analysis.findings import names_a_branch
 from commsan.knowledge.exceptions.remedies import remedy_for
 from commsan.knowledge.signatures.classifier import Trait, classify, traits_of
 from commsan.knowledge.signatures.tables import named
@@ -103,6 +104,8 @@ def node_name(host: str, finding: Finding) -> str:
 def _usual_action(root: Finding) -> Action:
     if action := _action_of_signatures(root):
         return action
+    if names_a_branch(root):
+        return "fix"
     quoted = [each.text for each in root.evidence]
     if root.cause == "process.exception" and (remedy := remedy_for(quoted)):
         return remedy.action

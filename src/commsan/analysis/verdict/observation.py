@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from commsan.analysis.findings import names_a_branch
 from commsan.model.finding import Finding
 from commsan.model.report import Report
 
@@ -70,6 +71,8 @@ def kind_of(finding: Finding) -> Kind:
         return Kind.WRONG_RESULT
     if family != "device" and fault.endswith("-mismatch"):
         return Kind.MISMATCH
+    if finding.cause == "p2p.unmatched" and names_a_branch(finding):
+        return Kind.MISMATCH  # Gloo aborts on a message that meets the wrong receive
     if finding.cause == "error.unexplained" and finding.ranks:
         return Kind.SILENT_EXIT
     return _KIND_BY_CAUSE.get(finding.cause, Kind.KNOWN_ERROR)

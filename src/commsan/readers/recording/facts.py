@@ -89,7 +89,7 @@ class RankFacts:
             case "destroyed":
                 self._is_leaving = False
             case "exiting":
-                self._exit_code = event["code"]
+                self._exit_code = int(event["code"])  # sys.exit() also takes a bool
                 if not self.has_left:
                     self._exit_frames = self._decoder.frames(event["stack"])
                 self.failure = self.failure or self._decoder.failure_of(event)
