@@ -307,6 +307,16 @@ def test_ranks_that_still_run_are_not_blamed_for_a_call_that_they_cannot_reach(d
     assert finding.certainty == "likely"
 
 
+def test_a_rank_that_exits_before_a_branch_has_not_skipped_it(tmp_path):
+    source = "def work():\n    rank and stick()\nwork()\nif work:\n    dist.barrier()"
+    world = world_of(tmp_path / "train.py", source)
+    world.ranks[1] = replace(world.ranks[1], status="exited")
+
+    finding = root_of(world)
+
+    assert (finding.sites[0].line, finding.ranks) == (2, (1,))
+
+
 def test_groups_taken_in_two_orders_stay_a_deadlock(diagnose):
     source = """
         if rank == 0:

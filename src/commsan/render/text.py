@@ -92,6 +92,17 @@ def _path_lines(side: Side) -> list[_PathLine]:
     return rows
 
 
+def _beside_paths(finding: Finding, on_paths: set[str]) -> list[Site]:
+    """The table names files without their folders, so the first site is given again in full."""
+    labelled = (site for site in phrases.other_sites(finding) if site.label)
+    sites = dict.fromkeys([*finding.sites[:1], *labelled])
+    return [
+        replace(site, rank=None, code="", label="") if phrases.location(site) in on_paths else site
+        for site in sites
+        if site is finding.sites[0] or phrases.location(site) not in on_paths
+    ]
+
+
 class _ReportWriter:
     """Writes a report within `limits`, and counts what it had to leave out."""
 
@@ -141,13 +152,7 @@ class _ReportWriter:
         sites = phrases.other_sites(finding)
         if on_paths := {phrases.location(site) for side in sides for site in side.path}:
             self._paths(sides)
-            # The table has only the file's name, so the first line is given again in full.
-            rest = (site for site in sites if site.label and phrases.location(site) not in on_paths)
-            sites = (
-                [replace(finding.sites[0], rank=None, code="", label=""), *rest]
-                if finding.sites
-                else []
-            )
+            sites = _beside_paths(finding, on_paths)
         else:
             self._sides(sides)
         if is_root:

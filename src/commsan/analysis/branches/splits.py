@@ -22,6 +22,8 @@ _BY_SUBJECT: dict[Subject, int] = {
     "unknown": PLAUSIBLE,
     "settings": WEAKEST + 5,
 }
+_OTHER_ARM, _SEEN = 70, 15  # the least for an `if` with ranks in both arms, and what that adds
+_FURTHER_IN, _IN_A_FRAMEWORK = 12, 10  # what a branch loses by where it is
 _RANKS_TRIED, _STACKS_RECALLED = 16, 64
 
 
@@ -131,13 +133,10 @@ def _splits(inside: Party, outside: Party) -> Iterator[Split]:
     starts = {(frame.file, frame.function) for frame in (*mine.frames[:1], *theirs.frames[:1])}
     # Only a stack of the same thread shows that a rank is no longer in some loop or arm.
     is_placed = (bool(theirs.frames) and len(starts) == 1) or outside.has_exited
-    left = [
-        branch
-        for branch in mine.branches
-        if branch.kind == "loop" and branch.key not in theirs.keys
-        if branch.key in outside.last_route.keys
-    ]
-    around_left = set(list(mine.branches)[: list(mine.branches).index(left[0])] if left else ())
+    has_come_by = _may_have_come_by(inside, outside)
+    branches = list(mine.branches)
+    left = next((each for each in branches if _has_left(each, outside)), None)
+    around_left = branches[: branches.index(left)] if left else []
     for branch, depth in mine.branches.items():
         is_shared = branch.key in theirs.keys
         if branch.is_skip:
@@ -145,19 +144,36 @@ def _splits(inside: Party, outside: Party) -> Iterator[Split]:
         elif is_shared or branch in around_left:
             continue
         elif branch.kind == "loop":
-            weight = _of_loop(branch, inside, outside, branch in left[:1])
+            weight = _of_loop(branch, inside, outside, branch is left)
         else:
             weight = _of_arm(branch, inside, outside)
+        is_users = owner(branch.place.frame.file) == USER
         if theirs.opposite(branch):
             # Below the fork, it is the code that both called, and that gives each its role.
-            weight = max(weight, LEFT_LOOP - 5) + 15 if depth <= fork else 0
-        elif weight < ON_RANK and branch not in left[:1]:
-            is_users = owner(branch.place.frame.file) == USER
-            weight -= 0 if depth <= fork or not theirs.frames else 12 if is_users else weight
-        if owner(branch.place.frame.file) != USER:
-            weight -= 10
+            weight = max(weight, _OTHER_ARM) + _SEEN if depth <= fork else 0
+        elif weight < DECIDED and not has_come_by and branch.kind != "handler":
+            continue
+        elif weight < ON_RANK and branch is not left and depth > fork and theirs.frames:
+            weight = weight - _FURTHER_IN if is_users else 0
         if is_placed or (branch.subject == "rank" and branch.kind != "loop"):
-            yield Split(branch, inside, outside, weight)
+            yield Split(branch, inside, outside, weight if is_users else weight - _IN_A_FRAMEWORK)
+
+
+def _has_left(branch: Branch, party: Party) -> bool:
+    is_outside = branch.kind == "loop" and branch.key not in party.route.keys
+    return is_outside and branch.key in party.last_route.keys
+
+
+def _may_have_come_by(inside: Party, outside: Party) -> bool:
+    """A rank that is further up in the function, or that exited there, never met the branch."""
+    mine, theirs = inside.route, outside.route
+    fork = mine.fork(theirs)
+    if any(each.kind == "loop" and each.key in theirs.keys for each in mine.branches):
+        return not outside.has_exited
+    for own, other in zip(mine.frames[fork:][:1], theirs.frames[fork:], strict=False):
+        if (own.file, own.function) == (other.file, other.function):
+            return other.line > own.line
+    return True
 
 
 def _is_decided(branch: Branch, inside: Party, outside: Party) -> bool:

@@ -58,6 +58,8 @@ def led_by_split(world: World, finding: Finding, splits: Sequence[Split], cause:
         *(frame.site(rank, "communicates here") for frame in user_frames(inside.frames)[:1]),
         *(site for site in finding.sites if not site.label),
     ]
+    if owner(split.branch.place.frame.file) != USER:
+        sites[:0] = (site for site in finding.sites[:2] if owner(site.file) == USER)
     is_creation = waiting.op is not None and waiting.op.kind in CREATIONS
     op = waiting.op
     summary, when = _summary(split, blames_outside), describe.when(op) if op else ""
