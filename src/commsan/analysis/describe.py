@@ -63,7 +63,11 @@ def backend_of(world: World, op: Op) -> str:
 
 def when(op: Op) -> str:
     """Return "in step 8" or "after step 7", or nothing where the step is not known."""
-    return f"{'after' if op.is_after_step else 'in'} step {op.step:,}" if op.step else ""
+    return name_step(op.step, op.is_after_step)
+
+
+def name_step(step: int, is_over: bool) -> str:
+    return f"{'after' if is_over else 'in'} step {step:,}" if step else ""
 
 
 def step_of(ops: Iterable[Op]) -> int | None:

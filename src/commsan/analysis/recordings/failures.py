@@ -9,6 +9,7 @@ from commsan.analysis.describe import (
     distinct,
     distinct_sites,
     hosts_of,
+    name_step,
     operation,
     shortened,
     site_of,
@@ -24,6 +25,7 @@ from commsan.model.frames import Frame, sites_of, user_frames
 from commsan.model.ops import Op, World
 from commsan.model.ranks import name_ranks
 from commsan.model.recording import RankSummary, RecordedException
+from commsan.model.steps import StepSummary
 
 _SUDDEN_S = 5.0
 _MAX_QUOTE = 600
@@ -265,6 +267,7 @@ def _finding(
     evidence: tuple[Evidence, ...] = (),
 ) -> Finding:
     ranks = tuple(sorted(summary.rank for summary in failed))
+    steps = failed[0].steps or StepSummary()
     return Finding(
         cause=cause,
         severity="error",
@@ -278,6 +281,8 @@ def _finding(
         fix=(fix,),
         fallout=hang_fallout(world, ranks),
         attempt=world.attempt,
+        context=(name_step(steps.step, steps.is_over),) if steps.step else (),
+        step=steps.step or None,
     )
 
 

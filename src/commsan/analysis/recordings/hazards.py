@@ -323,4 +323,5 @@ def _finding(world: World, assessments: list[_Assessment]) -> Finding:
         fix=(fix,),
         fallout=hang_fallout(world, ranks) if hazard.kind == "dropped" else (),
         attempt=world.attempt,
+        step=op.step or None,
     )

@@ -212,6 +212,7 @@ def _finding(
         ranks=ranks,
         hosts=hosts_of(world, ranks),
         attempt=recorded.attempt,
+        step=op.step or None,
         context=(location(world, op), *others),
         sites=sites_for([each.op for each in (*odd, *calls)]),
         sides=tuple(

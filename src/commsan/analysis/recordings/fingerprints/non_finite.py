@@ -97,6 +97,7 @@ def _finding(
         certainty=certainty,
         summary=summary,
         attempt=world.attempt,
+        step=spans[0].op.step or None,
         context=(location(world, spans[0].op),),
         sites=sites_for([span.op for span in spans]),
         sides=tuple(side(span.op, span.first) for span in spans[:8]),
