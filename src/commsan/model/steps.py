@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from commsan.model.frames import Frame
 
+SKIPS_AT_EACH_END = 8
+
 # Why an optimizer met gradients that DDP had not reduced.
 UnreducedReason = Literal["bypassed", "no_sync", "not_hooked", "grad", "late"]
 

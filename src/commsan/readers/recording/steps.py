@@ -3,11 +3,11 @@
 from typing import Generic, TypeVar
 
 from commsan.model.frames import FRAMEWORK, Frame, owner
-from commsan.model.steps import Epoch, Skip, StepSummary
+from commsan.model.steps import SKIPS_AT_EACH_END, Epoch, Skip, StepSummary
 from commsan.readers.recording.slots import Decoder, Event
 from commsan.readers.recording.unreduced import UnreducedLog
 
-_SKIPS_AT_EACH_END, _EPOCHS_AT_EACH_END = 8, 3
+_EPOCHS_AT_EACH_END = 3
 _LINES_OF_AN_ITERATION = 64
 
 _Item = TypeVar("_Item")
@@ -45,7 +45,7 @@ class StepLog:
         self._ended_step = 0
         self._in_this_step: list[Skip] = []  # the last one
         self._count = self._usual_count = 0
-        self._skips = _BothEnds[Skip](_SKIPS_AT_EACH_END)
+        self._skips = _BothEnds[Skip](SKIPS_AT_EACH_END)
         self._epochs = _BothEnds[Epoch](_EPOCHS_AT_EACH_END)
 
     def take(self, event: Event) -> None:
