@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 from fault_suite import launch
-from jobs import sanitize
+from jobs import only_error, sanitize
 
-PROGRAM = Path(__file__).with_name("step_loops.py")
+PROGRAM = Path(__file__).with_name("ddp_and_fsdp_steps.py")
 STEPS = {
     "after_three_steps": (3, "after step 3"),
     "within_the_fourth": (4, "in step 4"),
@@ -19,7 +19,6 @@ STEPS = {
     "fsdp1": (4, "in step 4"),
     "fsdp2_with_recomputation": (3, "after step 3"),
     "no_optimizer": (None, "collective"),
-    "raises": (4, "in step 4"),
 }
 
 
@@ -31,7 +30,12 @@ def job(tmp_path_factory):
 @pytest.mark.parametrize("name", STEPS)
 def test_a_finding_has_its_step(job, name):
     found = [f for f in job.errors if name in {site["function"] for site in f["sites"]}]
-    found = job.having("process.exception") if name == "raises" else found
     step, words = STEPS[name]
     assert [finding["step"] for finding in found] == [step], job.stderr
     assert words in " ".join([found[0]["summary"], *found[0]["context"]])
+
+
+def test_an_exception_has_its_step(tmp_path):
+    finding = only_error(sanitize(launch(2, PROGRAM, "raises"), tmp_path), "process.exception", [1])
+
+    assert (finding["step"], finding["context"]) == (4, ["in step 4"])

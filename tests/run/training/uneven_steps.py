@@ -39,6 +39,7 @@ def skips_a_batch(rank):
             continue
         model(batch).sum().backward()
         optimizer.step()
+    dist.destroy_process_group()
 
 
 def steps_without_backward(rank):

@@ -26,6 +26,7 @@ from commsan.analysis.recordings.replicas.records import Records
 from commsan.analysis.recordings.replicas.review import ReplicaReview
 from commsan.analysis.recordings.report import AnalysedWorld, report_on
 from commsan.analysis.recordings.states import world_of
+from commsan.analysis.recordings.steps.uneven import with_uneven_steps
 from commsan.analysis.recordings.steps.unreduced import unreduced_gradients
 from commsan.analysis.recordings.stragglers import Stragglers
 from commsan.analysis.recordings.waiting import is_stuck, review_waiting
@@ -202,6 +203,9 @@ def _analyse(state: _WorldState, recorded: RecordedWorld, this: _Round) -> _Anal
         with_branch(world, or_doubtful_mismatch(state.comparison, recorded, each))
         for each in waiting.findings
     ]
+    mismatches, waits = (
+        [with_uneven_steps(recorded, world, each) for each in kind] for kind in (mismatches, waits)
+    )
     found = WorldFindings(hazards, mismatches, data, waits)
     observed = observe_world(recorded, world, found, state.comparison, this.final, this.succeeded)
     errors = [each for each in observed if each.is_error]

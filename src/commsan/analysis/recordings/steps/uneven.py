@@ -96,19 +96,18 @@ def _skipped(world: World, finding: Finding, lag: _Lag) -> Finding | None:
     last = skip or next((each for each in reversed(lag.fewer.skips) if each.count), None)
     if last is None:
         return None
-    if last.is_out_of_memory:
-        sites = _handlers(world, last, rank) or skipping_sites(world, backward, rank)
-    else:
-        sites = skipping_sites(world, backward, rank, last.reached)
-    ways = route_of(world.read_python, backward)
-    if all(ways.places) and all(branch.kind == "loop" for branch in ways.branches):
-        return None  # nothing in the source skips it, so the pass was repeated on purpose
+    sites = _handlers(world, last, rank) if last.is_out_of_memory else ()
+    sites = sites or skipping_sites(world, backward, rank, last.reached)
+    branches = route_of(world.read_python, backward).branches
+    loops = {(b.place.frame.file, b.line) for b in branches if b.kind == "loop"}
+    sites = tuple(site for site in sites if (site.file, site.line) not in loops)
+    if not sites:
+        return None  # the pass was repeated on purpose, or there is no source to tell
     seen = "ran out of memory here" if last.is_out_of_memory else "got this far"
     reached = sites_of(last.reached, rank, seen)[:1]
     unreached = sites_of(backward, lag.ahead[0], "was skipped")[:1]
-    action = "ran out of memory, and went on" if last.is_out_of_memory else "skipped backward"
     sides = (
-        Side(ranks=lag.behind, action=action, site=next(iter((*sites, *reached)), None)),
+        Side(ranks=lag.behind, action="skipped backward", site=sites[0], path=sites[:1]),
         Side(ranks=lag.ahead, action="ran backward", site=next(iter(unreached), None)),
     )
     return _reworded(

@@ -1,0 +1,51 @@
+"""A skipped step or a short shard is reported where it happened, not where the ranks got stuck."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from jobs import free_port, marked_lines, sanitize
+
+import commsan
+
+HERE = Path(__file__).parent
+SCRIPT = HERE / "uneven_steps.py"
+# The step, and the start of the summary.
+CASES = {
+    "skips_a_bad_loss": (4, "rank 1 ran 11 backward passes and rank 0 ran 12, from step 4"),
+    "skips_a_batch": (5, "rank 1 ran 10 backward passes and rank 0 ran 11, from step 5"),
+    "steps_without_backward": (3, "rank 1 ran 7 backward passes and rank 0 ran 8, from step 3"),
+    "skips_among_crops": (25, "rank 1 ran 29 backward passes and rank 0 ran 30, from step 25"),
+    "runs_out_of_memory": (5, "rank 1 ran 7 backward passes and rank 0 ran 8, from step 5"),
+    "short_shard": (5, "rank 1 has 4 batches in epoch 1 and rank 0 has 5, from step 5"),
+    "skips_unseen": (None, "rank 1 "),
+    "filters_and_evaluates_alone": (5, "only rank 0 calls"),
+}
+
+
+@pytest.fixture(scope="module", params=[{}, {"NCCL_STAND_IN": "nccl"}], ids=["gloo", "stand-in"])
+def job(request, tmp_path_factory):
+    """Its script is gone by the time that any test looks."""
+    folder = tmp_path_factory.mktemp("uneven")
+    script = Path(shutil.copy(SCRIPT, folder))
+    worlds = [f"{name}:2:{free_port()}" for name in CASES]
+    command = [sys.executable, str(HERE / "worlds_at_once.py"), str(script), *worlds]
+    job = sanitize(command, folder, "--on-hang", "report", "--stall-limit", "4", env=request.param)
+    script.unlink()
+    return job
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_names_the_step_and_the_line(job, name):
+    (finding,) = (f for f in job.errors if any(site["function"] == name for site in f["sites"]))
+    step, summary = CASES[name]
+
+    assert (finding["step"], finding["summary"][: len(summary)]) == (step, summary), finding
+    assert finding["sites"][0]["line"] in marked_lines(SCRIPT, name), finding
+
+
+def test_diagnose_says_the_same_without_the_source(job):
+    later = {(f.summary, f.sites[0].line) for f in commsan.diagnose(job.out).findings if f.sites}
+
+    assert {(f["summary"], f["sites"][0]["line"]) for f in job.errors} <= later
