@@ -31,7 +31,9 @@ def job(request, tmp_path_factory):
     script = Path(shutil.copy(SCRIPT, folder))
     worlds = [f"{name}:2:{free_port()}" for name in CASES]
     command = [sys.executable, str(HERE / "worlds_at_once.py"), str(script), *worlds]
-    job = sanitize(command, folder, "--on-hang", "report", "--stall-limit", "4", env=request.param)
+    # The first world to pass the limit stops them all, and the rest must be stalled by then.
+    flags = ("--on-hang", "report", "--stall-after", "1", "--stall-limit", "8")
+    job = sanitize(command, folder, *flags, env=request.param)
     script.unlink()
     return job
 
