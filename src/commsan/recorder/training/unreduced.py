@@ -68,7 +68,8 @@ def install() -> None:
     hooks.before_backward.append(_before_backward)
     hooks.after_backward.append(_after_backward)
     hooks.after_grad.append(_after_grad)
-    hooks.before_optimizer_step.append(_before_step)
+    # Lightning runs the last pass in the step's closure. This must precede the step's end.
+    hooks.after_optimizer_step.insert(0, _after_step)
 
 
 @contained(_PART)
@@ -126,7 +127,7 @@ def _after_grad(inputs: Any) -> None:
 
 
 @contained(_PART)
-def _before_step(optimizer: Any) -> None:
+def _after_step(optimizer: Any) -> None:
     if not _state.models or hooks.is_in_backward():
         return
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
