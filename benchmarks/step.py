@@ -23,7 +23,8 @@ from pathlib import Path
 TESTS = Path(__file__).parent.parent / "tests"
 JOB = TESTS / "run" / "frameworks" / "jobs" / "titan_llama.py"
 WARM_UP, STEPS = 6, 46
-FLAGS = {"run": [], **{flag: [f"--{flag}"] for flag in ("protect", "strict", "fingerprint")}}
+OPT_IN = ("protect", "strict", "fingerprint", "check-training")
+FLAGS = {"run": [], **{flag: [f"--{flag}"] for flag in OPT_IN}}
 
 
 def job(arguments):

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from jobs import execute, framework_python, marked_lines, sanitize, torchrun
+from jobs import execute, framework_python, marked_lines, only_error, sanitize, torchrun
 
 pytestmark = pytest.mark.frameworks
 
@@ -21,6 +21,13 @@ RECIPES = {
     "transformers": ("trainers", "hf_trainer.py", [], 2, 3),
     "lightning": ("trainers", "lightning_ddp.py", [], 2, 3),
 }
+# What --check-training can compare, where that is not both weights and batches.
+COMPARED = {
+    "titan-fsdp": ["batches"],
+    "titan-pipeline": [],
+    "titan-both": ["batches"],
+    "zero-3": ["batches"],
+}
 
 
 def losses(job):
@@ -32,12 +39,24 @@ def test_no_alarm_and_the_same_losses(name, tmp_path):
     environment, script, arguments, ranks, _ = RECIPES[name]
     python = framework_python(environment)
     plain = execute(torchrun(ranks, JOBS / script, *arguments, python=python), tmp_path)
-    job = sanitize(torchrun(ranks, JOBS / script, *arguments, python=python), tmp_path)
+    for flags in ([], ["--check-training"]):
+        job = sanitize(torchrun(ranks, JOBS / script, *arguments, python=python), tmp_path, *flags)
 
-    assert job.status == 0, job.stderr
-    alarms = [f for f in job.report["findings"] if f["severity"] != "note"]
-    assert [f for f in alarms if f["cause"] != "process.slow"] == [], job.stderr
-    assert losses(job) == losses(plain) != []
+        assert job.status == 0, job.stderr
+        alarms = [f for f in job.report["findings"] if f["severity"] != "note"]
+        assert [f for f in alarms if f["cause"] != "process.slow"] == [], job.stderr
+        assert losses(job) == losses(plain) != []
+    passed = [stage["name"] for stage in job.report["stages"] if stage["status"] == "passed"]
+    assert passed == COMPARED.get(name, ["weights", "batches"]), job.stderr
+
+
+@pytest.mark.parametrize("stage", ["1", "2"])
+def test_a_weight_that_drifts_under_zero_is_traced_to_its_rank(stage, tmp_path):
+    command = torchrun(3, JOBS / "deepspeed_zero.py", stage, python=framework_python("trainers"))
+    job = sanitize(command, tmp_path, "--check-training", env={"DRIFT": "1"})
+
+    finding = only_error(job, "replica.diverged", [1])
+    assert finding["summary"].startswith("2.bias") and finding["step"] == 2
 
 
 @pytest.mark.parametrize("name", RECIPES)

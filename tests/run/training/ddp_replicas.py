@@ -97,6 +97,19 @@ def scheduler_on_one_rank():
             optimizer.param_groups[0]["lr"] /= 2
 
 
+def accumulate_within_closures(model, optimizer):
+    for _ in range(5):
+        optimizer.zero_grad()
+        with model.no_sync():
+            backward(model)
+        optimizer.step(lambda: backward(model))  # step
+
+
+def closure_with_two_rates():
+    model = DDP(Network())
+    accumulate_within_closures(model, torch.optim.SGD(model.parameters(), lr=0.1 + (RANK == 1)))
+
+
 def loss_scale():
     model = DDP(Network())
     optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu", 256 if RANK == 1 else 1024)
@@ -265,6 +278,11 @@ def ok_accumulation():
             optimizer.zero_grad()
 
 
+def ok_closure():
+    model = DDP(Network())
+    accumulate_within_closures(model, sgd(model))
+
+
 def ok_sharpness_aware():
     model = DDP(Network())
     optimizer = sgd(model)
@@ -381,6 +399,31 @@ def ok_context_parallel():
     network = ContextParallel()
     network.group = pair()
     train(fully_shard(network, mesh=init_device_mesh("cpu", (SIZE,))), seed=RANK // 2)
+
+
+def ok_compiled():
+    torch._dynamo.config.error_on_recompile = True
+    model = torch.compile(DDP(Network()), backend="eager")
+    train(model)
+
+
+def ok_parameters_can_be_swapped():
+    """torch refuses to swap a tensor that anything refers to, even weakly."""
+    model = tensor_parallel(mesh("data", "tensor")["tensor"])
+    train(model, seed=0)
+    torch.manual_seed(RANK)
+    train(DDP(plain := Network()))
+    gc.collect()
+    for each in (*model.parameters(), *plain.parameters()):
+        torch.utils.swap_tensors(each, nn.Parameter(each.detach().clone()))
+
+
+def without_synchronising():
+    model = DDP(Network())
+    train(model, count=2)  # DDP rebuilds its buckets through the host
+    torch.cuda.set_sync_debug_mode("error")
+    train(model)
+    torch.cuda.set_sync_debug_mode("default")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ PROGRAM = Path(__file__).with_name("ddp_replicas.py")
 # The ranks, the step, the first parameter, and the end of the summary.
 DIVERGED = {
     "scheduler_on_one_rank": ([0], 3, "up.weight", "their learning rates differ"),
+    "closure_with_two_rates": ([1], 2, "up.weight", "their learning rates differ"),
     "loss_scale": ([1], 1, "up.weight", "their loss scales differ"),
     "checkpoint_on_one_rank": ([0], 1, "down.weight", "their initial values differ"),
     "state_on_one_rank": ([0], 1, "up.weight", "their optimizers' states differ"),

@@ -100,7 +100,7 @@ class ReplicaRecords:
 
         def take(event: Event) -> None:
             if event["event"] == "weights" and event["key"] == key:
-                found.append(_check(event, decoder.frames(event["stack"])))
+                found.append(read_check(event, decoder.frames(event["stack"])))
             elif event["event"] == "update" and event["key"] == key:
                 update = _update(event, decoder.frames(event["stack"]))
                 for check in found[-2:]:
@@ -147,7 +147,7 @@ class ReplicaRecords:
                         yield signature, stack
 
 
-def _check(event: Event, frames: tuple[Frame, ...]) -> Check:
+def read_check(event: Event, frames: tuple[Frame, ...]) -> Check:
     names, values = msgspec.convert(event["names"], tuple[str, ...]), _values(event)
     if len(names) != len(values):
         raise ValueError("as many names as values are needed")

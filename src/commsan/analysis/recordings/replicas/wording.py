@@ -97,9 +97,10 @@ def divergence_finding(world: World, found: Divergence, ranks: tuple[int, ...]) 
         fixes.insert(0, _ACROSS_TENSOR_PARALLEL)
     severity, certainty = _grades(found, is_told)
     name = found.check.names[found.places[0]]
-    who = name_ranks(rank for party in found.compared.parties for rank in party)
+    members = {rank for party in found.compared.parties for rank in party}
+    who = name_ranks(members)
     what = f"{name} differs between {'tensor-parallel ' * is_across_tensors}{who}"
-    if lead_of(found.compared.parties):
+    if lead_of(found.compared.parties) or not members.issubset(ranks):
         what = f"{name} on {name_ranks(ranks)} differs from the other ranks' copies"
     when = f" from step {found.step:,}" if reason.step else f" by step {found.step:,}"
     if reason.name == why.INITIAL or not found.step:

@@ -73,6 +73,7 @@ def install() -> None:
     hooks.after_backward.append(_after_backward)
     hooks.before_scaler_step.append(_before_scaler_step)
     hooks.before_optimizer_step.append(_before_optimizer_step)
+    hooks.after_optimizer_step.append(_after_optimizer_step)
 
 
 @contained(COMPARING)
@@ -129,12 +130,9 @@ def _before_optimizer_step(optimizer: Any) -> None:
     if _state.is_in_backward:
         return  # it steps each parameter as its gradient arrives
     for model, watch in list(_state.wrappers.items()):
-        if _holds(optimizer, watch):
-            _note_update(optimizer, watch)
-            if watch.is_pending:
-                _check_wrapper(model, watch, stepped=True, optimizer=optimizer)
-            watch.updates += watch.updated_at != watch.count
-            watch.updated_at = watch.count
+        if _holds(optimizer, watch) and watch.is_pending:
+            # With a closure, as in Lightning, the reduction was within the step before this one.
+            _check_wrapper(model, watch, optimizer, stepped=watch.updated_at != watch.count)
     own = _state.optimizers.get(optimizer)
     if own is None:
         own = _state.optimizers[optimizer] = _Watch()
@@ -144,6 +142,15 @@ def _before_optimizer_step(optimizer: Any) -> None:
         for watch in (*_state.wrappers.values(), *_state.engines.values(), *_with_checks()):
             for checked in watch.latest:
                 checks.record_update(checked, optimizer, _loss_scale())
+
+
+@contained(COMPARING)
+def _after_optimizer_step(optimizer: Any) -> None:
+    for watch in () if _state.is_in_backward else list(_state.wrappers.values()):
+        if _holds(optimizer, watch):
+            _note_update(optimizer, watch)
+            watch.updates += watch.updated_at != watch.count
+            watch.updated_at = watch.count
 
 
 def _with_checks() -> list[_Watch]:
