@@ -96,13 +96,18 @@ def location(world: World, op: Op) -> str:
 
 
 def operation(op: Op) -> str:
-    """Return "all_reduce #88" or "recv from rank 1"."""
+    """Return "all_reduce #88", "all_gather #9 for layers.2" or "recv from rank 1"."""
     if op.is_p2p and op.peer is not None:
         peer = "any rank" if op.peer == ANY_SOURCE else f"rank {op.peer}"
         return f"{op.kind} {'to' if op.kind == 'send' else 'from'} {peer}"
     if op.kind == CONNECT:
         return "NCCL's set-up"
-    return op.kind if op.seq is None or op.kind in CREATIONS else f"{op.kind} #{op.seq}"
+    name = op.kind if op.seq is None or op.kind in CREATIONS else f"{op.kind} #{op.seq}"
+    return with_subject(name, op)
+
+
+def with_subject(call: str, op: Op) -> str:
+    return f"{call} for {op.subject}" if op.subject else call
 
 
 def own_tensors(op: Op) -> tuple[TensorMeta, ...]:

@@ -127,4 +127,5 @@ def _call(world: World, op: Op, mismatched: bool) -> Call:
         state=op.state,
         site=describe.site_of(op),
         mismatched=mismatched,
+        subject=op.subject,
     )

@@ -4,11 +4,16 @@ Equal digests mean that nothing needs a closer look. Unequal ones only ask for t
 so a legal difference costs time and never blames anybody.
 """
 
+import struct
+from collections.abc import Sequence
 from hashlib import blake2b
 
-from commsan.model.ops import Op, TensorMeta
+from commsan.model.frames import Frame, path_of
+from commsan.model.ops import Identity, Op, TensorMeta
 
 MODULUS = 1 << 61
+SITE_MODULUS = (1 << 32) - 5  # a prime, so that no distance between two swapped calls hides them
+SITE_DIGESTS = struct.Struct("<II")  # of lines, and of subjects
 
 
 def weight(seq: int) -> int:
@@ -31,6 +36,14 @@ def signature_hash(op: Op) -> int:
     total = sum(each.numel for each in whole)
     members = None if op.makes_lone_group else op.members
     return hash_of(op.kind, _layout(tensors), total, op.peer, op.reduce_op, members, *op.order)
+
+
+def lines_hash(frames: Sequence[Frame]) -> int:
+    return hash_of(path_of(frames)) % SITE_MODULUS
+
+
+def subject_hash(identity: Identity | None) -> int:
+    return hash_of(identity.key, identity.instance) % SITE_MODULUS if identity else 0
 
 
 def balance(op: Op, group_rank: int) -> int:

@@ -60,5 +60,11 @@ def user_frames(frames: Sequence[Frame]) -> list[Frame]:
     return [best, *[frame for frame in below if owner(frame.file) == FRAMEWORK][:1]]
 
 
+def path_of(frames: Sequence[Frame]) -> tuple[tuple[str, int], ...]:
+    """Return the lines outside torch, outermost first, whichever folder a host has them in."""
+    outside = (frame for frame in reversed(frames) if owner(frame.file) <= FRAMEWORK)
+    return tuple((frame.file.rpartition("/")[2], frame.line) for frame in outside)
+
+
 def sites_of(frames: Sequence[Frame], rank: int | None, label: str = "") -> tuple[Site, ...]:
     return tuple(frame.site(rank, label) for frame in user_frames(frames))

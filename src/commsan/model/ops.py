@@ -18,6 +18,8 @@ OVERWRITTEN = "collective"  # the kind of one that is unfinished, and known only
 ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
 # No member can finish one of these before every member has entered it.
 SYNCHRONISING = frozenset({"all_reduce", "all_gather", "reduce_scatter", "barrier"})
+# The collectives that carry the job's values, so that it matters which of them meet.
+CARRYING = ROOTED | {"all_reduce", "all_gather", "reduce_scatter", "all_to_all"}
 CREATIONS = frozenset({"new_group", "split_group", "shrink_group", "init_process_group"})
 
 OpState = Literal["unknown", "issued", "started", "completed", "failed"]
@@ -42,6 +44,16 @@ class Channel(NamedTuple):
     sender: int
     receiver: int
     tag: int = 0
+
+
+class Identity(Struct, frozen=True, gc=False):
+    """What tells one subject from another, where ranks may name the same thing differently."""
+
+    kind: str  # FSDP's "unit", DDP's "replica", a parallel "module", a "dtensor" or a "tensor"
+    key: int  # a hash of its name within its model
+    scope: int  # a hash of all the model's names: ranks that agree on it name things alike
+    instance: int = 0  # which of several models of one class, in the order of their wrapping
+    parts: tuple[str, ...] = ()  # the tensors in DDP's first broadcast, in order
 
 
 class Op(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -82,6 +94,7 @@ class Op(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     order: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
     subject: str = ""  # the module or the parameter that it serves
+    identity: Identity | None = None  # of the subject; only in operations read from segments
 
     @property
     def lane_tag(self) -> int:

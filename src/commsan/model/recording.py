@@ -37,6 +37,7 @@ class Lane(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     finished: int = 0  # the highest sequence number whose wait has returned
     digests: dict[int, int] = field(default_factory=dict)  # by the last call that each covers
     balances: dict[int, int] = field(default_factory=dict)  # of all_to_all; see digest.balance
+    sites: bytes = b""  # digest.SITE_DIGESTS for each of `digests`, in their order
     arrivals: dict[int, int] = field(default_factory=dict)  # nanoseconds, by sequence number
     # The sequence number of the last synchronising collective, and when this rank left it.
     departure: tuple[int, int] | None = None

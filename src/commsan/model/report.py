@@ -56,6 +56,7 @@ class Call(Struct, frozen=True, kw_only=True):
     state: str = "unknown"
     site: Site | None = None
     mismatched: bool = False
+    subject: str = ""  # the module or the parameter that it serves
 
 
 class StackGroup(Struct, frozen=True, kw_only=True):

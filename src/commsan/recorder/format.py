@@ -17,7 +17,8 @@ LAST_REQUEST_AT = 32  # the same, when it is about to stop the job
 HEADER_BYTES = 64
 
 # Every slot ends in its own number plus one, so a reader can tell new from old and unwritten.
-SLOT = struct.Struct("<BxxxIIQQI")  # kind, signature, stack, value, monotonic time, stamp
+SLOT = struct.Struct("<BxHIIQQI")  # kind, subject, signature, stack, value, monotonic time, stamp
+SUBJECT_IDS = 0xFFFF  # more than two segments can define
 TEXT_BYTES = 26
 TEXT = struct.Struct(f"<BB{TEXT_BYTES}sI")  # kind, length, part of a JSON event, stamp
 STAMP_MASK = 0xFFFFFFFF

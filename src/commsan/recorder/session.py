@@ -31,6 +31,7 @@ CALLS = "some calls"
 ARGUMENTS = "the strides and owners of its buffers"
 GRADIENTS = "collectives on the path of its loss"
 SAMPLERS = "its samplers"
+SUBJECTS = "the modules that its calls serve"
 TRAINING = "its training steps"
 COMPARING = "hashes of weights and batches"
 

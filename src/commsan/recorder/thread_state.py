@@ -6,7 +6,7 @@ from typing import Any
 
 from .async_ops.pending import PendingOp
 from .groups.connections import Connection
-from .writer.journal import OpRef
+from .writer.journal import OpRef, Subject
 
 
 class ThreadState:
@@ -27,6 +27,8 @@ class ThreadState:
         self.connection: Connection | None = None  # set while a communicator's first call runs
         self.waiting: tuple[OpRef, ...] = ()  # the operations that the thread is blocked in
         self.may_time_out = False  # that wait has a timeout of its own
+        self.subject: Subject | None = None  # what its calls serve at present
+        self.outer_subjects: list[Subject | None] = []
 
 
 class _ThreadStates(dict[int, ThreadState]):

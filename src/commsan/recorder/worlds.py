@@ -23,6 +23,7 @@ from .groups.registry import known_groups
 from .process import lifecycle
 from .sampling import device
 from .session import GROUPS, SETTINGS, contained, session, uncompiled
+from .subjects import lookup as subjects
 from .thread_state import thread_states
 from .training import hooks
 from .training import install as training
@@ -144,6 +145,7 @@ def _begin_world(rank: int, size: int, address: str) -> Journal:
         kernels.install()
         wrappers.install()
         training.install()
+        subjects.install()
     hooks.notify(hooks.on_new_world)
     return journal
 

@@ -13,6 +13,7 @@ from commsan.analysis.matching.mismatches import Mismatch, compare_collective, c
 from commsan.analysis.matching.strides import explain_strides
 from commsan.analysis.matching.wording import explain
 from commsan.model.finding import Finding
+from commsan.model.frames import path_of
 from commsan.model.ops import Channel, Op, World
 
 Collectives = dict[str, dict[int, list[Op]]]
@@ -130,6 +131,13 @@ def _shifts_calls(mismatch: Mismatch) -> bool:
     if mismatch.first.is_p2p or mismatch.aspect in ("view", "strides"):
         return False
     return mismatch.aspect in ("kind", "members") or len(_lines(mismatch)) != 1
+
+
+def are_different_calls(mismatch: Mismatch) -> bool:
+    """Tell calls that were not meant to meet from one call with wrong arguments."""
+    ops = [party[0] for party in mismatch.parties]
+    meanings = {(op.kind, op.subject, path_of(op.frames)) for op in ops}
+    return not mismatch.first.is_p2p and mismatch.aspect != "view" and len(meanings) > 1
 
 
 def _identity(world: World, mismatch: Mismatch) -> Hashable:

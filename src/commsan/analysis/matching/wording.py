@@ -158,7 +158,7 @@ def _numbers(numbers: Sequence[int]) -> str:
 
 def _side(aspect: Aspect, party: Sequence[Op]) -> Side:
     op = party[0]
-    action, shown = op.kind, payload(op)
+    action, shown = describe.with_subject(op.kind, op), payload(op)
     if aspect in ("root", "reduce_op", "backend"):
         action = f"{op.kind} ({_value(aspect, op)})"
     elif op.kind == "all_to_all" and op.sends and op.receives and aspect == "splits":

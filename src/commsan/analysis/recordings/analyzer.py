@@ -25,6 +25,7 @@ from commsan.analysis.recordings.replicas.coverage import coverage
 from commsan.analysis.recordings.replicas.records import Records
 from commsan.analysis.recordings.replicas.review import ReplicaReview
 from commsan.analysis.recordings.report import AnalysedWorld, report_on
+from commsan.analysis.recordings.sites import SiteReview
 from commsan.analysis.recordings.states import world_of
 from commsan.analysis.recordings.steps.uneven import with_uneven_steps
 from commsan.analysis.recordings.steps.unreduced import unreduced_gradients
@@ -37,7 +38,13 @@ from commsan.analysis.recordings.worlds import (
     left_behind,
     recorded_worlds,
 )
-from commsan.analysis.verdict.observation import Observation, SourceReport, first_error, observe
+from commsan.analysis.verdict.observation import (
+    Observation,
+    SourceReport,
+    findings_of,
+    first_error,
+    observe,
+)
 from commsan.model.finding import Finding
 from commsan.model.ops import World
 from commsan.model.python_source import ReadPython
@@ -85,6 +92,7 @@ class _WorldState:
         self, fetch: Fetch, fetch_fingerprints: FetchFingerprints, records: Records
     ) -> None:
         self.comparison = Comparison(fetch)
+        self.sites = SiteReview(fetch)
         self.hazards = HazardReview(fetch)
         self.fingerprints = FingerprintReview(fetch_fingerprints)
         self.replicas = ReplicaReview(records)
@@ -156,6 +164,7 @@ class Analyzer:
         for recorded in worlds:
             state = self._states[recorded.name]
             gaps += [*state.comparison.gaps(recorded), *state.fingerprints.gaps(recorded)]
+            gaps += state.sites.gaps(recorded)
         gaps += [gap for group in across for gap in group.gaps()]
         observations, report = report_on(analysed, spanning)
         groups = (*report.groups, *(group.listed() for group in across))
@@ -190,7 +199,9 @@ def _analyse_if_open(state: _WorldState, recorded: RecordedWorld, this: _Round) 
 
 
 def _analyse(state: _WorldState, recorded: RecordedWorld, this: _Round) -> _Analysis:
-    mismatches = find_mismatches(state.comparison.update(recorded, this.now, this.final))
+    differing = state.comparison.update(recorded, this.now, this.final)
+    mismatches = find_mismatches(differing)
+    crossed = state.sites.observations(recorded, this.now, this.final)
     if errors_in(mismatches):
         recorded.mismatched_at = state.comparison.mismatched_at(recorded)
     world = world_of(recorded)
@@ -206,11 +217,11 @@ def _analyse(state: _WorldState, recorded: RecordedWorld, this: _Round) -> _Anal
     mismatches, waits = (
         [with_uneven_steps(recorded, world, each) for each in kind] for kind in (mismatches, waits)
     )
-    found = WorldFindings(hazards, mismatches, data, waits)
+    found = WorldFindings(hazards, mismatches, data, waits, crossed, differing)
     observed = observe_world(recorded, world, found, state.comparison, this.final, this.succeeded)
     errors = [each for each in observed if each.is_error]
     unreduced = unreduced_gradients(recorded, world, this.final)
-    misuse = errors_in([*hazards, *mismatches, *data, *unreduced])
+    misuse = errors_in([*hazards, *mismatches, *findings_of(crossed), *data, *unreduced])
     observations = [
         *errors,
         *map(observe, unreduced),

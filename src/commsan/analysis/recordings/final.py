@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from commsan.analysis.crossings.wording import CAUSE as CROSSED
 from commsan.analysis.dumps import explain_dumps
 from commsan.analysis.findings import errors_in, names_a_branch
 from commsan.analysis.logs.report import explain_logs
@@ -155,6 +156,9 @@ def _with_what_was_seen_live(
         observations[:0] = map(observe, errors)
     elif root is None and not found.overview.groups:
         observations += [observe(f) for f in seen if f.cause == "rendezvous.incomplete"][:1]
+    if not any(each.kind is Kind.CROSSED_CALLS for each in observations):
+        told = (finding for message in last for finding in message.findings)
+        observations += [observe(f) for f in told if f.cause == CROSSED and f.severity == "warning"]
     keys = {stall_key(each.finding) for each in observations}
     for finding in seen:
         is_straggler = finding.cause == "process.slow" and not finding.sides

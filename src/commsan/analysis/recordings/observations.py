@@ -1,19 +1,27 @@
 """A recorded world's findings, with the facts that the verdict needs to weigh them."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from commsan.analysis.findings import errors_in, with_note
 from commsan.analysis.hangs.search import hang_fallout
-from commsan.analysis.matching.faults import find_mismatches
+from commsan.analysis.matching.faults import are_different_calls, find_faults, find_mismatches
 from commsan.analysis.recordings import failures
 from commsan.analysis.recordings.comparison import Comparison
 from commsan.analysis.recordings.misuses import misuse_findings
 from commsan.analysis.recordings.worlds import RecordedWorld, has_caught_its_error, lost_its_peers
 from commsan.analysis.verdict.causality import fold_effects, in_order, without_covered_warnings
-from commsan.analysis.verdict.observation import Facts, Kind, Observation, kind_of, observe
+from commsan.analysis.verdict.observation import (
+    CallPlace,
+    Facts,
+    Kind,
+    Observation,
+    kind_of,
+    observe,
+)
 from commsan.analysis.verdict.rules import LAST_RESORT
 from commsan.knowledge.signatures.classifier import traits_of
 from commsan.model.finding import Finding
@@ -28,6 +36,8 @@ class WorldFindings(NamedTuple):
     mismatches: list[Finding]
     data: list[Finding]
     waits: list[Finding]
+    crossed: list[Observation]
+    differing: World  # the calls that `mismatches` were found in
 
 
 def observe_world(
@@ -44,7 +54,8 @@ def observe_world(
     silent = [each for each in found.mismatches if kind_of(each) is Kind.WRONG_RESULT]
     observations = [
         *(observe(each, Kind.BUFFER_MISUSE, misuse) for each in found.hazards),
-        *(observe(each, Kind.MISMATCH, misuse) for each in found.mismatches if each not in silent),
+        *found.crossed,
+        *(each for each in _mismatches(found, misuse) if each.finding not in silent),
         *map(observe, (*silent, *misuse_findings(recorded, world))),
         *(observe(each, Kind.BAD_DATA, misuse) for each in found.data),
         *_own_failures(recorded, world, found, final, succeeded),
@@ -69,6 +80,16 @@ def or_doubtful_mismatch(
         doubt = "Graph replays or other calls that are not counted may explain this difference."
         return replace(with_note(mismatch, doubt), severity=finding.severity, certainty="possible")
     return finding
+
+
+def _mismatches(found: WorldFindings, facts: Facts) -> Iterator[Observation]:
+    """Where calls have crossed, it matters whether each mismatch came before that or after."""
+    faults = find_faults(found.differing) if found.crossed else ()
+    for finding, fault in zip_longest(found.mismatches, faults):
+        is_crossed = bool(fault) and are_different_calls(fault[0])
+        place = CallPlace.of(fault[0].ops) if is_crossed else None
+        own = replace(facts, crossed_at=place, may_stay_crossed=is_crossed)
+        yield observe(finding, Kind.MISMATCH, own)
 
 
 def _own_failures(

@@ -6,9 +6,16 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct
-from commsan.analysis.findings import with_note
+from commsan.analysis.findings import names_a_branch, with_note
 from commsan.analysis.verdict.observation import Kind, Observation, first_error, observe
-from commsan.analysis.verdict.rules import ORDER, SYMPTOM, WITHIN_SOURCE, Fold, Rule
+from commsan.analysis.verdict.rules import (
+    ORDER,
+    SYMPTOM,
+    WITH_CROSSED_CALLS,
+    WITHIN_SOURCE,
+    Fold,
+    Rule,
+)
 from commsan.model.finding import Fallout, Finding
 from commsan.model.grades import CERTAINTIES
 from commsan.model.ranks import name_ranks
@@ -59,11 +66,23 @@ def may_explain(kind: Kind, effect: Observation) -> bool:
 
 def fold_effects(observations: Sequence[Observation]) -> list[Observation]:
     """Return the observations of one source that none of its other errors explains."""
+    kept = _folded(observations, WITHIN_SOURCE, lambda each: each.is_error)
+    if not any(each.kind is Kind.CROSSED_CALLS for each in kept):
+        return kept
+    kept = _folded(kept, WITH_CROSSED_CALLS, lambda e: e.is_error or e.kind is Kind.CROSSED_CALLS)
+    return in_order(kept)
+
+
+def _folded(
+    observations: Sequence[Observation],
+    rules: Sequence[Rule],
+    is_weighed: Callable[[Observation], bool],
+) -> list[Observation]:
     kept = dict(enumerate(observations))
-    errors = [index for index, each in kept.items() if each.is_error]
-    for index in errors:
-        for other in (other for other in errors if other != index and other in kept):
-            if fold := explains(kept[other], kept[index]):
+    weighed = [index for index, each in kept.items() if is_weighed(each)]
+    for index in weighed:
+        for other in (other for other in weighed if other != index and other in kept):
+            if fold := explains(kept[other], kept[index], rules):
                 kept[other] = with_effect(kept[other], kept.pop(index), fold)
                 break
     return list(kept.values())
@@ -79,6 +98,8 @@ def without_covered_warnings(observations: Sequence[Observation]) -> list[Observ
 def with_effect(cause: Observation, effect: Observation, fold: Fold) -> Observation:
     if fold is Fold.NOTHING:
         return cause
+    if fold is Fold.CAUSE:
+        return _as_origin(cause, effect)
     rows = _fallout(cause, effect) if fold is Fold.ALL else [_row(effect)]
     cause = cause.amended(
         fallout=distinct([*cause.finding.fallout, *rows]),
@@ -87,6 +108,21 @@ def with_effect(cause: Observation, effect: Observation, fold: Fold) -> Observat
     if effect.kind is Kind.HANG and cause.kind is not Kind.HANG:
         return replace(cause, finding=_with_awaited(cause.finding, effect.finding))
     return cause
+
+
+def _as_origin(crossed: Observation, effect: Observation) -> Observation:
+    """Return one error for crossed calls and the mismatch or the hang that they led to."""
+    ours, theirs = crossed.finding, effect.finding
+    is_traced = names_a_branch(theirs) or ours.sites[:1] == theirs.sites[:1]
+    if is_traced and (theirs.step or 0) <= (ours.step or 0):
+        return effect
+    cause = "collective.op-mismatch"
+    if effect.kind is Kind.HANG:
+        cause = ours.cause if crossed.is_error else theirs.cause
+    # A branch that explains only the last of the calls that were out of step is not at fault.
+    rows = () if names_a_branch(theirs) else (_row(effect),)
+    fallout = distinct([*ours.fallout, *rows, *theirs.fallout])
+    return crossed.amended(cause=cause, severity="error", fallout=fallout)
 
 
 def _row(effect: Observation) -> Fallout:

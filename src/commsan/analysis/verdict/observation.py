@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from commsan.analysis.findings import names_a_branch
 from commsan.model.finding import Finding
+from commsan.model.ops import Op
 from commsan.model.report import Report
 
 HANGS = frozenset({"collective.missing-rank", "p2p.unmatched", "deadlock.cycle", "device.stalled"})
@@ -20,6 +21,7 @@ class Kind(Enum):
     BUFFER_MISUSE = auto()  # a buffer or a handle was misused while its operation ran
     MISMATCH = auto()  # ranks made calls that disagree
     QUEUED_MISMATCH = auto()  # the same, but no device has reached those calls yet
+    CROSSED_CALLS = auto()  # ranks made calls that agree, and mean different things
     BAD_DATA = auto()  # corrupted or non-finite values
     SETTINGS = auto()  # hosts differ in a setting that must agree
     HARDWARE = auto()
@@ -78,6 +80,21 @@ def kind_of(finding: Finding) -> Kind:
     return _KIND_BY_CAUSE.get(finding.cause, Kind.KNOWN_ERROR)
 
 
+class CallPlace(NamedTuple):
+    """Where in a job some ranks made one collective."""
+
+    group: str
+    seq: int
+    time_ns: int
+
+    @classmethod
+    def of(cls, ops: Sequence[Op]) -> "CallPlace":
+        return cls(ops[0].group, ops[0].seq or 0, max(op.time_ns or 0 for op in ops))
+
+    def is_before(self, other: "CallPlace") -> bool:
+        return self.seq < other.seq if self.group == other.group else self.time_ns < other.time_ns
+
+
 class Facts(Struct, frozen=True, kw_only=True):
     """What a source knows of a finding beyond its fields. A default means that it cannot tell."""
 
@@ -91,6 +108,8 @@ class Facts(Struct, frozen=True, kw_only=True):
     holds_up: frozenset[int] = frozenset()  # the ranks that cannot go on because of it
     seen_live: bool = False  # it was found while the job ran, from records that may be gone
     unheard: frozenset[int] | None = None  # a silent node's ranks that had still been moving
+    crossed_at: CallPlace | None = None  # calls that were not meant to meet did so there
+    may_stay_crossed: bool = False  # so that later calls meet wrongly too
 
 
 class Observation(Struct, frozen=True, kw_only=True):

@@ -16,7 +16,14 @@ from commsan.model.grades import CERTAINTIES
 
 # Within one stage, reliable times decide where a source has them, and this order where it has not.
 ORDER: tuple[tuple[Kind, ...], ...] = (
-    (Kind.BUFFER_MISUSE, Kind.MISMATCH, Kind.QUEUED_MISMATCH, Kind.BAD_DATA, Kind.SETTINGS),
+    (
+        Kind.BUFFER_MISUSE,
+        Kind.CROSSED_CALLS,
+        Kind.MISMATCH,
+        Kind.QUEUED_MISMATCH,
+        Kind.BAD_DATA,
+        Kind.SETTINGS,
+    ),
     (
         Kind.HARDWARE,
         Kind.HOST_OOM,
@@ -42,6 +49,7 @@ class Fold(Enum):
     NOTHING = auto()  # the cause says it all
     SUMMARY = auto()  # one line of fallout, and its evidence
     ALL = auto()  # its own fallout too
+    CAUSE = auto()  # it is the fault that stops the job, and the other says where that began
 
 
 class Rule(NamedTuple):
@@ -206,6 +214,24 @@ def _is_the_same_failure(fault: Observation, vague: Observation) -> bool:
     return fault.kind is not vague.kind and may_share_ranks(fault.finding, vague.finding)
 
 
+def _crossed_first(cause: Observation, effect: Observation) -> bool:
+    first, then = cause.facts.crossed_at, effect.facts.crossed_at
+    return bool(cause.facts.may_stay_crossed and first and then and not then.is_before(first))
+
+
+def _crossed_before(cause: Observation, crossed: Observation) -> bool:
+    is_as_bad = cause.is_error or not crossed.is_error
+    return is_as_bad and _crossed_first(cause, crossed) and not _crossed_first(crossed, cause)
+
+
+def _left_a_call_over(crossed: Observation, hang: Observation) -> bool:
+    """A rank that is ahead stays so to the end, but modules may be swapped and leave no trace."""
+    began, ended = crossed.finding.step or 0, hang.finding.step or 0
+    is_near = not crossed.is_error or ended <= began + 1
+    is_a_call_missing = hang.finding.cause in ("collective.missing-rank", "deadlock.cycle")
+    return crossed.facts.may_stay_crossed and is_a_call_missing and is_near
+
+
 def _lines(finding: Finding) -> set[tuple[str, int]]:
     return {(site.file, site.line) for site in finding.sites}
 
@@ -221,7 +247,7 @@ def may_share_ranks(one: Finding, other: Finding) -> bool:
 WITHIN_SOURCE = (
     # Where the calls are known.
     Rule(OWN_FAILURE, {Kind.MISMATCH}, _in_cleanup, Fold.NOTHING),
-    Rule(MISUSE, {Kind.BAD_DATA}, _always, Fold.SUMMARY),
+    Rule(MISUSE | {Kind.CROSSED_CALLS}, {Kind.BAD_DATA}, _always, Fold.SUMMARY),
     Rule(MISUSE | {Kind.BAD_DATA}, OWN_FAILURE, _follows_the_call, Fold.SUMMARY),
     Rule({Kind.WRONG_RESULT}, OWN_FAILURE, _fails_at_the_call, Fold.SUMMARY),
     Rule({Kind.WRONG_RESULT}, {Kind.BAD_DATA}, _is_at_the_same_line, Fold.SUMMARY),
@@ -239,6 +265,12 @@ WITHIN_SOURCE = (
     Rule({Kind.LOST_PEER}, SYMPTOM | {Kind.HANG}, _rests_on_stale_records, Fold.NOTHING),
     Rule(ANY - LAST_RESORT - {Kind.WRONG_RESULT}, LAST_RESORT, _always, Fold.NOTHING),
     Rule({Kind.CRASH_AT_EXIT}, {Kind.AFTERMATH}, _always, Fold.NOTHING),
+)
+# Crossed calls are weighed last, and may explain an error although they are only a warning.
+WITH_CROSSED_CALLS = (
+    Rule({Kind.CROSSED_CALLS}, {Kind.MISMATCH}, _crossed_first, Fold.CAUSE),
+    Rule({Kind.CROSSED_CALLS}, {Kind.HANG}, _left_a_call_over, Fold.CAUSE),
+    Rule({Kind.MISMATCH, Kind.CROSSED_CALLS}, {Kind.CROSSED_CALLS}, _crossed_before, Fold.NOTHING),
 )
 BETWEEN_SOURCES = (
     # Symptoms and signals.

@@ -9,7 +9,7 @@ from msgspec.structs import astuple, replace
 from commsan.model import digest
 from commsan.model.backends import traits_of
 from commsan.model.lanes import BATCH_TAG, CONNECT, LaneKey, owning_group
-from commsan.model.ops import ANY_SOURCE, SYNCHRONISING, Op, OpState
+from commsan.model.ops import ANY_SOURCE, CARRYING, SYNCHRONISING, Op, OpState
 from commsan.model.recording import (
     ANY_TAG,
     Hazard,
@@ -45,6 +45,8 @@ class _Signature(Struct, frozen=True, gc=False):
     elements: int  # of this rank's own tensors
     totals: LaneTotals | None  # None for a receive from any source
     tag_order: LaneTotals | None  # for a message: the lane of all tags between the two ranks
+    has_site: bool  # its lines tell what it carries, as no subject does
+    subject_hash: int = 0
 
 
 class History:
@@ -55,6 +57,7 @@ class History:
         self.name = name
         self.facts = RankFacts(self.decoder)
         self._signatures: dict[int, _Signature] = {}
+        self._line_hashes: dict[int, int] = {}  # by stack
         self._totals: dict[LaneKey, LaneTotals] = {}
         self._groups: dict[str, RecordedGroup] = {}
         self._open: dict[int, tuple[Issue, LaneTotals | None]] = {}  # unfinished, by slot
@@ -86,6 +89,7 @@ class History:
             if kind == format.CHECKPOINT:
                 checkpoints.append(slot)
                 self._signatures.clear()
+                self._line_hashes.clear()
                 self._active_at = self._active_at or time
                 continue
             self._position, self._active_at = slot, time
@@ -94,7 +98,10 @@ class History:
             elif known := self._signatures.get(signature) or self._define(signature):
                 frames, step = self.decoder.frames(stack), self.decoder.step
                 issue = Issue(slot, known.template, frames, value, time, step)
-                self._issue(known, issue, kind == format.ISSUE_NATIVE)
+                lines = self._line_hashes.get(stack) if known.has_site else 0
+                if lines is None:
+                    lines = self._line_hashes[stack] = digest.lines_hash(frames)
+                self._issue(known, issue, kind == format.ISSUE_NATIVE, lines)
         return checkpoints
 
     def note_loss(self, slots: int) -> None:
@@ -110,6 +117,8 @@ class History:
         op = self.decoder.template(signature)
         if op is None:
             return None
+        if signature > format.STAMP_MASK:
+            return self._define_with_subject(signature, op)
         totals = order = None
         if op.peer != ANY_SOURCE:
             key = lane_of(op)
@@ -123,11 +132,24 @@ class History:
             balance = digest.balance(op, expand_runs(group.ranks).index(own_rank))
         elements = sum(each.numel for each in op.inputs or op.outputs or ())
         self._signatures[signature] = _Signature(
-            op, digest.signature_hash(op), balance, elements, totals, order
+            op, digest.signature_hash(op), balance, elements, totals, order, op.kind in CARRYING
         )
         return self._signatures[signature]
 
-    def _issue(self, signature: _Signature, issue: Issue, is_native: bool) -> None:
+    def _define_with_subject(self, signature: int, op: Op) -> _Signature | None:
+        plain = signature & format.STAMP_MASK
+        known = self._signatures.get(plain) or self._define(plain)
+        if known is None:
+            return None
+        self._signatures[signature] = replace(
+            known,
+            template=replace(op, identity=None),  # it would only make the published state larger
+            subject_hash=digest.subject_hash(op.identity),
+            has_site=known.has_site and not op.identity,
+        )
+        return self._signatures[signature]
+
+    def _issue(self, signature: _Signature, issue: Issue, is_native: bool, lines: int) -> None:
         op, totals, order = signature.template, signature.totals, signature.tag_order
         self._recent.append(issue)
         if not (is_native and is_ddps_own(issue.frames)):
@@ -142,7 +164,8 @@ class History:
                 self._any_source[issue.slot] = issue
             self._first_any_source = self._first_any_source or self.decoder.op(*astuple(issue))
             return
-        totals.add(issue.seq, signature.hash, signature.balance, issue.time)
+        subject = signature.subject_hash
+        totals.add(issue.seq, signature.hash, signature.balance, issue.time, lines, subject)
         totals.last, totals.last_is_unwatched, totals.last_state = issue, is_native, "issued"
         if order:
             order.add(order.count + 1, 0 if op.tag == BATCH_TAG else op.tag, 0, 0)
@@ -250,6 +273,8 @@ class History:
         op = self.decoder.referenced_op(event["op"])
         if op is None:
             return
+        if unfinished := self._open.get(op.index):
+            op = replace(op, subject=unfinished[0].template.subject)
         flags = {key: event[key] for key in ("kind", "dropped", "covered", "others_completed")}
         frames = self.decoder.frames(event["stack"])
         answer = self.decoder.referenced_op(event["answer"])
@@ -322,12 +347,15 @@ class History:
         marks, offset, last = totals.marks(), self.decoder.clock_offset_ns, totals.last
         has_finished = totals.last_state == "completed" and not traits_of(totals.backend).runs_ahead
         timed = () if key.direction else (*totals.around_pauses, *totals.dense)
+        sites = {mark.seq: (mark.lines, mark.subjects) for mark in marks}.values()
+        packed = b"".join(digest.SITE_DIGESTS.pack(*each) for each in sites)
         return Lane(
             key=key,
             count=totals.count,
             finished=totals.finished,
             digests={mark.seq: mark.digest for mark in marks},
             balances={mark.seq: mark.balance for mark in marks if mark.balance},
+            sites=packed if any(packed) else b"",
             arrivals={mark.seq: mark.time + offset for mark in timed},
             departure=totals.departure,
             backend=totals.backend,

@@ -4,7 +4,7 @@ from collections import deque
 
 from msgspec import Struct
 
-from commsan.model.digest import MODULUS, weight
+from commsan.model.digest import MODULUS, SITE_MODULUS, weight
 from commsan.model.frames import Frame
 from commsan.model.ops import Op
 from commsan.readers.recording.slots import Step
@@ -32,6 +32,8 @@ class Mark(Struct, frozen=True, gc=False):
     digest: int = 0
     balance: int = 0
     time: int = 0
+    lines: int = 0
+    subjects: int = 0
 
 
 class LaneTotals:
@@ -52,13 +54,22 @@ class LaneTotals:
     def restart(self, count: int) -> None:
         """Start again after records were lost. Ranks can still compare later stretches."""
         self.count, self.digest, self.balance = count, 0, 0
+        self._lines = self._subjects = 0
         self._base = Mark(count)
         self.dense: deque[Mark] = deque(maxlen=_DENSE_MARKS)
         self.around_pauses: deque[Mark] = deque(maxlen=_PAUSE_MARKS)  # where a rank may be late
         self._near: deque[Mark] = deque(maxlen=_SPARSE_MARKS)
         self._far: deque[Mark] = deque(maxlen=_SPARSE_MARKS)
 
-    def add(self, seq: int, signature_hash: int, balance: int, time: int) -> None:
+    def add(
+        self,
+        seq: int,
+        signature_hash: int,
+        balance: int,
+        time: int,
+        lines: int = 0,
+        subject: int = 0,
+    ) -> None:
         if seq != self.count + 1:
             self.restart(seq - 1)
         self.count = seq
@@ -66,7 +77,11 @@ class LaneTotals:
         self.digest = (self.digest + signature_hash * factor) % MODULUS
         if balance:
             self.balance = (self.balance + balance * factor) % MODULUS
-        mark = Mark(seq, self.digest, self.balance, time)
+        if lines:
+            self._lines = (self._lines + lines * factor) % SITE_MODULUS
+        if subject:
+            self._subjects = (self._subjects + subject * factor) % SITE_MODULUS
+        mark = Mark(seq, self.digest, self.balance, time, self._lines, self._subjects)
         if self.dense and time - self.dense[-1].time > _PAUSE_NS:
             self.around_pauses.extend((self.dense[-1], mark))
         self.dense.append(mark)
@@ -83,6 +98,7 @@ class LaneTotals:
         previous = self.dense[-1] if self.dense else self._base
         if previous.seq == self.count - 1:
             self.count, self.digest, self.balance = previous.seq, previous.digest, previous.balance
+            self._lines, self._subjects = previous.lines, previous.subjects
         else:
             self.restart(self.count - 1)
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from commsan.model.frames import FRAMEWORK, INTERPRETER, TORCH, USER, Frame, owner
 from commsan.model.lanes import LaneKey
-from commsan.model.ops import Op, TensorMeta
+from commsan.model.ops import Identity, Op, TensorMeta
 from commsan.model.python_source import quoted
 from commsan.model.recording import RecordedException
 from commsan.readers.recording import limits
@@ -20,6 +20,7 @@ Event = dict[str, Any]
 Record = tuple[int, int, int, int, int, int]  # slot, kind, signature, stack, value, time
 
 _FRAMES_KEPT = 24
+_ID_BITS = 32
 
 
 class Reference(NamedTuple):
@@ -36,6 +37,12 @@ class Step(NamedTuple):
 
     number: int = 0
     is_over: bool = False
+
+
+class _Subject(msgspec.Struct):
+    id: int
+    name: str
+    identity: Identity | None = None
 
 
 class Decoder:
@@ -60,7 +67,7 @@ class Decoder:
         size = format.SLOT.size
         whole = memoryview(data)[: len(data) - len(data) % size]
         slot = first_slot - 1
-        for kind, signature, stack, value, time, stamp in format.SLOT.iter_unpack(whole):
+        for kind, subject, signature, stack, value, time, stamp in format.SLOT.iter_unpack(whole):
             slot += 1
             if stamp != slot + 1 & format.STAMP_MASK:
                 self._text = None  # its writer was killed before filling it
@@ -71,10 +78,16 @@ class Decoder:
                 if kind == format.CHECKPOINT:
                     self._defined_before, self._defined = self._defined, {}
                     self._members = 0
-                yield slot, kind, signature, stack, value, time
+                yield slot, kind, signature | subject << _ID_BITS, stack, value, time
 
     def template(self, signature: int) -> Op | None:
+        """Return what a record's signature stands for. Its upper bits are its subject's id."""
         found = self._lookup(signature)
+        if found is None and signature > format.STAMP_MASK:
+            found = self.template(signature & format.STAMP_MASK)
+            if found and (served := self._lookup(signature & ~format.STAMP_MASK)):
+                found = replace(found, subject=served.name, identity=served.identity)
+                self._defined[signature] = found
         return found if isinstance(found, Op) else None
 
     def frames(self, stack: int | None) -> tuple[Frame, ...]:
@@ -147,6 +160,9 @@ class Decoder:
             self._members += limits.count_members(event.get("members") or ())
             limits.check(self._members, limits.MAX_MEMBERS, "a total membership")
             self._defined[event["id"]] = _template(event)
+        elif name == "subject":
+            subject = msgspec.convert(event, _Subject)
+            self._defined[subject.id << _ID_BITS] = subject
         else:
             if name == "world":
                 limits.check_world(event["rank"], event["size"])

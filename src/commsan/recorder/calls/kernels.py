@@ -24,6 +24,7 @@ from ..groups import connections, registry
 from ..groups.registry import known_groups
 from ..operators import Operator, c10d_operators, flatten
 from ..session import CALLS, contained, session, uncompiled
+from ..subjects import lookup as subjects
 from ..thread_state import ThreadState, thread_states
 from ..writer import frames, stacks
 from ..writer.exceptions import summarise
@@ -152,10 +153,13 @@ def _record(
         session.note_unseen(GRAPH_REPLAYS)
         session.note_uncounted(signature.fields["group"])
         return None
+    subject = thread.subject
+    if subject is None and stack.lookups_left:
+        subject = subjects.subject_of(operator.kind, args[0], stack)
     if from_python:
-        ref = journal.issue(signature, stack)
+        ref = journal.issue(signature, stack, format.ISSUE, subject)
     else:
-        ref = journal.issue(signature, stack, format.ISSUE_NATIVE)
+        ref = journal.issue(signature, stack, format.ISSUE_NATIVE, subject)
         _expect_wait(ref, flatten(args[0]))
     error = sys.exc_info()[1]
     if error is not None and journal.under_rate_limit(("handling", id(error), type(error))):

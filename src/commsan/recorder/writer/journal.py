@@ -45,6 +45,17 @@ class Signature:
         self.segment: object = None
 
 
+class Subject:
+    """The module or the parameter that a call serves. `fields` are written as they are."""
+
+    __slots__ = ("fields", "id", "segment")
+
+    def __init__(self, fields: dict[str, object]) -> None:
+        self.fields = fields
+        self.id = 0
+        self.segment: object = None
+
+
 class OpRef:
     """An issued operation.
 
@@ -71,7 +82,7 @@ class Journal:
         self.last_activity = -1  # the slot of the latest issue or completion
         self.on_finish: Callable[[Journal, OpRef, int], None] | None = None
         self.refusals: Counter[str] = Counter()  # by group
-        self._ids = itertools.count(1)
+        self._ids, self._subject_ids = itertools.count(1), itertools.count()
         self._sticky: dict[object, dict[str, object]] = {}
         self._lanes: dict[LaneKey, LaneCounter] = {}
         self._tags: Counter[tuple[str, str, int]] = Counter()
@@ -93,19 +104,25 @@ class Journal:
                     key, fields["shares_lane"] = LaneKey(*route, SHARED_TAG), True
         return Signature(fields, self._lanes.setdefault(key, LaneCounter()))
 
-    def issue(self, signature: Signature, stack: Stack, kind: int = format.ISSUE) -> OpRef:
+    def issue(
+        self,
+        signature: Signature,
+        stack: Stack,
+        kind: int = format.ISSUE,
+        subject: Subject | None = None,
+    ) -> OpRef:
         if self.last_activity >= self._segment_end:
             self._start_segment()
         if signature.segment is not self._segment or stack.segment is not self._segment:
             self._define_signature(signature)
             self.stack_id(stack)
-        seq = 0
+        seq, served = 0, 0 if subject is None else self._subject_id(subject)
         lane = signature.lane
         if lane is not None:
             seq = lane.count = lane.count + 1
         ref = OpRef()
         ref.signature, ref.stack, ref.seq = signature, stack, seq
-        ref.slot = self.last_activity = self.ring.put(kind, seq, signature.id, stack.id)
+        ref.slot = self.last_activity = self.ring.put(kind, seq, signature.id, stack.id, served)
         return ref
 
     def finish(self, ref: OpRef, kind: int = format.DONE) -> None:
@@ -194,6 +211,13 @@ class Journal:
             self.event("frame", id=number, file=line.file, line=line.number, function=line.function)
             self._lines[line] = number
         return number
+
+    def _subject_id(self, subject: Subject) -> int:
+        if subject.segment is not self._segment:
+            number = next(self._subject_ids) % format.SUBJECT_IDS + 1
+            self.event("subject", id=number, **subject.fields)
+            subject.id, subject.segment = number, self._segment
+        return subject.id
 
     def _define_signature(self, signature: Signature) -> None:
         if signature.segment is not self._segment:

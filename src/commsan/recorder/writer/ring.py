@@ -48,11 +48,13 @@ class Ring:
         self._numbers = itertools.count()
         self.write_heartbeat()
 
-    def put(self, kind: int, value: int = 0, signature: int = 0, stack: int = 0) -> int:
+    def put(
+        self, kind: int, value: int = 0, signature: int = 0, stack: int = 0, subject: int = 0
+    ) -> int:
         slot = next(self._numbers)
         offset = HEADER_BYTES + slot % RING_SLOTS * _SLOT_BYTES
-        stamp = slot + 1 & STAMP_MASK
-        _pack_slot(self._memory, offset, kind, signature, stack, value, monotonic_ns(), stamp)
+        now, stamp = monotonic_ns(), slot + 1 & STAMP_MASK
+        _pack_slot(self._memory, offset, kind, subject, signature, stack, value, now, stamp)
         return slot
 
     def put_event(self, event: dict[str, object]) -> int:

@@ -16,6 +16,7 @@ from . import frames
 RECORDER_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CACHE_LIMIT = 4096
 _DEPTH_LIMIT = 200
+LOOKUPS = 16
 
 
 class Line(NamedTuple):
@@ -27,7 +28,10 @@ class Line(NamedTuple):
 class Stack:
     """The job's frames at a call. `capture` returns the same object for the same call site."""
 
-    __slots__ = ("codes", "id", "lines", "looks", "looks_left", "noted", "segment", "watches_left")
+    __slots__ = (
+        "codes", "id", "lines", "looks", "looks_left", "lookups_left", "noted", "segment",
+        "watches_left",
+    )  # fmt: skip
 
     def __init__(self, lines: list[Line], codes: tuple[CodeType, ...] = ()) -> None:
         self.lines = lines  # innermost first
@@ -37,6 +41,7 @@ class Stack:
         self.watches_left = 3  # how many more operations from here get their buffers watched
         self.looks, self.looks_left = 0, 8  # the same for a close look at their arguments
         self.noted: frozenset[str] = frozenset()  # the kinds of misuse recorded here
+        self.lookups_left = LOOKUPS  # how many more may turn out to serve no module or parameter
 
 
 _cache: dict[tuple[int, ...], Stack] = {}

@@ -1,0 +1,1 @@
+"""Finds matched calls that look alike and mean different things."""

@@ -1,0 +1,1 @@
+"""Names the module or the parameter that an operation serves."""

@@ -1,0 +1,43 @@
+"""Finds the subject of a call that no wrapped function has given one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..session import SUBJECTS, contained
+from ..training.hooks import is_in_backward
+from ..writer.journal import Subject
+from ..writer.stacks import LOOKUPS, Stack
+from . import ddp, dtensor, fsdp, models, parameters
+
+# By operation, the kind of its subject's identity. A root may send one parameter into another.
+_ON_A_PARAMETER = {"all_reduce": "tensor", "broadcast": "", "reduce": ""}
+
+
+@contained(SUBJECTS)
+def install() -> None:
+    for part in (models, ddp, fsdp, dtensor):
+        part.install()
+
+
+@contained(SUBJECTS)
+def subject_of(kind: str, tensors: Any, stack: Stack) -> Subject | None:
+    """A line whose calls keep having none is soon left alone, so that they cost nothing."""
+    node = torch._C._current_autograd_node()
+    subject: Subject | None = getattr(node, dtensor.TAG, None)
+    if subject is None and kind in _ON_A_PARAMETER and len(tensors) == 1:
+        if kind == "all_reduce" and hasattr(node, "variable"):
+            subject = ddp.bucket_of(node.variable, tensors[0])
+        subject = subject or parameters.subject_of(tensors[0], _ON_A_PARAMETER[kind])
+    if subject is not None:
+        stack.lookups_left = LOOKUPS
+    elif not _may_be_the_reducer(node):
+        stack.lookups_left = max(stack.lookups_left - 1, 0)
+    return subject
+
+
+def _may_be_the_reducer(node: Any) -> bool:
+    """All of its calls have one stack, and a static graph's first pass makes them in no node."""
+    return is_in_backward() if node is None else hasattr(node, "variable")

@@ -1,0 +1,136 @@
+"""The qualified names of the job's modules and parameters.
+
+Only modules are referred to, and weakly: torch cannot swap a tensor that has a weak reference.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter, deque
+from collections.abc import Iterable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from torch.nn import Module
+
+from ..session import SUBJECTS, contained
+from ..training import hooks
+from ..training.patching import observe
+from .serving import hash_of
+
+_Value = TypeVar("_Value")
+
+# Attributes that wrappers add to a name, on the ranks that use them.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+class ByObject(Generic[_Value]):
+    """A weak mapping by identity, since a job's classes may define equality."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], _Value]] = {}
+
+    def get(self, key: object) -> _Value | None:
+        entry = self._entries.get(id(key))
+        return entry[1] if entry else None
+
+    def set(self, key: object, value: _Value) -> None:
+        entries, number = self._entries, id(key)
+        entries[number] = weakref.ref(key, lambda _: entries.pop(number, None)), value
+
+
+class Place(NamedTuple):
+    """Where a module is in the largest model that is known to hold it."""
+
+    name: str
+    scope: int  # a hash of all the names in that model
+    size: int  # how many modules that model has
+
+
+class Slot(NamedTuple):
+    """Where a parameter is kept."""
+
+    module: weakref.ref[Any]
+    attribute: str
+
+
+class Numbering:
+    """Numbers the models of each class as they are wrapped, to tell an actor from its critic."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        hooks.on_new_world.append(self.counts.clear)
+
+    def add(self, model: Any) -> tuple[str, int]:
+        kind = class_name(model)
+        self.counts[kind] += 1
+        return kind, self.counts[kind]
+
+
+_places: ByObject[Place] = ByObject()
+_unread: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_slots: dict[tuple[int, ...], deque[Slot]] = {}  # by the parameter's shape
+
+
+def install() -> None:
+    # Every optimizer's parameters come from the first, and a job without one calls the second.
+    for name in ("named_parameters", "eval"):
+        observe(Module, name, _note)
+
+
+@contained(SUBJECTS)
+def _note(module: Any, *_: Any, **__: Any) -> None:
+    """Remember what may be a whole model. Its names are read only when one is needed."""
+    if _places.get(module) is None:
+        _unread[id(module)] = module
+
+
+def place_of(module: Any) -> Place | None:
+    if _unread:
+        _read_names()
+    return _places.get(module)
+
+
+def slots_of_shape(shape: tuple[int, ...]) -> deque[Slot] | None:
+    if _unread:
+        _read_names()
+    return _slots.get(shape)
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part and part not in _WRAPPED)
+
+
+def scope_of(names: Iterable[str], *more: object) -> int:
+    return hash_of(sorted(set(names)), *more)
+
+
+def class_name(model: Any) -> str:
+    while inner := [model._modules[name] for name in _WRAPPED if name in model._modules]:
+        model = inner[0]
+    return type(model).__name__.removeprefix("FSDP")
+
+
+def label(kind: str, number: int) -> str:
+    return kind if number == 1 else f"{kind} #{number}"
+
+
+def _read_names() -> None:
+    for shape, slots in list(_slots.items()):
+        _slots[shape] = deque(slot for slot in list(slots) if slot.module() is not None)
+    while _unread:
+        _, model = _unread.popitem()
+        if _places.get(model) is None:
+            _read_model(model)
+
+
+def _read_model(model: Any) -> None:
+    named = [(plain_name(name), module) for name, module in Module.named_modules(model)]
+    scope = scope_of(name for name, _ in named)
+    for name, module in named:
+        known = _places.get(module)
+        if known is None or known.size < len(named):
+            _places.set(module, Place(name, scope, len(named)))
+        for attribute, parameter in module._parameters.items() if known is None else ():
+            if parameter is not None and not hasattr(parameter, "materialize"):  # not a lazy one
+                slot = Slot(weakref.ref(module), attribute)
+                _slots.setdefault(tuple(parameter.shape), deque()).append(slot)
