@@ -9,8 +9,8 @@ from typing import Any
 from ...model.backends import Accesses
 from ..async_ops.buffers import Span
 from ..async_ops.pending import PendingOp
+from ..misuses import Flaw
 from ..writer.journal import OpRef
-from .events import Flaw
 from .strides import is_expanded
 
 Range = tuple[int, int]

@@ -14,13 +14,13 @@ from ..async_ops.pending import PendingOp, pending
 from ..async_ops.tracking import TORCH_FOLDER
 from ..flight_recorder import release_of
 from ..groups.registry import GroupInfo, info_by_key
+from ..misuses import Flaw, record
 from ..operators import Operator
 from ..session import ARGUMENTS, contained
 from ..training import gradient_paths
 from ..writer.journal import OpRef
 from ..writer.stacks import Stack
 from . import aliasing, temporaries
-from .events import Flaw, record
 from .strides import Moves
 
 _RELEASE = release_of(torch.__version__)

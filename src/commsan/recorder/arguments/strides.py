@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...model.backends import Access, Accesses
-from .events import Flaw
+from ..misuses import Flaw
 
 Order = tuple[int, ...]
 

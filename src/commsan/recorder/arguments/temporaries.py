@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
+from ..misuses import Flaw, record
 from ..session import ARGUMENTS, contained, uncompiled
 from ..writer import stacks
 from ..writer.journal import OpRef
-from .events import Flaw, record
 
 _OUTPUTS_COUNTED = 16
 # In a kernel, C++ holds a tensor for its Python object, for the method's argument and boxed.

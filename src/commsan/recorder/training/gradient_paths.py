@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..arguments.events import Flaw, record
 from ..async_ops.buffers import has_memory
 from ..groups.registry import GroupInfo
+from ..misuses import Flaw, record
 from ..session import GRADIENTS, contained
 from ..writer import stacks
 from ..writer.journal import OpRef

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
-from ..arguments.events import Flaw, record
+from ..misuses import Flaw, record
 from ..session import SAMPLERS, contained
 from ..writer import stacks
 from ..writer.stacks import Stack

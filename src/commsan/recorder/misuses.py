@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..session import session
-from ..writer.journal import OpRef
-from ..writer.stacks import Stack
+from .session import session
+from .writer.journal import OpRef
+from .writer.stacks import Stack
 
 
 class Flaw(NamedTuple):
