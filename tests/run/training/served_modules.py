@@ -193,6 +193,21 @@ def ok_tied_embeddings():
     train(model, after_backward=lambda: dist.all_reduce(weight.grad))
 
 
+def ok_one_weight_under_two_names():
+    """Only some ranks have passed the weight to a call before."""
+    model, pair = Heads(["embedding", "output"]), dist.new_group([0, 1])
+    model.heads["output"].weight = model.heads["embedding"].weight
+    if RANK < 2:
+        dist.broadcast(next(model.parameters()).data, src=0, group=pair)
+    train(model, after_backward=lambda: average_gradients(model))
+
+
+def ok_scripted_and_lazy_modules():
+    model = nn.Sequential(torch.jit.script(nn.Linear(6, 6)), nn.LazyLinear(6)).eval()
+    dist.all_reduce(torch.ones(6))
+    train(model, after_backward=lambda: average_gradients(model))
+
+
 def ok_student_takes_the_teachers_weights():
     model = Heads(["teacher", "student"])
     for parameter in model.heads["student" if RANK else "teacher"].parameters():

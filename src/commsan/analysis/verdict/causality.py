@@ -114,7 +114,7 @@ def _as_origin(crossed: Observation, effect: Observation) -> Observation:
     """Return one error for crossed calls and the mismatch or the hang that they led to."""
     ours, theirs = crossed.finding, effect.finding
     is_traced = names_a_branch(theirs) or ours.sites[:1] == theirs.sites[:1]
-    if is_traced and (theirs.step or 0) <= (ours.step or 0):
+    if is_traced and (theirs.step or 0) <= (ours.step or 0) + 1:  # ours may say "after" a step
         return effect
     cause = "collective.op-mismatch"
     if effect.kind is Kind.HANG:

@@ -30,6 +30,7 @@ _styled: models.ByObject[list[weakref.ref[Any]]] = models.ByObject()  # a style'
 
 def install() -> None:
     when_imported(f"{_TENSOR}._api", _patch_tensor)
+    when_imported(f"{_TENSOR}._dispatch", _patch_dispatch)
     when_imported(f"{_TENSOR}.parallel.style", _patch_styles)
 
 
@@ -37,6 +38,11 @@ def install() -> None:
 def _patch_tensor(module: Any) -> None:
     observe_method(getattr(module, "_FromTorchTensor", None), "forward", _tag)
     serve_during(getattr(module, "Redistribute", None), "forward", _of_redistribution)
+
+
+@contained(SUBJECTS)
+def _patch_dispatch(module: Any) -> None:
+    serve_during(module, "redistribute_local_tensor", _of_operand)
 
 
 @contained(SUBJECTS)
@@ -69,6 +75,12 @@ def _of_redistribution(context: Any, tensor: Any = None, *_: Any, **__: Any) -> 
     subject = thread_states[get_ident()].subject or parameters.subject_of(tensor, "dtensor")
     setattr(context, TAG, subject)
     return subject
+
+
+def _of_operand(shard: Any = None, spec: Any = None, *_: Any, **__: Any) -> Subject | None:
+    """An operator redistributes its operands by itself, as the optimizer does partial gradients."""
+    shape = getattr(getattr(spec, "tensor_meta", None), "shape", None)
+    return parameters.subject_of(shard, "dtensor", shape) if shape else None
 
 
 def _of_hook(*args: Any, **__: Any) -> Subject | None:

@@ -6,15 +6,17 @@ Only modules are referred to, and weakly: torch cannot swap a tensor that has a 
 from __future__ import annotations
 
 import weakref
-from collections import Counter, deque
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from ..session import SUBJECTS, contained
 from ..training import hooks
 from ..training.patching import observe
+from ..writer.journal import Subject
 from .serving import hash_of
 
 _Value = TypeVar("_Value")
@@ -51,6 +53,16 @@ class Slot(NamedTuple):
 
     module: weakref.ref[Any]
     attribute: str
+    place: Place  # of the module
+    subjects: dict[object, Subject]  # those that have been made of it
+
+    @property
+    def name(self) -> str:
+        return f"{self.place.name}.{self.attribute}".lstrip(".")
+
+    def parameter(self) -> Any:
+        own = getattr(self.module(), "_parameters", {})  # a scripted module's has no `get`
+        return own[self.attribute] if self.attribute in own else None  # noqa: SIM401
 
 
 class Numbering:
@@ -68,7 +80,7 @@ class Numbering:
 
 _places: ByObject[Place] = ByObject()
 _unread: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_slots: dict[tuple[int, ...], deque[Slot]] = {}  # by the parameter's shape
+_slots: dict[tuple[int, ...], list[Slot]] = {}  # by the parameter's shape
 
 
 def install() -> None:
@@ -90,7 +102,7 @@ def place_of(module: Any) -> Place | None:
     return _places.get(module)
 
 
-def slots_of_shape(shape: tuple[int, ...]) -> deque[Slot] | None:
+def slots_of_shape(shape: tuple[int, ...]) -> list[Slot] | None:
     if _unread:
         _read_names()
     return _slots.get(shape)
@@ -115,22 +127,27 @@ def label(kind: str, number: int) -> str:
 
 
 def _read_names() -> None:
-    for shape, slots in list(_slots.items()):
-        _slots[shape] = deque(slot for slot in list(slots) if slot.module() is not None)
-    while _unread:
-        _, model = _unread.popitem()
-        if _places.get(model) is None:
-            _read_model(model)
+    """Each shape that gains a slot gets a new list, without those that are gone or renamed."""
+    added: dict[tuple[int, ...], list[Slot]] = {}
+    models = list(_unread.values())
+    _unread.clear()
+    for model in models:
+        for shape, slot in _read_model(model) if _places.get(model) is None else ():
+            added.setdefault(shape, []).append(slot)
+    for shape, slots in added.items():
+        every = (*_slots.get(shape, ()), *slots)
+        _slots[shape] = [each for each in every if _places.get(each.module()) is each.place]
 
 
-def _read_model(model: Any) -> None:
+def _read_model(model: Any) -> Iterator[tuple[tuple[int, ...], Slot]]:
     named = [(plain_name(name), module) for name, module in Module.named_modules(model)]
     scope = scope_of(name for name, _ in named)
     for name, module in named:
         known = _places.get(module)
-        if known is None or known.size < len(named):
-            _places.set(module, Place(name, scope, len(named)))
-        for attribute, parameter in module._parameters.items() if known is None else ():
-            if parameter is not None and not hasattr(parameter, "materialize"):  # not a lazy one
-                slot = Slot(weakref.ref(module), attribute)
-                _slots.setdefault(tuple(parameter.shape), deque()).append(slot)
+        if known is not None and known.size >= len(named):
+            continue
+        place = Place(name, scope, len(named))
+        _places.set(module, place)
+        for attribute, parameter in module._parameters.items():
+            if parameter is not None and not is_lazy(parameter):
+                yield tuple(parameter.shape), Slot(weakref.ref(module), attribute, place, {})
