@@ -76,7 +76,9 @@ def plain_results(tmp_path_factory):
     return sorted(job.stdout.splitlines())
 
 
-@pytest.mark.parametrize("flags", [(), ("--strict", "--protect")], ids=["default", "opt-in"])
+@pytest.mark.parametrize(
+    "flags", [(), ("--strict", "--protect", "--check-training")], ids=["default", "opt-in"]
+)
 def test_correct_programs_stay_quiet_and_bit_identical(flags, plain_results, tmp_path):
     job = sanitize(launch(3, "correct.py"), tmp_path, *flags)
 

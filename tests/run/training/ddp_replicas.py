@@ -11,6 +11,7 @@ import sys
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable import replicate
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.device_mesh import init_device_mesh
@@ -124,6 +125,12 @@ def checkpoint_on_one_rank():
     model = DDP(Network())
     nudge(model.module.down.weight, 0)
     train(model)
+
+
+def composable():
+    model = replicate(Network())
+    for step in steps(model):
+        nudge(model.down.bias, 3 if step == 2 else None)
 
 
 def state_on_one_rank():

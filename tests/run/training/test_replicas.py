@@ -21,6 +21,7 @@ DIVERGED = {
     "closure_with_two_rates": ([1], 2, "up.weight", "their learning rates differ"),
     "loss_scale": ([1], 1, "up.weight", "their loss scales differ"),
     "checkpoint_on_one_rank": ([0], 1, "down.weight", "their initial values differ"),
+    "composable": ([3], 2, "down.bias", "although they stepped alike"),
     "state_on_one_rank": ([0], 1, "up.weight", "their optimizers' states differ"),
     "clipped_on_one_rank": ([2], 2, "up.weight", "they step with different gradients"),
     "update_skipped": ([3], 4, "up.weight", "different numbers of optimizer steps"),

@@ -15,10 +15,12 @@ from ...async_ops.buffers import has_memory
 from ...fingerprints.measure import Measurement, unobserved
 from ...groups.registry import GroupInfo
 from ...session import session
+from ...subjects.models import plain_name
 from ...writer import stacks
 from ..steps import progress
 from . import events
 from .copies import Copies, Named, local_values
+from .names import name_of
 
 _TENSORS_PER_CHECK = 1024  # half of the pinned cells; a larger set is checked in turns
 _SAMPLE = 256  # elements of each gradient, which show a difference in scaling or reduction
@@ -60,7 +62,11 @@ class Checker:
         """Return the parameters that have ever needed a gradient, since a GAN freezes in turns."""
         named = list(module.named_parameters())
         self._trained.update(name for name, each in named if each.requires_grad)
-        return [(name, each) for name, each in named if name in self._trained]
+        return [
+            (name_of(each) or name if name.isdecimal() else plain_name(name), each)
+            for name, each in named
+            if name in self._trained
+        ]
 
     def check(self, found: Iterable[Copies], number: int, **facts: Any) -> None:
         sets: dict[tuple[str, GroupInfo], Named] = {}

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ....model import copy_kinds as kinds
+from ...subjects.models import plain_name
 from . import names
 
 Named = list[tuple[str, Any]]
@@ -57,7 +58,7 @@ def of_fsdp1(root: Any) -> Iterator[Copies]:
         if flat is not None and hasattr(flat, "_local_shard") and flat.requires_grad:
             is_whole = unit.sharding_strategy.name == "NO_SHARD"
             group = unit.process_group if is_whole else getattr(unit, "_inter_node_pg", None)
-            path = name.replace("_fsdp_wrapped_module.", "") or "the root"
+            path = plain_name(name) or "the root"
             if getattr(unit, "_comm_hook", None) is None:
                 yield Copies(kinds.REPLICATED, group, [(f"the flat parameter of {path}", flat)])
 

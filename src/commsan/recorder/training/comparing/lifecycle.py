@@ -8,7 +8,7 @@ from typing import Any
 from ...session import COMPARING, contained, session
 from .. import hooks
 from ..patching import observe, when_imported
-from . import batches, events, names, weights
+from . import batches, events, weights
 
 
 @contained(COMPARING)
@@ -16,7 +16,6 @@ def install() -> None:
     if not session.options.check_training:
         return
     hooks.on_new_world.append(_on_new_world)
-    names.install()
     weights.install()
     batches.install()
     when_imported("megatron.core.distributed.distributed_data_parallel", _patch_megatron)

@@ -80,10 +80,7 @@ def install() -> None:
 def _before_forward(model: Any, args: Any, kwargs: Any) -> None:
     _state.is_in_backward = False  # the last one may have raised
     is_ddp = isinstance(model, DistributedDataParallel)
-    if not is_ddp and "_handle" not in vars(model):
-        names.note_module(model)
-        return
-    if not torch.is_grad_enabled():
+    if not (torch.is_grad_enabled() and (is_ddp or "_handle" in vars(model))):
         return
     watch = _state.wrappers.get(model)
     if watch is None:
