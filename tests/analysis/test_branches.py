@@ -317,6 +317,18 @@ def test_a_rank_that_exits_before_a_branch_has_not_skipped_it(tmp_path):
     assert (finding.sites[0].line, finding.ranks) == (2, (1,))
 
 
+def test_a_call_from_autograds_thread_has_no_lines_in_a_dump(tmp_path):
+    world = world_of(tmp_path / "train.py", SAVES_ALONE.format(test="rank == 0"))
+    for rank, state in world.ranks.items():
+        ops = [replace(op, frames=()) if op.inputs[0].numel == 280 else op for op in state.ops]
+        world.ranks[rank] = replace(state, ops=tuple(ops))
+
+    finding, blind = root_of(world), root_of(replace(world, read_python=lambda file: None))
+
+    assert (finding.ranks, finding.sites[0].line) == ((0,), 6)
+    assert finding.cause == blind.cause == "collective.op-mismatch"
+
+
 def test_groups_taken_in_two_orders_stay_a_deadlock(diagnose):
     source = """
         if rank == 0:

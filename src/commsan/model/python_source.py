@@ -3,13 +3,14 @@
 import ast
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from commsan.model.secrets import mask
 
 _QUOTED_CHARACTERS = 200
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class PythonFile:
     """A file that has been parsed, and never run."""
 
@@ -32,6 +33,7 @@ def no_python(file: str) -> None:
 def as_of(read: ReadPython, began_ns: int | None) -> ReadPython:
     """Leave out the files that have changed since a job began, as their lines may have moved."""
 
+    @cache  # the branches of two stacks are compared by the identity of their nodes
     def unchanged(file: str) -> PythonFile | None:
         found = read(file)
         return found if found and (not began_ns or found.modified_ns <= began_ns) else None

@@ -4,12 +4,15 @@ import ast
 import os
 import stat
 import warnings
+from collections.abc import Sequence
 from functools import lru_cache
 from importlib.util import decode_source
 
+from commsan.model.frames import USER, owner
 from commsan.model.python_source import PythonFile
 
 _LIMIT_BYTES = 1 << 20
+_FOLDERS_COMPARED = 6
 
 
 def read_python(file: str) -> PythonFile | None:
@@ -22,6 +25,16 @@ def read_python(file: str) -> PythonFile | None:
         return None
     is_fit = stat.S_ISREG(status.st_mode) and 0 < status.st_size <= _LIMIT_BYTES
     return _read(os.path.abspath(file), status.st_mtime_ns, status.st_size) if is_fit else None
+
+
+def read_copy(file: str, folders: Sequence[str]) -> PythonFile | None:
+    """Find a file of the job that is not on this machine, in folders that hold its evidence."""
+    if owner(file) != USER or os.path.lexists(file):
+        return None
+    parts = [part for part in file.split("/") if part not in ("", ".", "..")][-_FOLDERS_COMPARED:]
+    ends = ["/".join(parts[start:]) for start in range(len(parts))]
+    copies = (read_python(os.path.join(folder, end)) for end in ends for folder in folders)
+    return next(filter(None, copies), None)
 
 
 @lru_cache(maxsize=32)

@@ -129,3 +129,7 @@ def test_flight_recorder_dumps_give_the_branch_until_the_source_changes(tmp_path
     root = commsan.diagnose(tmp_path / "dumps").root_cause
     assert root.cause == OUT_OF_STEP
     assert not any(side.path for side in root.sides)
+
+    script.unlink()
+    shutil.copy(SCRIPT, tmp_path / "dumps")
+    assert commsan.diagnose(tmp_path / "dumps").root_cause.sites[0].code.endswith("# branch")

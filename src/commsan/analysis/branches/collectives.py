@@ -68,20 +68,32 @@ def _is_crossed(mine: Branch, theirs: Branch) -> bool:
     own, other = mine.place.call, theirs.place.call
     if not (own and other and own.args and other.args):
         return False
-    wanted = ast.dump(other.args[0])
-    return ast.dump(own.args[0]) != wanted and any(
-        last_name(call) == last_name(other) and ast.dump(call.args[0]) == wanted
+    wanted = _outline(other.args[0])
+    return _outline(own.args[0]) != wanted and any(
+        last_name(call) == last_name(other) and _outline(call.args[0]) == wanted
         for call in calls_in(mine.own_arm)
         if call.args
     )
+
+
+def _outline(expression: ast.expr) -> list[object]:
+    """Return what is equal for two expressions that are written alike."""
+    return [
+        node.value if isinstance(node, ast.Constant) else (type(node), last_name(node))
+        for node in ast.walk(expression)
+    ]
 
 
 def come_from_different_places(world: World, one: Party, other: Party) -> bool:
     """Tell whether two calls that clash have nothing to do with each other."""
     mine, theirs = one.route, other.route
     fork = mine.fork(theirs)
-    if fork == min(len(mine.frames), len(theirs.frames)) or are_counterparts(one, other):
+    if are_counterparts(one, other) or lines_of(one.frames) == lines_of(other.frames):
         return False
+    if not (mine.frames and theirs.frames) and _both_have_made_it(one, other):
+        return True
+    if fork == min(len(mine.frames), len(theirs.frames)):
+        return any(each.weight >= DECIDED for each in splits_between(one, other))
     if one.times_at(other.frames) or other.times_at(one.frames):
         return True  # a line that both run is nobody's role
     if not (one.op and other.op) or one.op.kind != other.op.kind:
@@ -96,6 +108,13 @@ def come_from_different_places(world: World, one: Party, other: Party) -> bool:
     places = mine.places[fork], theirs.places[fork]
     is_one_function = bool(places[0] and places[1] and places[0].path[0] is places[1].path[0])
     return is_one_function or any(each.weight >= DECIDED for each in splits_between(one, other))
+
+
+def _both_have_made_it(one: Party, other: Party) -> bool:
+    """A dump has no line for a call from autograd's thread, which is known by its tensors."""
+    lineless, rest = (other, one) if one.route.frames else (one, other)
+    call = lineless.ops[0].kind, lineless.ops[0].inputs
+    return any((op.kind, op.inputs) == call and not lines_of(op.frames) for op in rest.earlier)
 
 
 def _entry(party: Party) -> str | None:

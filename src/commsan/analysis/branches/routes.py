@@ -50,6 +50,12 @@ class Branch:
     jump: ast.AST | None = None  # with which the other way leaves
     loop: ast.AST | None = None  # that a `continue` or a `break` belongs to
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Branch) and (self.kind, self.key) == (other.kind, other.key)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
     @cached_property
     def condition(self) -> Condition | None:
         return Condition(self.test, self.place) if self.test else None
@@ -131,9 +137,8 @@ def route_of(read: ReadPython, frames: Sequence[Frame]) -> Route:
     places = places_of(read, frames)
     branches: dict[Branch, int] = {}
     for depth, (caller, place) in enumerate(pairwise([None, *places])):
-        if place:
-            found = (*_decorators(place, caller), *branches_at(place))
-            branches.update(dict.fromkeys(found, depth))
+        for branch in (*_decorators(place, caller), *branches_at(place)) if place else ():
+            branches.setdefault(branch, depth)
     return Route(outside_torch(frames), tuple(places), branches)
 
 

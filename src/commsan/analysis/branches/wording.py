@@ -71,7 +71,7 @@ def led_by_split(world: World, finding: Finding, splits: Sequence[Split], cause:
         hosts=describe.hosts_of(world, ranks),
         sites=describe.distinct_sites(sites),
         fix=finding.fix if is_creation else _fixes(split, others),
-        context=(describe.location(world, op),) if op else finding.context,
+        context=(_location(world, op),) if op else finding.context,
         sides=tuple(sides),
         step=describe.step_of(waiting.ops) or describe.step_of(split.outside.ops),
     )
@@ -81,14 +81,21 @@ def led_by_split(world: World, finding: Finding, splits: Sequence[Split], cause:
 def from_different_places(finding: Finding, one: Party, other: Party) -> Finding:
     """Reword a clash of arguments between two calls that were never meant to meet."""
     fork = one.route.fork(other.route)
-    first, last = (
-        f"{name_ranks(each.ranks, 'comes', 'come')} from {_short(each.route.frames[fork])}"
+    origins = (
+        (each.ranks, next(map(_short, each.route.frames[fork:]), "one of torch's threads"))
         for each in (one, other)
     )
+    first, last = (f"{name_ranks(ranks, 'comes', 'come')} from {where}" for ranks, where in origins)
     summary = f"different calls meet as one {one.ops[0].kind}: {first}, {last}"
     reworded = replace(finding, summary=summary, fix=(_DIFFERENT_PLACES_FIX,))
     # Only the source shows that the lines are not two arms of one `if`.
-    return reworded if one.route.places[fork] else at_most_likely(reworded)
+    return reworded if any(one.route.places[fork:][:1]) else at_most_likely(reworded)
+
+
+def _location(world: World, op: Op) -> str:
+    """The summary has the step, which says more than a collective's number."""
+    is_dated = op.step and not op.is_p2p
+    return describe.location(world, replace(op, step=0, seq=None) if is_dated else op)
 
 
 def _other_branches(splits: Sequence[Split]) -> list[Branch]:

@@ -2,7 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
+from pathlib import PurePath
 
 from msgspec.structs import replace
 
@@ -10,7 +11,7 @@ from commsan.model.backends import traits_of
 from commsan.model.finding import Evidence
 from commsan.model.frames import Frame
 from commsan.model.ops import ANY_SOURCE, OVERWRITTEN, Op, OpState, RankState, World
-from commsan.model.python_source import as_of
+from commsan.model.python_source import ReadPython, as_of
 from commsan.model.report import Group
 from commsan.readers.dumps.calls import GroupLabel
 from commsan.readers.dumps.digest import unpack_stack
@@ -18,7 +19,7 @@ from commsan.readers.dumps.messages import Messages, channel_of
 from commsan.readers.dumps.progress import RankProgress, measure
 from commsan.readers.dumps.ranks import RankDump
 from commsan.readers.dumps.windows import disputed, positions_of
-from commsan.readers.python_source import read_python
+from commsan.readers.python_source import read_copy, read_python
 
 _CONTEXT_ENTRIES = 12_000  # shared among the ranks, for the timeline
 _CONTEXT_DEPTH = 12  # the most that one rank gets of them
@@ -59,12 +60,17 @@ def build_world(owners: Mapping[int, RankDump], unreadable: Collection[int], att
         attempt=attempt,
         unreadable=frozenset(rank for rank in unreadable if rank < size and rank not in owners),
         versions={backend: library} if library else {},
-        read_python=as_of(read_python, _first_time(owners.values())),
+        read_python=_source_of(owners.values()),
     )
 
 
-def _first_time(owners: Iterable[RankDump]) -> int | None:
-    return min((time for each in owners for time in each.dump.times[:1] if time), default=None)
+def _source_of(owners: Collection[RankDump]) -> ReadPython:
+    """A copy beside the dumps has no time of its own, so only its lines show if it has changed."""
+    times = (time for each in owners for time in each.dump.times[:1] if time)
+    in_place = as_of(read_python, min(times, default=None))
+    folder = PurePath(min(each.name for each in owners)).parent
+    folders = [str(folder), str(folder.parent)]
+    return cache(lambda file: in_place(file) or read_copy(file, folders))
 
 
 def _groups(
