@@ -107,7 +107,8 @@ def test_the_step_is_named(job):
 
 
 def test_diagnose_says_the_same_without_the_source(job):
-    later = msgspec.json.decode(msgspec.json.encode(commsan.diagnose(job.out).findings))
+    errors = [each for each in commsan.diagnose(job.out).findings if each.severity == "error"]
+    later = msgspec.json.decode(msgspec.json.encode(errors))
 
     for name in SPLITS:
         now, then = led_from(name, later), led_from(name, job.errors)

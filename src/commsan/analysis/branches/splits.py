@@ -168,7 +168,10 @@ def _may_have_come_by(inside: Party, outside: Party) -> bool:
     """A rank that is further up in the function, or that exited there, never met the branch."""
     mine, theirs = inside.route, outside.route
     fork = mine.fork(theirs)
-    if any(each.kind == "loop" and each.key in theirs.keys for each in mine.branches):
+    loops = [
+        at for each, at in mine.branches.items() if each.kind == "loop" and each.key in theirs.keys
+    ]
+    if loops and (fork in loops or not outside.has_exited):
         return not outside.has_exited
     for own, other in zip(mine.frames[fork:][:1], theirs.frames[fork:], strict=False):
         if (own.file, own.function) == (other.file, other.function):
