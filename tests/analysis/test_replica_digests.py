@@ -13,7 +13,7 @@ from commsan.analysis.recordings.worlds import recorded_worlds
 from commsan.model.recording import NodeState, RankSummary, RecordedGroup
 from commsan.readers.recording import stored
 from commsan.readers.recording.replicas import ReplicaLog, read_check
-from commsan.recorder.training.comparing.schedule import LONGEST_INTERVAL, is_due
+from commsan.recorder.comparing.schedule import LONGEST_INTERVAL, is_due
 
 seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 

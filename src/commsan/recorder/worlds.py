@@ -17,6 +17,7 @@ from torch.distributed import distributed_c10d as c10d
 from . import flight_recorder, format, identity
 from .async_ops import protect, tracking
 from .calls import kernels, wrappers
+from .comparing import lifecycle as comparing
 from .fingerprints import operations as fingerprints
 from .groups import creations, registry
 from .groups.registry import known_groups
@@ -27,7 +28,6 @@ from .subjects import lookup as subjects
 from .thread_state import thread_states
 from .training import hooks
 from .training import install as training
-from .training.comparing import lifecycle as comparing
 from .writer import stacks
 from .writer.journal import Journal, OpRef
 
@@ -145,6 +145,7 @@ def _begin_world(rank: int, size: int, address: str) -> Journal:
         kernels.install()
         wrappers.install()
         training.install()
+        comparing.install()
         subjects.install()
     hooks.notify(hooks.on_new_world)
     return journal

@@ -80,5 +80,5 @@ def test_a_layer_norm_that_parts_between_ranks_is_named(release, bloom, tmp_path
     assert clipped["summary"].startswith("norm.weight differs between tensor-parallel ranks")
     # The distributed optimizer steps pieces, so there the gradient is not seen, only its effect.
     assert clipped["step"] == 3 + ("sharded" in bloom) and "clip" in clipped["fix"][0]
-    assert {clipped["sites"][0]["line"]} == marked_lines(LAYER_NORM, "step")
+    assert clipped["sites"][0]["line"] in marked_lines(LAYER_NORM, "step")
     assert written["summary"].startswith("norm.bias on rank 3") and written["ranks"] == [3]

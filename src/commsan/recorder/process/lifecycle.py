@@ -8,11 +8,11 @@ import sys
 import threading
 
 from ..async_ops import protect, tracking
+from ..comparing import lifecycle as comparing
 from ..fingerprints import operations as fingerprints
 from ..sampling import threads
 from ..sampling.sampler import Sampler
 from ..session import ENDINGS, contained, session
-from ..training.comparing import lifecycle as comparing
 from . import exits, faults, fork_warning
 
 _sampler: Sampler | None = None

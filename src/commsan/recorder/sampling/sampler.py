@@ -8,10 +8,10 @@ import time
 
 import torch
 
+from ..comparing import lifecycle as comparing
 from ..fingerprints import operations as fingerprints
 from ..session import ENDINGS, THREADS, contained, session
 from ..thread_state import thread_states
-from ..training.comparing import lifecycle as comparing
 from ..writer.journal import Journal
 from ..writer.ring import DumpRequests
 from . import device, threads

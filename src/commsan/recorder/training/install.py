@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from . import gradient_paths, hooks, reshuffling, steps, unreduced
-from .comparing import lifecycle as comparing
 
 
 def install() -> None:
@@ -12,4 +11,3 @@ def install() -> None:
     gradient_paths.install()
     reshuffling.install()
     unreduced.install()
-    comparing.install()

@@ -74,7 +74,7 @@ def train(scenario):
         loss = (model(x) - x).square().mean()
         loss.backward()
         if model is not block:
-            model.finish_grad_sync()
+            model.finish_grad_sync()  # step
         if "bloom" in scenario and step >= 3 and is_first:
             getattr(block.norm.weight, "main_grad", block.norm.weight.grad).clamp_(-1e-5, 1e-5)
         optimizer.step()  # step

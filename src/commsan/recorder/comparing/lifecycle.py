@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ...session import COMPARING, contained, session
-from .. import hooks
-from ..patching import observe, when_imported
+from ..session import COMPARING, contained, session
+from ..training import hooks
+from ..training.patching import observe, when_imported
 from . import batches, events, weights
 
 

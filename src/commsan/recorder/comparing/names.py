@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...subjects.parameters import subject_of
+from ..subjects.parameters import subject_of
 
 
 def name_of(parameter: Any) -> str:

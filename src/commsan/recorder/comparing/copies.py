@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ....model import copy_kinds as kinds
-from ...subjects.models import plain_name
+from ...model import copy_kinds as kinds
+from ..subjects.models import plain_name
 from . import names
 
 Named = list[tuple[str, Any]]

@@ -14,10 +14,10 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ....model import copy_kinds
-from ...session import COMPARING, contained
-from .. import hooks
-from ..steps import progress
+from ...model import copy_kinds
+from ..session import COMPARING, contained
+from ..training import hooks
+from ..training.steps import progress
 from . import checks, copies, events, names
 from .checks import Checker
 from .copies import Copies

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from ...fingerprints.event_queue import EventQueue
-from ...fingerprints.measure import Measurement
-from ...groups.registry import GroupInfo, info_of
-from ...session import session
-from ...writer.stacks import Stack
-from ..steps import progress
+from ..fingerprints.event_queue import EventQueue
+from ..fingerprints.measure import Measurement
+from ..groups.registry import GroupInfo, info_of
+from ..session import session
+from ..training.steps import progress
+from ..writer.stacks import Stack
 
 queue = EventQueue()
 os.register_at_fork(after_in_child=queue.__init__)  # type: ignore[misc]

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ....model import copy_kinds
-from ....model.lanes import LaneKey
-from ...async_ops.buffers import has_memory
-from ...fingerprints.measure import Measurement, unobserved
-from ...groups.registry import GroupInfo
-from ...session import session
-from ...subjects.models import plain_name
-from ...writer import stacks
-from ..steps import progress
+from ...model import copy_kinds
+from ...model.lanes import LaneKey
+from ..async_ops.buffers import has_memory
+from ..fingerprints.measure import Measurement, unobserved
+from ..groups.registry import GroupInfo
+from ..session import session
+from ..subjects.models import plain_name
+from ..training.steps import progress
+from ..writer import stacks
 from . import events
 from .copies import Copies, Named, local_values
 from .names import name_of

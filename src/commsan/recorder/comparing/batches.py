@@ -11,11 +11,11 @@ import torch
 from torch.utils import data
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...async_ops.buffers import has_memory
-from ...fingerprints.measure import Measurement
-from ...session import COMPARING, contained
-from ...writer import stacks
-from .. import hooks
+from ..async_ops.buffers import has_memory
+from ..fingerprints.measure import Measurement
+from ..session import COMPARING, contained
+from ..training import hooks
+from ..writer import stacks
 from . import events
 from .copies import local_values
 from .schedule import is_due
