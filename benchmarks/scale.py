@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from commsan.model.digest import hash_of
+from commsan.model.digest import SITE_DIGESTS, hash_of
 from commsan.model.frames import Frame
 from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op, TensorMeta
@@ -42,12 +42,14 @@ LOADER = (Frame("/job/data.py", 88, "__next__", "return self.queue.get()"), *STA
 def lane_after(calls: int) -> Lane:
     totals = LaneTotals()
     for seq in range(1, calls + 1):
-        totals.add(seq, hash_of("the same everywhere"), 0, 10**18 + seq * 10**6)
+        totals.add(seq, hash_of("the same everywhere"), 0, 10**18 + seq * 10**6, 12345, 67890)
+    marks = {mark.seq: mark for mark in totals.marks()}.values()
     return Lane(
         key=LaneKey(""),
         count=calls,
         finished=calls,
-        digests={mark.seq: mark.digest for mark in totals.marks()},
+        digests={mark.seq: mark.digest for mark in marks},
+        sites=b"".join(SITE_DIGESTS.pack(mark.lines, mark.subjects) for mark in marks),
         arrivals={mark.seq: mark.time for mark in totals.dense},
         backend="nccl",
     )
@@ -79,9 +81,11 @@ def summary(rank: int, size: int, stalled: int | None) -> RankSummary:
         for p in peers
         for tag in (0, ANY_TAG)
     ]
-    lanes = {
-        key: replace(DONE, key=key, arrivals={} if key.direction else DONE.arrivals) for key in keys
-    }
+    lanes = {key: replace(DONE, key=key) for key in keys}
+    for key in keys:
+        if key.direction or key.group.startswith("@"):
+            arrivals = {} if key.direction else DONE.arrivals
+            lanes[key] = replace(DONE, key=key, arrivals=arrivals, sites=b"")
     done = Op(rank=rank, index=0, group=tensor, kind="all_reduce", seq=0, inputs=BUFFER)
     done = replace(done, outputs=BUFFER, backend="nccl", state="completed", frames=STACK)
     recent = [replace(done, index=n, seq=CALLS - 11 + n) for n in range(12)]

@@ -208,6 +208,15 @@ def ok_short_shards_keep_up():
         total(accuracy)
 
 
+def ok_loops_in_expressions_keep_up():
+    for epoch in range(4):
+        batches = 2 + (RANK + epoch) % 3
+        sum(total(loss) for _ in range(batches))
+        sum(total(recall) for _ in range(5 - batches))
+        list(map(total, [loss] * batches))
+        list(map(total, [recall] * (5 - batches)))
+
+
 def ok_flag_until_one_runs_out():
     for epoch in range(4):
         for _ in range(2 + (RANK + epoch) % 2):

@@ -8,16 +8,18 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from commsan.analysis.branches.routes import Branch, Route, route_of
 from commsan.analysis.crossings.pairs import Crossing, Pair
 from commsan.model.digest import signature_hash
-from commsan.model.frames import Frame, path_of
+from commsan.model.frames import TORCH, Frame, owner, path_of
 from commsan.model.ops import ROOTED, Op
 from commsan.model.python_source import ReadPython
 
 _NEARBY = 16  # calls before and after
 _CASES_JUDGED = 256
+_PLAIN_CALLS = ("/c10d_logger.py", "/distributed_c10d.py", "/_functional_collectives.py")
 # Names that tell a rank's part in an exchange, and not what is exchanged.
 _ROLE = re.compile(
     r".*(zero|dummy|empty|placeholder|padding|send|recv|barrier).*"
@@ -58,6 +60,14 @@ class _Line:
     def function_at(self, depth: int) -> ast.AST | None:
         return next((each.path[0] for each in self.route.places[depth : depth + 1] if each), None)
 
+    def may_repeat_unseen(self, fork: int) -> bool:
+        """Tell whether a loop that is no statement may be on the way, as in torch's own Join."""
+        in_torch = (frame.file for frame in self.frames if owner(frame.file) == TORCH)
+        return not all(file.endswith(_PLAIN_CALLS) for file in in_torch) or any(
+            place is None or any(hasattr(node, "generators") for node in place.path)
+            for place in self.route.places[fork:]
+        )
+
     def excludes(self, other: "_Line") -> bool:
         return any(map(other.route.opposite, self.route.branches))
 
@@ -87,7 +97,7 @@ def crossed_lines(read: ReadPython, pairs: Sequence[Pair]) -> Iterator[Crossing]
             continue
         nearby = dict(zip(lines[near], pairs[near], strict=True))
         alike = [each for each, (op, _) in nearby.items() if signature_hash(op) == usual]
-        if _is_ahead(mine, theirs, list(nearby)):
+        if _is_ahead(mine, theirs, lines[near]):
             yield Crossing("shift", pairs[_start_of_run(lines, at)])
         elif _are_swapped(mine, theirs, alike, pairs[at][0].kind):
             yield Crossing("order", pairs[at])
@@ -123,14 +133,20 @@ def _is_ahead(mine: _Line, theirs: _Line, nearby: Sequence[_Lines]) -> bool:
     function = mine.function_at(fork)
     if function is None or function is not theirs.function_at(fork) or mine.excludes(theirs):
         return False
-    if any(None in line.route.places[fork:] for line in (mine, theirs)):
+    if mine.may_repeat_unseen(fork) or theirs.may_repeat_unseen(fork):
         return False
     ours, others = _conditions(mine, theirs, fork), _conditions(theirs, mine, fork)
-    # A loop may make up for the calls that another loop did not make.
+    # A loop may make up for the calls that another did not make, also one that only repeats show.
     if any(branch.kind == "loop" for branch in (*ours, *others)):
         return False
-    return (not ours and any(other.path == mine.path for _, other in nearby)) or (
-        not others and any(one.path == theirs.path for one, _ in nearby)
+    ones, seconds = zip(*nearby, strict=True)
+    repeated = {a for calls in (ones, seconds) for a, b in pairwise(calls) if a is b}
+    return any(
+        not conditions and other not in repeated and any(each.path == line.path for each in calls)
+        for line, conditions, other, calls in (
+            (mine, ours, theirs, seconds),
+            (theirs, others, mine, ones),
+        )
     )
 
 
