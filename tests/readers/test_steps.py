@@ -23,7 +23,7 @@ def summary_of(steps, crops=1):
     for number, given_up in enumerate(steps, 1):
         kinds = [kind for last in given_up for kind in whole[: whole.index(last) + 1]]
         for kind in (*kinds, *whole):
-            log.take({"event": "mark", "kind": kind, "stack": LINES[kind]})
+            log.take({"event": "mark", "kind": kind, "stack": LINES[kind], "batches": 0})
         log.take({"event": "step", "step": number, "over": True})
     return log.summary()
 

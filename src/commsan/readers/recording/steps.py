@@ -75,7 +75,7 @@ class StepLog:
                 self._begun = {frames: kind}
                 self._give_up()
             case "batch" | "forward":
-                self._batches = event.get("number", self._batches)
+                self._batches = event["batches"] or self._batches
                 if frames in self._begun:
                     self._give_up()
                 if len(self._begun) < _LINES_OF_AN_ITERATION:

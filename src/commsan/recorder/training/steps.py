@@ -55,7 +55,7 @@ def _on_batch(iterator: Any, batch: Any) -> None:
         progress.last_batch = None
         if torch.is_grad_enabled():
             _begin_step()
-            _mark("batch", stacks.here(), number=iterator._num_yielded)
+            _mark("batch", stacks.here(), batches=iterator._num_yielded)
     else:
         progress.last_batch = dataset, stacks.here()
 
@@ -125,9 +125,10 @@ def _after_optimizer_step(optimizer: Any) -> None:
 def _set_step(step: int, is_over: bool) -> None:
     if session.journal and (step, is_over) != (progress.step, progress.is_over):
         progress.step, progress.is_over = step, is_over
-        session.journal.set_sticky("step", "step", step=step, over=is_over)
+        session.journal.set_step(step, is_over)
 
 
-def _mark(kind: str, stack: stacks.Stack, **fields: object) -> None:
-    if journal := session.journal:
-        journal.idle_event("mark", kind=kind, stack=journal.stack_id(stack), **fields)
+def _mark(kind: str, stack: stacks.Stack, batches: int = 0) -> None:
+    """`batches` is how many its loader has given in this epoch."""
+    if session.journal:
+        session.journal.mark(kind, stack, batches)

@@ -131,13 +131,14 @@ def _after_step(optimizer: Any) -> None:
     if not _state.models or hooks.is_in_backward():
         return
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    strangers = set(map(id, parameters)) - _state.harmless
+    stepped = set(map(id, parameters))
+    strangers = stepped - _state.harmless
     for ddp, model in _state.models.items():
-        if model.hooked.isdisjoint(map(id, parameters)):
+        if model.hooked.isdisjoint(stepped):
             continue
         strangers -= model.hooked
         if model.reason:
-            _record(ddp, model, model.reason, model.hooked.intersection(map(id, parameters)))
+            _record(ddp, model, model.reason, model.hooked & stepped)
         if model.reason == "bypassed" and model.bypass is None:
             _search_for_caller(ddp, model)
         model.is_prepared &= not model.has_reduced and not model.reason

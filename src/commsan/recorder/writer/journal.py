@@ -156,6 +156,16 @@ class Journal:
         if self.ring.put_event({"event": name, **fields}) >= self._segment_end:
             self._start_segment()
 
+    def mark(self, kind: str, stack: Stack, batches: int) -> None:
+        """Write a batch or a pass. Each step has several, and the JSON encoder is slow to start."""
+        fields = f'"kind":"{kind}","stack":{self.stack_id(stack)},"batches":{batches:d}'
+        if self.ring.put_json(f'{{"event":"mark",{fields}}}') >= self._segment_end:
+            self._start_segment()
+
+    def set_step(self, step: int, is_over: bool) -> None:
+        self._sticky["step"] = {"event": "step", "step": step, "over": is_over}
+        self.ring.put_json(f'{{"event":"step","step":{step},"over":{str(is_over).lower()}}}')
+
     def set_sticky(self, key: object, name: str, /, **fields: object) -> None:
         """Write an event that every later segment repeats, until another takes its key."""
         event: dict[str, object] = {"event": name, **fields}

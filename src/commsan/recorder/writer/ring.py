@@ -14,7 +14,8 @@ from .. import format
 from ..format import HEADER_BYTES, RING_SLOTS, STAMP_MASK, TEXT_BYTES
 
 _SLOT_BYTES = format.SLOT.size
-_pack_slot = format.SLOT.pack_into
+_pack_slot, _pack_text = format.SLOT.pack_into, format.TEXT.pack_into
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class DumpRequests(NamedTuple):
@@ -58,17 +59,20 @@ class Ring:
         return slot
 
     def put_event(self, event: dict[str, object]) -> int:
-        text = json.dumps(event, separators=(",", ":")).encode()
-        parts = [text[start : start + TEXT_BYTES] for start in range(0, len(text), TEXT_BYTES)]
-        if len(parts) == 1:
-            parts.append(b"")
-        kinds = [format.TEXT_START, *[format.TEXT_MORE] * (len(parts) - 2), format.TEXT_END]
-        slots = list(itertools.islice(self._numbers, len(parts)))
-        for index, slot in enumerate(slots):
+        return self.put_json(_encode(event))
+
+    def put_json(self, event: str) -> int:
+        text = event.encode()
+        count = max(-(-len(text) // TEXT_BYTES), 2)
+        kind, start, slot = format.TEXT_START, 0, 0
+        # All its slots are drawn in one call, so that no other thread's come between.
+        for slot in list(itertools.islice(self._numbers, count)):
+            part, stamp = text[start : start + TEXT_BYTES], slot + 1 & STAMP_MASK
             offset = HEADER_BYTES + slot % RING_SLOTS * _SLOT_BYTES
-            part, stamp = parts[index], slot + 1 & STAMP_MASK
-            format.TEXT.pack_into(self._memory, offset, kinds[index], len(part), part, stamp)
-        return slots[-1]
+            _pack_text(self._memory, offset, kind, len(part), part, stamp)
+            start, count = start + TEXT_BYTES, count - 1
+            kind = format.TEXT_END if count == 1 else format.TEXT_MORE
+        return slot
 
     def write_heartbeat(self) -> None:
         format.WORD.pack_into(self._memory, format.HEARTBEAT_AT, monotonic_ns())
