@@ -179,6 +179,13 @@ def ok_ddp_with_other_names_and_a_hook():
     train(model)
 
 
+def ok_ddp_ignores_the_heads_in_another_order():
+    model = nn.Sequential(Block(), Heads(["text", "image"] if RANK else ["image", "text"]))
+    own = [f"1.{name}" for name, _ in model[1].named_parameters()]
+    DDP._set_params_and_buffers_to_ignore_for_model(model, own)
+    train(DDP(model))
+
+
 def ok_ddp_join():
     model = DDP(nn.Sequential(Block(), nn.BatchNorm1d(6)))
     with model.join():

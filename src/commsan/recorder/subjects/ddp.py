@@ -131,12 +131,14 @@ def _of_buffers(ddp: Any, *_: Any, **__: Any) -> Subject | None:
     return model.whole("buffers") if model else None
 
 
-def _of_states(module: Any = None, *_: Any, **__: Any) -> Subject | None:
+def _of_states(module: Any = None, *_: Any, **options: Any) -> Subject | None:
     """DDP checks that the ranks' parameters have equal shapes, and pairs them by position."""
     if module is None:
         return None
-    states = chain(module.named_parameters(), module.named_buffers())
-    names = [models.plain_name(name) for name, _ in states]
+    buffers = module.named_buffers() if options.get("broadcast_buffers", True) else ()
+    ignored = options.get("params_and_buffers_to_ignore", ())
+    states = chain(module.named_parameters(), buffers)
+    names = [models.plain_name(name) for name, _ in states if name not in ignored]
     return new_subject(
         f"parameters of {models.class_name(module)}",
         kind="replica",
