@@ -89,7 +89,7 @@ def test_each_surprise_costs_one_gap(job):
 def test_the_minority_that_makes_an_extra_call_is_at_fault(job):
     root = only_error(job, "collective.missing-rank", [3])
 
-    assert root["summary"].startswith("only rank 3 calls all_reduce #2")
+    assert root["summary"].startswith("only rank 3 calls dist.all_reduce()")
     assert {root["sites"][0]["line"]} == marked_lines(PROGRAM, "extra")
 
 
