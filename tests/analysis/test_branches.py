@@ -229,6 +229,58 @@ def test_arms_that_make_the_same_calls_in_another_order(diagnose):
     assert finding.summary == "rank 0 and rank 1 take different arms at train.py:1"
 
 
+@pytest.mark.parametrize(
+    ("source", "ranks", "line"),
+    [
+        (
+            """
+            for epoch in range(4):
+                dist.all_reduce(8)
+                patience = epoch * rank
+                if patience > 1:
+                    break
+            """,
+            (1,),
+            4,
+        ),
+        (
+            """
+            def evaluate():
+                dist.all_reduce(2)
+            def train():
+                dist.all_reduce(8)
+            for epoch in range(3):
+                evaluate() if rank == 0 and epoch == 1 else train()
+            """,
+            (0,),
+            6,
+        ),
+        (
+            """
+            import contextlib
+            @contextlib.contextmanager
+            def main_process_first():
+                if rank != 0:
+                    dist.barrier()
+                yield
+                if rank == 0:
+                    dist.barrier()
+            with main_process_first():
+                dist.all_reduce(4)
+            """,
+            (0,),
+            9,
+        ),
+    ],
+    ids=["stops early", "evaluates instead", "communicates while it goes first"],
+)
+def test_common_mistakes(source, ranks, line, diagnose):
+    finding = diagnose(source)
+
+    assert (finding.ranks, finding.sites[0].line) == (ranks, line)
+    assert any(side.path for side in finding.sides)
+
+
 SOUND = {
     "a slow writer": (
         "if rank == 0:\n    stick()\ndist.barrier()",

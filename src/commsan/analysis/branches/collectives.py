@@ -17,7 +17,7 @@ from commsan.analysis.branches.splits import (
 )
 from commsan.analysis.describe import distinct
 from commsan.model.frames import FRAMEWORK, TORCH, owner
-from commsan.model.ops import Op, World
+from commsan.model.ops import ROOTED, Op, World
 from commsan.model.python_source import last_name
 
 _CALLS_RECALLED = 32
@@ -33,7 +33,8 @@ def are_counterparts(one: Party, other: Party) -> bool:
     for mine in _choices(one, other):
         for theirs in _choices(other, one):
             if mine.node is theirs.node:
-                return not (_is_crossed(mine, theirs) or _is_crossed(theirs, mine))
+                is_crossed = _is_crossed(mine, theirs) or _is_crossed(theirs, mine)
+                return not is_crossed and not _are_other_tasks(one, mine, theirs)
             if _are_complementary(mine, theirs):
                 return True
     return False
@@ -61,6 +62,15 @@ def _are_complementary(one: Branch, other: Branch) -> bool:
 def _variables(branch: Branch) -> set[str]:
     """Return what a condition reads, besides the rank."""
     return branch.condition.variables if branch.condition else set()
+
+
+def _are_other_tasks(party: Party, mine: Branch, theirs: Branch) -> bool:
+    """As in `evaluate()` on rank 0 and `train()` on the rest. A root has a function of its own."""
+    callees = {last_name(each.place.call) for each in (mine, theirs) if each.place.call}
+    if len(callees) < 2 or not mine.is_on_rank:
+        return False
+    has_met = party.ops[0].kind in ROOTED or party.has_taken(mine)
+    return mine.depends_on_more or not has_met
 
 
 def _is_crossed(mine: Branch, theirs: Branch) -> bool:

@@ -25,6 +25,7 @@ BranchKind = Literal[
     "decorator",  # it is in a function that a decorator lets only some ranks enter
     "handler",  # it is in an `except` block
     "loop",
+    "turn",  # it is in a block such as `with main_process_first():`, which ranks run in turn
     "guard",  # it did not take a conditional `continue`, `break`, `return` or exit
     "catch",  # an `except` block would swallow an exception, and so skip the line
 ]
@@ -62,7 +63,7 @@ class Branch:
 
     @property
     def subject(self) -> Subject:
-        if self.kind == "decorator":
+        if self.kind in ("decorator", "turn"):
             return "rank"
         return self.condition.subject if self.condition else "unknown"
 
@@ -92,7 +93,7 @@ class Branch:
         return self._leads_here(self.condition.value_on(rank) if self.condition else None)
 
     def admits_most(self) -> bool | None:
-        if self.kind == "decorator":
+        if self.kind in ("decorator", "turn"):
             return False
         return self._leads_here(self.condition.usual_value() if self.condition else None)
 
@@ -197,6 +198,9 @@ def _around(place: Place, path: Path) -> Iterator[Branch]:
             yield _case(place, node, child)
         elif isinstance(child, ast.ExceptHandler):
             yield Branch("handler", place, child, child.lineno, own_arm=child.body)
+        elif isinstance(node, ast.With) and child in node.body:
+            if any(last_name(item.context_expr).endswith("_first") for item in node.items):
+                yield Branch("turn", place, node, node.lineno)
         elif isinstance(node, _LOOPS) and child not in node.orelse:
             length = node.test if isinstance(node, ast.While) else node.iter
             yield Branch("loop", place, node, node.lineno, test=length)
@@ -243,7 +247,9 @@ def _guards(place: Place) -> Iterator[Branch]:
         is_in_other_arm = any(
             each.node in mine and each.way != mine[each.node].way for each in around
         )
-        own = [each for each in around if each.kind != "loop" and each.node not in mine]
+        own = [
+            each for each in around if each.kind not in ("loop", "turn") and each.node not in mine
+        ]
         if skips and own and not is_in_other_arm:
             yield _not_taken(next((each for each in own if each.is_on_rank), own[-1]), jump, loop)
 

@@ -25,6 +25,7 @@ _LABELS = {
     "decorator": "only some ranks run this function",
     "handler": "only some ranks had the exception",
     "loop": "ranks may run this loop a different number of times",
+    "turn": "the other ranks wait until one has run this block",
     "guard": "may skip the call on some ranks",
     "catch": "an exception here skips the call",
 }

@@ -1,5 +1,6 @@
 """Which of the branches on a stack most likely kept other ranks from it."""
 
+import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -54,6 +55,11 @@ class Party:
         """Return how many of its earlier calls came from a stack."""
         lines = lines_of(frames)
         return sum(lines_of(op.frames) == lines for op in self.earlier) if lines else 0
+
+    def has_left(self, loop: Branch) -> bool:
+        """Tell whether its last call came from a loop that it is no longer in."""
+        is_outside = loop.kind == "loop" and loop.key not in self.route.keys
+        return is_outside and loop.key in self.last_route.keys
 
     def has_taken(self, branch: Branch) -> bool:
         return branch.key in self._taken
@@ -116,9 +122,9 @@ def splits_before(inside: Party, outside: Party) -> list[Split]:
 def best_first(splits: list[Split]) -> list[Split]:
     """Of equal ones, the outer comes first, and then the one whose arm has fewer ranks."""
 
-    def key(split: Split) -> tuple[int, int, bool, int]:
-        branch, inside = split.branch, split.inside
-        return -split.weight, inside.route.branches[branch], branch.kind != "arm", len(inside.ranks)
+    def key(split: Split) -> tuple[int, bool, int, bool, int]:
+        kind, depth = split.branch.kind, split.inside.route.branches[split.branch]
+        return -split.weight, kind == "loop", depth, kind != "arm", len(split.inside.ranks)
 
     return sorted((split for split in splits if split.weight >= WEAKEST), key=key)
 
@@ -135,7 +141,7 @@ def _splits(inside: Party, outside: Party) -> Iterator[Split]:
     is_placed = (bool(theirs.frames) and len(starts) == 1) or outside.has_exited
     has_come_by = _may_have_come_by(inside, outside)
     branches = list(mine.branches)
-    left = next((each for each in branches if _has_left(each, outside)), None)
+    left = next((each for each in branches if outside.has_left(each)), None)
     around_left = branches[: branches.index(left)] if left else []
     for branch, depth in mine.branches.items():
         is_shared = branch.key in theirs.keys
@@ -157,11 +163,6 @@ def _splits(inside: Party, outside: Party) -> Iterator[Split]:
             weight = weight - _FURTHER_IN if is_users else 0
         if is_placed or (branch.subject == "rank" and branch.kind != "loop"):
             yield Split(branch, inside, outside, weight if is_users else weight - _IN_A_FRAMEWORK)
-
-
-def _has_left(branch: Branch, party: Party) -> bool:
-    is_outside = branch.kind == "loop" and branch.key not in party.route.keys
-    return is_outside and branch.key in party.last_route.keys
 
 
 def _may_have_come_by(inside: Party, outside: Party) -> bool:
@@ -204,6 +205,9 @@ def _of_arm(branch: Branch, inside: Party, outside: Party) -> int:
         return ON_RANK + 5
     if branch.kind == "decorator":
         return 0 if outside.has_taken(branch) else DECIDED + 5
+    if branch.kind == "turn":
+        is_at_its_start = any(place and branch.node in place.path for place in outside.route.places)
+        return DECIDED + 5 if is_at_its_start else 0
     weight = _of_condition(branch, inside, outside)
     if branch.is_on_rank and weight < DECIDED and outside.has_taken(branch):
         return min(weight, _BY_SUBJECT["unknown"])  # their rank has not kept them out before
@@ -234,10 +238,20 @@ def _is_past(branch: Branch, party: Party) -> bool:
 def _of_loop(branch: Branch, inside: Party, outside: Party, was_in_it: bool) -> int:
     if branch.subject == "rank":
         return ON_RANK - 2
+    if was_in_it and _has_fixed_length(branch):
+        return PLAUSIBLE
     if was_in_it:
         # In an outer loop, `inside` may as well have come round again, skipping the other's call.
         return 55 if _is_repeated(branch, inside, outside) else LEFT_LOOP
     return 50 if _is_past(branch, outside) else 30
+
+
+def _has_fixed_length(loop: Branch) -> bool:
+    """In `range(args.steps)`, a `continue` or a `break` is likelier than another length."""
+    if not (isinstance(loop.test, ast.Call) and last_name(loop.test) == "range"):
+        return False
+    is_literal = all(isinstance(each, ast.Constant) for each in loop.test.args)
+    return is_literal or loop.subject == "settings"
 
 
 def _is_repeated(branch: Branch, inside: Party, outside: Party) -> bool:

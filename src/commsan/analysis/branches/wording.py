@@ -34,8 +34,8 @@ _EXCEPTION_FIX = (
     "job, or all_reduce a flag for it before the next collective, and act on that on every rank."
 )
 _ARMS_FIX = (
-    "Make both arms issue the same collectives in the same order, or move the calls that "
-    "communicate out of them."
+    "Make both arms issue the same collectives in the same order, on tensors of the same size and "
+    "type, or move the calls that communicate out of them."
 )
 _SAVES = re.compile("save|state_dict|checkpoint")
 
@@ -106,11 +106,17 @@ def _other_branches(splits: Sequence[Split]) -> list[Branch]:
     fitting = {
         each.branch.node: each.branch
         for each in splits
-        if each.weight > PLAUSIBLE or (each.branch.is_skip and each.inside is first.inside)
-        if each.branch.node is not first.branch.node and each.branch.kind != "loop"
+        if each.branch.node is not first.branch.node and _also_fits(each, first)
         if owner(each.branch.place.frame.file) == USER
     }
     return list(fitting.values())[:_OTHER_BRANCHES]
+
+
+def _also_fits(split: Split, first: Split) -> bool:
+    if split.branch.kind == "loop":
+        may_differ = split.weight > PLAUSIBLE or split.branch.subject == "settings"
+        return may_differ and first.branch.kind != "loop" and split.outside.has_left(split.branch)
+    return split.weight > PLAUSIBLE or (split.branch.is_skip and split.inside is first.inside)
 
 
 def _short(frame: Frame) -> str:
@@ -176,6 +182,8 @@ def _fix(branch: Branch, split: Split) -> str:
         return _LOOP_FIX
     if branch.kind in ("catch", "handler"):
         return _EXCEPTION_FIX
+    if branch.kind == "turn":
+        return f"Move {callee} out of this block, which the ranks run one after another."
     if branch.kind == "decorator":
         return (
             f"Remove @{last_name(branch.node)} from {callee}, and test the rank inside it, around "
