@@ -12,6 +12,8 @@ CASES = json.loads((FOLDER / "programs" / "cases.json").read_text())["cases"]
 PYTHON = os.environ.get("FAULT_SUITE_PYTHON", sys.executable)  # to try another torch
 GENERATIONS = ("nccl", "nccl2")
 ON_GPU = {**NCCL_ON_LOOPBACK, "SHARED_GPU": "1"}
+# For `at_once`: the first world to pass the limit stops all, and the rest must be stalled by then.
+UNTIL_ALL_STALL = ("--on-hang", "report", "--stall-after", "1", "--stall-limit", "8")
 GPU_STALL_LIMIT_S = 15  # ranks that share a GPU take seconds to connect
 
 
@@ -48,6 +50,20 @@ def launch(ranks, program, *arguments):
     script = FOLDER / "programs" / program
     command = [PYTHON, FOLDER / "launch.py", ranks, free_port(), script, *arguments]
     return list(map(str, command))
+
+
+def at_once(script, sizes):
+    """Return a command that runs a script's functions side by side, on `sizes[name]` ranks."""
+    ports = set()
+    while len(ports) < len(sizes):
+        ports.add(free_port())
+    worlds = [f"{name}:{size}:{ports.pop()}" for name, size in sizes.items()]
+    return [
+        sys.executable,
+        str(FOLDER.parent / "training" / "worlds_at_once.py"),
+        str(script),
+        *worlds,
+    ]
 
 
 def marks(case, root):

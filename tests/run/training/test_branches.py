@@ -2,12 +2,12 @@
 
 import ast
 import shutil
-import sys
 from pathlib import Path
 
 import msgspec
 import pytest
-from jobs import execute, free_port, marked_lines, sanitize
+from fault_suite import UNTIL_ALL_STALL, at_once
+from jobs import execute, marked_lines, sanitize
 
 import commsan
 
@@ -57,21 +57,13 @@ FUNCTIONS = {
 }
 
 
-def at_once(script, names):
-    ports = set()
-    while len(ports) < len(names):
-        ports.add(free_port())
-    worlds = [f"{name}:{CASES.get(name, [2])[0]}:{ports.pop()}" for name in names]
-    return [sys.executable, str(HERE / "worlds_at_once.py"), str(script), *worlds]
-
-
 @pytest.fixture(scope="module", params=[{}, {"NCCL_STAND_IN": "nccl"}], ids=["gloo", "stand-in"])
 def job(request, tmp_path_factory):
     """Its script is gone by the time that any test looks."""
     folder = tmp_path_factory.mktemp("splits")
     script = Path(shutil.copy(SCRIPT, folder))
-    flags = ("--on-hang", "report", "--stall-limit", "4")
-    job = sanitize(at_once(script, CASES), folder, *flags, env=request.param)
+    command = at_once(script, {name: case[0] for name, case in CASES.items()})
+    job = sanitize(command, folder, *UNTIL_ALL_STALL, env=request.param)
     script.unlink()
     return job
 
@@ -120,7 +112,7 @@ def test_diagnose_says_the_same_without_the_source(job):
 def test_flight_recorder_dumps_give_the_branch_until_the_source_changes(tmp_path):
     script = Path(shutil.copy(SCRIPT, tmp_path))
     env = {"TORCH_FR_BUFFER_SIZE": "100"}
-    execute(at_once(script, ["dumped"]), tmp_path / "dumps", env)
+    execute(at_once(script, {"dumped": 2}), tmp_path / "dumps", env)
 
     root = commsan.diagnose(tmp_path / "dumps").root_cause
     assert (root.cause, root.ranks) == (OUT_OF_STEP, (0,))

@@ -1,11 +1,11 @@
 """A skipped step or a short shard is reported where it happened, not where the ranks got stuck."""
 
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
-from jobs import free_port, marked_lines, sanitize
+from fault_suite import UNTIL_ALL_STALL, at_once
+from jobs import marked_lines, sanitize
 
 import commsan
 
@@ -29,11 +29,8 @@ def job(request, tmp_path_factory):
     """Its script is gone by the time that any test looks."""
     folder = tmp_path_factory.mktemp("uneven")
     script = Path(shutil.copy(SCRIPT, folder))
-    worlds = [f"{name}:2:{free_port()}" for name in CASES]
-    command = [sys.executable, str(HERE / "worlds_at_once.py"), str(script), *worlds]
-    # The first world to pass the limit stops them all, and the rest must be stalled by then.
-    flags = ("--on-hang", "report", "--stall-after", "1", "--stall-limit", "8")
-    job = sanitize(command, folder, *flags, env=request.param)
+    command = at_once(script, dict.fromkeys(CASES, 2))
+    job = sanitize(command, folder, *UNTIL_ALL_STALL, env=request.param)
     script.unlink()
     return job
 
