@@ -10,7 +10,7 @@ from commsan.analysis.verdict.merge import merge_reports
 from commsan.analysis.verdict.observation import Facts, Kind, SourceReport, findings_of, observe
 from commsan.analysis.verdict.rules import ORDER
 from commsan.knowledge.causes.catalogue import CAUSES
-from commsan.model.finding import Evidence, Fallout, Finding
+from commsan.model.finding import Evidence, Fallout, Finding, Site
 from commsan.model.report import RankSet, Report
 
 
@@ -49,6 +49,29 @@ def test_a_ranks_own_failure_is_the_root_of_the_hang_that_waits_for_it():
 )
 def test_the_effect_folds_under_its_cause(records, logs, root):
     assert [finding.cause for finding in joined([records], [logs])] == [root]
+
+
+@pytest.mark.parametrize("cause", ["process.exception", "process.crash", "process.device-oom"])
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_what_ended_the_job_comes_before_copies_that_differ(cause, is_recorded):
+    failure, diverged = error(cause, 1), error("replica.diverged", 0, 1)
+
+    assert joined([*[failure] * is_recorded, diverged], [failure]) == (failure, diverged)
+
+
+def test_a_failure_long_after_crossed_calls_stays_a_finding():
+    crossed, full = error("collective.site-mismatch", 1, step=3), error("process.device-oom", 1)
+
+    assert joined([crossed], [full]) == (crossed, full)
+
+
+@pytest.mark.parametrize("may_show_bad_data", [False, True])
+def test_a_wrong_layout_explains_only_an_assertion_or_a_crash(may_show_bad_data):
+    layout = error("buffer.layout", 1, sites=(Site(file="train.py", line=3),))
+    facts = Facts(recent_lines=frozenset({("train.py", 3)}), may_show_bad_data=may_show_bad_data)
+    both = [observe(layout), observe(error("process.exception", 1), facts=facts)]
+
+    assert (fold_effects(in_order(both))[0].kind is Kind.WRONG_RESULT) == may_show_bad_data
 
 
 def test_a_failure_on_another_rank_does_not_explain_a_hang():

@@ -55,7 +55,8 @@ class FinalAnalysis:
     ) -> None:
         self._result, self._nodes = result, nodes
         self._observations = _with_what_was_seen_live(result.found, nodes, messages)
-        error = first_error(self._observations)
+        # A wrong result does not say why the job ended.
+        error = first_error(e for e in self._observations if e.kind is not Kind.WRONG_RESULT)
         self._root = error.finding if error else None
 
     def needs_dumps(self) -> bool:

@@ -113,10 +113,12 @@ def _own_failures(
         ranks = [recorded.ranks[rank] for rank in finding.ranks]
         failure, ending = ranks[0].failure, ranks[0].ending
         text = f"{failure.type}: {failure.message}" if failure else ending.detail if ending else ""
+        has_crashed = ending is not None and ending.how == "crashed"
         facts = Facts(
             from_communication="communication" in traits_of(text),
             in_cleanup=not handled.keys().isdisjoint(finding.ranks),
             turn=turn,
+            may_show_bad_data=failure.type == "AssertionError" if failure else has_crashed,
             recent_lines=frozenset(
                 (frame.file, frame.line) for s in ranks for op in s.recent for frame in op.frames
             ),

@@ -35,10 +35,7 @@ def merge_reports(parts: Sequence[SourceReport | Report]) -> Report:
         SourceReport([*map(observe, part.findings)], part) if isinstance(part, Report) else part
         for part in parts
     ]
-    ordered = sorted(
-        _fold(_entries(sources)),
-        key=lambda e: (SEVERITIES.index(e.finding.severity), -e.finding.attempt, e.trust),
-    )
+    ordered = sorted(_fold(_entries(sources)), key=_prominence)
     overviews = [source.overview for source in sources]
     sets = _rank_sets(overviews)
     findings = tuple(_with_hosts(each.finding, sets) for each in ordered)
@@ -58,6 +55,12 @@ def merge_reports(parts: Sequence[SourceReport | Report]) -> Report:
         curves=tuple(curve for part in overviews for curve in part.curves),
         links=tuple(link for part in overviews for link in part.links),
     )
+
+
+def _prominence(seen: Observation) -> tuple[int, int, bool, tuple[int, int]]:
+    """What ended the job comes before a wrong result, whichever source knows of it."""
+    is_silent = seen.is_error and seen.kind is Kind.WRONG_RESULT
+    return SEVERITIES.index(seen.finding.severity), -seen.finding.attempt, is_silent, seen.trust
 
 
 def _first(choices: Iterable[tuple[Row, ...]]) -> tuple[Row, ...]:

@@ -69,7 +69,7 @@ def kind_of(finding: Finding) -> Kind:
     family, _, fault = finding.cause.partition(".")
     if family == "async":
         return Kind.BUFFER_MISUSE
-    if family in ("buffer", "autograd", "input"):
+    if family in ("buffer", "autograd", "input", "replica"):
         return Kind.WRONG_RESULT
     if family != "device" and fault.endswith("-mismatch"):
         return Kind.MISMATCH
@@ -108,6 +108,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     holds_up: frozenset[int] = frozenset()  # the ranks that cannot go on because of it
     seen_live: bool = False  # it was found while the job ran, from records that may be gone
     unheard: frozenset[int] | None = None  # a silent node's ranks that had still been moving
+    may_show_bad_data: bool = False  # it is a failed assertion, or a crash that left a trace
     crossed_at: CallPlace | None = None  # calls that were not meant to meet did so there
     may_stay_crossed: bool = False  # so that later calls meet wrongly too
 

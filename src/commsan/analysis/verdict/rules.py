@@ -92,7 +92,7 @@ def _follows_the_call(misuse: Observation, failure: Observation) -> bool:
 
 def _fails_at_the_call(misuse: Observation, failure: Observation) -> bool:
     """The backend wrote past a view's end, or an assertion checks the result."""
-    is_likely = failure.kind in (Kind.CRASH, Kind.EXCEPTION)
+    is_likely = failure.facts.may_show_bad_data
     return is_likely and bool((failure.facts.recent_lines or set()) & _lines(misuse.finding))
 
 
@@ -206,7 +206,10 @@ def _raised_and_fell_out_of_step(failure: Observation, mismatch: Observation) ->
 
 
 def _did_not_come_first(misuse: Observation, failure: Observation) -> bool:
-    return not _raised_and_fell_out_of_step(failure, misuse)
+    began, failed = misuse.finding.step, failure.finding.step
+    # A job runs on after crossed calls, so what fails in a later step is a fault of its own.
+    ran_on = misuse.finding.cause == "collective.site-mismatch" and began and failed != began
+    return not ran_on and not _raised_and_fell_out_of_step(failure, misuse)
 
 
 def _is_the_same_failure(fault: Observation, vague: Observation) -> bool:
