@@ -216,6 +216,29 @@ def test_a_loop_that_a_rank_has_left_comes_with_what_could_skip_its_calls(diagno
     assert (finding.ranks, finding.certainty) == ((0, 1), "likely")
 
 
+def test_a_rank_in_the_next_epoch_does_not_prove_that_the_loops_differ(diagnose):
+    finding = diagnose("""
+        loader, hooks = [1, 2], [[dist.barrier], []][rank]
+        for epoch in range(2):
+            for batch in loader:
+                dist.all_reduce(8)
+            for hook in hooks:
+                hook()
+    """)
+
+    assert (finding.cause, finding.certainty) == ("collective.op-mismatch", "likely")
+
+
+def test_a_slow_rank_is_not_said_to_have_left_with_one_that_has(diagnose):
+    source = """
+        for batch in [[1, 2], [1], [1, 2]][rank]:
+            (rank, batch) == (2, 2) and stick()
+            dist.all_reduce(8)
+    """
+
+    assert diagnose(source, 3).summary.startswith("rank 1 has left the loop")
+
+
 def test_arms_that_make_the_same_calls_in_another_order(diagnose):
     finding = diagnose("""
         if rank == 0:
@@ -292,6 +315,11 @@ SOUND = {
     ),
     "a slow reader of the root's value": (
         "if rank == 0:\n    dist.broadcast(4)\nelse:\n    stick()\n    dist.broadcast(4)",
+        "rank 1 has not reached broadcast #1",
+    ),
+    "a slow rank that is yet to come to its role": (
+        "def lead():\n    dist.broadcast(4)\ndef follow():\n    dist.broadcast(4)\n"
+        "if rank == 0:\n    lead()\nstick()\nif rank != 0:\n    follow()",
         "rank 1 has not reached broadcast #1",
     ),
     "a slow end of an epoch": (

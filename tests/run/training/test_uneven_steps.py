@@ -21,6 +21,7 @@ CASES = {
     "short_shard": (5, "rank 1 has 4 batches in epoch 1 and rank 0 has 5, from step 5"),
     "skips_unseen": (None, "rank 1 "),
     "filters_and_evaluates_alone": (5, "only rank 0 calls"),
+    "filters_and_gets_stuck": (5, "rank 1 has not reached"),
 }
 
 

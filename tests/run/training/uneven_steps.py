@@ -1,5 +1,7 @@
 """Loops in which rank 1 skips a step or runs out of data, and ones that only look like that."""
 
+import time
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -113,3 +115,14 @@ def filters_and_evaluates_alone(rank):
         step += 1
         if step == 5 and rank == 0:  # filters_and_evaluates_alone
             dist.barrier()
+
+
+def filters_and_gets_stuck(rank):
+    model, optimizer = trainer()
+    for batch in loader(12):
+        if batch[0, 0] * rank == 2:
+            continue
+        if batch[0, 0] * rank == 6:
+            time.sleep(600)  # filters_and_gets_stuck
+        model(batch).sum().backward()
+        optimizer.step()

@@ -46,7 +46,7 @@ def is_certain(split: Split, ranks: tuple[int, ...]) -> bool:
     if split.waiting:
         return False
     if split.branch.kind == "loop":
-        return split.outside.has_taken(split.branch)
+        return split.outside.has_taken(split.branch) and not split.may_have_come_round
     if split.opposite and split.outside.has_exited:
         return True
     is_vote = len(split.inside.ranks) != len(split.outside.ranks)

@@ -7,7 +7,8 @@ from msgspec import structs
 
 from commsan.analysis.branches.collectives import earlier_splits
 from commsan.analysis.branches.messages import extra_messages, usual_answer
-from commsan.analysis.branches.routes import Branch
+from commsan.analysis.branches.places import calls_in
+from commsan.analysis.branches.routes import Branch, twins_of
 from commsan.analysis.branches.search import parties_at, party_at
 from commsan.analysis.branches.splits import (
     DECIDED,
@@ -66,8 +67,11 @@ def _pairs(graph: WaitGraph, blocked: BlockedOp) -> Iterator[tuple[Party, Party]
     places = grouped_by(states, lambda s: next((op.frames for op in s.blocked_in), s.stack))
     largest_first = sorted(places.values(), key=len, reverse=True)
     for alike in largest_first[:_PLACES_TRIED]:
-        absent = replace(_absent(world, alike[0]), ranks=tuple(sorted(blocked.absent)))
-        yield parties_at(world, blocked.ops)[-1], absent
+        absent = _absent(world, alike[0])
+        # Ranks that still run are seen at any line, but none of them has ended where these have.
+        members = alike if absent.op or absent.has_exited else states
+        ranks = tuple(sorted(state.rank for state in members))
+        yield parties_at(world, blocked.ops)[-1], replace(absent, ranks=ranks)
 
 
 def _absent(world: World, state: RankState) -> Party:
@@ -104,6 +108,7 @@ def _while_it_runs(waiting: Party, absent: Party) -> list[Split]:
     if branch.kind == "loop":
         return splits if best.weight == LEFT_LOOP and best.is_past else []
     has_role = any(each.is_on_rank for each in absent.route.branches if each.kind == "arm")
+    has_role |= bool(calls_in(twins_of(branch)))  # which they may be yet to come to
     has_met = waiting.times_at(waiting.frames) > 0
     is_lone = best.weight >= DECIDED and branch.admits_most() is False
     return splits[:1] if is_lone and not has_role and not has_met else []

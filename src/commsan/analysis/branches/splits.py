@@ -87,6 +87,11 @@ class Split:
         return _is_past(self.branch, self.outside)
 
     @property
+    def may_have_come_round(self) -> bool:
+        """Tell whether `inside` may be a round ahead in an outer loop, and not still in its own."""
+        return _is_repeated(self.branch, self.inside, self.outside)
+
+    @property
     def opposite(self) -> Branch | None:
         """The other arm, if `outside` is still in it."""
         return self.outside.route.opposite(self.branch)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from commsan.analysis.branches.routes import Branch, route_of
 from commsan.analysis.branches.search import skipping_sites
 from commsan.analysis.describe import distinct_sites, hosts_of
-from commsan.analysis.findings import at_most_likely, with_note
+from commsan.analysis.findings import at_most_likely, names_a_branch, with_note
 from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.finding import Finding, Side, Site
 from commsan.model.frames import USER, owner, sites_of
@@ -16,6 +16,7 @@ from commsan.model.ops import World
 from commsan.model.ranks import name_ranks
 from commsan.model.steps import SKIPS_AT_EACH_END, Epoch, Skip, StepSummary
 
+_OUT_OF_STEP = ("collective.op-mismatch", "collective.missing-rank", "deadlock.cycle")
 _SKIP_FIX = (
     "Skip a step on all ranks or on none: all_reduce the condition as a flag before you act on it. "
     "Or run the backward pass anyway, on a loss of zero."
@@ -49,9 +50,11 @@ class _Lag(NamedTuple):
 
 def with_uneven_steps(recorded: RecordedWorld, world: World, finding: Finding) -> Finding:
     """Reword a finding on ranks that are out of step, if their training loops show why."""
-    is_about_calls = finding.cause.startswith(("collective.", "deadlock."))
+    is_about_calls = finding.cause in _OUT_OF_STEP
     lag = _lag(recorded, finding) if is_about_calls and finding.severity == "error" else None
-    if lag is None or _is_in_a_ranks_own_code(recorded, world, lag):
+    if lag is None or _is_only_late(world, finding, lag):
+        return finding
+    if _is_in_a_ranks_own_code(recorded, world, lag):
         return finding
     if lag.fewer.skipped > lag.more.skipped and (found := _skipped(world, finding, lag)):
         return found
@@ -76,6 +79,14 @@ def _lag(recorded: RecordedWorld, finding: Finding) -> _Lag | None:
         for count in (min(counts), max(counts))
     )
     return _Lag(behind, ahead, steps[behind[0]], steps[ahead[0]])
+
+
+def _is_only_late(world: World, finding: Finding, lag: _Lag) -> bool:
+    """A rank that is stuck in its own work is behind too, whatever it has skipped before."""
+    if finding.cause == "collective.op-mismatch" or names_a_branch(finding):
+        return False
+    states = (world.ranks[rank] for rank in lag.behind)
+    return not all(state.blocked_in or state.status == "exited" for state in states)
 
 
 def _is_in_a_ranks_own_code(recorded: RecordedWorld, world: World, lag: _Lag) -> bool:
