@@ -130,6 +130,7 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     pid: int = 0
     restart: int = 0
     max_restarts: int = 0
+    began_ns: int = 0  # the time of its first record
     position: int = 0  # grows with every issue and every completion
     quiet_s: float = 0.0
     waited_s: float = 0.0

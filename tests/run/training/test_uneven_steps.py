@@ -1,5 +1,6 @@
 """A skipped step or a short shard is reported where it happened, not where the ranks got stuck."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,10 @@ from fault_suite import UNTIL_ALL_STALL, at_once
 from jobs import marked_lines, sanitize
 
 import commsan
+from commsan.analysis.recordings.worlds import recorded_worlds
+from commsan.model.recording import NodeState
+from commsan.readers.python_source import read_python
+from commsan.readers.recording import stored
 
 HERE = Path(__file__).parent
 SCRIPT = HERE / "uneven_steps.py"
@@ -49,3 +54,15 @@ def test_diagnose_says_the_same_without_the_source(job):
     later = {(f.summary, f.sites[0].line) for f in commsan.diagnose(job.out).findings if f.sites}
 
     assert {(f["summary"], f["sites"][0]["line"]) for f in job.errors} <= later
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_file_that_was_edited_before_the_last_calls_is_not_read(job, is_edited, tmp_path):
+    node = stored.decode(next(Path(job.out).rglob("state")).read_bytes(), NodeState)
+    recorded = recorded_worlds([node])[0]
+    recorded.read_python = read_python
+    first_ns = min(time for lane in recorded.ranks[0].lanes for time in lane.arrivals.values())
+    script = shutil.copy(SCRIPT, tmp_path)
+    os.utime(script, ns=(0, first_ns - 1 if is_edited else node.started_ns + 1))
+
+    assert (recorded.world({}).read_python(script) is None) == is_edited

@@ -124,14 +124,18 @@ class Route:
 
     def fork(self, other: "Route") -> int:
         """Return the index of the first frame in which two routes differ."""
-        pairs = enumerate(zip(self.frames, other.frames, strict=False))
-        differing = (i for i, (a, b) in pairs if (a.file, a.line) != (b.file, b.line))
-        return next(differing, min(len(self.frames), len(other.frames)))
+        mine, theirs = ([(f.file, f.line) for f in each.frames] for each in (self, other))
+        return first_difference(mine, theirs)
 
     def opposite(self, branch: Branch) -> Branch | None:
         """Return how this route took another's branch, if it went the other way."""
         own = self.by_node.get(branch.node)
         return own if own and branch.key not in self.keys else None
+
+
+def first_difference(one: Sequence[object], other: Sequence[object]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((i for i, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 def route_of(read: ReadPython, frames: Sequence[Frame]) -> Route:

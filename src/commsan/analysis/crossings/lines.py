@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from commsan.analysis.branches.routes import Branch, Route, route_of
+from commsan.analysis.branches.routes import Branch, Route, first_difference, route_of
 from commsan.analysis.crossings.pairs import Crossing, Pair
 from commsan.model.digest import signature_hash
 from commsan.model.frames import TORCH, Frame, owner, path_of
@@ -54,8 +54,7 @@ class _Line:
         return frozenset((*functions, *(word for call in calls for word in words_in(call))))
 
     def fork(self, other: "_Line") -> int:
-        pairs = enumerate(zip(self.path, other.path, strict=False))
-        return next((i for i, (a, b) in pairs if a != b), min(len(self.path), len(other.path)))
+        return first_difference(self.path, other.path)
 
     def function_at(self, depth: int) -> ast.AST | None:
         return next((each.path[0] for each in self.route.places[depth : depth + 1] if each), None)

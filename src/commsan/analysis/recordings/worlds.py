@@ -120,8 +120,7 @@ class RecordedWorld:
     def _began_ns(self) -> int:
         """The job's command may itself fetch or write its code, before any rank starts."""
         rank = min(self.ranks)
-        times = (time for lane in self.ranks[rank].lanes for time in lane.arrivals.values())
-        return min(times, default=self.nodes[rank].started_ns)
+        return self.ranks[rank].began_ns or self.nodes[rank].started_ns
 
     def partner_lane(self, rank: int, key: LaneKey) -> Lane | None:
         group, direction, peer, tag = key

@@ -10,6 +10,7 @@ from commsan.model import digest
 from commsan.model.backends import traits_of
 from commsan.model.lanes import BATCH_TAG, CONNECT, LaneKey, owning_group
 from commsan.model.ops import ANY_SOURCE, CARRYING, SYNCHRONISING, Op, OpState
+from commsan.model.python_source import as_of
 from commsan.model.recording import (
     ANY_TAG,
     Hazard,
@@ -20,6 +21,7 @@ from commsan.model.recording import (
     RecordedThread,
     lane_of,
 )
+from commsan.readers.python_source import read_python
 from commsan.readers.recording.facts import RankFacts
 from commsan.readers.recording.fingerprints.log import FingerprintLog
 from commsan.readers.recording.handlers import handler_of
@@ -69,7 +71,7 @@ class History:
         self._failed: deque[int] = deque(maxlen=_RECENT)
         self._batches: dict[int, int] = {}
         self._hazards: list[Hazard] = []
-        self._misuses = MisuseLog()
+        self._misuses = MisuseLog(lambda file: as_of(read_python, self._began_ns)(file))
         self._handling: dict[int, RecordedException] = {}
         self._fingerprints = FingerprintLog()
         self._replicas = ReplicaLog()
@@ -80,7 +82,7 @@ class History:
         self._timed_out: int | None = None
         self._lost_records = 0
         self._position = -1
-        self._active_at = 0
+        self._active_at = self._began_at = 0
 
     def feed(self, first_slot: int, data: bytes) -> list[int]:
         """Take in slots, and return those among them that start a segment."""
@@ -90,7 +92,7 @@ class History:
                 checkpoints.append(slot)
                 self._signatures.clear()
                 self._line_hashes.clear()
-                self._active_at = self._active_at or time
+                self._active_at, self._began_at = self._active_at or time, self._began_at or time
                 continue
             self._position, self._active_at = slot, time
             if kind > format.ISSUE_NATIVE:
@@ -103,6 +105,10 @@ class History:
                     lines = self._line_hashes[stack] = digest.lines_hash(frames)
                 self._issue(known, issue, kind == format.ISSUE_NATIVE, lines)
         return checkpoints
+
+    @property
+    def _began_ns(self) -> int:
+        return self._began_at and self._began_at + self.decoder.clock_offset_ns
 
     def note_loss(self, slots: int) -> None:
         self._lost_records += slots
@@ -306,6 +312,7 @@ class History:
         issues = {issue.slot: issue for issue in (*self._any_source.values(), *self._recent)}
         return replace(
             self.facts.summary(self.name),
+            began_ns=self._began_ns,
             position=self._position,
             quiet_s=max(now_ns - self._active_at, 0) / 1e9,
             waited_s=max(now_ns - since, 0) / 1e9,

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from commsan.model.frames import Frame
-from commsan.model.ops import Op
+from commsan.model.ops import FEW_ELEMENTS, Op
 from commsan.model.recording import NodeState, RankSummary
 from commsan.model.replicas import (
     BatchMark,
@@ -28,7 +28,6 @@ from commsan.readers.recording.slots import Decoder, Event
 from commsan.recorder import format
 
 _SETS_KEPT, _MARKS_KEPT, _BATCHES_AT_EACH_END = 32, 4, 6
-_SCALARS = 16  # a call with no more elements carries a metric, and no activation
 # These communicate during a forward pass, and not for ranks that share a batch.
 _DATA_PARALLEL_CODE = (
     "/distributed/fsdp/",
@@ -179,7 +178,7 @@ def _is_exchange(op: Op, frames: tuple[Frame, ...]) -> bool:
     elements = sum(each.numel for each in op.inputs or op.outputs or ())
     return (
         len(within) < len(frames)
-        and elements > _SCALARS
+        and elements > FEW_ELEMENTS
         and not any("_object" in frame.function for frame in within)
         and not any(part in frame.file for frame in within for part in _DATA_PARALLEL_CODE)
     )

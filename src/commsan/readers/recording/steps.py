@@ -69,13 +69,14 @@ class StepLog:
                     self._give_up()
                 self._epoch += 1
                 step = self._ended_step
-                self._epochs.add(Epoch(number=self._epoch, batches=event["batches"], step=step))
+                batches = int(event["batches"])
+                self._epochs.add(Epoch(number=self._epoch, batches=batches, step=step))
                 self._loader, self._batches = frames, 0
             case "out_of_memory":
                 self._begun = {frames: kind}
                 self._give_up()
             case "batch" | "forward":
-                self._batches = event["batches"] or self._batches
+                self._batches = int(event["batches"] or self._batches)
                 if frames in self._begun:
                     self._give_up()
                 if len(self._begun) < _LINES_OF_AN_ITERATION:

@@ -6,12 +6,11 @@ import msgspec
 from msgspec.structs import replace
 
 from commsan.model.frames import Frame
-from commsan.model.ops import Op
+from commsan.model.ops import FEW_ELEMENTS, Op
 from commsan.model.steps import Unreduced
 from commsan.readers.recording.slots import Decoder, Event
 
 _KEPT = 8
-_SCALARS = 16  # a call with no more elements carries a loss or a norm, and no gradient
 _GATHERS = ("all_gather", "gather", "all_to_all")
 _STACKS = ("wrapped", "forward", "backward", "optimizer")
 
@@ -68,7 +67,7 @@ class UnreducedLog:
 
     def on_step_end(self) -> None:
         for model in self._in_this_step:
-            if self._largest_since_pass >= min(_SCALARS + 1, self._sizes[model][0]):
+            if self._largest_since_pass >= min(FEW_ELEMENTS + 1, self._sizes[model][0]):
                 self._synchronised.add(model)
         self._in_this_step.clear()
 

@@ -158,7 +158,7 @@ def _short_epoch(lag: _Lag) -> tuple[Epoch, int] | None:
     theirs = {epoch.number: epoch.batches for epoch in lag.more.epochs}
     theirs[max(theirs, default=0) + 1] = lag.more.batches
     short = (each for each in lag.fewer.epochs if theirs.get(each.number, 0) > each.batches)
-    return next(((each, theirs[each.number]) for each in short), None)
+    return next(((each, theirs.get(each.number, 0)) for each in short), None)
 
 
 def _short_shard(world: World, finding: Finding, lag: _Lag, short: tuple[Epoch, int]) -> Finding:

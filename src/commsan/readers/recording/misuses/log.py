@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from commsan.model.frames import FRAMEWORK, USER, Frame, owner
 from commsan.model.misuses import Misuse
 from commsan.model.python_source import ReadPython, quoted
-from commsan.readers.python_source import read_python
 from commsan.readers.recording.misuses.copies import discarded_copy
 from commsan.readers.recording.misuses.flow import reaches_loss
 from commsan.readers.recording.misuses.scopes import scope_of
@@ -25,7 +24,7 @@ _ACCUMULATION = re.compile(r"accum|micro", re.IGNORECASE)
 class MisuseLog:
     """Keeps the first misuse of each kind at each line."""
 
-    def __init__(self, read: ReadPython = read_python) -> None:
+    def __init__(self, read: ReadPython) -> None:
         self._read = read
         self.kept: list[Misuse] = []
 
