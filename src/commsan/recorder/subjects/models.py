@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
@@ -61,8 +62,11 @@ class Slot(NamedTuple):
         return f"{self.place.name}.{self.attribute}".lstrip(".")
 
     def parameter(self) -> Any:
-        own = getattr(self.module(), "_parameters", {})  # a scripted module's has no `get`
-        return own[self.attribute] if self.attribute in own else None  # noqa: SIM401
+        """Under ZeRO 3, indexing a module's parameters all-gathers the one that is asked for."""
+        own = getattr(self.module(), "_parameters", {})
+        if isinstance(own, dict):
+            return dict.get(own, self.attribute)
+        return dict(own.items()).get(self.attribute)  # a scripted module's
 
 
 class Numbering:
@@ -149,5 +153,12 @@ def _read_model(model: Any) -> Iterator[tuple[tuple[int, ...], Slot]]:
         place = Place(name, scope, len(named))
         _places.set(module, place)
         for attribute, parameter in module._parameters.items():
-            if parameter is not None and not is_lazy(parameter):
-                yield tuple(parameter.shape), Slot(weakref.ref(module), attribute, place, {})
+            if (shape := _shape_of(parameter)) is not None:
+                yield shape, Slot(weakref.ref(module), attribute, place, {})
+
+
+def _shape_of(parameter: Any) -> tuple[int, ...] | None:
+    with torch._C.DisableTorchFunction():  # a subclass may gather itself when it is touched
+        if parameter is None or is_lazy(parameter) or parameter.is_nested:
+            return None
+        return tuple(parameter.shape)

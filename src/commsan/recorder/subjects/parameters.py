@@ -55,9 +55,10 @@ _indexes: dict[tuple[int, ...], _Index] = {}
 
 def subject_of(tensor: Any, kind: str, shape: Any = None) -> Subject | None:
     """`kind` is that of the subject's identity, if it is compared. A shard needs its `shape`."""
+    if not (address := _address(tensor)):  # first, since a fake tensor's shape may have no hash
+        return None
     shape = shape or tensor.shape
-    slots = models.slots_of_shape(shape)
-    if not slots or not (address := _address(tensor)):
+    if not (slots := models.slots_of_shape(shape)):
         return None
     index = _indexes.get(shape)
     if index is None or index.slots is not slots:
@@ -76,7 +77,8 @@ def subject_of(tensor: Any, kind: str, shape: Any = None) -> Subject | None:
 def _addresses(parameter: Any) -> tuple[int, int]:
     if parameter is None:
         return 0, 0
-    return _address(parameter), _address(parameter.grad) if parameter.is_leaf else 0
+    with torch._C.DisableTorchFunction():
+        return _address(parameter), _address(parameter.grad) if parameter.is_leaf else 0
 
 
 def _address(tensor: Any) -> int:

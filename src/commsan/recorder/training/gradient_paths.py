@@ -204,8 +204,10 @@ def _factor(node: Any, size: int) -> float:
     number = _NUMBERS.get(other.dtype) if other.is_cpu and not other.dim() else None
     if any((total.cdata, version) == (storage, other._version) for total, version in _totals):
         value = size
-    else:  # item() would pass through the job's dispatch modes
-        value = number.from_address(other.data_ptr()).value if number else 1
+    elif number and other.untyped_storage().data_ptr():  # offloading may have freed it
+        value = number.from_address(other.data_ptr()).value  # item() would pass through modes
+    else:
+        return 1
     if value not in (size, 1 / size):
         return 1
     return float(value if name == "Mul" else 1 / value)

@@ -41,8 +41,8 @@ def install() -> None:
     observe(torch.amp.GradScaler, "step", _before_scaler_step, _after_scaler_step)
     observe(DistributedDataParallel, "__init__", after=_after_ddp_init)
     observe(DistributedDataParallel, "_pre_forward", _before_ddp_forward)
-    observe(torch.autograd.graph, "_engine_run_backward", _before_engine, _after_engine)
-    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward
+    for module in (torch.autograd, torch.autograd.graph):  # the job may have replaced either
+        observe(module, "_engine_run_backward", _before_engine, _after_engine)
     observe(_BaseDataLoaderIter, "__next__", after=_after_next, on_error=_on_next_error)
     observe(torch.OutOfMemoryError, "__init__", _on_out_of_memory)
     when_imported("torch.distributed.fsdp.fully_sharded_data_parallel", _patch_fsdp1)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -49,6 +51,9 @@ def observe(
             after(result, *args, **kwargs)
         return result
 
+    with contextlib.suppress(TypeError, ValueError):  # a function in C may have none
+        # Unlike `signature`, `getfullargspec` does not follow `__wrapped__`.
+        observed.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
     setattr(owner, name, uncompiled(observed, with_callees=False))
 
 

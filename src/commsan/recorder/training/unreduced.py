@@ -196,8 +196,8 @@ def _search_for_caller(ddp: Any, model: _Model) -> None:
         return  # compiled code may guard on the method, and would be compiled again
     _bypassed.update(dict.fromkeys(map(id, ddp.module.modules()), model))
     if not _undo_search:
-        _undo_search.append(torch.nn.Module._call_impl)
         observe(torch.nn.Module, "_call_impl", _before_call)
+        _undo_search.append(torch.nn.Module._call_impl)
 
 
 @contained(_PART)
@@ -211,5 +211,7 @@ def _before_call(module: Any, /, *_: Any, **__: Any) -> None:
 
 def _end_search() -> None:
     if _undo_search:
-        torch.nn.Module._call_impl = _undo_search.pop()
+        wrapper = _undo_search.pop()
+        if torch.nn.Module._call_impl is wrapper:  # the job may have replaced it since
+            torch.nn.Module._call_impl = wrapper.__wrapped__
         _bypassed.clear()
