@@ -68,6 +68,13 @@ def test_in_a_state(out, fields, claim):
     assert f"{state} claims {claim}" in str(refusal.value)
 
 
+@pytest.mark.parametrize("kind", ["gaps", "expanded", "order"])
+def test_a_misuse_without_its_tensors_is_left_out(out, kind):
+    state, before = next(out.rglob("state")), commsan.diagnose(out).findings
+    rewrite(state, lambda content: content["ranks"][0].update(misuses=[{"kind": kind}]))
+    assert commsan.diagnose(out).findings == before
+
+
 def test_in_a_verdict_it_costs_only_that_file(out):
     verdict = next(out.rglob("*.verdict"))
     rewrite(verdict, lambda content: content["findings"][0].update(ranks=[HUGE]))

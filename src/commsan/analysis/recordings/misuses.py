@@ -32,8 +32,14 @@ class _Case(NamedTuple):
 def misuse_findings(recorded: RecordedWorld, world: World) -> list[Finding]:
     """Return one finding for each cause and line, however many ranks and steps repeat it."""
     seen = [(rank, each) for rank, s in sorted(recorded.ranks.items()) for each in s.misuses]
+    seen = [pair for pair in seen if _is_whole(pair[1])]
     alike = grouped_by(seen, lambda pair: (_KINDS[pair[1].kind][0], _line(pair[1])))
     return [_finding(world, sightings) for sightings in alike.values()]
+
+
+def _is_whole(misuse: Misuse) -> bool:
+    """A damaged record may lack the tensors that its wording describes."""
+    return len(misuse.layouts) >= {"gaps": 1, "expanded": 1, "order": 2}.get(misuse.kind, 0)
 
 
 def _line(misuse: Misuse) -> object:
@@ -102,7 +108,7 @@ def _gaps(case: _Case) -> _Wording:
 
 
 def _order(case: _Case) -> _Wording:
-    one, other = case.misuse.layouts
+    one, other = case.misuse.layouts[:2]
     return _Wording(
         f"the tensors of {case.call} lie in memory in different orders, so {case.backend} "
         "puts elements in the wrong places",
