@@ -160,9 +160,9 @@ def surprises_then_a_mismatch(rank):
 
 def extra_call_at_the_end(rank):
     dist.all_reduce(torch.ones(1))
-    if rank == 3:
+    if rank == 3:  # extra
         time.sleep(1)
-        dist.all_reduce(torch.ones(1))  # extra
+        dist.all_reduce(torch.ones(1))
 
 
 def stopped_in_a_collective(rank):

@@ -12,11 +12,10 @@ from commsan.analysis.branches.splits import (
     PLAUSIBLE,
     Party,
     Split,
-    lines_of,
     splits_between,
 )
 from commsan.analysis.describe import distinct
-from commsan.model.frames import FRAMEWORK, TORCH, owner
+from commsan.model.frames import FRAMEWORK, TORCH, owner, path_of
 from commsan.model.ops import ROOTED, Op, World
 from commsan.model.python_source import last_name
 
@@ -98,7 +97,7 @@ def come_from_different_places(world: World, one: Party, other: Party) -> bool:
     """Tell whether two calls that clash have nothing to do with each other."""
     mine, theirs = one.route, other.route
     fork = mine.fork(theirs)
-    if are_counterparts(one, other) or lines_of(one.frames) == lines_of(other.frames):
+    if are_counterparts(one, other) or path_of(one.frames) == path_of(other.frames):
         return False
     if not (mine.frames and theirs.frames) and _both_have_made_it(one, other):
         return True
@@ -108,10 +107,8 @@ def come_from_different_places(world: World, one: Party, other: Party) -> bool:
         return True  # a line that both run is nobody's role
     if not (one.op and other.op) or one.op.kind != other.op.kind:
         return True
-    met = {
-        (lines_of(a.frames), lines_of(b.frames)) for a, b in _pairs(world, one.op, other.op.rank)
-    }
-    if (lines_of(one.frames), lines_of(other.frames)) in met:
+    met = {(path_of(a.frames), path_of(b.frames)) for a, b in _pairs(world, one.op, other.op.rank)}
+    if (path_of(one.frames), path_of(other.frames)) in met:
         return False
     if len({_entry(one), _entry(other)} - {None}) > 1:
         return True
@@ -124,7 +121,7 @@ def _both_have_made_it(one: Party, other: Party) -> bool:
     """A dump has no line for a call from autograd's thread, which is known by its tensors."""
     lineless, rest = (other, one) if one.route.frames else (one, other)
     call = lineless.ops[0].kind, lineless.ops[0].inputs
-    return any((op.kind, op.inputs) == call and not lines_of(op.frames) for op in rest.earlier)
+    return any((op.kind, op.inputs) == call and not path_of(op.frames) for op in rest.earlier)
 
 
 def _entry(party: Party) -> str | None:
@@ -142,7 +139,7 @@ def earlier_splits(world: World, ops: Sequence[Op], others: Sequence[int]) -> li
     found: list[Split] = []
     is_unbroken, ranks = True, distinct(op.rank for op in ops)
     for mine, theirs in reversed(_pairs(world, ops[0], others[0])):
-        if lines_of(mine.frames) == lines_of(theirs.frames):
+        if path_of(mine.frames) == path_of(theirs.frames):
             is_unbroken = False
             continue
         one, other = party_at(world, [mine], ranks), party_at(world, [theirs], others)
@@ -163,8 +160,8 @@ def earlier_splits(world: World, ops: Sequence[Op], others: Sequence[int]) -> li
 
 def _is_made_by_both(world: World, split: Split) -> bool:
     """Tell whether the ranks inside also make the call that their own was paired with."""
-    theirs = lines_of(split.outside.frames)
-    return any(lines_of(op.frames) == theirs for op in world.ranks[split.inside.ranks[0]].ops)
+    theirs = path_of(split.outside.frames)
+    return any(path_of(op.frames) == theirs for op in world.ranks[split.inside.ranks[0]].ops)
 
 
 def _pairs(world: World, op: Op, other: int) -> list[tuple[Op, Op]]:

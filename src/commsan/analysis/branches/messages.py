@@ -13,12 +13,12 @@ from commsan.analysis.branches.splits import (
     DECIDED,
     Party,
     Split,
-    lines_of,
     splits_before,
     splits_between,
 )
 from commsan.analysis.describe import distinct
 from commsan.model.collectives import kind_of
+from commsan.model.frames import path_of
 from commsan.model.ops import Op, World
 from commsan.model.python_source import last_name
 
@@ -70,7 +70,7 @@ def unusual_messages(world: World, party: Party, peer: Party) -> list[Split]:
     met = {op.seq for op in _in_channel(peer.earlier, peer.op) if op.frames == peer.frames}
     usual = [op for op in _in_channel(party.earlier, party.op) if op.seq in met]
     loops = [branch for branch in peer.route.branches if branch.kind == "loop"]
-    if not usual or lines_of(party.frames) in distinct(lines_of(op.frames) for op in usual):
+    if not usual or path_of(party.frames) in distinct(path_of(op.frames) for op in usual):
         return []
     if not loops or loops[-1].key not in party.route.keys:
         return []

@@ -8,14 +8,13 @@ from commsan.analysis.branches.splits import (
     PLAUSIBLE,
     Party,
     Split,
-    lines_of,
     splits_before,
     splits_between,
 )
 from commsan.analysis.describe import distinct_sites
 from commsan.analysis.vote import parties_by
 from commsan.model.finding import Site
-from commsan.model.frames import USER, Frame, owner
+from commsan.model.frames import USER, Frame, owner, path_of
 from commsan.model.ops import Op, World
 from commsan.model.python_source import exits
 
@@ -42,7 +41,7 @@ def party_at(world: World, ops: Sequence[Op], ranks: Iterable[int] = ()) -> Part
 
 def parties_at(world: World, ops: Sequence[Op]) -> list[Party]:
     """Group calls by their stacks. Of many, return the few smallest parties and the largest."""
-    alike = parties_by(sorted(ops, key=lambda op: op.rank), lambda op: lines_of(op.frames))
+    alike = parties_by(sorted(ops, key=lambda op: op.rank), lambda op: path_of(op.frames))
     return [party_at(world, each) for each in (*alike[:-1][:_SMALL_PARTIES], alike[-1])]
 
 

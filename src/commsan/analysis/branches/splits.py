@@ -9,7 +9,7 @@ from commsan.analysis.branches.conditions import Subject
 from commsan.analysis.branches.places import calls_in
 from commsan.analysis.branches.routes import Branch, Route, route_of, twins_of
 from commsan.analysis.describe import distinct
-from commsan.model.frames import FRAMEWORK, USER, Frame, owner
+from commsan.model.frames import USER, Frame, owner, path_of
 from commsan.model.ops import Op
 from commsan.model.python_source import ReadPython, last_name
 
@@ -53,8 +53,8 @@ class Party:
 
     def times_at(self, frames: Sequence[Frame]) -> int:
         """Return how many of its earlier calls came from a stack."""
-        lines = lines_of(frames)
-        return sum(lines_of(op.frames) == lines for op in self.earlier) if lines else 0
+        lines = path_of(frames)
+        return sum(path_of(op.frames) == lines for op in self.earlier) if lines else 0
 
     def has_left(self, loop: Branch) -> bool:
         """Tell whether its last call came from a loop that it is no longer in."""
@@ -132,10 +132,6 @@ def best_first(splits: list[Split]) -> list[Split]:
         return -split.weight, kind == "loop", depth, kind != "arm", len(split.inside.ranks)
 
     return sorted((split for split in splits if split.weight >= WEAKEST), key=key)
-
-
-def lines_of(frames: Sequence[Frame]) -> tuple[tuple[str, int], ...]:
-    return tuple((frame.file, frame.line) for frame in frames if owner(frame.file) <= FRAMEWORK)
 
 
 def _splits(inside: Party, outside: Party) -> Iterator[Split]:

@@ -51,7 +51,7 @@ class RankFacts:
         self._decoder = decoder
         self.world, self.process, self._settings = WorldEvent(), ProcessEvent(), _SettingsEvent()
         self.has_rank = self.has_settings = False
-        self.has_left = self.has_exited = self.is_superseded = self._is_leaving = False
+        self.has_left = self.has_exited = self.is_superseded = self.is_leaving = False
         self.failure: RecordedException | None = None
         self.broken = ""
         self.uncounted: dict[str, int] = {}
@@ -84,10 +84,10 @@ class RankFacts:
             case "gap":
                 self._gaps[Gap(summary=event["summary"], remedy=event["remedy"])] = None
             case "left":
-                self.has_left, self._is_leaving = True, event.get("is_waiting", False)
+                self.has_left, self.is_leaving = True, event.get("is_waiting", False)
                 self._exit_frames = self._decoder.frames(event["stack"])
             case "destroyed":
-                self._is_leaving = False
+                self.is_leaving = False
             case "exiting":
                 self._exit_code = int(event["code"])  # sys.exit() also takes a bool
                 if not self.has_left:
@@ -118,7 +118,7 @@ class RankFacts:
             ignored_timeouts=tuple(self._ignored_timeouts),
             world_timeout_s=self._world_timeout_s,
             has_left=self.has_left,
-            is_leaving=self._is_leaving,
+            is_leaving=self.is_leaving,
             exit_code=self._exit_code,
             exit_frames=self._exit_frames,
             failure=self.failure,

@@ -82,6 +82,7 @@ class History:
         self._timed_out: int | None = None
         self._lost_records = 0
         self._position = -1
+        self._leaving_since = 0
         self._active_at = self._began_at = 0
 
     def feed(self, first_slot: int, data: bytes) -> list[int]:
@@ -308,6 +309,10 @@ class History:
         elif main_waits:
             issue, _ = self._open[main_waits[0]]
             since = issue.time
+        if self.facts.is_leaving:
+            # The time that a rank spent at rest before it destroyed its groups was no wait.
+            self._leaving_since = self._leaving_since or now_ns
+            since = max(since, self._leaving_since)
         busy = tuple(self._sample["device_busy"]) if is_sampled else ()
         issues = {issue.slot: issue for issue in (*self._any_source.values(), *self._recent)}
         return replace(

@@ -84,7 +84,7 @@ def _on_created(ddp: Any) -> None:
 
 @contained(_PART)
 def _before_forward(ddp: Any, args: Any, kwargs: Any) -> None:
-    model = _state.models.get(ddp) if torch.is_grad_enabled() else None
+    model = _state.models.get(ddp) if _state.models and torch.is_grad_enabled() else None
     if model is not None:
         model.is_no_sync = not ddp.require_backward_grad_sync
         model.is_prepared = not model.is_no_sync or (model.is_prepared and not model.has_reduced)
@@ -97,6 +97,8 @@ def _before_forward(ddp: Any, args: Any, kwargs: Any) -> None:
 @contained(_PART)
 def _before_backward(roots: Any) -> None:
     _end_search()
+    if not _state.models:
+        return
     _state.position = session.journal.last_activity if session.journal else 0
     with torch._C.DisableTorchFunction():
         for ddp, model in _state.models.items():
@@ -105,6 +107,8 @@ def _before_backward(roots: Any) -> None:
 
 @contained(_PART)
 def _after_backward() -> None:
+    if not _state.models:
+        return
     has_communicated = not session.journal or session.journal.last_activity != _state.position
     for ddp, model in _state.models.items():
         # A communication hook may do anything, as that of local SGD does.
