@@ -28,6 +28,14 @@ def test_a_recording_in_format_1_gives_its_verdict():
     assert (root.sites[0].file, root.sites[0].line) == ("/job/train.py", 18)
 
 
+def test_a_recording_with_steps_and_hashes_of_weights_gives_its_verdict():
+    root = commsan.diagnose(HERE / "recording-0.1.0-training.tar.gz").root_cause
+
+    assert (root.cause, root.ranks, root.step) == ("replica.diverged", (1,), 3)
+    assert "learning rates differ" in root.summary
+    assert (root.sites[0].file, root.sites[0].line) == ("/job/train.py", 14)
+
+
 def test_a_report_of_schema_1_opens_whole():
     path = HERE / "report-0.1.0.json"
 
