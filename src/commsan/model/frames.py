@@ -60,10 +60,14 @@ def user_frames(frames: Sequence[Frame]) -> list[Frame]:
     return [best, *[frame for frame in below if owner(frame.file) == FRAMEWORK][:1]]
 
 
+def outside_torch(frames: Sequence[Frame]) -> tuple[Frame, ...]:
+    """Return the frames of the job and of its frameworks, outermost first."""
+    return tuple(frame for frame in reversed(frames) if owner(frame.file) <= FRAMEWORK)
+
+
 def path_of(frames: Sequence[Frame]) -> tuple[tuple[str, int], ...]:
     """Return the lines outside torch, outermost first, whichever folder a host has them in."""
-    outside = (frame for frame in reversed(frames) if owner(frame.file) <= FRAMEWORK)
-    return tuple((frame.file.rpartition("/")[2], frame.line) for frame in outside)
+    return tuple((frame.file.rpartition("/")[2], frame.line) for frame in outside_torch(frames))
 
 
 def sites_of(frames: Sequence[Frame], rank: int | None, label: str = "") -> tuple[Site, ...]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from commsan.model.collectives import kind_of
-from commsan.model.frames import FRAMEWORK, Frame, owner
+from commsan.model.frames import Frame, outside_torch
 from commsan.model.python_source import PythonFile, ReadPython, last_name, quoted
 
 Path = tuple[ast.AST, ...]  # each node is a child of the one before
@@ -33,11 +33,6 @@ class Place:
     def frame_at(self, line: int) -> Frame:
         """Return another line of the same function."""
         return Frame(self.frame.file, line, self.frame.function, quoted(self.source.line(line)))
-
-
-def outside_torch(frames: Sequence[Frame]) -> tuple[Frame, ...]:
-    """Return the frames of the job and of its frameworks, outermost first."""
-    return tuple(frame for frame in reversed(frames) if owner(frame.file) <= FRAMEWORK)
 
 
 def places_of(read: ReadPython, frames: Sequence[Frame]) -> list[Place | None]:

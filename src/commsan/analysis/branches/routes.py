@@ -13,11 +13,10 @@ from commsan.analysis.branches.places import (
     Path,
     Place,
     block,
-    outside_torch,
     paths_within,
     places_of,
 )
-from commsan.model.frames import Frame
+from commsan.model.frames import Frame, outside_torch
 from commsan.model.python_source import ReadPython, exits, last_name
 
 BranchKind = Literal[

@@ -9,7 +9,6 @@ from commsan.analysis.branches.splits import (
     Party,
     Split,
     splits_before,
-    splits_between,
 )
 from commsan.analysis.describe import distinct_sites
 from commsan.analysis.vote import parties_by
@@ -43,11 +42,6 @@ def parties_at(world: World, ops: Sequence[Op]) -> list[Party]:
     """Group calls by their stacks. Of many, return the few smallest parties and the largest."""
     alike = parties_by(sorted(ops, key=lambda op: op.rank), lambda op: path_of(op.frames))
     return [party_at(world, each) for each in (*alike[:-1][:_SMALL_PARTIES], alike[-1])]
-
-
-def split_of(world: World, one: Sequence[Op], other: Sequence[Op]) -> Split | None:
-    """Return the branch that most likely sent two sets of ranks to different lines."""
-    return next(iter(splits_between(party_at(world, one), party_at(world, other))), None)
 
 
 def skipping_sites(

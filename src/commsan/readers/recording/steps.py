@@ -2,7 +2,7 @@
 
 from typing import Generic, TypeVar
 
-from commsan.model.frames import FRAMEWORK, Frame, owner
+from commsan.model.frames import Frame, outside_torch
 from commsan.model.steps import SKIPS_AT_EACH_END, Epoch, Skip, StepSummary
 from commsan.readers.recording.slots import Decoder, Event
 from commsan.readers.recording.unreduced import UnreducedLog
@@ -91,7 +91,7 @@ class StepLog:
             Skip(
                 step=self._ended_step + 1,
                 count=self._count,
-                reached=_outside_torch(reached),
+                reached=outside_torch(reached)[::-1],
                 is_out_of_memory=kind == "out_of_memory",
             )
         ]
@@ -118,15 +118,11 @@ class StepLog:
             step=self._decoder.step.number,
             is_over=self._decoder.step.is_over,
             backward_passes=self._backward_passes,
-            backward=_outside_torch(self._backward),
+            backward=outside_torch(self._backward)[::-1],
             skipped=self._skipped,
             skips=(*self._skips.items, *unfinished),
             epochs=tuple(self._epochs.items),
             batches=self._batches,
-            loader=_outside_torch(self._loader),
+            loader=outside_torch(self._loader)[::-1],
             unreduced=self.unreduced.summary(),
         )
-
-
-def _outside_torch(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
-    return tuple(frame for frame in frames if owner(frame.file) <= FRAMEWORK)

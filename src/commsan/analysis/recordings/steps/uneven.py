@@ -202,14 +202,14 @@ def _reworded(
         + (f" at {side.site.file.rpartition('/')[2]}:{side.site.line}" if side.site else "")
         for side in finding.sides[:2]
     )
-    is_shown_later = f"it came to light in step {lag.more.step:,}" if lag.more.step else "then"
+    when_seen = f"it came to light in step {lag.more.step:,}" if lag.more.step else "then"
     return replace(
         at_most_likely(finding),
         cause=finding.cause if finding.cause.endswith("missing-rank") else "collective.op-mismatch",
         summary=summary,
         ranks=lag.behind,
         hosts=hosts_of(world, lag.behind),
-        context=(f"{is_shown_later} ({'; '.join(calls)})",),
+        context=(f"{when_seen} ({'; '.join(calls)})",),
         sites=distinct_sites([*sites, *(side.site for side in finding.sides)]),
         sides=sides,
         fix=(fix,),
