@@ -1,0 +1,1 @@
+"""The recorder's hot path in C++, and how a process finds and loads it."""
