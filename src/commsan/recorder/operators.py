@@ -25,6 +25,7 @@ class Operator:
         arguments = self.overload._schema.arguments
         self.at = {argument.name: index for index, argument in enumerate(arguments)}
         self.kind = kind_of(name) or name.strip("_")
+        self.has_handle = bool(self.overload._schema.returns)
         self.group_at = self.at.get("process_group")
         self.reduce_at = self.at.get("reduce_op")
         self.tensors_at = tuple(range(self.group_at or 0))  # outputs, then inputs

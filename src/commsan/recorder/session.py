@@ -33,6 +33,7 @@ GRADIENTS = "collectives on the path of its loss"
 SAMPLERS = "its samplers"
 SUBJECTS = "the modules that its calls serve"
 TRAINING = "its training steps"
+NATIVE = "natively"
 COMPARING = "hashes of weights and batches"
 
 _REPORT_IT = "Please report this as a bug."
@@ -40,6 +41,8 @@ _REPORT_IT = "Please report this as a bug."
 
 class Session:
     """Holds the current world's journal, and knows which parts of the recorder have failed."""
+
+    __slots__ = ("broken", "failed_parts", "gaps", "journal", "main_thread", "options")
 
     def __init__(self) -> None:
         self.options = Options("")

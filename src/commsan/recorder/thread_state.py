@@ -12,10 +12,18 @@ from .writer.journal import OpRef, Subject
 class ThreadState:
     """Carries a call's details from its ProcessGroup wrapper down to its kernel, and back."""
 
+    __slots__ = (
+        "batch", "batch_group", "blocking", "blocking_work", "connection", "group", "issued",
+        "keys", "look", "may_time_out", "options", "outer_subjects", "pending", "subject",
+        "waiting",
+    )  # fmt: skip
+
     def __init__(self) -> None:
         # Both are set while a ProcessGroup method runs, so that the kernel need not unbox them.
         self.group: Any = None
         self.options: Any = None
+        # The keys under which the native kernel has just looked for a signature and a call site.
+        self.keys: tuple[int, int] | None = None
         self.issued: OpRef | None = None  # the operation that the method has issued
         self.pending: PendingOp | None = None  # the same operation, if it is asynchronous
         self.look: Any = None  # the same operation, if its arguments are being inspected

@@ -24,6 +24,12 @@ _is_completed = dist.Work.is_completed  # taken before our wrapper replaces it
 class PendingOp:
     """An asynchronous operation with its buffers and its handle, none of which it keeps alive."""
 
+    # native/cpp/tracking.h makes these too, and must fill every slot.
+    __slots__ = (
+        "answer", "buffers", "fields", "handle", "handled_at_issue", "is_dropped", "last_raised",
+        "others_completed", "ref", "send_copy", "skipped_by", "traits",
+    )  # fmt: skip
+
     def __init__(self, ref: OpRef) -> None:
         self.ref = ref
         self.fields, self.traits = ref.signature.fields, ref.signature.traits
@@ -41,7 +47,7 @@ class PendingOp:
 
     @property
     def is_p2p(self) -> bool:
-        return self.fields["kind"] in ("send", "recv")
+        return self.ref.signature.is_p2p
 
     def is_answered_by(self, other: OpRef) -> bool:
         """Tell whether another operation needs this send's receiver to take part."""
@@ -49,17 +55,21 @@ class PendingOp:
         from_receiver = fields["kind"] == "recv" and fields["peer"] == self.fields["peer"]
         return from_receiver or fields["kind"] in _SYNCHRONISING
 
-    def record_hazard(self, hazard: str, stack: Stack | None) -> None:
-        """Record a hazard, with the stack of the line that caused it where that is known."""
+    def record_hazard(self, hazard: str, stack: Stack | None) -> bool:
+        """Record a hazard, with the stack of the line that caused it where that is known.
+
+        Return whether it was left out because enough like it have been recorded.
+        """
         journal = session.journal
         if self.is_dropped and hazard in ("freed", "swapped", "resized"):
-            return  # it may well have finished, and its result is not used
+            return False  # it may well have finished, and its result is not used
         if journal is None or (stack and hazard != "dropped" and self.device_has_finished()):
-            return
+            return False
         covered = self.send_copy is not None
         lines = tuple(stack.lines[:1]) if stack else ()
         key = hazard, id(self.ref.stack), lines, covered, self.others_completed
-        if journal.under_rate_limit(key):
+        is_wanted = journal.under_rate_limit(key)
+        if is_wanted:
             journal.event(
                 "hazard",
                 kind=hazard,
@@ -71,6 +81,7 @@ class PendingOp:
                 answer=journal.encode_ref(self.answer) if self.answer else None,
                 error=self.skipped_by and journal.encode_error(self.skipped_by),
             )
+        return not is_wanted
 
     def device_has_finished(self) -> bool:
         """The job may have synchronised the device, which is as safe as a wait."""

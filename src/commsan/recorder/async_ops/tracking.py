@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from .. import format
 from ..groups.registry import info_by_key
+from ..known_calls import remember
 from ..operators import Operator
 from ..session import BUFFERS, CALLS, contained, session
 from ..writer import stacks
@@ -24,21 +25,18 @@ from .buffers import Buffer, has_memory
 from .pending import PendingOp, pending
 from .watch import untrack
 
-_BUFFERS_PER_OP = 16
-_PENDING_LIMIT = 1024
+BUFFERS_PER_OP = 16
+PENDING_LIMIT = 1024
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 handles: dict[int, list[PendingOp]] = {}  # by the id of the Work
+repeated_drops: dict[int, None] = {}  # the kinds of which no more are recorded
 
 
 @contained(BUFFERS)
 def before_issue(operator: Operator, ref: OpRef, args: tuple[Any, ...]) -> PendingOp | None:
     """Note the buffers of an operation about to be issued. Return None if it is a blocking one."""
-    signature, lines = ref.signature, ref.stack.lines
-    # dist.send() and dist.recv() wait at once.
-    is_blocking = (
-        len(lines) > 1 and lines[1].function in ("send", "recv") and lines[1].file == lines[0].file
-    )
+    signature, is_blocking = ref.signature, ref.stack.is_waited_at_once
     if is_blocking and not pending:
         return None
     op = PendingOp(ref)
@@ -46,9 +44,11 @@ def before_issue(operator: Operator, ref: OpRef, args: tuple[Any, ...]) -> Pendi
         inputs, outputs = operator.buffers(args, signature.is_root)
         results = {id(tensor) for tensor in outputs}
         tensors = [*outputs, *(tensor for tensor in inputs if id(tensor) not in results)]
+        filled = filter(has_memory, outputs) if writes_versions(signature, outputs) else ()
+        storages = {_storage_of(tensor) for tensor in filled}
         op.buffers = [
-            Buffer(tensor, id(tensor) in results, _writes_version(signature, tensor, outputs))
-            for tensor in tensors[:_BUFFERS_PER_OP]
+            Buffer(tensor, id(tensor) in results, _storage_of(tensor) in storages)
+            for tensor in tensors[:BUFFERS_PER_OP]
             if has_memory(tensor) and tensor.numel()
         ]
         if operator.kind == "send":
@@ -62,15 +62,19 @@ def before_issue(operator: Operator, ref: OpRef, args: tuple[Any, ...]) -> Pendi
     return op
 
 
-def _writes_version(signature: Signature, tensor: Any, outputs: list[Any]) -> bool:
+def writes_versions(signature: Signature, outputs: list[Any]) -> bool:
     """Gloo's threads fill most results with tensor operations, which look like the job's writes."""
     fields, traits = signature.fields, signature.traits
     if (traits.runs_ahead and traits.is_known) or not outputs:
         return False
     if fields["kind"] in ("recv", "all_reduce", "broadcast") and len(outputs) == 1:
-        return not (tensor.is_cpu and tensor.is_contiguous() and fields.get("reduce_op") != "avg")
-    storage = tensor.untyped_storage()._cdata
-    return any(has_memory(o) and o.untyped_storage()._cdata == storage for o in outputs)
+        is_plain = has_memory(outputs[0]) and outputs[0].is_cpu and outputs[0].is_contiguous()
+        return not is_plain or fields.get("reduce_op") == "avg"
+    return True
+
+
+def _storage_of(tensor: Any) -> int:
+    return int(tensor.untyped_storage()._cdata)
 
 
 @contained(BUFFERS)
@@ -91,14 +95,14 @@ def track(batch: list[PendingOp], work: Any, is_coalesced: bool) -> None:
         if op.send_copy:
             op.send_copy.hold_work(work)
     key = id(work)
-    handle = weakref.ref(work, lambda _: _on_handle_dropped(key))
+    handle = weakref.ref(work, lambda _: on_handle_dropped(key))
     handles.setdefault(key, []).extend(batch)
     with torch._C.DisableTorchFunction():
         for op in batch:
             op.handle = handle
             for buffer in op.buffers:
                 buffer.sync_version()
-            if len(pending) >= _PENDING_LIMIT:
+            if len(pending) >= PENDING_LIMIT:
                 untrack(next(iter(pending)))
             pending[op] = None
             watch.maybe_start(op)
@@ -128,30 +132,34 @@ def release(work: Any, finished: bool) -> None:
 @contained(BUFFERS)
 def on_completed(ref: OpRef) -> None:
     """Work out which pending operations must have finished, now that this one has."""
-    fields = ref.signature.fields
-    is_p2p = fields["kind"] in ("send", "recv")
+    fields, is_p2p = ref.signature.fields, ref.signature.is_p2p
     # NCCL runs a group's collectives in order. Gloo does not, but its barrier waits for them all.
     flushes = not is_p2p and (ref.signature.traits.runs_ahead or fields["kind"] == "barrier")
     for op in list(pending):
         if op.ref.slot > ref.slot and not is_p2p:
-            continue
+            break
         op.others_completed = True
         is_earlier, communicator = op.ref.slot < ref.slot, ref.signature.communicator
+        answers, lane = ref.signature.answers, op.ref.signature.lane
         if op.is_dropped and not session.options.strict:
             untrack(op)
         elif is_earlier and communicator and communicator == op.ref.signature.communicator:
             _check(op)
             untrack(op)
         elif op.fields["kind"] == "send":
-            if op.is_answered_by(ref):
+            answers[lane] = op.is_answered_by(ref)
+            if answers[lane]:
                 _check(op)
                 op.answer = ref
         elif op.fields["kind"] == "recv":
+            answers[lane] = False
             if op.is_dropped and fields["kind"] == "barrier":
                 untrack(op)
         elif flushes and op.fields["group"] == fields["group"]:
             _check(op)
             untrack(op)
+        else:
+            answers[lane] = False
 
 
 @contained(CALLS)
@@ -195,6 +203,7 @@ def forget() -> None:
         op.handle = None  # which also cancels the weak reference's callback
         untrack(op)
     handles.clear()
+    repeated_drops.clear()
 
 
 def _check(op: PendingOp) -> None:
@@ -209,15 +218,17 @@ def _check(op: PendingOp) -> None:
 
 
 @contained(BUFFERS)
-def _on_handle_dropped(key: int) -> None:
+def on_handle_dropped(key: int, kind: int | None = None) -> None:
+    """`kind` is the native recorder's key for drops like this one."""
     for op in handles.pop(key, []):
         _check(op)
         op.is_dropped = True
         stack = stacks.here()
         op.skipped_by = op.skipped_by or _exception_behind_drop(op, stack)
         # Dropping cancels a message, so it is recorded even after another hazard.
-        if op in pending or op.is_p2p:
-            op.record_hazard("dropped", stack)
+        is_repeated = (op in pending or op.is_p2p) and op.record_hazard("dropped", stack)
+        if is_repeated and kind is not None and not session.options.strict:
+            remember(repeated_drops, kind, None)
         if op.send_copy:
             op.send_copy.wait_in_background()
             op.send_copy = None

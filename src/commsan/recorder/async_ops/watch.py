@@ -45,7 +45,7 @@ WRITING_METHODS = (
     - _MOVE_NO_DATA
 )
 
-_watched: dict[PendingOp, None] = {}
+watched: dict[PendingOp, None] = {}
 _watches_left = 300  # for the whole process, however many call sites it has
 _changes: dict[int, int] = {}  # by the id of the stack that issued the operation
 _replaced: list[tuple[type, str, Any]] = []
@@ -55,13 +55,13 @@ def maybe_start(op: PendingOp) -> None:
     """Watch an operation, unless its call site or the process has used up its watches."""
     global _watches_left
     stack = op.ref.stack
-    if not op.buffers or len(_watched) >= _WATCHED_AT_ONCE:
-        return
-    if stack.watches_left <= 0 or _watches_left <= 0:
+    if _watches_left <= 0:
+        stack.watches_left = 0  # so that the native recorder stops asking
+    if not op.buffers or len(watched) >= _WATCHED_AT_ONCE or stack.watches_left <= 0:
         return
     stack.watches_left -= 1
     _watches_left -= 1
-    _watched[op] = None
+    watched[op] = None
     if not _replaced:
         _wrap_methods()
     if _import_guard not in sys.meta_path:
@@ -83,13 +83,13 @@ def rearm(op: PendingOp, sure: bool) -> None:
 
 
 def is_watched(op: PendingOp) -> bool:
-    return op in _watched
+    return op in watched
 
 
 def unwatch(op: PendingOp) -> None:
-    if op in _watched:
-        del _watched[op]
-        if not _watched:
+    if op in watched:
+        del watched[op]
+        if not watched:
             _stop()
 
 
@@ -112,7 +112,7 @@ def disable() -> None:
 
 
 def _stop() -> None:
-    _watched.clear()
+    watched.clear()
     _tracer.stop()
     while _replaced:
         owner, name, original = _replaced.pop()
@@ -125,7 +125,7 @@ def _stop() -> None:
 @contained(BUFFERS)
 def _check_buffers(frame: FrameType, line: int) -> None:
     with torch._C.DisableTorchFunction():
-        for op in list(_watched):
+        for op in list(watched):
             for buffer in op.buffers:
                 change = buffer.change()
                 if change and change != "maybe_written":
@@ -137,14 +137,14 @@ def _check_buffers(frame: FrameType, line: int) -> None:
 def _before_write(name: str, target: Any, args: tuple[Any, ...]) -> None:
     with torch._C.DisableTorchFunction():
         span = written_span(name, target, args)
-    for op in list(_watched) if span else ():
+    for op in list(watched) if span else ():
         if any(span and buffer.span.surely_overlaps(span) for buffer in op.buffers):
             report(op, "written", stacks.here())
 
 
 @contained(BUFFERS)
 def _note_exception(frame: FrameType, error: object, traceback: TracebackType | None) -> None:
-    ops = [op for op in _watched if frame.f_code in op.ref.stack.codes]
+    ops = [op for op in watched if frame.f_code in op.ref.stack.codes]
     if ops and isinstance(error, Exception) and not isinstance(error, StopIteration):
         raised = summarise(error, traceback)
         for op in ops:
@@ -153,7 +153,7 @@ def _note_exception(frame: FrameType, error: object, traceback: TracebackType | 
 
 def before_issue(later: PendingOp) -> None:
     """Catch an operation that uses the memory of one in flight. NCCL's streams may order them."""
-    for op in list(_watched):
+    for op in list(watched):
         if op.traits.runs_ahead:
             continue
         clashes = [

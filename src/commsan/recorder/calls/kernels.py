@@ -6,6 +6,7 @@ collectives and DDP's C++ reducer all go through.
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from _thread import get_ident
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from ..async_ops import tracking
 from ..fingerprints import operations as fingerprints
 from ..groups import connections, registry
 from ..groups.registry import known_groups
+from ..known_calls import KnownCall, known_calls, known_sites, remember
 from ..operators import Operator, c10d_operators, flatten
 from ..session import CALLS, contained, session, uncompiled
 from ..subjects import lookup as subjects
@@ -31,20 +33,29 @@ from ..writer.exceptions import summarise
 from ..writer.journal import Journal, OpRef, Signature
 
 _SIGNATURES_PER_GROUP = 2048
-_AWAITED_LIMIT = 1024
+AWAITED_LIMIT = 1024
 _AFTER = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 
 _libraries: list[Any] = []  # their kernels last as long as they do
 _routes: dict[int, tuple[Any, bool]] = {}  # what _route returned, by key set
-_awaited: dict[int, OpRef] = {}  # functional collectives, by the address of their result
+awaited: dict[int, OpRef] = {}  # functional collectives, by the address of their result
+installed: dict[Operator, Callable[..., Any]] = {}
+wrapper_codes: set[int] = set()  # the ids of the code that stands for a method of ProcessGroup
+before_next_call: list[Callable[[], None]] = []  # each is run once, by the thread that takes it
 
 
 def install() -> None:
     library, functional = (torch.library.Library(n, "IMPL") for n in ("c10d", "_c10d_functional"))
     _libraries.extend((library, functional))
     for operator in c10d_operators():
-        library.impl(operator.name, _kernel(operator), "BackendSelect", with_keyset=True)
+        installed[operator] = _kernel(operator)
+        library.impl(operator.name, installed[operator], "BackendSelect", with_keyset=True)
     functional.impl("wait_tensor", _wait_tensor, "BackendSelect", with_keyset=True)
+
+
+def run_before_call() -> None:
+    with contextlib.suppress(IndexError):  # another thread was first
+        before_next_call.pop()()
 
 
 def _route(keyset: Any) -> tuple[Any, bool]:
@@ -59,7 +70,7 @@ def _kernel(operator: Operator) -> Callable[..., Any]:
     if session.options.fingerprint:
         recorded = fingerprints.wrap(operator, redispatch)
     async_at = operator.at.get("async_op", sys.maxsize)
-    has_handle = bool(operator.overload._schema.returns)
+    has_handle = operator.has_handle
 
     def kernel(keyset: Any, *args: Any) -> Any:
         dispatch = keyset.raw_repr()
@@ -70,6 +81,8 @@ def _kernel(operator: Operator) -> Callable[..., Any]:
         thread = thread_states[get_ident()]
         ref = None
         try:
+            if before_next_call:
+                run_before_call()
             from_python = thread.group is not None
             ref = _record(journal, thread, operator, dispatch, args)
             if ref and from_python and has_handle:
@@ -117,6 +130,7 @@ def _record(
     journal: Journal, thread: ThreadState, operator: Operator, dispatch: int, args: tuple[Any, ...]
 ) -> OpRef | None:
     group, options, thread.group = thread.group, thread.options, None
+    keys, thread.keys = thread.keys, None
     from_python = group is not None
     if not from_python:
         group, options = ProcessGroup.unbox(args[operator.group_at or 0]), None
@@ -129,10 +143,8 @@ def _record(
     if operator.reduce_at is not None:
         chosen = getattr(options, "reduceOp", None)
         reduce_op = _unboxed(args[operator.reduce_at]) if chosen is None else int(chosen.op)
-    if from_python:
-        stack = stacks.capture(sys._getframe(2).f_back)
-    elif caller := sys._getframe(1).f_back:
-        stack = stacks.capture(caller)
+    if caller := sys._getframe(1).f_back:
+        stack = stacks.capture(caller.f_back if id(caller.f_code) in wrapper_codes else caller)
     else:
         # An autograd thread has no Python frames: its work is the main thread's backward().
         stack = stacks.of_any_thread(frames.innermost_by_thread().get(session.main_thread))
@@ -149,6 +161,10 @@ def _record(
             inspection.on_new_signature(operator, args, fields, stack)
         signature = info.signatures[key] = _new_signature(journal, group, info, fields)
         thread.connection = connections.begin(journal, info, signature, stack)
+    if keys and signature.lane and operator.has_handle and not session.options.fingerprint:
+        remember(known_sites, keys[1], stack)
+        if keys[0] not in known_calls or known_calls[keys[0]].group is not info.reference:
+            remember(known_calls, keys[0], _known_call(operator, args, signature, info))
     if signature.may_be_captured and torch._C._cuda_isCurrentStreamCapturing():
         session.note_unseen(GRAPH_REPLAYS)
         session.note_uncounted(signature.fields["group"])
@@ -181,6 +197,24 @@ def _new_signature(
     return signature
 
 
+def _known_call(
+    operator: Operator, args: tuple[Any, ...], signature: Signature, info: registry.GroupInfo
+) -> KnownCall:
+    is_send, options = operator.kind == "send", session.options
+    with torch._C.DisableTorchFunction():
+        inputs, outputs = operator.buffers(args, signature.is_root)
+        return KnownCall(
+            signature=signature,
+            group=info.reference,
+            kind=operator.kind,
+            is_send=is_send,
+            has_buffers=bool(inputs or outputs),
+            has_results=bool(outputs),
+            backend_writes_versions=tracking.writes_versions(signature, outputs),
+            is_followed_in_python=is_send and options.protect_bytes > 0,
+        )
+
+
 def _unboxed(reduce_op: Any) -> int | None:
     """Older releases of torch cannot tell which reduction a caller in C++ asked for."""
     if reduce_op._has_method("op"):
@@ -192,14 +226,14 @@ def _unboxed(reduce_op: Any) -> int | None:
 def _expect_wait(ref: OpRef, results: list[Any]) -> None:
     for tensor in results:
         if tensor.layout is torch.strided:
-            if len(_awaited) >= _AWAITED_LIMIT:
-                _awaited.clear()
-            _awaited[tensor.data_ptr()] = ref
+            if len(awaited) >= AWAITED_LIMIT:
+                awaited.clear()
+            awaited[tensor.data_ptr()] = ref
 
 
 @contained(CALLS)
 def _awaited_by(tensor: Any) -> OpRef | None:
-    return _awaited.pop(tensor.data_ptr(), None) if tensor.layout is torch.strided else None
+    return awaited.pop(tensor.data_ptr(), None) if tensor.layout is torch.strided else None
 
 
 @uncompiled
@@ -228,13 +262,18 @@ def wait_for(
     try:
         result = wait(*args, **kwargs)
     except Exception:
-        for ref in refs:
-            journal.finish(ref, format.FAILED)
-            if may_time_out:
-                journal.event("timed_out", op=ref.slot)
+        on_wait_error(journal, refs, may_time_out)
         raise
     finally:
         thread.waiting = ()
     for ref in refs:
         journal.finish(ref)
     return result
+
+
+@uncompiled
+def on_wait_error(journal: Journal, refs: tuple[OpRef, ...], may_time_out: bool) -> None:
+    for ref in refs:
+        journal.finish(ref, format.FAILED)
+        if may_time_out:
+            journal.event("timed_out", op=ref.slot)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 from _thread import get_ident
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch._C._distributed_c10d import Backend
 from torch.distributed import ProcessGroup, Work
@@ -16,8 +17,9 @@ from ..async_ops.pending import pending
 from ..groups import registry
 from ..groups.registry import known_groups
 from ..session import CALLS, GROUPS, contained, session, uncompiled
-from ..thread_state import thread_states
-from .kernels import wait_for
+from ..thread_state import ThreadState, thread_states
+from ..writer.journal import Journal
+from .kernels import run_before_call, wait_for, wrapper_codes
 
 _ISSUING = ("all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter", "send", "recv")
 _BARRIERS = ("barrier", "monitored_barrier")
@@ -27,6 +29,16 @@ _UNFOLLOWED = {
     "merge_remote_group": "a merged group",
     "new_window": "one-sided windows",
 }
+
+
+class Wrapped(NamedTuple):
+    owner: type
+    name: str
+    original: Any
+    wrapper: Any
+
+
+on_hot_path: list[Wrapped] = []  # the methods for which the native recorder has a wrapper too
 
 
 def install() -> None:
@@ -46,6 +58,7 @@ def install() -> None:
     _wrap(Work, "is_completed", _polling)
     for name in ("get_future", "get_future_result", "boxed", "block_current_stream", "synchronize"):
         _wrap(Work, name, _handing_over)
+    run_before_call()
 
 
 def _wrap(owner: type, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
@@ -58,6 +71,10 @@ def _wrap(owner: type, name: str, make: Callable[[Any], Callable[..., Any]]) -> 
     wrapper.__code__ = wrapper.__code__.replace(co_name=name)
     wrapper.__name__, wrapper.__doc__ = name, original.__doc__
     setattr(owner, name, uncompiled(wrapper))
+    if make is _issuing:
+        wrapper_codes.update(id(f.__code__) for f in (wrapper, original) if inspect.isfunction(f))
+    if make in (_issuing, _waiting):
+        on_hot_path.append(Wrapped(owner, name, original, wrapper))
 
 
 def _noting(note: Callable[[Any], None]) -> Callable[[Any], Callable[..., Any]]:
@@ -116,32 +133,41 @@ def _issuing(original: Any) -> Callable[..., Any]:
         try:
             work = original(self, *args, **kwargs)
         except BaseException:
+            if thread.issued is not None:
+                thread.waiting = ()
             thread.pending = thread.look = None
             raise
         finally:
             thread.group = thread.options = None
-        ref, op = thread.issued, thread.pending
-        if op is not None:
-            thread.pending = None
-            # In a batch, nccl2 returns a handle that is complete already and stands for nothing.
-            is_deferred = work is None or (op.traits.runs_ahead and thread.batch_group == id(self))
-            if thread.batch is not None and is_deferred:
-                thread.batch.append(op)
-            else:
-                tracking.track([op], work, is_coalesced=False)
-        elif ref is not None:
-            if work is None:
-                journal.finish(ref)
-                if pending:
-                    tracking.on_completed(ref)
-            else:
-                thread.blocking, thread.blocking_work = ref, id(work)
-        if thread.look is not None:
-            look, thread.look = thread.look, None
-            inspection.finish(look, thread.batch or ())
+        after_issue(journal, thread, self, work)
         return work
 
     return issue
+
+
+@uncompiled
+def after_issue(journal: Journal, thread: ThreadState, group: Any, work: Any) -> None:
+    ref, op = thread.issued, thread.pending
+    if ref is not None:
+        thread.waiting = ()  # the native kernel leaves this to its wrapper
+    if op is not None:
+        thread.pending = None
+        # In a batch, nccl2 returns a handle that is complete already and stands for nothing.
+        is_deferred = work is None or (op.traits.runs_ahead and thread.batch_group == id(group))
+        if thread.batch is not None and is_deferred:
+            thread.batch.append(op)
+        else:
+            tracking.track([op], work, is_coalesced=False)
+    elif ref is not None:
+        if work is None:
+            journal.finish(ref)
+            if pending:
+                tracking.on_completed(ref)
+        else:
+            thread.blocking, thread.blocking_work = ref, id(work)
+    if thread.look is not None:
+        look, thread.look = thread.look, None
+        inspection.finish(look, thread.batch or ())
 
 
 def _starting_batch(original: Any) -> Callable[..., Any]:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from ...model.backends import Traits, traits_of
+from ..known_calls import known_calls
 from ..session import session
 from ..writer.journal import Journal, Signature
 
@@ -124,6 +125,7 @@ def record_group(group: Any, journal: Journal, device: str = "") -> None:
 
 def close_group(group: Any, journal: Journal) -> None:
     if info := known_groups.pop(id(group), None):
+        known_calls.clear()
         if not info.name.isdecimal():  # torch reuses a name, but never a number
             _destroyed[info.base_key] += 1
         for key in info.keys:
@@ -132,6 +134,7 @@ def close_group(group: Any, journal: Journal) -> None:
 
 def forget() -> None:
     known_groups.clear()
+    known_calls.clear()
     _destroyed.clear()
 
 

@@ -32,14 +32,19 @@ class Signature:
     """All of a call but its sequence number and its stack. `fields` are written as they are."""
 
     __slots__ = (
-        "communicator", "fields", "id", "is_root", "lane", "may_be_captured", "segment", "traits",
+        "answers", "communicator", "fields", "id", "is_p2p", "is_root", "lane", "may_be_captured",
+        "segment", "traits",
     )  # fmt: skip
 
     def __init__(self, fields: dict[str, Any], lane: LaneCounter | None) -> None:
         self.fields = fields
         self.lane = lane
         self.traits = traits_of(fields.get("backend", ""))
+        self.is_p2p = fields["kind"] in ("send", "recv")
         self.is_root = self.may_be_captured = False
+        # For the native recorder: the lanes whose pending operations are known to outlast a
+        # collective like this one, and whether it shows that their receiver has got further.
+        self.answers: dict[LaneCounter | None, bool] = {}
         self.communicator = ""  # on NCCL, the calls that have the same one run in order
         self.id = 0
         self.segment: object = None
@@ -76,6 +81,11 @@ class Journal:
     The ring is divided into segments, each of which can be read alone: signatures, stacks and
     sticky events are written again in every segment that needs them.
     """
+
+    __slots__ = (
+        "_event_counts", "_ids", "_lanes", "_lines", "_segment", "_segment_end", "_sticky",
+        "_subject_ids", "_tags", "last_activity", "on_finish", "refusals", "ring",
+    )  # fmt: skip
 
     def __init__(self, path: str) -> None:
         self.ring = Ring(path)
@@ -131,7 +141,7 @@ class Journal:
             self.on_finish(self, ref, kind)
 
     def on_issue_error(self, ref: OpRef, error: Exception) -> None:
-        """Record that issuing an operation summary.
+        """Record that issuing an operation raised.
 
         If torch rejected the call, no other rank has seen it and the job may carry on, so its
         sequence number is used again.

@@ -31,6 +31,8 @@ class Ring:
     It takes no lock: under the GIL, drawing slot numbers from a counter is atomic.
     """
 
+    __slots__ = ("_fd", "_memory", "_numbers")
+
     def __init__(self, path: str) -> None:
         size = HEADER_BYTES + RING_SLOTS * _SLOT_BYTES
         unfinished = path + ".new"

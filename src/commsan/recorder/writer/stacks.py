@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import opcode
 import os
 import sys
@@ -29,13 +30,19 @@ class Stack:
     """The job's frames at a call. `capture` returns the same object for the same call site."""
 
     __slots__ = (
-        "codes", "id", "lines", "looks", "looks_left", "lookups_left", "noted", "segment",
-        "watches_left",
+        "codes", "id", "is_waited_at_once", "lines", "looks", "looks_left", "lookups_left", "noted",
+        "segment", "watches_left",
     )  # fmt: skip
 
     def __init__(self, lines: list[Line], codes: tuple[CodeType, ...] = ()) -> None:
         self.lines = lines  # innermost first
         self.codes = codes  # held so that the ids in the cache key stay unique
+        # dist.send() and dist.recv() call the asynchronous functions beside them, and wait.
+        self.is_waited_at_once = (
+            len(lines) > 1
+            and lines[1].function in ("send", "recv")
+            and lines[1].file == lines[0].file
+        )
         self.id = 0
         self.segment: object = None  # the segment that `id` was defined in
         self.watches_left = 3  # how many more operations from here get their buffers watched
@@ -108,10 +115,10 @@ def _of_frames(walked: Iterable[tuple[FrameType, int]]) -> Stack:
 
 
 def _lines(walked: list[tuple[CodeType, int]]) -> list[Line]:
+    jobs = (each for each in walked if not each[0].co_filename.startswith(RECORDER_FOLDER))
     return [
         Line(_absolute(code.co_filename), line or 0, code.co_name)
-        for code, line in walked[:_DEPTH_LIMIT]
-        if not code.co_filename.startswith(RECORDER_FOLDER)
+        for code, line in itertools.islice(jobs, _DEPTH_LIMIT)
     ]
 
 

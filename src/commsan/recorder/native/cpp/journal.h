@@ -1,0 +1,90 @@
+// Writes issues and completions to the ring, as writer/journal.py and writer/ring.py do.
+#pragma once
+
+#include <time.h>
+
+#include <cstdint>
+
+#include "state.h"
+
+namespace commsan {
+
+// From format.py.
+enum Kind : uint8_t { kIssue = 2, kIssueNative = 3, kDone = 4, kFailed = 5, kHandedOver = 6 };
+constexpr size_t kHeaderBytes = 64;
+
+struct __attribute__((packed, aligned(4))) Record {
+  uint8_t kind = 0, unused = 0;
+  uint16_t subject = 0;
+  uint32_t signature = 0, stack = 0;
+  uint64_t value = 0, time = 0;
+};
+constexpr size_t kSlotBytes = sizeof(Record) + sizeof(uint32_t);  // a stamp follows the record
+static_assert(kSlotBytes == 32 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+
+inline Bound issue_in_python{"issue"};
+
+// Returns the number of the slot. Nothing here can let another thread run.
+inline Ref put(PyObject* journal, Record record) {
+  PyObject* ring = Journal::ring.of(journal);
+  Ref slot = Ref::of(PyIter_Next(Ring::_numbers.of(ring)));
+  const uint64_t number = PyLong_AsLongLong(slot);
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  record.time = now.tv_sec * 1'000'000'000ULL + now.tv_nsec;
+
+  Py_buffer file;
+  check(PyObject_GetBuffer(Ring::_memory.of(ring), &file, PyBUF_WRITABLE));
+  const size_t slots = (file.len - kHeaderBytes) / kSlotBytes;
+  char* place = static_cast<char*>(file.buf) + kHeaderBytes + number % slots * kSlotBytes;
+  // The supervisor reads meanwhile, and takes a slot for written once it has its stamp.
+  auto* stamp = reinterpret_cast<uint32_t*>(place + sizeof record);
+  std::memcpy(place, &record, sizeof record);
+  __atomic_store_n(stamp, static_cast<uint32_t>(number + 1), __ATOMIC_RELEASE);
+  PyBuffer_Release(&file);
+
+  Journal::last_activity.set(journal, slot);
+  return slot;
+}
+
+// Returns the operation's OpRef. Its signature has a lane, and `subject` may be None.
+inline Ref issue(PyObject* journal, PyObject* signature, PyObject* stack, Kind kind,
+                 PyObject* subject) {
+  Ref ref = new_instance(OpRef::type);  // first, since other threads may run meanwhile
+  PyObject* segment = Journal::_segment.of(journal);
+  const bool is_defined = Signature::segment.of(signature) == segment &&
+                          Stack::segment.of(stack) == segment &&
+                          (subject == Py_None || Subject::segment.of(subject) == segment);
+  const bool is_full =
+      Journal::last_activity.int_of(journal) >= Journal::_segment_end.int_of(journal);
+  if (is_full || !is_defined) {
+    return call(issue_in_python, journal, signature, stack, new_int(kind), subject);
+  }
+
+  PyObject* lane = Signature::lane.of(signature);
+  Record record;
+  record.kind = kind;
+  record.subject = subject == Py_None ? 0 : Subject::id.int_of(subject);
+  record.signature = Signature::id.int_of(signature);
+  record.stack = Stack::id.int_of(stack);
+  record.value = LaneCounter::count.int_of(lane) + 1;
+  const Ref seq = new_int(record.value);
+  OpRef::slot.set(ref, put(journal, record));
+  LaneCounter::count.set(lane, seq);
+  OpRef::seq.set(ref, seq);
+  OpRef::signature.set(ref, signature);
+  OpRef::stack.set(ref, stack);
+  return ref;
+}
+
+inline void finish(PyObject* journal, PyObject* ref, Kind kind) {
+  Record record;
+  record.kind = kind;
+  record.value = OpRef::slot.int_of(ref);
+  put(journal, record);
+  if (!Journal::on_finish.is_none(journal)) {
+    call(Ref(Journal::on_finish.of(journal)), journal, ref, new_int(kind));
+  }
+}
+
+}  // namespace commsan
