@@ -2,8 +2,9 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+export COMMSAN_CACHE := $(CURDIR)/.native-cache
 
-.PHONY: demo test test-slow lint frameworks test-frameworks single-file
+.PHONY: demo native test test-slow lint frameworks test-frameworks single-file
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -18,10 +19,14 @@ demo: .venv/installed
 		$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/pipeline.py; \
 		test $$? -eq 1
 
-test: .venv/installed
+# Without a compiler this fails, and the tests use the Python recorder.
+native: .venv/installed
+	-$(BIN)/commsan build
+
+test: native
 	$(BIN)/pytest -n 4 --dist loadgroup -m 'not slow and not frameworks' $(ARGS)
 
-test-slow: .venv/installed .frameworks/megatron-0.12/installed
+test-slow: native .frameworks/megatron-0.12/installed
 	$(BIN)/pytest -n 4 --dist loadgroup -m 'slow and not frameworks' $(ARGS)
 
 lint: .venv/installed
@@ -32,7 +37,7 @@ lint: .venv/installed
 
 frameworks: $(patsubst tests/run/frameworks/requirements/%.txt,.frameworks/%/installed,$(wildcard tests/run/frameworks/requirements/*.txt))
 
-test-frameworks: frameworks
+test-frameworks: native frameworks
 	$(BIN)/pytest -m frameworks $(ARGS)
 
 # Each has an environment of its own, which borrows torch and commsan from .venv.

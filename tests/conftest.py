@@ -1,7 +1,11 @@
+import os
 import signal
 from pathlib import Path
 
 import pytest
+
+import commsan
+from commsan.recorder.options import choose_recorder
 
 # `make test` leaves these folders and files to `make test-slow`, to stay under five minutes.
 SLOW = (
@@ -24,6 +28,17 @@ SLOW = (
 # Tests that share jobs through a fixture stay on one worker. These, like those for a GPU, have
 # none, and are many.
 SPREAD = ("test_names_the_cause_the_rank_and_the_line", "test_gives_nccls_answer_on_the_stand_in")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session):
+    """Build the native recorder before xdist starts its workers, and outside the user's cache."""
+    os.environ["COMMSAN_CACHE"] = str(Path(__file__).parents[1] / ".native-cache")
+    is_worker = hasattr(session.config, "workerinput")
+    if is_worker or session.config.option.collectonly or choose_recorder(None) == "python":
+        return
+    if reason := commsan.build().recorder_reason:
+        print(f"jobs will be recorded in Python: {reason}")
 
 
 @pytest.hookimpl(tryfirst=True)

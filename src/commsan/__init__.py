@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from commsan.api.build import build
     from commsan.api.check import check
     from commsan.api.compare import compare
     from commsan.api.diagnose import diagnose
@@ -25,6 +26,7 @@ __all__ = [
     "InputError",
     "Report",
     "attach",
+    "build",
     "check",
     "compare",
     "diagnose",
@@ -43,6 +45,7 @@ _MODULES = {
     "Report": "model.report",
     "__version__": "version",
     "attach": "recorder.attach",
+    "build": "api.build",
     "check": "api.check",
     "compare": "api.compare",
     "diagnose": "api.diagnose",

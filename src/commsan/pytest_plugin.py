@@ -23,6 +23,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="With --commsan: also compare replicas' weights and batches.",
     )
     group.addoption(
+        "--commsan-recorder",
+        metavar="auto|native|python",
+        help="With --commsan: which recorder the ranks use, as for commsan run --recorder.",
+    )
+    group.addoption(
         "--commsan-stall-limit",
         type=float,
         metavar="SECONDS",

@@ -11,7 +11,7 @@ from commsan.model.recording import Limits
 from commsan.model.report import Report
 from commsan.readers.config import use_config
 from commsan.recorder.flight_recorder import FlightRecorderConfig
-from commsan.recorder.options import PROTECT_BYTES, Options
+from commsan.recorder.options import PROTECT_BYTES, Options, Recorder, choose_recorder
 from commsan.supervisor.options import RunOptions
 from commsan.supervisor.session import supervise
 
@@ -34,6 +34,7 @@ def run(
     on_finding: Sequence[str] = (),
     flight_recorder: FlightRecorderConfig | None = None,
     config: StrPath | None = None,
+    recorder: Recorder | None = None,
 ) -> Report:
     """Run `command`, a list of words, to its end. The options are those of `commsan run`.
 
@@ -58,8 +59,16 @@ def run(
         fingerprint=fingerprint,
         on_finding=tuple(on_finding),
         suppressions=use_config(config).suppressions,
+        recorder=choose_recorder(recorder),
     )
     protect_bytes = protect_limit << 20 if protect else 0
-    recording = Options("", strict, protect_bytes, fingerprint, check_training=check_training)
+    recording = Options(
+        "",
+        strict,
+        protect_bytes,
+        fingerprint,
+        check_training=check_training,
+        recorder=options.recorder,
+    )
     words = [os.fspath(word) for word in command]
     return supervise(words, options, recording, flight_recorder or FlightRecorderConfig())

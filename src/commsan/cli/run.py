@@ -10,7 +10,7 @@ import click
 from commsan.api.run import run
 from commsan.cli.output import config_option
 from commsan.recorder.flight_recorder import VARIABLES, FlightRecorderConfig
-from commsan.recorder.options import PROTECT_BYTES
+from commsan.recorder.options import DEFAULT_VARIABLE, PROTECT_BYTES, RECORDERS
 
 _SECONDS = click.FloatRange(min=0, min_open=True)
 _SWITCHES = {
@@ -112,6 +112,12 @@ def _words(context: click.Context, option: click.Parameter, text: str | None) ->
     "--check-training",
     is_flag=True,
     help="Also compare replicas' weights and batches. Costs a pass over them at a few steps.",
+)
+@click.option(
+    "--recorder",
+    type=click.Choice(RECORDERS),
+    help="auto records in Python until the native recorder is built; native waits for it. "
+    f"Default: {DEFAULT_VARIABLE}, or auto.",
 )
 @click.option(
     "--expect-backend", metavar="NAME", help="Report an error unless this backend does the work."

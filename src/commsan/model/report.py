@@ -10,6 +10,7 @@ SCHEMA = 1
 
 Role = Literal["culprit", "waiting", "running", "finished", "unknown"]
 Action = Literal["retry", "exclude", "fix", "unknown"]
+RecorderKind = Literal["native", "python"]
 
 
 class Group(Struct, frozen=True, kw_only=True):
@@ -115,6 +116,8 @@ class Report(Struct, frozen=True, kw_only=True):
     stages: tuple[Stage, ...] = ()
     curves: tuple[Curve, ...] = ()
     links: tuple[Link, ...] = ()
+    recorder: RecorderKind | None = None  # None where there was no recording
+    recorder_reason: str = ""  # why it was not the native one
 
     @property
     def root_cause(self) -> Finding | None:

@@ -10,7 +10,7 @@ import sys
 import tempfile
 
 from .install import install
-from .options import PROTECT_BYTES, Options
+from .options import PROTECT_BYTES, Options, Recorder, choose_recorder
 
 _MAIN = (
     "import sys; sys.path[:1] = []; import json; sys.path += json.loads(sys.argv[1]); "
@@ -27,6 +27,7 @@ def attach(
     fingerprint: bool = False,
     check_training: bool = False,
     stall_after: float = 60.0,
+    recorder: Recorder | None = None,
 ) -> None:
     """Record this process as `commsan run` would. Call it on every rank, before any group is made.
 
@@ -37,19 +38,21 @@ def attach(
 
     if hasattr(sys, "_commsan_recorder"):
         return
+    recorder = choose_recorder(recorder)
     node = re.sub(r"[^\w.-]+", "_", f"{os.uname().nodename}-{os.urandom(4).hex()}")
     dumps = os.path.join(os.path.abspath(out), "flight", f"{node}.commsan")
     try:
         spool = tempfile.mkdtemp(prefix="commsan-spool-")
         settings = {"run_id": run_id, "stall_after": stall_after, "fingerprint": fingerprint}
         paths = {"out": os.path.abspath(out), "spool": spool, "dumps": dumps}
-        _start_supervisor({**settings, **paths, "node": node, "pid": os.getpid()})
+        process = {"node": node, "pid": os.getpid(), "recorder": recorder}
+        _start_supervisor({**settings, **paths, **process})
     except OSError as error:
         print(f"commsan: this process is not recorded: {error}", file=sys.stderr)
         return
     prefix = os.path.join(dumps, "rank_")
     protect_bytes = PROTECT_BYTES if protect else 0
-    install(Options(spool, strict, protect_bytes, fingerprint, prefix, check_training))
+    install(Options(spool, strict, protect_bytes, fingerprint, prefix, check_training, recorder))
 
 
 def _start_supervisor(settings: dict[str, object]) -> None:

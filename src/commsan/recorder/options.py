@@ -3,10 +3,29 @@
 from __future__ import annotations
 
 import json
-from typing import NamedTuple
+import os
+from pathlib import Path
+from typing import Literal, NamedTuple, cast, get_args
+
+from ..model.errors import InputError
 
 VARIABLE = "COMMSAN_RECORDER"
 PROTECT_BYTES = 2048 << 20
+BOOT_FOLDER = Path(__file__).parent / "boot"
+
+Recorder = Literal["auto", "native", "python"]
+RECORDERS = get_args(Recorder)
+DEFAULT_VARIABLE = "COMMSAN_DEFAULT_RECORDER"
+
+
+def choose_recorder(given: str | None) -> Recorder:
+    """Return the recorder that the user named, or else the one that their environment does."""
+    name, chosen = "recorder", given
+    if chosen is None:
+        name, chosen = DEFAULT_VARIABLE, os.environ.get(DEFAULT_VARIABLE) or "auto"
+    if chosen not in RECORDERS:
+        raise InputError(f"{name} is {chosen!r}; it must be 'auto', 'native' or 'python'")
+    return cast(Recorder, chosen)
 
 
 class Options(NamedTuple):
@@ -18,6 +37,13 @@ class Options(NamedTuple):
     fingerprint: bool = False
     flight_prefix: str = ""  # where Flight Recorder dumps go unless the job says otherwise
     check_training: bool = False
+    recorder: Recorder = "auto"
+
+    def export(self, environ: dict[str, str]) -> None:
+        """Have every Python that starts with this environment load the recorder."""
+        environ[VARIABLE] = self.encode()
+        paths = [str(BOOT_FOLDER), *filter(None, [environ.get("PYTHONPATH")])]
+        environ["PYTHONPATH"] = os.pathsep.join(paths)
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

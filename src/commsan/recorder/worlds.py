@@ -21,6 +21,7 @@ from .comparing import lifecycle as comparing
 from .fingerprints import operations as fingerprints
 from .groups import creations, registry
 from .groups.registry import known_groups
+from .native import loading
 from .process import lifecycle
 from .sampling import device
 from .session import GROUPS, SETTINGS, contained, session, uncompiled
@@ -147,6 +148,7 @@ def _begin_world(rank: int, size: int, address: str) -> Journal:
         training.install()
         comparing.install()
         subjects.install()
+    loading.on_new_world()
     hooks.notify(hooks.on_new_world)
     return journal
 

@@ -51,6 +51,7 @@ def render_markdown(report: Report) -> str:
     blocks += _section("Settings", _fenced(_capped(settings, _SETTINGS)))
     examined = f", from {_prose(report.scope)}" if report.scope else ""
     blocks.append(f"Written by {_code(f'commsan {report.command}'.strip())}{examined}.")
+    blocks.append(_prose(phrases.recorder_phrase(report)))
     return "\n\n".join(block for block in blocks if block)
 
 

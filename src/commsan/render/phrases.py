@@ -129,6 +129,13 @@ def fallout_phrase(fallout: Fallout) -> str:
     return f"{name_ranks(fallout.ranks)} {fallout.summary}" if fallout.ranks else fallout.summary
 
 
+def recorder_phrase(report: Report) -> str:
+    if report.recorder is None:
+        return ""
+    how = "by the native recorder" if report.recorder == "native" else "in Python"
+    return f"Recorded {how}{report.recorder_reason and ': '}{report.recorder_reason}."
+
+
 def gap_phrase(gap: Gap) -> str:
     ranks = name_ranks(gap.ranks) if gap.ranks else ""
     subject = f"{gap.file} ({ranks})" if gap.file and ranks else gap.file or ranks

@@ -81,6 +81,8 @@ class Notifier:
         self._page_news([finding for finding in report.findings if finding.severity != "note"])
         shown = replace(report, findings=tuple(map(self._without_repeats, report.findings)))
         _print("\n" + render_text(shown, wants_colour(sys.stderr), terminal_width(sys.stderr)))
+        if report.recorder_reason and self._options.recorder == "auto":
+            self.say(f"recorded in Python: {report.recorder_reason}")
         if whereabouts:
             self.say(whereabouts)
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from commsan.model.recording import Limits
 from commsan.model.suppression import Suppression
+from commsan.recorder.options import Recorder
 
 
 @dataclass(frozen=True)
@@ -18,3 +19,4 @@ class RunOptions:
     halt: bool = False
     on_finding: tuple[str, ...] = ()
     suppressions: tuple[Suppression, ...] = ()
+    recorder: Recorder = "auto"

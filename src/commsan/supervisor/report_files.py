@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from commsan.model.finding import Gap
 from commsan.model.report import Report
+from commsan.recorder.files import write_atomically
 from commsan.render.formats import Format, render_report
-from commsan.supervisor.nodes.run_folder import RunFolder, write_atomically
+from commsan.supervisor.nodes.run_folder import RunFolder
 
 _FORMATS: tuple[Format, ...] = ("json", "html")
 

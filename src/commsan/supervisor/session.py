@@ -22,13 +22,13 @@ from commsan.recorder.flight_recorder import FlightRecorderConfig
 from commsan.supervisor.job.output import Output
 from commsan.supervisor.job.process import JobProcess
 from commsan.supervisor.job.signals import Signals
+from commsan.supervisor.native.requests import serving_builds
 from commsan.supervisor.nodes.node import Node, new_node_name
 from commsan.supervisor.notifier import HOOK_DEADLINE_S, Notifier
 from commsan.supervisor.options import RunOptions
 from commsan.supervisor.ranks.spool import Spool
 from commsan.supervisor.report_files import not_written
 
-BOOT_FOLDER = Path(options.__file__).parent / "boot"
 LAST_BEAT_S = 20.0
 _CONCLUSION_S = 100.0
 _HURRIED_S = 2.0
@@ -59,9 +59,8 @@ def supervise(
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         dumps = run.out.absolute() / stored.FLIGHT_FOLDER / f"{name}{stored.NODE_SUFFIX}"
         recording = recording._replace(spool=str(folder), flight_prefix=str(dumps / "rank_"))
-        environ[options.VARIABLE] = recording.encode()
-        paths = [str(BOOT_FOLDER), *filter(None, [environ.get("PYTHONPATH")])]
-        environ["PYTHONPATH"] = os.pathsep.join(paths)
+        recording.export(environ)
+        cleanup.enter_context(serving_builds(folder, run.recorder))
         job = JobProcess(
             command, environ, cleanup.enter_context(contextlib.closing(Output(folder))), signals
         )

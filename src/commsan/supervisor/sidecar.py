@@ -13,6 +13,7 @@ from commsan.model.recording import Limits
 from commsan.readers.config import use_config
 from commsan.supervisor.job.process import is_alive
 from commsan.supervisor.job.signals import Signals
+from commsan.supervisor.native.requests import serving_builds
 from commsan.supervisor.nodes.node import Node
 from commsan.supervisor.options import RunOptions
 from commsan.supervisor.ranks.spool import Spool
@@ -33,13 +34,14 @@ def main(settings: str) -> None:
         fingerprint=chosen["fingerprint"],
         limits=Limits(stall_after_s=chosen["stall_after"]),
         suppressions=suppressions,
+        recorder=chosen["recorder"],
     )
     spool = Spool(Path(chosen["spool"]))
     node = Node(chosen["node"], options, spool, None)
     signals = Signals()
     # A scheduler signals every process of the job, and the rank's end is yet to be seen.
     try:
-        with signals.caught():
+        with signals.caught(), serving_builds(spool.folder, options.recorder):
             SupervisorThreads(node, spool, signals).until(
                 lambda: _outlive(chosen["pid"], spool), Path(chosen["dumps"])
             )

@@ -8,10 +8,13 @@ import socket
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import msgspec
 
 from commsan.model.suppression import Suppression
+from commsan.recorder.native import exchange
+from commsan.recorder.options import Recorder
 
 INTERRUPT = signal.SIGVTALRM  # which neither tests nor their timeouts use
 BUSY_FILE = "busy"  # in the spool, while the daemon has something to say
@@ -25,6 +28,7 @@ class Settings(msgspec.Struct):
     out: str
     stall_limit_s: float | None
     suppressions: tuple[Suppression, ...]
+    recorder: Recorder = "auto"
     may_interrupt: bool = False
     spool: str = ""
     pytest_pid: int = 0
@@ -38,6 +42,10 @@ class Question(msgspec.Struct):
 class Answer(msgspec.Struct):
     text: str
     has_error: bool
+
+
+def files_of_ranks(spool: Path) -> list[Path]:
+    return [path for path in spool.iterdir() if path.name not in (BUSY_FILE, exchange.FOLDER)]
 
 
 class DaemonClient:
@@ -70,7 +78,7 @@ class DaemonClient:
     def ask(self, test: str, is_last: bool) -> Answer | None:
         """Return None where no rank ran, which costs only the listing of an empty folder."""
         with contextlib.suppress(OSError):  # a test may have faked the file system
-            if not os.listdir(self.spool):
+            if set(os.listdir(self.spool)) <= {exchange.FOLDER}:
                 return None
         if self._is_lost:
             return None

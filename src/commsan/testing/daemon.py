@@ -11,8 +11,9 @@ import msgspec
 
 from commsan.model.errors import InputError
 from commsan.readers.config import use_config
+from commsan.supervisor.native.requests import serving_builds
 from commsan.testing.channel import Channel
-from commsan.testing.client import BUSY_FILE, INTERRUPT, Answer, Settings
+from commsan.testing.client import BUSY_FILE, INTERRUPT, Answer, Settings, files_of_ranks
 
 _PATIENCE_S = 10.0  # for a test to notice that its ranks have been ended
 
@@ -22,7 +23,7 @@ def serve(channel: Channel) -> None:
     runs = []
     interrupt_at = None
     while not channel.is_over:
-        if any(path.name != BUSY_FILE for path in channel.spool.iterdir()):
+        if files_of_ranks(channel.spool):
             from commsan.testing.session import SupervisedRun  # most sessions never need it
 
             (channel.spool / BUSY_FILE).touch()
@@ -51,6 +52,8 @@ def main() -> None:
     try:
         # The original stays open until this process ends, which is how pytest knows that it has.
         os.set_inheritable(int(sys.argv[1]), False)
-        serve(Channel(socket.socket(fileno=os.dup(int(sys.argv[1]))), settings))
+        channel = Channel(socket.socket(fileno=os.dup(int(sys.argv[1]))), settings)
+        with serving_builds(channel.spool, settings.recorder):
+            serve(channel)
     finally:
         shutil.rmtree(settings.spool, ignore_errors=True)

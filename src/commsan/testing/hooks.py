@@ -8,7 +8,6 @@ import sys
 import threading
 import traceback
 from collections.abc import Generator, Iterator
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -18,7 +17,6 @@ from commsan.readers.config import load_config
 from commsan.recorder import options
 from commsan.testing.client import INTERRUPT, DaemonClient, Settings
 
-_BOOT_FOLDER = Path(options.__file__).parent / "boot"
 _SECTION = "commsan"
 
 _Wrapper = Generator[None, Any, Any]
@@ -30,6 +28,7 @@ class Sanitizer:
     def __init__(self, config: pytest.Config) -> None:
         try:
             self._suppressions = load_config(None).suppressions
+            self._recorder = options.choose_recorder(config.getoption("commsan_recorder"))
         except InputError as error:
             raise pytest.UsageError(f"commsan: {error}") from None
         self._config = config
@@ -76,6 +75,7 @@ class Sanitizer:
             out=str(self._config.invocation_params.dir / "commsan-out"),
             stall_limit_s=self._config.getoption("commsan_stall_limit"),
             suppressions=self._suppressions,
+            recorder=self._recorder,
         )
         if threading.current_thread() is threading.main_thread():
             signal.signal(INTERRUPT, self._interrupt)
@@ -90,10 +90,11 @@ class Sanitizer:
             client.spool,
             strict=self._config.getoption("commsan_strict"),
             check_training=self._config.getoption("commsan_check_training"),
+            recorder=self._recorder,
         )
         before = os.environ.get(options.VARIABLE)
         os.environ[options.VARIABLE] = chosen.encode()
-        _set_path([str(_BOOT_FOLDER), *_path()])
+        _set_path([str(options.BOOT_FOLDER), *_path()])
         self._recording_in = os.getpid()
         try:
             yield
@@ -103,12 +104,12 @@ class Sanitizer:
             if before is not None:
                 os.environ[options.VARIABLE] = before
             # A fixture of wider scope may have added to it meanwhile.
-            _set_path([entry for entry in _path() if entry != str(_BOOT_FOLDER)])
+            _set_path([entry for entry in _path() if entry != str(options.BOOT_FOLDER)])
 
     def _record_forked_child(self) -> None:
         """It does not start Python anew, and so never meets our sitecustomize."""
         if self._recording_in == os.getppid() and options.VARIABLE in os.environ:
-            boot = runpy.run_path(str(_BOOT_FOLDER / "sitecustomize.py"))
+            boot = runpy.run_path(str(options.BOOT_FOLDER / "sitecustomize.py"))
             if "torch" in sys.modules:
                 boot["_start_recorder"]()
             else:

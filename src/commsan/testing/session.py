@@ -25,7 +25,7 @@ from commsan.supervisor.options import RunOptions
 from commsan.supervisor.ranks.spool import Spool
 from commsan.supervisor.session import SupervisorThreads
 from commsan.testing.channel import Channel
-from commsan.testing.client import BUSY_FILE, Answer
+from commsan.testing.client import Answer, files_of_ranks
 
 _SETTLE_S = 1.5  # for ranks to exit, or else for the analysis to catch up with them
 
@@ -99,7 +99,7 @@ class SupervisedRun:
                 answer = self._answer(self._report_so_far(), question.test)
                 channel.answer(answer if was_active or answer.has_error else None)
         self._ranks.wait()
-        files = [path for path in channel.spool.iterdir() if path.name != BUSY_FILE]
+        files = files_of_ranks(channel.spool)
         self._finished_files = [] if self._ranks.processes() else files
 
     def _settle(self) -> bool:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from commsan.analysis.describe import distinct
 from commsan.analysis.findings import at_most_warning
 from commsan.analysis.overview import overview
+from commsan.analysis.recordings.recorders import with_recorder
 from commsan.analysis.recordings.worlds import RecordedWorld, former_ranks
 from commsan.analysis.settings.review import review_settings
 from commsan.analysis.verdict.observation import Observation, findings_of, first_error, observe
@@ -58,7 +59,7 @@ def report_on(
     ordered = sorted(
         [*spanning, *once.values(), *settings], key=lambda e: SEVERITIES.index(e.finding.severity)
     )
-    report = overview(world, findings_of(ordered))
+    report = with_recorder(overview(world, findings_of(ordered)), recorded.ranks.values())
     return ordered, replace(report, versions=first.versions, settings=first.variables)
 
 

@@ -40,6 +40,7 @@ def merge_reports(parts: Sequence[SourceReport | Report]) -> Report:
     sets = _rank_sets(overviews)
     findings = tuple(_with_hosts(each.finding, sets) for each in ordered)
     root = findings[0] if findings and findings[0].severity == "error" else None
+    recorded = next((part for part in overviews if part.recorder), Report())
     return Report(
         findings=findings,
         groups=_first(part.groups for part in overviews),
@@ -54,6 +55,8 @@ def merge_reports(parts: Sequence[SourceReport | Report]) -> Report:
         stages=tuple(stage for part in overviews for stage in part.stages),
         curves=tuple(curve for part in overviews for curve in part.curves),
         links=tuple(link for part in overviews for link in part.links),
+        recorder=recorded.recorder,
+        recorder_reason=recorded.recorder_reason,
     )
 
 

@@ -53,7 +53,7 @@ class RankFacts:
         self.has_rank = self.has_settings = False
         self.has_left = self.has_exited = self.is_superseded = self.is_leaving = False
         self.failure: RecordedException | None = None
-        self.broken = ""
+        self.broken = self._recorder = self._recorder_reason = ""
         self.uncounted: dict[str, int] = {}
         self._exit_code: int | None = None
         self._exit_frames: tuple[Frame, ...] = ()
@@ -99,6 +99,8 @@ class RankFacts:
                 self.has_exited = True
             case "superseded":
                 self.is_superseded = True
+            case "recorder":
+                self._recorder, self._recorder_reason = str(event["kind"]), str(event["reason"])
             case "broken":
                 self.broken = event["reason"]
 
@@ -126,5 +128,7 @@ class RankFacts:
             uncounted=dict(self.uncounted),
             gaps=tuple(self._gaps),
             broken=self.broken,
+            recorder=self._recorder,
+            recorder_reason=self._recorder_reason,
             **asdict(self._settings),
         )

@@ -10,6 +10,7 @@ import torch
 
 from ..comparing import lifecycle as comparing
 from ..fingerprints import operations as fingerprints
+from ..native import loading
 from ..session import ENDINGS, THREADS, contained, session
 from ..thread_state import thread_states
 from ..writer.journal import Journal
@@ -96,6 +97,7 @@ class Sampler:
     @contained(None)
     def _tick(self, journal: Journal) -> None:
         self.note_process_state(journal)
+        loading.poll()
         fingerprints.flush(journal, final=False)
         comparing.flush(final=False)
         position = journal.last_activity

@@ -15,7 +15,8 @@ import msgspec
 
 from commsan.model.recording import NodeState, RankSummary
 from commsan.readers.recording.reader import BIRTH_FILE, BIRTH_MAGIC
-from commsan.supervisor.nodes.run_folder import RunFolder, write_atomically
+from commsan.recorder.files import write_atomically
+from commsan.supervisor.nodes.run_folder import RunFolder
 
 _BIRTH_TRIES, _BIRTH_PAUSE_S = 40, 0.1
 _QUIET_S = 30.0  # a living run's supervisors all write more often than this

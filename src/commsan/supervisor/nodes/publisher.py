@@ -15,11 +15,12 @@ from commsan.model.finding import Gap
 from commsan.model.frames import user_frames
 from commsan.model.recording import ANY_TAG, NodeState, RankSummary
 from commsan.readers.recording import stored
+from commsan.recorder.files import write_atomically
 from commsan.supervisor.job.masker import OutputMasker
 from commsan.supervisor.job.process import JobProcess
 from commsan.supervisor.job.rendezvous_watch import planned_address
 from commsan.supervisor.nodes import joining
-from commsan.supervisor.nodes.run_folder import RunFolder, write_atomically
+from commsan.supervisor.nodes.run_folder import RunFolder
 from commsan.supervisor.options import RunOptions
 from commsan.supervisor.ranks.archive import Archive
 from commsan.supervisor.ranks.spool import Spool

@@ -13,19 +13,9 @@ from commsan.readers.recording import stored
 from commsan.readers.recording.reader import BIRTH_FILE
 from commsan.readers.report import load_report
 from commsan.readers.source import Unreadable
+from commsan.recorder.files import write_atomically
 
 _Published = TypeVar("_Published", NodeState, LeaderMessage)
-
-
-def write_atomically(path: Path, data: bytes, writer: str) -> None:
-    unfinished = path.with_name(f".{path.name}.{writer}.part")
-    try:
-        unfinished.write_bytes(data)
-        unfinished.replace(path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            unfinished.unlink()
-        raise
 
 
 class RunFolder:
