@@ -6,6 +6,7 @@ its signature and its site before and nothing about it is unusual, and passes on
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from _thread import get_ident
@@ -44,6 +45,7 @@ def offer(library: Any, on_start: Callable[[], None]) -> None:
     global _library
     library.bind({**{each.__name__: each for each in _CLASSES}, **_shared_objects()})
     _library = library
+    os.register_at_fork(after_in_child=library.after_fork)
     _prove_frame_layout()
     kernels.before_next_call.append(partial(_start, on_start))
     if kernels.installed and threading.current_thread() is threading.main_thread():

@@ -23,6 +23,9 @@ inline uint64_t mix(uint64_t hash, const void* address) {
   return mix(hash, reinterpret_cast<uintptr_t>(address));
 }
 
+// Sixty bits are two digits of a Python int, which is quicker to make and to compare than three.
+inline Ref as_key(uint64_t hash) { return new_int(hash >> 4); }
+
 #if PY_VERSION_HEX < 0x030B0000
 
 // Before 3.11, frames are objects whose layout is public.

@@ -4,6 +4,7 @@
 #include <Python.h>
 #include <structmember.h>
 
+#include <atomic>
 #include <utility>
 
 #ifdef Py_GIL_DISABLED
@@ -14,6 +15,10 @@ namespace commsan {
 
 // Thrown while a Python exception is set.
 struct PythonError {};
+
+// Set at exit, before torch removes the Python kernels and Python begins to end daemon threads. It
+// ends one by unwinding its stack without the GIL, so references are no longer released by scope.
+inline std::atomic<bool> is_exiting{false};
 
 // An owned reference. One is needed for whatever is used after an allocation or a call, either of
 // which can run a finalizer and so let other threads change the object that held it.
@@ -26,9 +31,8 @@ class Ref {
     std::swap(object_, other.object_);
     return *this;
   }
-  ~Ref() {
-    // At shutdown, Python ends a daemon thread by unwinding its stack without the GIL.
-    if (object_ != nullptr && Py_IsInitialized()) Py_DECREF(object_);
+  [[gnu::always_inline]] ~Ref() {
+    if (object_ != nullptr && !is_exiting) Py_DECREF(object_);
   }
 
   // Takes what an API function has returned, which is null after an error.
@@ -101,7 +105,7 @@ class FetchedError {
   FetchedError() { PyErr_Fetch(&type_, &value_, &traceback_); }
   FetchedError(const FetchedError&) = delete;
   ~FetchedError() {
-    if (!Py_IsInitialized()) return;
+    if (is_exiting) return;
     for (PyObject* each : {type_, value_, traceback_}) Py_XDECREF(each);
   }
 

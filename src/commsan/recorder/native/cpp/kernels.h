@@ -70,7 +70,7 @@ class OperatorKernel : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
-    if (keys.has(c10::DispatchKey::Meta) || !is_running) {
+    if (keys.has(c10::DispatchKey::Meta) || is_exiting) {
       return op.redispatchBoxed(keys & kLaterKeys, stack);
     }
     const Values values = torch::jit::last(*stack, count_);
@@ -97,7 +97,7 @@ class OperatorKernel : public c10::OperatorKernel {
 
   void record(Values values, std::optional<uint64_t> hash, Call& call) const {
     const Ref journal = current_journal();
-    if (journal == nullptr || !is_running) return;
+    if (journal == nullptr || is_exiting) return;
     call.route = Route::kPython;
     const Ref thread = this_thread();
     ThreadState::keys.set(thread, Py_None);
@@ -109,8 +109,8 @@ class OperatorKernel : public c10::OperatorKernel {
             : hash_stack_of_thread(PyLong_AsUnsignedLong(Session::main_thread.of(session)));
     if (!hash || !site || !ThreadState::batch.is_none(thread)) return;
 
-    const Ref call_key = new_int(mix(*hash, ThreadState::group.of(thread)));
-    const Ref site_key = new_int(mix(*site, from_python));
+    const Ref call_key = as_key(mix(*hash, ThreadState::group.of(thread)));
+    const Ref site_key = as_key(mix(*site, from_python));
     const Ref known(find(known_calls, call_key)), stack(find(known_sites, site_key));
     // Another group can have the address of one that has been freed.
     if (known == nullptr || stack == nullptr ||
@@ -187,7 +187,7 @@ class OperatorKernel : public c10::OperatorKernel {
 inline void wait_tensor_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                                torch::jit::Stack* stack) {
   PyObject* wait = nullptr;  // owns the journal and the OpRef, while the GIL is not held
-  if (!keys.has(c10::DispatchKey::Meta) && is_running) {
+  if (!keys.has(c10::DispatchKey::Meta) && !is_exiting) {
     with_python([&] {
       const Ref journal = current_journal(), key = address_of_result(stack->back().toTensor());
       const Ref ref(journal != nullptr && key != nullptr ? find(awaited, key) : nullptr);

@@ -25,7 +25,6 @@ PyObject* prove_layout(PyObject*, PyObject*) {
 // Takes a list of (name, position of the group, of the reduction, of async_op).
 PyObject* start(PyObject*, PyObject* operators) {
   return returning_to_python([&] {
-    is_running = true;
     for (Py_ssize_t index = 0; index < PyList_Size(operators); index++) {
       const char* name;
       Positions at;
@@ -45,7 +44,12 @@ PyObject* start(PyObject*, PyObject* operators) {
 }
 
 PyObject* stop(PyObject*, PyObject*) {
-  is_running = false;
+  is_exiting = true;
+  Py_RETURN_NONE;
+}
+
+PyObject* after_fork(PyObject*, PyObject*) {
+  last_thread = 0;
   Py_RETURN_NONE;
 }
 
@@ -63,6 +67,7 @@ PyMethodDef functions[] = {
     {"prove_frame_layout", prove_layout, METH_NOARGS},
     {"start", start, METH_O},
     {"stop", stop, METH_NOARGS},
+    {"after_fork", after_fork, METH_NOARGS},
     {"wrapper", wrapper, METH_VARARGS},
     {"calls", calls, METH_NOARGS},
     {},

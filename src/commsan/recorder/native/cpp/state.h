@@ -1,10 +1,11 @@
 // The Python recorder's objects, which the native code reads and writes in place.
 //
 // There is no second copy of any state, and the GIL is its only lock. So either recorder can carry
-// on what the other began, and a forked child needs nothing beyond what Python does for it.
+// on what the other began, and no lock of ours is held across a fork or a call into torch.
 #pragma once
 
-#include <atomic>
+#include <pthread.h>
+
 #include <vector>
 
 #include "cpython.h"
@@ -46,7 +47,7 @@ class Slot {
   long long int_of(PyObject* object) const { return PyLong_AsLongLong(of(object)); }
   bool is_true(PyObject* object) const { return of(object) == Py_True; }
   bool is_none(PyObject* object) const { return of(object) == Py_None; }
-  void set(PyObject* object, PyObject* value) const {
+  [[gnu::always_inline]] void set(PyObject* object, PyObject* value) const {
     Py_XDECREF(std::exchange(place(object), Py_NewRef(value)));
   }
 
@@ -150,9 +151,6 @@ COMMSAN_SLOT(start); COMMSAN_SLOT(end); COMMSAN_SLOT(dense);
 
 inline Bound session{"session"}, thread_states{"thread_states"}, nothing{"nothing"};
 
-// Cleared at exit, before torch removes the Python kernels.
-inline std::atomic<bool> is_running{false};
-
 // Returns the journal, or null while nothing is recorded.
 inline Ref current_journal() {
   PyObject* journal = Session::journal.of(session);
@@ -162,10 +160,18 @@ inline Ref current_journal() {
 // Only Python knows what to leave out once a part of the recorder has failed.
 inline bool has_failed_part() { return PySet_GET_SIZE(Session::failed_parts.of(session)) != 0; }
 
+// The thread that asked last, and its state. Python replaces a state only after a fork.
+inline unsigned long last_thread = 0;
+inline PyObject* last_thread_state = nullptr;
+
 inline Ref this_thread() {
-  const Ref ident = new_int(PyThread_get_thread_ident());
-  PyObject* state = find(thread_states, ident);
-  return state != nullptr ? Ref(state) : Ref::of(PyObject_GetItem(thread_states, ident));
+  const unsigned long ident = pthread_self();
+  if (ident == last_thread) return Ref(last_thread_state);
+  Ref state = Ref::of(PyObject_GetItem(thread_states, new_int(ident)));
+  const Ref released = last_thread_state != nullptr ? Ref::of(last_thread_state) : Ref();
+  last_thread = ident;
+  last_thread_state = Py_NewRef(+state);
+  return state;
 }
 
 // Shows the sampler which operations this thread is blocked in.

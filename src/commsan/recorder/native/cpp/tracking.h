@@ -22,7 +22,8 @@ inline Ref new_pending_op(PyObject* ref, PyObject* buffers) {
   PendingOp::buffers.set(op, buffers);
   PendingOp::is_dropped.set(op, Py_False);
   PendingOp::others_completed.set(op, Py_False);
-  PendingOp::handled_at_issue.set(op, id_of(Py_None));
+  static PyObject* const no_exception = id_of(Py_None).release();
+  PendingOp::handled_at_issue.set(op, no_exception);
   for (const Slot* unset : {&PendingOp::handle, &PendingOp::send_copy, &PendingOp::answer,
                             &PendingOp::last_raised, &PendingOp::skipped_by}) {
     unset->set(op, Py_None);
@@ -75,7 +76,7 @@ inline PyObject* on_handle_dropped(PyObject* handle_id, PyObject*) {
 
     const uint64_t site = hash_own_stack().value_or(0);
     const uint64_t origin = mix(site, OpRef::stack.of(PendingOp::ref.of(op)));
-    const Ref kind = new_int(mix(origin, PendingOp::others_completed.is_true(op)));
+    const Ref kind = as_key(mix(origin, PendingOp::others_completed.is_true(op)));
     if (find(repeated_drops, kind) == nullptr) return call(on_dropped_in_python, key, kind);
     PendingOp::is_dropped.set(op, Py_True);
     untrack(key, op);

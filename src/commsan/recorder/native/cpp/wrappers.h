@@ -96,9 +96,10 @@ inline PyObject* waiting(PyObject* pair, PyObject* const* values, Py_ssize_t cou
   if (count == 0 || Session::journal.is_none(session)) return arguments.pass_to(original);
   if (has_failed_part()) return arguments.pass_to(in_python);
   return returning_to_python([&] {
-    const Ref journal = current_journal(), thread = this_thread(), key = id_of(values[0]);
+    const Ref journal = current_journal(), thread = this_thread();
+    const Ref key = is_empty(handles) ? Ref() : id_of(values[0]);
     Ref op, ref;
-    if (const Ref batch{find(handles, key)}) {
+    if (const Ref batch{key != nullptr ? find(handles, key) : nullptr}) {
       op = only_uneventful(batch);
       if (op != nullptr) ref = Ref(PendingOp::ref.of(op));
     } else if (PyLong_AsVoidPtr(ThreadState::blocking_work.of(thread)) == values[0] &&
