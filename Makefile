@@ -3,6 +3,8 @@ TORCH ?= torch==2.13.0
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export COMMSAN_CACHE := $(CURDIR)/.native-cache
+CPP := src/commsan/recorder/native/cpp
+INCLUDES := import sysconfig as s; print("-isystem", s.get_path("include"), "-isystem", s.get_path("platlib") + "/torch/include")
 
 .PHONY: demo native test test-slow lint frameworks test-frameworks single-file
 
@@ -34,6 +36,8 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP)/*
+	$(BIN)/clang-tidy --quiet $(CPP)/module.cpp -- -std=c++20 -Wall $$($(BIN)/python -c '$(INCLUDES)')
 
 frameworks: $(patsubst tests/run/frameworks/requirements/%.txt,.frameworks/%/installed,$(wildcard tests/run/frameworks/requirements/*.txt))
 

@@ -16,7 +16,7 @@ namespace commsan {
 
 inline uint64_t mix(uint64_t hash, uint64_t value) {
   hash = (hash ^ value) * 0x9E3779B97F4A7C15ULL;
-  return hash ^ (hash >> 29);
+  return hash ^ (hash >> 29U);
 }
 
 inline uint64_t mix(uint64_t hash, const void* address) {
@@ -24,7 +24,7 @@ inline uint64_t mix(uint64_t hash, const void* address) {
 }
 
 // Sixty bits are two digits of a Python int, which is quicker to make and to compare than three.
-inline Ref as_key(uint64_t hash) { return new_int(hash >> 4); }
+inline Ref as_key(uint64_t hash) { return new_int(hash >> 4U); }
 
 #if PY_VERSION_HEX < 0x030B0000
 
@@ -49,7 +49,7 @@ inline std::optional<FrameLayout> proven_layout;
 
 inline const void* pointer_at(const void* base, size_t offset) {
   const void* value;
-  std::memcpy(&value, static_cast<const char*>(base) + offset, sizeof value);
+  std::memcpy(static_cast<void*>(&value), static_cast<const char*>(base) + offset, sizeof value);
   return value;
 }
 

@@ -5,6 +5,7 @@
 #include <structmember.h>
 
 #include <atomic>
+#include <exception>
 #include <utility>
 
 #ifdef Py_GIL_DISABLED
@@ -14,7 +15,7 @@
 namespace commsan {
 
 // Thrown while a Python exception is set.
-struct PythonError {};
+struct PythonError : std::exception {};
 
 // Set at exit, before torch removes the Python kernels and Python begins to end daemon threads. It
 // ends one by unwinding its stack without the GIL, so references are no longer released by scope.

@@ -89,7 +89,7 @@ class OperatorKernel : public c10::OperatorKernel {
   }
 
  private:
-  enum class Route { kUnrecorded, kPython, kRecorded };
+  enum class Route : uint8_t { kUnrecorded, kPython, kRecorded };
   struct Call {
     Route route = Route::kUnrecorded;
     PyObject* without_wrapper = nullptr;  // owns the OpRef of a call from C++
