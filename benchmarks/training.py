@@ -21,7 +21,8 @@ import types
 from collections import Counter
 from pathlib import Path
 
-from step import JOB, TESTS
+from step import TESTS
+from step_jobs import TITAN
 
 LAYOUTS = {
     "sharded (FSDP2)": [],
@@ -76,8 +77,8 @@ def job(arguments):
         marks.append((time.thread_time(), dict(spent)))
 
     register_optimizer_step_post_hook(after_step)
-    sys.argv = [str(JOB), *arguments]
-    runpy.run_path(str(JOB), run_name="__main__")
+    sys.argv = [str(TITAN), *arguments]
+    runpy.run_path(str(TITAN), run_name="__main__")
     (start, _), (end, parts) = marks[0], marks[-1]
     shares = {part: seconds / (end - start) for part, seconds in parts.items()}
     sys.stdout.write(f"shares {json.dumps(shares)}\n")
