@@ -1,6 +1,6 @@
 """Follows one rank's recording as it grows, and sums it up in bounded space."""
 
-from collections import Counter, deque
+from collections import defaultdict, deque
 
 import msgspec
 from msgspec import Struct
@@ -8,6 +8,7 @@ from msgspec.structs import astuple, replace
 
 from commsan.model import digest
 from commsan.model.backends import traits_of
+from commsan.model.frames import Frame
 from commsan.model.lanes import BATCH_TAG, CONNECT, LaneKey, owning_group
 from commsan.model.ops import ANY_SOURCE, CARRYING, SYNCHRONISING, Op, OpState
 from commsan.model.python_source import as_of
@@ -51,6 +52,15 @@ class _Signature(Struct, frozen=True, gc=False):
     subject_hash: int = 0
 
 
+class _Call(Struct, frozen=True, gc=False):
+    """What is the same for every call of one signature from one stack."""
+
+    signature: _Signature
+    frames: tuple[Frame, ...]
+    lines: int
+    is_in_ddp: bool
+
+
 class History:
     """Turns a rank's slots, as they arrive, into the RankSummary that its node publishes."""
 
@@ -59,11 +69,12 @@ class History:
         self.name = name
         self.facts = RankFacts(self.decoder)
         self._signatures: dict[int, _Signature] = {}
+        self._calls: dict[tuple[int, int], _Call] = {}  # by signature and stack
         self._line_hashes: dict[int, int] = {}  # by stack
         self._totals: dict[LaneKey, LaneTotals] = {}
         self._groups: dict[str, RecordedGroup] = {}
         self._open: dict[int, tuple[Issue, LaneTotals | None]] = {}  # unfinished, by slot
-        self._open_in: Counter[str] = Counter()  # by group
+        self._open_in: dict[str, int] = defaultdict(int)  # by group
         self._overlaps: dict[str, bool] = {}
         self._closed: deque[str] = deque()
         self._any_source: dict[int, Issue] = {}
@@ -83,7 +94,8 @@ class History:
         self._lost_records = 0
         self._position = -1
         self._leaving_since = 0
-        self._active_at = self._began_at = 0
+        self.active_at = self._began_at = 0
+        self.news = 0  # counts the records that are neither a call that went well nor a step
 
     def feed(self, first_slot: int, data: bytes) -> list[int]:
         """Take in slots, and return those among them that start a segment."""
@@ -91,20 +103,17 @@ class History:
         for slot, kind, signature, stack, value, time in self.decoder.records(first_slot, data):
             if kind == format.CHECKPOINT:
                 checkpoints.append(slot)
-                self._signatures.clear()
-                self._line_hashes.clear()
-                self._active_at, self._began_at = self._active_at or time, self._began_at or time
+                for cache in (self._signatures, self._calls, self._line_hashes):
+                    cache.clear()
+                self.active_at, self._began_at = self.active_at or time, self._began_at or time
                 continue
-            self._position, self._active_at = slot, time
+            self._position, self.active_at = slot, time
             if kind > format.ISSUE_NATIVE:
                 self._finish(kind, value, time)
-            elif known := self._signatures.get(signature) or self._define(signature):
-                frames, step = self.decoder.frames(stack), self.decoder.step
-                issue = Issue(slot, known.template, frames, value, time, step)
-                lines = self._line_hashes.get(stack) if known.has_site else 0
-                if lines is None:
-                    lines = self._line_hashes[stack] = digest.lines_hash(frames)
-                self._issue(known, issue, kind == format.ISSUE_NATIVE, lines)
+            elif call := self._calls.get((signature, stack)) or self._define_call(signature, stack):
+                step = self.decoder.step
+                issue = Issue(slot, call.signature.template, call.frames, value, time, step)
+                self._issue(call, issue, kind == format.ISSUE_NATIVE)
         return checkpoints
 
     @property
@@ -119,6 +128,17 @@ class History:
             totals.last = None
             if key.tag == ANY_TAG:
                 totals.is_unordered = True
+
+    def _define_call(self, signature: int, stack: int) -> _Call | None:
+        known = self._signatures.get(signature) or self._define(signature)
+        if known is None:
+            return None
+        frames = self.decoder.frames(stack)
+        lines = self._line_hashes.get(stack) if known.has_site else 0
+        if lines is None:
+            lines = self._line_hashes[stack] = digest.lines_hash(frames)
+        call = self._calls[signature, stack] = _Call(known, frames, lines, is_ddps_own(frames))
+        return call
 
     def _define(self, signature: int) -> _Signature | None:
         op = self.decoder.template(signature)
@@ -156,14 +176,15 @@ class History:
         )
         return self._signatures[signature]
 
-    def _issue(self, signature: _Signature, issue: Issue, is_native: bool, lines: int) -> None:
+    def _issue(self, call: _Call, issue: Issue, is_native: bool) -> None:
+        signature = call.signature
         op, totals, order = signature.template, signature.totals, signature.tag_order
         self._recent.append(issue)
-        if not (is_native and is_ddps_own(issue.frames)):
+        if not (is_native and call.is_in_ddp):
             self._steps.unreduced.on_call(op, signature.elements)
         self._open[issue.slot] = issue, totals
-        self._overlaps[op.group] = self._open_in[op.group] > 0
-        self._open_in[op.group] += 1
+        already_open = self._open_in[op.group]
+        self._overlaps[op.group], self._open_in[op.group] = already_open > 0, already_open + 1
         if len(self._open) > _OPEN_LIMIT:
             self._open = dict(list(self._open.items())[-_OPEN_LIMIT // 2 :])
         if totals is None:
@@ -172,7 +193,7 @@ class History:
             self._first_any_source = self._first_any_source or self.decoder.op(*astuple(issue))
             return
         subject = signature.subject_hash
-        totals.add(issue.seq, signature.hash, signature.balance, issue.time, lines, subject)
+        totals.add(issue.seq, signature.hash, signature.balance, issue.time, call.lines, subject)
         totals.last, totals.last_is_unwatched, totals.last_state = issue, is_native, "issued"
         if order:
             order.add(order.count + 1, 0 if op.tag == BATCH_TAG else op.tag, 0, 0)
@@ -193,6 +214,7 @@ class History:
         self._open_in[issue.template.group] -= 1
         if kind == format.FAILED:
             self._failed.append(slot)
+            self.news += 1
         if totals is None or kind == format.REFUSED:
             self._any_source.pop(slot, None)
             if kind != format.FAILED and issue in self._recent:
@@ -203,20 +225,24 @@ class History:
         if totals.last is issue:
             totals.last_state = _STATES[kind]
         if kind == format.DONE:
-            totals.finished = max(totals.finished, issue.seq)
-            if totals.with_future < issue.seq:
+            op, seq = issue.template, issue.seq
+            if totals.finished < seq:
+                totals.finished = seq
+            if totals.with_future < seq:
                 totals.with_future = 0
-            if issue.template.kind == CONNECT and issue in self._recent:
+            if op.kind == CONNECT and issue in self._recent:
                 self._recent.remove(issue)  # the job did not call it itself
-            if issue.template.kind in SYNCHRONISING or issue.template.group == format.INIT_GROUP:
-                totals.departure = issue.seq, time + self.decoder.clock_offset_ns
+            if op.kind in SYNCHRONISING or op.group == format.INIT_GROUP:
+                totals.departure = seq, time + self.decoder.clock_offset_ns
 
     def _on_event(self, event: Event) -> None:
+        if event["event"] in ("step", "mark"):
+            self._steps.take(event)
+            return
+        self.news += 1
         match event["event"]:
             case "fingerprint" | "fingerprint_scaler":
                 self._fingerprints.take(event, self.decoder)
-            case "step" | "mark":
-                self._steps.take(event)
             case "unreduced":
                 self._steps.unreduced.take(event)
             case "check_training" | "weights" | "inputs":
@@ -264,6 +290,8 @@ class History:
 
     def _take_sample(self, event: Event) -> None:
         self._sample = event
+        # Parsing a stack's files is slow, and a rank that is at work has no wait to leave.
+        may_wait = event["idle"] or any(thread["waiting"] for thread in event["threads"])
         self._threads = tuple(
             RecordedThread(
                 is_main=thread["main"],
@@ -271,7 +299,7 @@ class History:
                 waiting=tuple(filter(None, map(self.decoder.referenced_op, thread["waiting"]))),
                 may_time_out=thread["may_time_out"],
                 is_native=thread.get("native", False),
-                handler=handler_of(self.decoder.whole_stack(thread["stack"])),
+                handler=handler_of(self.decoder.whole_stack(thread["stack"]) if may_wait else ()),
             )
             for thread in event["threads"]
         )
@@ -305,7 +333,7 @@ class History:
         main_waits = [op.index for thread in threads if thread.is_main for op in thread.waiting]
         since = now_ns
         if is_sampled or self.facts.has_exited:
-            since = self._active_at
+            since = self.active_at
         elif main_waits:
             issue, _ = self._open[main_waits[0]]
             since = issue.time
@@ -319,7 +347,7 @@ class History:
             self.facts.summary(self.name),
             began_ns=self._began_ns,
             position=self._position,
-            quiet_s=max(now_ns - self._active_at, 0) / 1e9,
+            quiet_s=max(now_ns - self.active_at, 0) / 1e9,
             waited_s=max(now_ns - since, 0) / 1e9,
             is_sampled=is_sampled,
             is_idle=is_sampled and self._sample["idle"],
@@ -358,7 +386,7 @@ class History:
     def _lane(self, key: LaneKey, totals: LaneTotals) -> Lane:
         marks, offset, last = totals.marks(), self.decoder.clock_offset_ns, totals.last
         has_finished = totals.last_state == "completed" and not traits_of(totals.backend).runs_ahead
-        timed = () if key.direction else (*totals.around_pauses, *totals.dense)
+        timed = () if key.direction else totals.timed_marks(self.facts.world.size)
         sites = {mark.seq: (mark.lines, mark.subjects) for mark in marks}.values()
         packed = b"".join(digest.SITE_DIGESTS.pack(*each) for each in sites)
         return Lane(

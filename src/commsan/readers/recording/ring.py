@@ -48,6 +48,12 @@ class RingReader:
     def heartbeat_ns(self) -> int:
         return int(format.WORD.unpack_from(self._memory, format.HEARTBEAT_AT)[0])
 
+    def has_unread(self, slots: int) -> bool:
+        """Tell whether the writer is more than this many slots ahead."""
+        slot = self._next + slots
+        stamp = self._stamps(slot, 1)[0]
+        return bool(stamp) and (stamp - slot - 1) & format.STAMP_MASK < format.STAMP_MASK // 2
+
     def request_dump(self, is_stopping: bool) -> None:
         at = format.LAST_REQUEST_AT if is_stopping else format.REQUEST_AT
         format.WORD.pack_into(self._memory, at, format.WORD.unpack_from(self._memory, at)[0] + 1)
@@ -64,14 +70,7 @@ class RingReader:
         step = 64
         while end < first + room:
             stamps = self._stamps(end, min(step, first + room - end))
-            written = [
-                n for n, stamp in enumerate(stamps) if stamp == end + n + 1 & format.STAMP_MASK
-            ]
-            count = len(written)
-            if written and written[-1] >= count:
-                count = (
-                    written[-1] + 1 if is_over else next(n for n, w in enumerate(written) if n != w)
-                )
+            count = _count_written(stamps, end, is_over)
             end += count
             if count < len(stamps):
                 break
@@ -90,7 +89,7 @@ class RingReader:
     def _stamps(self, first: int, count: int) -> list[int]:
         start = self._offset(first)
         words = memoryview(self._memory[start : start + count * _SLOT_BYTES]).cast("I")
-        return list(words[_STAMP_WORDS - 1 :: _STAMP_WORDS])
+        return words[_STAMP_WORDS - 1 :: _STAMP_WORDS].tolist()
 
     def _lead(self) -> int:
         """Return how far past the next slot the record now stored there is."""
@@ -113,6 +112,18 @@ class RingReader:
         lost = leads[min(1, len(leads) - 1)] if leads else 0
         self._next += lost
         return lost
+
+
+def _count_written(stamps: list[int], first: int, is_over: bool) -> int:
+    if stamps == list(range(first + 1, first + 1 + len(stamps))):
+        return len(stamps)
+    count = 0
+    for number, stamp in enumerate(stamps, 1):
+        if stamp == first + number & format.STAMP_MASK:
+            count = number
+        elif not is_over:
+            break
+    return count
 
 
 def _slots_in(path: Path) -> int:

@@ -64,21 +64,26 @@ class Decoder:
 
     def records(self, first_slot: int, data: bytes) -> Iterator[Record]:
         """Yield the fixed records. Events go to `on_event` as their last slot is passed."""
-        size = format.SLOT.size
+        size, mask, text_start = format.SLOT.size, format.STAMP_MASK, format.TEXT_START
         whole = memoryview(data)[: len(data) - len(data) % size]
-        slot = first_slot - 1
-        for kind, subject, signature, stack, value, time, stamp in format.SLOT.iter_unpack(whole):
-            slot += 1
-            if stamp != slot + 1 & format.STAMP_MASK:
+        numbered = enumerate(format.SLOT.iter_unpack(whole), first_slot)
+        for slot, (kind, subject, signature, stack, value, time, stamp) in numbered:
+            if stamp != slot + 1 & mask:
                 self._text = None  # its writer was killed before filling it
-            elif kind >= format.TEXT_START:
-                _, length, part, _ = format.TEXT.unpack_from(data, (slot - first_slot) * size)
-                self._take_text(kind, part[:length])
-            else:
+            elif kind < text_start:
                 if kind == format.CHECKPOINT:
                     self._defined_before, self._defined = self._defined, {}
                     self._members = 0
-                yield slot, kind, signature | subject << _ID_BITS, stack, value, time
+                if subject:
+                    signature |= subject << _ID_BITS
+                yield slot, kind, signature, stack, value, time
+            elif kind == text_start or self._text is not None:
+                _, length, part, _ = format.TEXT.unpack_from(data, (slot - first_slot) * size)
+                text = self._text = [] if kind == text_start else self._text or []
+                text.append(part[:length])
+                if kind == format.TEXT_END:
+                    self._text = None
+                    self._take_event(_decode_json(b"".join(text)))
 
     def template(self, signature: int) -> Op | None:
         """Return what a record's signature stands for. Its upper bits are its subject's id."""
@@ -139,18 +144,12 @@ class Decoder:
     def _lookup(self, number: int) -> Any:
         return self._defined.get(number) or self._defined_before.get(number)
 
-    def _take_text(self, kind: int, part: bytes) -> None:
-        if kind == format.TEXT_START:
-            self._text = []
-        if self._text is not None:
-            self._text.append(part)
-            if kind == format.TEXT_END:
-                text, self._text = b"".join(self._text), None
-                self._take_event(json.loads(text))
-
     def _take_event(self, event: Event) -> None:
         name = event["event"]
-        if name == "frame":
+        if name == "step":
+            self.step = msgspec.convert((event["step"], event["over"]), Step)
+            self._on_event(event)
+        elif name == "frame":
             self._defined[event["id"]] = self.frame(event["file"], event["line"], event["function"])
         elif name == "stack":
             found = (self._lookup(number) for number in event["frames"])
@@ -169,8 +168,6 @@ class Decoder:
                 self.rank = event["rank"]
             elif name == "process":
                 self.clock_offset_ns = event["clock_offset_ns"]
-            elif name == "step":
-                self.step = msgspec.convert((event["step"], event["over"]), Step)
             self._on_event(event)
 
     def frame(self, file: str, line: int, function: str) -> Frame:
@@ -178,6 +175,13 @@ class Decoder:
         wanted = self._read_source and owner(file) <= FRAMEWORK and file.endswith(".py")
         code = quoted(linecache.getline(file, line)) if wanted else ""
         return Frame(file, line, function, code)
+
+
+def _decode_json(text: bytes) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:  # only Python's slower parser takes NaN and lone surrogates
+        return json.loads(text)
 
 
 def shorten_stack(frames: Sequence[Frame]) -> tuple[Frame, ...]:

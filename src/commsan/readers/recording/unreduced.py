@@ -57,7 +57,10 @@ class UnreducedLog:
 
     def on_call(self, op: Op, elements: int) -> None:
         """Take in a call that DDP did not make itself."""
-        self._largest_since_pass = max(self._largest_since_pass, elements)
+        if elements > self._largest_since_pass:
+            self._largest_since_pass = elements
+        if not self._sizes:
+            return
         for model, (largest, total) in self._sizes.items():
             if elements in (largest, total) or (elements > largest and op.kind not in _GATHERS):
                 self._synchronised.add(model)

@@ -15,7 +15,7 @@ from commsan.recorder import options
 from commsan.supervisor.job.output import Output
 from commsan.supervisor.job.signals import Signals
 
-_POLL_S = 0.02
+_POLL_S, _SIGNALS_S = 0.02, 0.5
 _GRACE_S = 3.0
 _KILLING_ROUNDS = 5
 
@@ -54,8 +54,10 @@ class JobProcess:
     def wait(self) -> int:
         """Return the status as a shell would, once the job's output has all been passed on."""
         # Only this thread runs signal handlers, and a signal does not always end a blocking wait.
-        while (status := self._process.poll()) is None:
-            time.sleep(_POLL_S)
+        waiter = threading.Thread(target=self._process.wait, daemon=True)
+        waiter.start()
+        while (status := self._process.returncode) is None:
+            waiter.join(_SIGNALS_S)
         with self._stopping:  # wait for a stop() in progress to end every process
             endings = self.signals.endings
         while not self.output.is_drained() and self.signals.endings == endings:

@@ -1,6 +1,7 @@
 """The leading supervisor's work: it has all nodes' states analysed, and tells them what to do."""
 
 import contextlib
+import math
 import time
 from collections.abc import Sequence
 
@@ -27,6 +28,7 @@ NO_RANK = 1 << 20  # a node without ranks is the last to lead
 SILENT_S = 10.0
 _IN_FLIGHT_S = 0.5
 _REPORT_EVERY_S = 30.0
+_AT_REST_S = 2.0  # by then, a new finding has been told
 _SETTLED_S = 10.0  # after a wait this long, no late rank is about to change the blame
 
 
@@ -41,6 +43,7 @@ class Leader:
         self._message = LeaderMessage(lowest_rank=0, beat=0)
         self._written: object = None
         self._report_due = self._stall_due = 0.0
+        self._changed_at = math.inf
         self._doubted_at: float | None = None
         self._heard: dict[str, tuple[int, float]] = {}
 
@@ -89,6 +92,10 @@ class Leader:
 
     def stall_in_s(self) -> float:
         return self._stall_due - time.monotonic()
+
+    def is_at_rest(self, now: float) -> bool:
+        """Tell whether no other node has been heard, and the findings have stood for a while."""
+        return not self._heard and now - self._changed_at > _AT_REST_S
 
     def claim(self) -> None:
         """Keep other nodes from stepping forward while this one concludes."""
@@ -140,6 +147,8 @@ class Leader:
             report.gaps,
             *((f.cause, f.severity, f.ranks) for f in report.findings),
         ]
+        if shape != self._written:
+            self._changed_at = now
         if shape != self._written or now > self._report_due:
             self._written, self._report_due = shape, now + _REPORT_EVERY_S
             if folder := self._publisher.folder:

@@ -12,6 +12,7 @@ from commsan.analysis.recordings.worlds import has_caught_its_error
 from commsan.model.backends import traits_of
 from commsan.model.recording import LeaderMessage, NodeState, RankSummary, StopReason
 from commsan.model.report import Report
+from commsan.readers.recording.lanes import SMALL_WORLD
 from commsan.readers.recording.reader import Recorded
 from commsan.recorder import flight_recorder
 from commsan.supervisor.job.process import JobProcess
@@ -26,6 +27,7 @@ from commsan.supervisor.options import RunOptions
 from commsan.supervisor.ranks.spool import Spool
 
 _SHORTEST_BEAT_S, _LONGEST_BEAT_S = 0.3, 2.0
+_CALM_BEAT_S = 1.8
 _RENDEZVOUS_EVERY_S = 1.0
 _DUMP_S = 1.0
 _OTHERS_FINISH_S = 8.0
@@ -67,10 +69,13 @@ class Node:
         self._was_stalled = self._has_told_settings = False
 
     def watch(self, done: threading.Event) -> None:
-        pause = _SHORTEST_BEAT_S
+        pause, calm_until = _SHORTEST_BEAT_S, 0.0
         while not done.wait(pause):
             began = time.monotonic()
+            if began < calm_until and self._spool.is_calm:
+                continue
             self._beat(began)
+            calm_until = began + _CALM_BEAT_S * self._may_skip_beats(began)
             pause = rest_after(time.monotonic() - began, self._size, self._leader.stall_in_s())
 
     def end(self, status: int | None) -> None:
@@ -122,6 +127,17 @@ class Node:
     @property
     def _period(self) -> float:
         return beat_period(self._size)
+
+    def _may_skip_beats(self, now: float) -> bool:
+        """A job that fills its cores pays for each beat, and no other node needs this one's."""
+        living = [summary for summary in self.publisher.state.ranks if not summary.ending]
+        return (
+            not self._options.halt
+            and self._size <= SMALL_WORLD
+            and self._spool.holds_whole_world
+            and self._leader.is_at_rest(now)
+            and not any(summary.waited_s for summary in living)
+        )
 
     def _await_leader(self, folder: RunFolder, deadline: float) -> Report | None:
         """Return its last report, or the latest if it still runs, or None if it falls to us."""

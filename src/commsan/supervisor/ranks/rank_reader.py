@@ -17,6 +17,7 @@ from commsan.recorder import format
 from commsan.supervisor.ranks.cpu_idle import CpuIdleWatch, is_stopped
 
 _SILENT_NS, _FRESH_NS = 1_000_000_000, 3_000_000_000
+_ACTIVE_NS = 200_000_000  # the sampler says nothing of a rank that has been quiet for less
 _CAUGHT_UP_SLOTS = 1024  # a shorter read has caught up with the writer
 _MEMORY_AFTER_QUIET_S = 2
 _RECORDER_FOLDER = str(Path(format.__file__).parent)
@@ -59,6 +60,14 @@ class RankReader:
     @property
     def is_over(self) -> bool:
         return not self._ring.has_writer
+
+    @property
+    def is_active(self) -> bool:
+        """Tell whether it had just made or finished a call when it was last drained."""
+        return self._read_at - self.history.active_at < _ACTIVE_NS
+
+    def has_unread(self, slots: int) -> bool:
+        return self._ring.has_unread(slots)
 
     def drain(self, is_over: bool) -> list[Piece]:
         """Read what is new, and return it for the archive."""

@@ -1,6 +1,7 @@
 """The node-local folder of rings, drained by a thread that never waits for a shared disk."""
 
 import contextlib
+import os
 import threading
 import time
 from collections import defaultdict, deque
@@ -16,7 +17,9 @@ from commsan.supervisor.ranks.generations import Generations
 from commsan.supervisor.ranks.rank_reader import Pause, Piece, RankReader
 
 _PERIOD_S, _BUSY_PERIOD_S = 0.1, 0.005
-_BUSY_BYTES = format.RING_SLOTS * format.SLOT.size // 16
+_BUSY_SLOTS = format.RING_SLOTS // 16
+_CALM_NS = 250_000_000  # while all ranks are active, draining them can wait this long
+_SUFFIXES = (format.RING_SUFFIX, format.BROKEN_SUFFIX)
 _PAUSE_NS = 5_000_000_000
 _BACKLOG_BYTES = 64 << 20
 _WORLDS_KEPT = 512
@@ -43,11 +46,27 @@ class Spool:
         self._unrecorded: dict[str, str] = {}
         self._pauses: deque[Pause] = deque(maxlen=16)
         self._drained_at = time.monotonic_ns()
+        self._are_active = False
+        self._news = self._news_taken = 0
 
     def drain_until(self, done: threading.Event) -> None:
         period = _PERIOD_S
         while not done.wait(period):
-            period = _BUSY_PERIOD_S if self.drain() > _BUSY_BYTES else _PERIOD_S
+            if period == _BUSY_PERIOD_S or self._needs_draining():
+                is_busy = self.drain() > _BUSY_SLOTS * format.SLOT.size
+                period = _BUSY_PERIOD_S if is_busy else _PERIOD_S
+
+    def _needs_draining(self) -> bool:
+        """Much of a drain's cost is the same however little it reads, and the job may pay it."""
+        with self._lock:
+            if not self._are_active or time.monotonic_ns() - self._drained_at > _CALM_NS:
+                return True
+            return any(each.is_over or each.has_unread(_BUSY_SLOTS // 4) for each in self._open())
+
+    @property
+    def is_calm(self) -> bool:
+        """Tell whether every rank is active, and has only made calls and steps since `take`."""
+        return self._are_active and self._news == self._news_taken
 
     def drain(self) -> int:
         """Return how many bytes the busiest ring held."""
@@ -58,16 +77,21 @@ class Spool:
             self._discover()
             most = 0
             for reader in self._open():
+                news = reader.history.news
                 try:
                     most = max(most, self._drain_one(reader))
                 except Exception as error:  # one damaged ring must not cost us the others
                     reader.abandon(f"its records cannot be read: {error!r}")
+                self._news += reader.is_closed or reader.history.news != news
             self._forget_old()
+            active = [each.is_active for each in self._open() if each.facts.has_rank]
+            self._are_active = bool(active) and all(active)
             self._drained_at = time.monotonic_ns()
             return most
 
     def take(self) -> tuple[list[RankSummary], list[Gap]]:
         with self._lock:
+            self._news_taken = self._news
             summaries = [reader.summary() for reader in self._ranks()]
             reasons = (f"a process was not recorded: {why}" for why in self._unrecorded.values())
             return summaries, [Gap(summary=s) for s in dict.fromkeys([*self._problems, *reasons])]
@@ -120,11 +144,17 @@ class Spool:
         return any(each.facts.process.pid == pid and not each.is_over for each in self._open())
 
     def _discover(self) -> None:
-        for path in sorted(self.folder.glob("*")):
+        names = []
+        with contextlib.suppress(OSError):
+            names = os.listdir(self.folder)
+        for name in sorted(names):
+            if not name.endswith(_SUFFIXES) or name.removesuffix(_SUFFIXES[0]) in self._readers:
+                continue
+            path = self.folder / name
             try:
-                if path.suffix == format.RING_SUFFIX and path.stem not in self._readers:
+                if path.suffix == format.RING_SUFFIX:
                     self._readers[path.stem] = RankReader(path, self._pauses)
-                elif path.suffix == format.BROKEN_SUFFIX:
+                else:
                     # On a full disk there is no room for the reason either.
                     lines = path.read_text(errors="replace").splitlines()
                     self._unrecorded[path.stem] = lines[-1] if lines else f"{path.parent} is full"
