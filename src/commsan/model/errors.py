@@ -1,6 +1,6 @@
 """The error that users are meant to see."""
 
-from commsan.model.secrets import mask
+from .secrets import mask
 
 
 class InputError(Exception):
