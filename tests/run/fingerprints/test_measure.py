@@ -87,6 +87,17 @@ def test_the_path_for_devices_agrees_with_the_hosts(dtype, length):
     assert buffer.poll(*cell) is None
 
 
+def test_a_result_is_read_as_it_was_issued_whatever_became_of_its_tensor():
+    base = torch.arange(12.0)
+    tensor = base[4:].view(2, 4)
+    result, expected = Result(tensor), tensor.clone()
+    for change in (torch.Tensor.t_, lambda each: each.resize_(3), lambda each: each.set_(-base)):
+        change(tensor)
+        assert torch.equal(result.view(), expected)
+    del tensor
+    assert torch.equal(result.view(), expected)
+
+
 def test_a_result_is_not_kept_alive_nor_read_once_it_has_moved():
     tensor = torch.arange(12.0).view(3, 4)[1:, ::2]
     result = Result(tensor)

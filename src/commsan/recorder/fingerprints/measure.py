@@ -7,11 +7,12 @@ import ctypes
 import math
 import struct
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import torch
+from torch._C import DisableTorchFunction
 
 from ..async_ops.buffers import has_memory
 from . import sketch
@@ -20,6 +21,7 @@ from .sketch import Sketch
 _CELLS = 2048
 _HEAD = struct.Struct("<ddd")  # a ready flag that is written last, the norm, and the count
 _CELL_BYTES = _HEAD.size + sketch.SKETCH_BYTES
+_EMPTY_DIGEST = blake2b(digest_size=6)
 
 
 class Fingerprint(NamedTuple):
@@ -74,12 +76,20 @@ class Measurement:
         self._is_whole = False
         self._parts: list[Sketch | None] = []
         self._awaited: dict[int, tuple[int, int]] = {}
-        if tensors is not None:
-            # There is no fingerprint if memory is short, or if torch cannot read a tensor.
-            with contextlib.suppress(RuntimeError, TypeError, IndexError), unobserved():
-                for tensor in tensors:
+        if tensors is None:
+            return
+        try:
+            for tensor in tensors:
+                with DisableTorchFunction():
+                    part = sketch.in_one_pass(tensor) if has_memory(tensor) else None
+                if part:
+                    self._parts.append(part)
+                    continue
+                with unobserved():
                     self._add(tensor)
-                self._is_whole = True
+        except (RuntimeError, TypeError, IndexError):
+            return  # memory is short, or torch cannot read a tensor
+        self._is_whole = True
 
     def is_ready(self) -> bool:
         for index, cell in list(self._awaited.items()):
@@ -88,7 +98,7 @@ class Measurement:
                 return False
             del self._awaited[index]
         if self._is_whole and self.value is None:
-            self.value, self._parts = combined([part for part in self._parts if part]), []
+            self.value, self._parts = combined(filter(None, self._parts)), []
         return True
 
     def _add(self, tensor: Any) -> None:
@@ -109,22 +119,25 @@ class Measurement:
         self._parts.append(None)
 
 
-def combined(parts: list[Sketch]) -> Fingerprint:
-    digest = blake2b(digest_size=6)
+def combined(parts: Iterable[Sketch]) -> Fingerprint:
+    digest, norm, non_finite = _EMPTY_DIGEST.copy(), 0.0, 0
     for part in parts:
         digest.update(part.data)
-    norms = [part.norm for part in parts]
-    norm = math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
-    non_finite = sum(part.non_finite for part in parts)
+        # hypot lets infinity hide a NaN.
+        norm = math.nan if math.isnan(norm + part.norm) else math.hypot(norm, part.norm)
+        non_finite += part.non_finite
     return Fingerprint(digest.hexdigest(), float(f"{norm:.8g}"), non_finite)
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Turn off the job's modes and autocast, which must neither see nor alter our arithmetic."""
+    """Turn off the job's modes and autocast, which must neither see nor alter our arithmetic.
+
+    To read a tensor's attributes, `DisableTorchFunction` is enough and much cheaper.
+    """
     native = torch._C
     with (
-        native.DisableTorchFunction(),
+        DisableTorchFunction(),
         native._DisableTorchDispatch(),
         native._DisableAutocast(),
         native._DisableFuncTorch(),

@@ -11,6 +11,8 @@ from _thread import get_ident
 from collections.abc import Callable
 from typing import Any
 
+from torch._C import DisableTorchFunction
+
 from .. import format
 from ..async_ops.buffers import Span, has_memory
 from ..operators import Operator
@@ -19,7 +21,7 @@ from ..thread_state import thread_states
 from ..writer.journal import Journal, OpRef
 from . import ddp
 from .event_queue import EventQueue
-from .measure import Measurement, unobserved
+from .measure import Measurement
 from .results import Result
 from .scalers import has_loss_scaler
 
@@ -102,7 +104,7 @@ def _before(operator: Operator, args: tuple[Any, ...]) -> _OpenOp | None:
         return None
     operation = _OpenOp(journal, ref)
     is_root = operator.kind not in ("send", "recv") and ref.signature.is_root
-    with unobserved():
+    with DisableTorchFunction():
         inputs, outputs = operator.buffers(args, is_root)
         is_racing = _check_overlaps(inputs, outputs)
         operation.is_root_of_broadcast = is_root and operator.kind == "broadcast"
@@ -147,7 +149,7 @@ def _after(operation: _OpenOp, result: Any) -> None:
         if len(_state.open) >= _OPEN_LIMIT:
             _abandon(next(iter(_state.open)))
         _state.open[id(ref)] = operation
-        with unobserved():
+        with DisableTorchFunction():
             for each in operation.results or ():
                 each.note_version()
         boxed = result[-1] if isinstance(result, tuple) else result
@@ -182,7 +184,7 @@ def _close(operation: _OpenOp, is_done: bool, may_be_written: bool = False) -> N
         has_versions = (
             operation.ref.signature.traits.connects_lazily or fields["kind"] in _KEEP_VERSIONS
         )
-        with unobserved():
+        with DisableTorchFunction():
             views = [result.view() for result in results]
             has_new_version = not has_versions or any(
                 result.has_new_version() for result in results

@@ -9,6 +9,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..async_ops.buffers import Span
+from .measure import unobserved
 
 
 class Result:
@@ -42,14 +43,24 @@ class Result:
         return bool(self.storage.expired())
 
     def view(self) -> Any:
-        """Return a tensor of our own over the memory, or None if that has moved or gone."""
+        """Return a tensor over the memory, or None if that has moved or gone."""
         storage = torch.UntypedStorage._new_with_weak_ptr(self.storage.cdata)
         if storage is None or not self._is_plain:
             return None
-        empty = torch.empty(0, dtype=self._dtype, device=self._device)
         if self.span.start == self.span.end:
-            return empty
-        start = storage.data_ptr() + self._offset * empty.element_size()
+            return self._empty()
+        start = storage.data_ptr() + self._offset * self._dtype.itemsize
         if start != self.span.start or self.span.end > storage.data_ptr() + storage.nbytes():
             return None
-        return empty.set_(storage, self._offset, self._shape, self._stride)
+        tensor = self._tensor()
+        if tensor is not None:
+            tensor._fix_weakref()
+            now = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+            if now == (start, self._shape, self._stride, self._dtype):
+                return tensor
+        with unobserved():
+            return self._empty().set_(storage, self._offset, self._shape, self._stride)
+
+    def _empty(self) -> Any:
+        with unobserved():
+            return torch.empty(0, dtype=self._dtype, device=self._device)

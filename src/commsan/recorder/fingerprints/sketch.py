@@ -2,7 +2,7 @@
 
 The bytes are laid out as rows of 64-bit words, and every row and column is summed. Integer sums
 are exact in any order, so a sketch is the same on every device, and it changes when a value
-changes or moves.
+changes or moves. native/cpp/sketch.h computes the same sums for most tensors in host memory.
 """
 
 from __future__ import annotations
@@ -32,6 +32,16 @@ class Sketch(NamedTuple):
     data: bytes
     norm: float
     non_finite: int
+
+
+# sketch.h's function, once the native recorder has been loaded.
+native_loop: Callable[[int], tuple[bytes, float] | None] | None = None
+
+
+def in_one_pass(tensor: Any) -> Sketch | None:
+    """Return None if it takes `on_host` or `on_device`. This calls no operator of torch's."""
+    found = native_loop and native_loop(tensor._cdata)
+    return Sketch(found[0], math.sqrt(found[1]), 0) if found and math.isfinite(found[1]) else None
 
 
 def on_host(tensor: Any) -> Sketch:

@@ -20,6 +20,7 @@ from ..async_ops import tracking, watch
 from ..async_ops.buffers import Span
 from ..async_ops.pending import PendingOp, pending
 from ..calls import kernels, wrappers
+from ..fingerprints import sketch
 from ..known_calls import KnownCall, known_calls, known_sites
 from ..session import CALLS, NATIVE, Session, contained, session, uncompiled
 from ..subjects.lookup import subject_of
@@ -44,7 +45,7 @@ def offer(library: Any, on_start: Callable[[], None]) -> None:
     """
     global _library
     library.bind({**{each.__name__: each for each in _CLASSES}, **_shared_objects()})
-    _library = library
+    _library, sketch.native_loop = library, library.sketch
     os.register_at_fork(after_in_child=library.after_fork)
     _prove_frame_layout()
     kernels.before_next_call.append(partial(_start, on_start))

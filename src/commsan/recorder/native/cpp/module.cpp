@@ -4,6 +4,7 @@
 // clang-format on
 
 #include "kernels.h"
+#include "sketch.h"
 #include "wrappers.h"
 
 namespace commsan {
@@ -70,6 +71,7 @@ PyMethodDef functions[] = {
     {"after_fork", after_fork, METH_NOARGS},
     {"wrapper", wrapper, METH_VARARGS},
     {"calls", calls, METH_NOARGS},
+    {"sketch", sketch::of_tensor, METH_O},
     {},
 };
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_commsan_native", nullptr, -1, functions};
