@@ -28,6 +28,13 @@ def test_a_recording_in_format_1_gives_its_verdict():
     assert (root.sites[0].file, root.sites[0].line) == ("/job/train.py", 18)
 
 
+def test_a_recording_that_names_no_recorder_was_made_in_python():
+    report = commsan.diagnose(HERE / "recording-0.1.0.tar.gz")
+
+    assert (report.recorder, report.recorder_reason) == ("python", "")
+    assert commsan.load_report(HERE / "report-0.1.0.json").recorder is None
+
+
 def test_a_recording_with_steps_and_hashes_of_weights_gives_its_verdict():
     root = commsan.diagnose(HERE / "recording-0.1.0-training.tar.gz").root_cause
 

@@ -106,6 +106,21 @@ def test_it_runs_the_demo(with_torch, scratch):
     assert (scratch / "out/report.html").exists()
 
 
+@pytest.mark.frameworks
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a compiler")
+def test_a_recorder_that_it_builds_ahead_serves_another_user(with_torch, scratch):
+    image = with_torch
+    cache = {"COMMSAN_CACHE": str(image.folder.parent / "cache")}
+    environ = {"PATH": os.environ["PATH"], "TMPDIR": tempfile.mkdtemp(dir=scratch.parent), **cache}
+    subprocess.run([image.python, image.file, "build"], env=environ, check=True)
+    job = torchrun(2, "pipeline.py", python=image.python)
+    out = scratch / "native"
+    image.run([image.file, "run", "--out", out, "--", *job], scratch, CXX="absent", **cache)
+    report = json.loads((out / "report.json").read_text())
+    assert (report["recorder"], report["recorder_reason"]) == ("native", "")
+    assert report["findings"][0]["cause"] == "async.buffer-modified"
+
+
 def test_the_job_sees_nothing_of_ours(image, scratch):
     look = (
         "import click, importlib.util as u, json, sys; "
