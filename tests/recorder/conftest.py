@@ -1,7 +1,8 @@
 import pytest
 from supervised import stage  # noqa: F401
 
-from commsan.recorder.native import cache, target
+from commsan.recorder.native import cache, target, toolchain
+from commsan.recorder.options import choose_recorder
 
 
 @pytest.fixture(scope="session")
@@ -13,8 +14,13 @@ def this_target():
 def library(this_target):
     """The library that the session has built."""
     found = cache.find_library(this_target.caches, this_target)
-    if found is None:
+    if found is None and choose_recorder(None) == "python":
         pytest.skip("the native recorder has not been built")
+    try:
+        toolchain.compile_command(this_target)
+    except target.Unavailable as missing:
+        pytest.skip(str(missing))
+    assert found, "the native recorder did not build, so jobs use Python; `commsan build` says why"
     return found[1]
 
 

@@ -67,7 +67,7 @@ def test_ranks_change_over_after_one_build(stage, cold, compiler, this_target, l
     damaged.write_bytes(library[: len(library) // 2])
     running = stage.start([sys.executable, SWITCHING], env={**cold, "CXX": compiler(COPYING)})
     stage.reached("ready0", "ready1", "runs")
-    eventually(lambda: psutil.Process(builds_in(stage)[0]).nice() >= 10)
+    eventually(lambda: any(psutil.Process(pid).nice() >= 10 for pid in builds_in(stage)))
     stage.open("compile")
     job = running.finish()
     error = only_error(job, "collective.dtype-mismatch", [0, 1])
