@@ -26,7 +26,7 @@ inline uint64_t hash_value(uint64_t hash, const c10::IValue& value) {
   if (value.isTensor()) {
     const c10::TensorImpl& tensor = *value.unsafeToTensorImpl();
     hash = mix(mix(hash, tensor.key_set().raw_repr()),
-               static_cast<int>(tensor.dtype().toScalarType()));
+               static_cast<int>(c10::typeMetaToScalarType(tensor.dtype())));
     for (const int64_t size : tensor.sizes()) hash = mix(hash, size);
     if (tensor.layout() == c10::kStrided) {
       for (const int64_t stride : tensor.strides()) hash = mix(hash, stride);
