@@ -171,7 +171,7 @@ inline const char* plain_values(const c10::TensorImpl& tensor) {
   const auto keys = tensor.key_set() - c10::autograd_dispatch_keyset_with_ADInplaceOrView -
                     c10::autocast_dispatch_keyset;
   if (keys != c10::DispatchKeySet(c10::DispatchKey::CPU) || !tensor.has_storage()) return nullptr;
-  const Type type = tensor.dtype().toScalarType();
+  const Type type = c10::typeMetaToScalarType(tensor.dtype());
   const bool is_known =
       type == Type::Float || type == Type::Double || type == Type::BFloat16 || type == Type::Long;
   if (!is_known || !tensor.is_contiguous()) return nullptr;
@@ -189,7 +189,7 @@ inline PyObject* of_tensor(PyObject*, PyObject* address) {
     if (data == nullptr) return Ref(Py_None);
     double squares = 0, unused = 0;
     const size_t size = tensor->numel() * tensor->itemsize();
-    Ref sums = folded(tensor->dtype().toScalarType(), data, size, squares);
+    Ref sums = folded(c10::typeMetaToScalarType(tensor->dtype()), data, size, squares);
     while (static_cast<size_t>(PyBytes_Size(sums)) > kSketchBytes) {
       sums = folded(Type::Long, PyBytes_AsString(sums), PyBytes_Size(sums), unused);
     }
