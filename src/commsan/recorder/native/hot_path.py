@@ -25,6 +25,7 @@ from ..known_calls import KnownCall, known_calls, known_sites
 from ..session import CALLS, NATIVE, Session, contained, session, uncompiled
 from ..subjects.lookup import subject_of
 from ..thread_state import ThreadState, thread_states
+from ..writer import stacks
 from ..writer.journal import Journal, LaneCounter, OpRef, Signature, Subject
 from ..writer.ring import Ring
 from ..writer.stacks import Stack
@@ -113,6 +114,8 @@ def _start(on_start: Callable[[], None]) -> None:
         # If the job has wrapped the method since, our Python wrapper stays inside the job's.
         if vars(owner)[name] is wrapper:
             setattr(owner, name, _library.wrapper(name, wrapper.__doc__, (original, wrapper)))
+    stacks.key_of_own_stack = _library.stack_key
+    Ring.put_json = _library.as_method(_library.put_json)  # type: ignore[method-assign]
     on_start()
 
 

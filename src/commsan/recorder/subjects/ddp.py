@@ -21,7 +21,8 @@ _TRIES = 4  # DDP's logger has the rebuilt buckets one pass late, if at all
 
 _numbering = models.Numbering()
 _wrapped: models.ByObject[_Model] = models.ByObject()
-_owners: dict[int, weakref.ref[Any]] = {}  # by the id of a parameter, which its reducer keeps alive
+# By the id of a parameter, which its reducer keeps alive. A model lasts as long as its DDP.
+_owners: dict[int, weakref.ref[_Model]] = {}
 _assigned: list[list[int]] = []  # the latest division of parameters into buckets
 
 
@@ -37,7 +38,7 @@ class _Model:
         self._sizes = [each.numel() for each in parameters]
         self._identity: dict[str, object] = {}
         self._subjects: dict[str, Subject] = {}
-        self._tries = _TRIES
+        self.tries = _TRIES
         self._pass = self._next = -1
         self._set_buckets(buckets)
 
@@ -53,7 +54,7 @@ class _Model:
             size, name = self._buckets[index]
             if size == elements:
                 self._next = index + 1
-                return self._subject(name)
+                return self._subjects.get(name) or self._subject(name)
         return self.whole("gradients")
 
     def _subject(self, name: str) -> Subject:
@@ -80,11 +81,11 @@ class _Model:
 
     def read_rebuilt_buckets(self, ddp: Any) -> None:
         """The logger takes the reducer's lock, which is held while a bucket is issued."""
-        if not self._tries or not getattr(ddp, "_has_rebuilt_buckets", False):
+        if not getattr(ddp, "_has_rebuilt_buckets", False):
             return
         logged: dict[str, Any] = getattr(ddp, "_get_ddp_logging_data", dict)()
         text = logged.get("rebuilt_per_bucket_param_indices", "")
-        self._tries = 0 if text else self._tries - 1
+        self.tries = 0 if text else self.tries - 1
         self._set_buckets([[*map(int, each.split())] for each in text.split(",") if each.strip()])
 
 
@@ -99,8 +100,7 @@ def install() -> None:
 def bucket_of(parameter: Any, tensor: Any) -> Subject | None:
     """Name what is reduced just as the gradient of `parameter` has become ready."""
     owner = _owners.get(id(parameter))
-    ddp = owner() if owner else None
-    model = _wrapped.get(ddp)
+    model = owner() if owner else None
     # The tensor of integers says which parameters were used.
     if model is None or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
@@ -114,15 +114,16 @@ def _after_assignment(result: Any, *_: Any, **__: Any) -> None:
 
 @contained(SUBJECTS)
 def _after_reducer_made(result: None, ddp: Any, parameters: Any = (), *_: Any, **__: Any) -> None:
-    _wrapped.set(ddp, _Model(ddp, parameters, _assigned))
+    model = _Model(ddp, parameters, _assigned)
+    _wrapped.set(ddp, model)
     for number in [number for number, owner in _owners.items() if owner() is None]:
         del _owners[number]
-    _owners.update(dict.fromkeys(map(id, parameters), weakref.ref(ddp)))
+    _owners.update(dict.fromkeys(map(id, parameters), weakref.ref(model)))
 
 
 @contained(SUBJECTS)
 def _after_forward(ddp: Any, *_: Any, **__: Any) -> None:
-    if (model := _wrapped.get(ddp)) and not hooks.is_in_backward():
+    if (model := _wrapped.get(ddp)) and model.tries and not hooks.is_in_backward():
         model.read_rebuilt_buckets(ddp)
 
 

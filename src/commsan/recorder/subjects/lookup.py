@@ -26,11 +26,14 @@ def install() -> None:
 def subject_of(kind: str, tensors: Any, stack: Stack) -> Subject | None:
     """A line whose calls keep having none is soon left alone, so that they cost nothing."""
     node = torch._C._current_autograd_node()
-    subject: Subject | None = getattr(node, dtensor.TAG, None)
+    parameter = getattr(node, "variable", None)  # only a node that accumulates a gradient has one
+    subject: Subject | None = None
+    if parameter is None:
+        subject = getattr(node, dtensor.TAG, None)
+    elif kind == "all_reduce" and len(tensors) == 1:
+        subject = ddp.bucket_of(parameter, tensors[0])
     if subject is None and kind in _ON_A_PARAMETER and len(tensors) == 1:
-        if kind == "all_reduce" and hasattr(node, "variable"):
-            subject = ddp.bucket_of(node.variable, tensors[0])
-        subject = subject or parameters.subject_of(tensors[0], _ON_A_PARAMETER[kind])
+        subject = parameters.subject_of(tensors[0], _ON_A_PARAMETER[kind])
     if subject is not None:
         stack.lookups_left = LOOKUPS
     elif not _may_be_the_reducer(node):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,6 +34,8 @@ on_batch: list[Observer] = []  # (iterator, batch), from a DataLoader
 on_loader_end: list[Observer] = []  # (iterator)
 on_out_of_memory: list[Observer] = []  # (), as the exception is made
 
+_graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
+
 
 @contained(TRAINING)
 def install() -> None:
@@ -55,7 +58,7 @@ def notify(observers: list[Observer], *args: Any) -> None:
 
 
 def is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return _graph_task_id() != -1
 
 
 @uncompiled

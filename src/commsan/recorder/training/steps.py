@@ -25,7 +25,8 @@ class Progress:
         self.is_over = False
         self.backward_passes = 0
         self.is_new_work = True  # there has been a pass since an optimizer last stepped
-        self.stepped: weakref.WeakSet[Any] = weakref.WeakSet()  # the optimizers of step `done`
+        # The optimizers of step `done`. A WeakSet's methods, being Python, cost far more.
+        self.stepped: set[weakref.ref[Any]] = set()
         self.optimizers = 1  # how many of them the step before had
         # A loader is for training once a backward pass has followed one of its batches.
         self.training_datasets: set[int] = set()
@@ -106,12 +107,13 @@ def _begin_step() -> None:
 @contained(TRAINING)
 def _before_optimizer_step(optimizer: Any) -> None:
     """A new step shows as an optimizer that steps again, but ZeRO steps one for each partition."""
-    is_repeat = optimizer in progress.stepped or not progress.stepped
+    reference = weakref.ref(optimizer, progress.stepped.discard)
+    is_repeat = reference in progress.stepped or not progress.stepped
     if is_repeat and progress.is_new_work:
         progress.done += 1
         progress.optimizers = len(progress.stepped)
         progress.stepped.clear()
-    progress.stepped.add(optimizer)
+    progress.stepped.add(reference)
     progress.is_new_work = not progress.backward_passes  # Megatron may call the engine directly
     _set_step(progress.done, is_over=False)
 

@@ -28,6 +28,8 @@ class _Model:
     """
 
     def __init__(self, ddp: Any, group: str) -> None:
+        key = id(ddp)
+        self.ddp = weakref.ref(ddp, lambda _, state=_state: state.forget(key))  # type: ignore[misc]
         self.number, self.group, self.wrapped = next(_numbers), group, stacks.here()
         hooked = [p for p in ddp._module_parameters if p.requires_grad]
         self.hooked = {id(parameter) for parameter in hooked}
@@ -44,16 +46,26 @@ class _Model:
         self.reason = ""  # why the gradients that the model now has are not reduced, if so
         self.backward: Stack | None = None
 
-    def gradient_versions(self, ddp: Any) -> list[object]:
-        gradients = [ddp._module_parameters[place].grad for place in self.sampled]
-        return [None if each is None else (each._cdata, each._version) for each in gradients]
+    def gradient_versions(self) -> list[object]:
+        ddp: Any = self.ddp()
+        versions: list[object] = []
+        with torch._C.DisableTorchFunction():
+            for place in self.sampled if ddp is not None else ():
+                gradient = ddp._module_parameters[place].grad
+                versions.append(None if gradient is None else (gradient._cdata, gradient._version))
+        return versions
 
 
 class _State:
     def __init__(self) -> None:
-        self.models: weakref.WeakKeyDictionary[Any, _Model] = weakref.WeakKeyDictionary()
+        # By the id of the DDP. It is replaced and never changed, so that a loop over it is safe
+        # from the collector without the guard that makes a WeakKeyDictionary's loops slow.
+        self.models: dict[int, _Model] = {}
         self.position = 0  # the journal's, as the backward pass began
         self.harmless: set[int] = set()  # parameters with gradients that belong to no DDP model
+
+    def forget(self, key: int) -> None:
+        self.models = {each: model for each, model in self.models.items() if each != key}
 
 
 _state = _State()
@@ -79,30 +91,31 @@ def _on_created(ddp: Any) -> None:
     if session.journal and ddp.process_group.size() > 1 and not is_unusual:
         info = registry.info_of(ddp.process_group, session.journal)
         if info.key:
-            _state.models[ddp] = _Model(ddp, info.key)
+            model = _Model(ddp, info.key)
+            _state.models = _state.models | {id(ddp): model}
 
 
 @contained(_PART)
 def _before_forward(ddp: Any, args: Any, kwargs: Any) -> None:
-    model = _state.models.get(ddp) if _state.models and torch.is_grad_enabled() else None
+    model = _state.models.get(id(ddp)) if _state.models and torch.is_grad_enabled() else None
     if model is not None:
         model.is_no_sync = not ddp.require_backward_grad_sync
         model.is_prepared = not model.is_no_sync or (model.is_prepared and not model.has_reduced)
         model.has_reduced = False
         model.forward = stacks.here()
-        if model in _bypassed.values():
+        if _bypassed and model in _bypassed.values():
             _end_search()  # it would find this very pass
 
 
 @contained(_PART)
 def _before_backward(roots: Any) -> None:
-    _end_search()
+    if _undo_search:
+        _end_search()
     if not _state.models:
         return
     _state.position = session.journal.last_activity if session.journal else 0
-    with torch._C.DisableTorchFunction():
-        for ddp, model in _state.models.items():
-            model.versions = model.gradient_versions(ddp)
+    for model in _state.models.values():
+        model.versions = model.gradient_versions()
 
 
 @contained(_PART)
@@ -110,14 +123,11 @@ def _after_backward() -> None:
     if not _state.models:
         return
     has_communicated = not session.journal or session.journal.last_activity != _state.position
-    for ddp, model in _state.models.items():
+    for model in _state.models.values():
         # A communication hook may do anything, as that of local SGD does.
-        if model.is_prepared and (has_communicated or ddp._comm_hooks):
+        if model.is_prepared and (has_communicated or getattr(model.ddp(), "_comm_hooks", ())):
             model.reason, model.has_reduced, model.was_ever_reduced = "", True, True
-            continue
-        with torch._C.DisableTorchFunction():
-            has_new_gradients = model.gradient_versions(ddp) != model.versions
-        if has_new_gradients:
+        elif model.gradient_versions() != model.versions:
             reason = "no_sync" if model.is_no_sync else "bypassed"
             model.reason = "not_hooked" if model.is_prepared else reason
             model.backward = stacks.here()
@@ -134,11 +144,13 @@ def _after_grad(inputs: Any) -> None:
 def _after_step(optimizer: Any) -> None:
     if not _state.models or hooks.is_in_backward():
         return
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    parameters = []
+    for group in optimizer.param_groups:
+        parameters += group["params"]
     stepped = set(map(id, parameters))
     strangers = stepped - _state.harmless
-    for ddp, model in _state.models.items():
-        if model.hooked.isdisjoint(stepped):
+    for model in _state.models.values():
+        if (ddp := model.ddp()) is None or model.hooked.isdisjoint(stepped):
             continue
         strangers -= model.hooked
         if model.reason:
@@ -157,7 +169,9 @@ def _after_step(optimizer: Any) -> None:
 
 def _check_strangers(strangers: set[int]) -> None:
     """DDP knows nothing of a parameter that was added, replaced or unfrozen after it was made."""
-    for ddp, model in _state.models.items() if strangers else ():
+    for model in _state.models.values() if strangers else ():
+        if (ddp := model.ddp()) is None:
+            continue
         named = ddp.module.named_parameters()
         own = {id(p) for name, p in named if name not in ddp.parameters_to_ignore} & strangers
         late = own.difference(*(each.hooked for each in _state.models.values()))

@@ -168,13 +168,15 @@ class Journal:
 
     def mark(self, kind: str, stack: Stack, batches: int) -> None:
         """Write a batch or a pass. Each step has several, and the JSON encoder is slow to start."""
-        fields = f'"kind":"{kind}","stack":{self.stack_id(stack)},"batches":{batches:d}'
-        if self.ring.put_json(f'{{"event":"mark",{fields}}}') >= self._segment_end:
+        number = stack.id if stack.segment is self._segment else self.stack_id(stack)
+        event = f'{{"event":"mark","kind":"{kind}","stack":{number},"batches":{int(batches)}}}'
+        if self.ring.put_json(event) >= self._segment_end:
             self._start_segment()
 
     def set_step(self, step: int, is_over: bool) -> None:
         self._sticky["step"] = {"event": "step", "step": step, "over": is_over}
-        self.ring.put_json(f'{{"event":"step","step":{step},"over":{str(is_over).lower()}}}')
+        over = "true" if is_over else "false"
+        self.ring.put_json(f'{{"event":"step","step":{step},"over":{over}}}')
 
     def set_sticky(self, key: object, name: str, /, **fields: object) -> None:
         """Write an event that every later segment repeats, until another takes its key."""

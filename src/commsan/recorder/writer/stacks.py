@@ -8,7 +8,7 @@ import opcode
 import os
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
 
@@ -51,7 +51,8 @@ class Stack:
         self.lookups_left = LOOKUPS  # how many more may turn out to serve no module or parameter
 
 
-_cache: dict[tuple[int, ...], Stack] = {}
+_cache: dict[tuple[int, ...] | int, Stack] = {}
+key_of_own_stack: Callable[[], int] | None = None  # the native recorder's, which makes no frames
 
 
 def capture(innermost: FrameType | None) -> Stack:
@@ -79,7 +80,13 @@ def of_any_thread(innermost: FrameType | None) -> Stack:
 
 
 def here() -> Stack:
-    return capture(sys._getframe(1))
+    if key_of_own_stack is None:
+        return capture(sys._getframe(1))
+    key = key_of_own_stack()
+    found = _cache.get(key)
+    if found is None:
+        found = _cache[key] = capture(sys._getframe(1))
+    return found
 
 
 def at_line(frame: FrameType, line: int) -> Stack:

@@ -10,7 +10,7 @@ from commsan.recorder.native.exchange import Exchange
 from commsan.recorder.native.target import Target, Unavailable
 from commsan.recorder.options import Recorder
 
-_PERIOD_S = 0.25
+_PERIOD_S, _URGENT_PERIOD_S = 1.0, 0.25
 _ENDING_S = 2.0
 
 
@@ -32,7 +32,7 @@ def serving_builds(spool: Path, recorder: Recorder) -> Iterator[None]:
 
 def _serve(exchange: Exchange, stop: threading.Event, is_urgent: bool) -> None:
     seen: set[Path] = set()
-    while not stop.wait(_PERIOD_S):
+    while not stop.wait(_URGENT_PERIOD_S if is_urgent else _PERIOD_S):
         # Without an answer, the ranks go on recording in Python.
         with contextlib.suppress(OSError, TypeError, ValueError):
             for request in exchange.requests():

@@ -1,6 +1,7 @@
 // The little of CPython's API that the rest needs, with references counted by scope.
 #pragma once
 
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <structmember.h>
 

@@ -1,9 +1,11 @@
-// Writes issues and completions to the ring, as writer/journal.py and writer/ring.py do.
+// Writes issues, completions and events to the ring, as writer/journal.py and writer/ring.py do.
 #pragma once
 
 #include <time.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <cstring>
 
 #include "state.h"
 
@@ -11,6 +13,7 @@ namespace commsan {
 
 // From format.py.
 enum Kind : uint8_t { kIssue = 2, kIssueNative = 3, kDone = 4, kFailed = 5, kHandedOver = 6 };
+constexpr uint8_t kTextStart = 8, kTextMore = 9, kTextEnd = 10;
 constexpr size_t kHeaderBytes = 64;
 
 struct __attribute__((packed, aligned(4))) Record {
@@ -22,29 +25,52 @@ struct __attribute__((packed, aligned(4))) Record {
 constexpr size_t kSlotBytes = sizeof(Record) + sizeof(uint32_t);  // a stamp follows the record
 static_assert(kSlotBytes == 32 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
+struct Text {
+  uint8_t kind = 0, length = 0;
+  char bytes[26] = {};
+};
+static_assert(sizeof(Text) == sizeof(Record));
+
 inline Bound issue_in_python{"issue"};
 
 // Returns the number of the slot. Nothing here can let another thread run.
-inline Ref put(PyObject* journal, Record record) {
-  PyObject* ring = Journal::ring.of(journal);
+inline Ref fill_slot(PyObject* ring, const void* content) {
   Ref slot = Ref::of(PyIter_Next(Ring::_numbers.of(ring)));
   const uint64_t number = PyLong_AsLongLong(slot);
-  timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  record.time = now.tv_sec * 1'000'000'000ULL + now.tv_nsec;
-
   Py_buffer file;
   check(PyObject_GetBuffer(Ring::_memory.of(ring), &file, PyBUF_WRITABLE));
   const size_t slots = (file.len - kHeaderBytes) / kSlotBytes;
   char* place = static_cast<char*>(file.buf) + kHeaderBytes + number % slots * kSlotBytes;
   // The supervisor reads meanwhile, and takes a slot for written once it has its stamp.
-  auto* stamp = reinterpret_cast<uint32_t*>(place + sizeof record);
-  std::memcpy(place, &record, sizeof record);
+  auto* stamp = reinterpret_cast<uint32_t*>(place + sizeof(Record));
+  std::memcpy(place, content, sizeof(Record));
   __atomic_store_n(stamp, static_cast<uint32_t>(number + 1), __ATOMIC_RELEASE);
   PyBuffer_Release(&file);
+  return slot;
+}
 
+inline Ref put(PyObject* journal, Record record) {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  record.time = now.tv_sec * 1'000'000'000ULL + now.tv_nsec;
+  Ref slot = fill_slot(Journal::ring.of(journal), &record);
   Journal::last_activity.set(journal, slot);
   return slot;
+}
+
+// Ring.put_json, which returns the number of the event's last slot.
+inline Ref put_json(PyObject* ring, const char* text, size_t left) {
+  for (bool is_first = true;; is_first = false) {
+    Text part;
+    part.length = std::min(left, sizeof part.bytes);
+    std::memcpy(part.bytes, text, part.length);
+    text += part.length;
+    left -= part.length;
+    part.kind = left != 0 ? kTextMore : kTextEnd;
+    if (is_first) part.kind = kTextStart;
+    Ref slot = fill_slot(ring, &part);
+    if (part.kind == kTextEnd) return slot;
+  }
 }
 
 // Returns the operation's OpRef. Its signature has a lane, and `subject` may be None.

@@ -63,6 +63,22 @@ PyObject* wrapper(PyObject*, PyObject* arguments) {
 
 PyObject* calls(PyObject*, PyObject*) { return PyLong_FromUnsignedLongLong(calls_recorded); }
 
+PyObject* stack_key(PyObject*, PyObject*) {
+  return returning_to_python([] { return as_key(hash_own_stack().value_or(0)); });
+}
+
+PyObject* write_json(PyObject*, PyObject* arguments) {
+  PyObject* ring;
+  const char* text;
+  Py_ssize_t length;
+  if (!PyArg_ParseTuple(arguments, "O!s#", Ring::type.as_type(), &ring, &text, &length)) {
+    return nullptr;
+  }
+  return returning_to_python([&] { return put_json(ring, text, length); });
+}
+
+PyObject* as_method(PyObject*, PyObject* function) { return PyInstanceMethod_New(function); }
+
 PyMethodDef functions[] = {
     {"bind", bind, METH_O},
     {"prove_frame_layout", prove_layout, METH_NOARGS},
@@ -72,6 +88,9 @@ PyMethodDef functions[] = {
     {"wrapper", wrapper, METH_VARARGS},
     {"calls", calls, METH_NOARGS},
     {"sketch", sketch::of_tensor, METH_O},
+    {"stack_key", stack_key, METH_NOARGS},
+    {"put_json", write_json, METH_VARARGS},
+    {"as_method", as_method, METH_O},
     {},
 };
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_commsan_native", nullptr, -1, functions};
