@@ -9,7 +9,6 @@ import threading
 import warnings
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
-from importlib import metadata
 
 # The name that torch prefers comes first.
 VARIABLES = {
@@ -106,6 +105,8 @@ def fill_defaults(environ: MutableMapping[str, str], default_prefix: str) -> Non
 
 
 def _reads_old_names() -> bool:
+    from importlib import metadata  # slow to import, and the job's start would wait for that
+
     try:
         version = getattr(sys.modules.get("torch"), "__version__", "") or metadata.version("torch")
     except metadata.PackageNotFoundError:

@@ -21,6 +21,13 @@ def not_written(out: Path) -> str:
     return f"no last report was written to {out}: one that is there may be an earlier run's"
 
 
+def prepare_formats() -> None:
+    """Compile the page's templates ahead, which is most of the work after the job's end."""
+    for format in _FORMATS:
+        with contextlib.suppress(Exception):  # the last report meets it again, and tells of it
+            render_report(Report(command="run"), format)
+
+
 class ReportWriter:
     """Writes the live and the final report, and remembers where the last one went."""
 

@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -23,11 +24,14 @@ from commsan.supervisor.job.output import Output
 from commsan.supervisor.job.process import JobProcess
 from commsan.supervisor.job.signals import Signals
 from commsan.supervisor.native.requests import serving_builds
-from commsan.supervisor.nodes.node import Node, new_node_name
+from commsan.supervisor.nodes.joining import new_node_name
 from commsan.supervisor.notifier import HOOK_DEADLINE_S, Notifier
 from commsan.supervisor.options import RunOptions
-from commsan.supervisor.ranks.spool import Spool
-from commsan.supervisor.report_files import not_written
+from commsan.supervisor.report_files import not_written, prepare_formats
+
+if TYPE_CHECKING:
+    from commsan.supervisor.nodes.node import Node
+    from commsan.supervisor.ranks.spool import Spool
 
 LAST_BEAT_S = 20.0
 _CONCLUSION_S = 100.0
@@ -64,6 +68,11 @@ def supervise(
         job = JobProcess(
             command, environ, cleanup.enter_context(contextlib.closing(Output(folder))), signals
         )
+        # The job takes seconds to import torch, so what is loaded only now does not delay it.
+        from commsan.supervisor.nodes.node import Node
+        from commsan.supervisor.ranks.spool import Spool
+
+        prepare_formats()
         spool = Spool(folder, lambda: bool(signals.ending))
         report = SupervisorThreads(Node(name, run, spool, job), spool, signals).until(
             job.wait, dumps
@@ -81,7 +90,7 @@ def _make_spool() -> Path:
 class SupervisorThreads:
     """Does all of a supervisor's work in threads, which may fail or block without harm."""
 
-    def __init__(self, node: Node, spool: Spool, signals: Signals) -> None:
+    def __init__(self, node: "Node", spool: "Spool", signals: Signals) -> None:
         self._node, self._spool, self._signals = node, spool, signals
         self._done = threading.Event()
         self._reports: list[Report] = []

@@ -20,7 +20,8 @@ from commsan.render.text import render_text
 from commsan.supervisor.job.output import Output
 from commsan.supervisor.job.process import JobProcess
 from commsan.supervisor.job.signals import Signals
-from commsan.supervisor.nodes.node import Node, new_node_name
+from commsan.supervisor.nodes.joining import new_node_name
+from commsan.supervisor.nodes.node import Node
 from commsan.supervisor.options import RunOptions
 from commsan.supervisor.ranks.spool import Spool
 from commsan.supervisor.session import SupervisorThreads

@@ -68,6 +68,10 @@ def scheduler_job(environ: Mapping[str, str]) -> str:
     return next((f"job-{job}" for job in ids if job), "")
 
 
+def new_node_name() -> str:
+    return f"{safe_name(socket.gethostname())}-{os.urandom(4).hex()}"
+
+
 def safe_name(name: str) -> str:
     return re.sub(r"[^\w.-]+", "_", name).strip(".")[:100] or "run"
 

@@ -1,8 +1,6 @@
 """One supervisor's share of a run: it publishes its ranks, and leads or follows the leader."""
 
 import math
-import secrets
-import socket
 import threading
 import time
 
@@ -18,7 +16,6 @@ from commsan.recorder import flight_recorder
 from commsan.supervisor.job.process import JobProcess
 from commsan.supervisor.job.rendezvous_watch import RendezvousWatch
 from commsan.supervisor.nodes.election import Leadership
-from commsan.supervisor.nodes.joining import safe_name
 from commsan.supervisor.nodes.leader import EVERY_WORLD, SILENT_S, Leader, lowest_rank
 from commsan.supervisor.nodes.publisher import Publisher
 from commsan.supervisor.nodes.run_folder import RunFolder
@@ -33,10 +30,6 @@ _DUMP_S = 1.0
 _OTHERS_FINISH_S = 8.0
 _OTHERS_FAIL_S = 3.0  # a scheduler is waiting for this node's status to end the rest
 _WHY = {"hang": "it can never finish", "stall": "--stall-limit has passed", "error": "--halt"}
-
-
-def new_node_name() -> str:
-    return f"{safe_name(socket.gethostname())}-{secrets.token_hex(4)}"
 
 
 def beat_period(size: int) -> float:
