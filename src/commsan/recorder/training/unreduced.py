@@ -125,7 +125,7 @@ def _after_backward() -> None:
     has_communicated = not session.journal or session.journal.last_activity != _state.position
     for model in _state.models.values():
         # A communication hook may do anything, as that of local SGD does.
-        if model.is_prepared and (has_communicated or getattr(model.ddp(), "_comm_hooks", ())):
+        if model.is_prepared and (has_communicated or getattr(model.ddp(), "_comm_hooks", None)):
             model.reason, model.has_reduced, model.was_ever_reduced = "", True, True
         elif model.gradient_versions() != model.versions:
             reason = "no_sync" if model.is_no_sync else "bypassed"
