@@ -11,18 +11,20 @@ processor time of its supervisor. The total counts all of that time as if the jo
 
 Each round starts both jobs anew, since two like processes can differ in speed. The error is the
 standard error over the rounds. The mode "bare" compares two bare jobs, and should give 1.
+COMMSAN_DEFAULT_RECORDER=python measures the Python recorder.
 """
 
 import argparse
 import compileall
 import contextlib
 import os
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from multiprocessing.connection import Listener, wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,11 +37,11 @@ sys.path.insert(0, str(TESTS / "support"))
 from jobs import COMMSAN, ENVIRONMENT, framework_python, torchrun  # noqa: E402
 
 SCRIPT = Path(__file__).absolute().with_name("step_jobs.py")
-RANKS, TURN_S, WARM_UP_S, ALONE_S = 2, 0.25, 2.0, 4.0
+RANKS, TURN_S, WARM_UP_S, ALONE_S = 2, 0.25, 2.0, 6.0
 OPT_IN = ("protect", "strict", "fingerprint", "check-training")
 FLAGS = {"run": [], **{flag: [f"--{flag}"] for flag in OPT_IN}}
 UNRECORDED = {"bare": {}, "DETAIL": {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}}
-ROUNDS = {"torchtitan": 4, "ddp": 6}
+ROUNDS = {"torchtitan": 4, "ddp": 5}
 
 
 class Spent(NamedTuple):
@@ -58,6 +60,11 @@ class Round(NamedTuple):
     supervisor_share: float  # of one core
     added_to_start: float
     added_to_end: float
+    recorder: str
+
+
+def python_of(job):
+    return framework_python(job) if job == "torchtitan" else sys.executable
 
 
 class Job:
@@ -65,9 +72,9 @@ class Job:
 
     def __init__(self, mode, name, arguments, cleanup):
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        self._listener = cleanup.enter_context(Listener(str(folder / "turns")))
-        python = framework_python(name) if name == "torchtitan" else sys.executable
-        command = torchrun(RANKS, SCRIPT, self._listener.address, name, *arguments, python=python)
+        address = str(folder / "turns")
+        self._listener = cleanup.enter_context(socket.create_server(address, family=socket.AF_UNIX))
+        command = torchrun(RANKS, SCRIPT, address, name, *arguments, python=python_of(name))
         if mode in FLAGS:
             command = [*COMMSAN, "run", *FLAGS[mode], "--", *command]
         environment = {**os.environ, **ENVIRONMENT, **UNRECORDED.get(mode, {})}
@@ -77,6 +84,7 @@ class Job:
                 command, cwd=folder, env=environment, stdout=log, stderr=subprocess.STDOUT
             )
         cleanup.callback(self._kill)
+        self.report = folder / "commsan-out" / "report.json"
         self._ranks = [self._accept() for _ in range(RANKS)]
         self._answers()
         self.start_s = time.perf_counter() - began
@@ -138,10 +146,10 @@ class Job:
         return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
     def _accept(self):
-        while not wait([self._listener._listener._socket], timeout=1):
+        while not wait([self._listener], timeout=1):
             if self._root.poll() is not None:
                 self._fail()
-        return self._listener.accept()
+        return Connection(self._listener.accept()[0].detach())
 
     def _answers(self):
         try:
@@ -180,6 +188,7 @@ def measure(mode, number, options, arguments):
             job.resume()
             job.run_for(1)  # for the supervisor to catch up
             ends.append(job.end())
+        recorder = commsan.load_report(pair[1].report).recorder if mode in FLAGS else "none"
     # Each recorded turn is set against the bare ones on both sides of it, which cancels a drift.
     bare, other = zip(*turns, strict=True)
     around = list(zip(bare, other, bare[1:], strict=False))
@@ -190,6 +199,7 @@ def measure(mode, number, options, arguments):
         supervisor_share=share,
         added_to_start=pair[1].start_s - pair[0].start_s,
         added_to_end=ends[1] - ends[0],
+        recorder=recorder,
     )
 
 
@@ -203,17 +213,19 @@ def main():
     parser.add_argument("--job", choices=ROUNDS, default="torchtitan")
     parser.add_argument("--modes", default="run", help=", ".join([*FLAGS, *UNRECORDED]))
     parser.add_argument("--rounds", type=int)
-    parser.add_argument("--seconds", type=float, default=16, help="of turns, in each round")
+    parser.add_argument("--seconds", type=float, default=14, help="of turns, in each round")
     options, arguments = parser.parse_known_args()
     arguments = [word for word in arguments if word != "--"]
     compileall.compile_dir(Path(commsan.__file__).parent, quiet=1)  # as installing it does
+    commsan.build(python=python_of(options.job))
     for mode in options.modes.split(","):
         numbers = range(options.rounds or ROUNDS[options.job])
         rounds = [measure(mode, number, options, arguments) for number in numbers]
         each = Round(*zip(*rounds, strict=True))
         totals = [one.wall_ratio + one.supervisor_share for one in rounds]
         print(f"{mode}: {with_error(totals)} times a bare step", end=" ")
-        print(f"of {statistics.mean(each.bare_step) * 1e3:.1f} ms")
+        print(f"of {statistics.mean(each.bare_step) * 1e3:.1f} ms", end="; ")
+        print("recorder:", *sorted(set(each.recorder)))
         print(f"  in the ranks: {with_error(each.wall_ratio)} times by the clock,", end=" ")
         print(f"{with_error(each.cpu_ratio)} by processor time")
         print(f"  the supervisor: {statistics.mean(each.supervisor_share):.2%} of a core")
