@@ -21,11 +21,11 @@ namespace commsan::sketch {
 
 using Type = c10::ScalarType;
 
-constexpr size_t kSketchBytes = 12 << 10;
+constexpr size_t kSketchBytes = size_t{12} << 10U;
 constexpr size_t kWordBytes = sizeof(uint64_t);
 constexpr size_t kRowBytes = 509 * kWordBytes;
 constexpr size_t kRowsAtOnce = 2;
-constexpr size_t kBytesUnderGil = 64 << 10;
+constexpr size_t kBytesUnderGil = size_t{64} << 10U;
 
 // Older compilers do not vectorise at -O2, and none may reorder a sum of floats.
 using Words = uint64_t __attribute__((vector_size(32)));
