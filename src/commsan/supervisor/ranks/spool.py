@@ -18,7 +18,7 @@ from commsan.supervisor.ranks.rank_reader import Pause, Piece, RankReader
 
 _PERIOD_S, _BUSY_PERIOD_S = 0.1, 0.005
 _BUSY_SLOTS = format.RING_SLOTS // 16
-_CALM_NS = 250_000_000  # while all ranks are active, draining them can wait this long
+_CALM_NS = 250_000_000  # after an uneventful drain, the next can wait this long
 _SUFFIXES = (format.RING_SUFFIX, format.BROKEN_SUFFIX)
 _PAUSE_NS = 5_000_000_000
 _BACKLOG_BYTES = 64 << 20
@@ -46,7 +46,7 @@ class Spool:
         self._unrecorded: dict[str, str] = {}
         self._pauses: deque[Pause] = deque(maxlen=16)
         self._drained_at = time.monotonic_ns()
-        self._are_active = False
+        self._is_uneventful = False  # the last drain found every rank active, and no news
         self._news = self._news_taken = 0
 
     def drain_until(self, done: threading.Event) -> None:
@@ -59,14 +59,14 @@ class Spool:
     def _needs_draining(self) -> bool:
         """Much of a drain's cost is the same however little it reads, and the job may pay it."""
         with self._lock:
-            if not self._are_active or time.monotonic_ns() - self._drained_at > _CALM_NS:
+            if not self._is_uneventful or time.monotonic_ns() - self._drained_at > _CALM_NS:
                 return True
             return any(each.is_over or each.has_unread(_BUSY_SLOTS // 4) for each in self._open())
 
     @property
     def is_calm(self) -> bool:
         """Tell whether every rank is active, and has only made calls and steps since `take`."""
-        return self._are_active and self._news == self._news_taken
+        return self._is_uneventful and self._news == self._news_taken
 
     def drain(self) -> int:
         """Return how many bytes the busiest ring held."""
@@ -75,7 +75,7 @@ class Spool:
             if now - self._drained_at > _PAUSE_NS:
                 self._pauses.append(Pause(self._drained_at, now))
             self._discover()
-            most = 0
+            most, news_before = 0, self._news
             for reader in self._open():
                 news = reader.history.news
                 try:
@@ -85,7 +85,7 @@ class Spool:
                 self._news += reader.is_closed or reader.history.news != news
             self._forget_old()
             active = [each.is_active for each in self._open() if each.facts.has_rank]
-            self._are_active = bool(active) and all(active)
+            self._is_uneventful = bool(active) and all(active) and self._news == news_before
             self._drained_at = time.monotonic_ns()
             return most
 
