@@ -109,7 +109,9 @@ class OperatorKernel : public c10::OperatorKernel {
             : hash_stack_of_thread(PyLong_AsUnsignedLong(Session::main_thread.of(session)));
     if (!hash || !site || !ThreadState::batch.is_none(thread)) return;
 
-    const Ref call_key = as_key(mix(*hash, ThreadState::group.of(thread)));
+    // In older releases of torch, Python knows the reduction only if the method was given options.
+    const uint64_t caller = mix(*hash, Py_TYPE(ThreadState::options.of(thread)));
+    const Ref call_key = as_key(mix(caller, ThreadState::group.of(thread)));
     const Ref site_key = as_key(mix(*site, from_python));
     const Ref known(find(known_calls, call_key)), stack(find(known_sites, site_key));
     // Another group can have the address of one that has been freed.
