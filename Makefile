@@ -6,7 +6,7 @@ export COMMSAN_CACHE := $(CURDIR)/.native-cache
 CPP := src/commsan/recorder/native/cpp
 INCLUDES := import sysconfig as s; print("-isystem", s.get_path("include"), "-isystem", s.get_path("platlib") + "/torch/include")
 
-.PHONY: demo native test test-slow lint frameworks test-frameworks single-file
+.PHONY: demo native test test-slow test-sanitizers lint frameworks test-frameworks single-file
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -38,6 +38,10 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CPP)/*
 	$(BIN)/clang-tidy --quiet $(CPP)/module.cpp -- -std=c++20 -Wall $$($(BIN)/python -c '$(INCLUDES)')
+
+# The file's name keeps it out of the other targets.
+test-sanitizers: .venv/installed
+	$(BIN)/pytest tests/recorder/differential/sanitizers.py $(ARGS)
 
 frameworks: $(patsubst tests/run/frameworks/requirements/%.txt,.frameworks/%/installed,$(wildcard tests/run/frameworks/requirements/*.txt))
 

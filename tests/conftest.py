@@ -13,6 +13,7 @@ SLOW = (
     "probe/test_cluster.py",
     "project/test_installing.py",
     "project/test_single_file.py",
+    "recorder/differential/",
     "run/faults/",
     "run/fingerprints/",
     "run/frameworks/",

@@ -26,10 +26,16 @@ class Pattern:
     is_last: bool = False
     # The long pause is the time that every connection takes, so it is the program's only pattern.
     connects_slowly: bool = False
+    is_once: bool = False  # it may make a world, whose store's name cannot be used again
+    has_varying_records: bool = False  # its calls or their order depend on timing
 
     @property
     def name(self):
         return self.function.__name__
+
+    @property
+    def can_be_brief(self):
+        return not (self.is_always_long or self.is_last or self.connects_slowly)
 
     @property
     def takes_seconds(self):

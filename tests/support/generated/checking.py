@@ -32,24 +32,30 @@ class Problem(NamedTuple):
 class Tally:
     problems: list[Problem] = field(default_factory=list)
     warnings: Counter = field(default_factory=Counter)  # of the final reports, by cause
+    calls: Counter = field(default_factory=Counter)  # by the recorder that took them
 
     def add(self, other):
         self.problems += other.problems
         self.warnings += other.warnings
+        self.calls += other.calls
 
 
 def check(programs, folder, at_once, flags=()):
+    return for_each_backend(_check_together, programs, folder, at_once, flags)
+
+
+def for_each_backend(run, programs, folder, at_once, flags, backends_at_once=None):
     """Keep in `folder` the files of the backends on which something went wrong."""
 
     def check_backend(backend):
         chosen = [program for program in programs if program.backend == backend]
-        tally = _check_together(chosen, folder / backend, at_once, flags)
+        tally = run(chosen, folder / backend, at_once, flags)
         if not tally.problems:
             shutil.rmtree(folder / backend)
         return tally
 
     total = Tally()
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(backends_at_once) as pool:
         for tally in pool.map(check_backend, sorted({program.backend for program in programs})):
             total.add(tally)
     return total

@@ -68,6 +68,9 @@ def become_rank(job, rank):
     faulthandler.register(signal.SIGUSR1)
     sys.argv = [str(job.script)]
     exec(compile(job.script.read_text(), job.script, "exec"), {"__name__": "__main__"})
+    from inside_recorder import native_calls  # which `main` has put on the path
+
+    os.write(2, f"native calls: {native_calls()}\n".encode())
     if job.exits_in_full:
         sys.exit()
     # Unloading torch costs four times as much as the rest of a program.

@@ -1,6 +1,6 @@
 """Draws a program from a seed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 import torch
@@ -13,6 +13,7 @@ LONG_PAUSES_S = (3.5, 3.75, 4.0)
 SHORT_PAUSES_S = (0.01, 0.05, 0.3)
 _LONG_SHARE = 0.9
 _SAMPLE_FROM = 300
+_REHEARSALS = 12
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Step:
     arguments: dict
     is_long: bool
     meets_first: bool
+    rehearsals: int = 0  # runs from the same line before the real one, with the shortest pause
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +49,7 @@ def generate(seed, backend=None):
     size = random.choice((2, 2, 3, 3, 4))
     fitting = [each for each in PATTERNS if backend in each.on and size >= each.least_size]
     long = _long_pattern(random, fitting) if random.random() < _LONG_SHARE else None
-    brief = [each for each in fitting if each is not long and _can_be_brief(each)]
+    brief = [each for each in fitting if each is not long and each.can_be_brief]
     connects_slowly = long and long.connects_slowly
     chosen = [] if connects_slowly else random.sample(brief, random.randint(3, 5))
     if long:
@@ -64,8 +66,15 @@ def generate(seed, backend=None):
     return Program(seed, backend, size, constants, steps)
 
 
-def _can_be_brief(pattern):
-    return not (pattern.is_always_long or pattern.is_last or pattern.connects_slowly)
+def warmed(program):
+    """Rehearse the steps, as the native recorder leaves a site's first calls to Python."""
+    steps = [
+        replace(step, rehearsals=_REHEARSALS)
+        if step.pattern.can_be_brief and not step.pattern.is_once
+        else step
+        for step in program.steps
+    ]
+    return replace(program, steps=steps)
 
 
 def _long_pattern(random, fitting):

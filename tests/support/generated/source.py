@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 from generated import patterns
+from generated.programs import SHORT_PAUSES_S
 
 _parsing = threading.Lock()  # ast.parse is not thread-safe in early releases of Python 3.11
 
@@ -36,12 +37,22 @@ def _source_of(program):
 def _main(program):
     lines = ["rank, size = start()"]
     for step in program.steps:
-        given = "".join(f", {name}={_literal(value)}" for name, value in step.arguments.items())
-        lines += ["meet()"] * step.meets_first
-        lines.append(f'show("{step.pattern.name}", {step.pattern.name}(rank, size{given}))')
-    lines += ["meet()"] * (not program.steps[-1].pattern.is_last)
+        lines += _step(step)
+    lines += ["meet()"] * (not any(step.pattern.is_last for step in program.steps))
     lines.append("dist.destroy_process_group()")
     return "\n    ".join(["def main():", *lines])
+
+
+def _step(step):
+    arguments = {name: _literal(value) for name, value in step.arguments.items()}
+    if step.rehearsals and "seconds" in arguments:
+        arguments["seconds"] = f"{SHORT_PAUSES_S[0]} if left else {arguments['seconds']}"
+    given = "".join(f", {name}={value}" for name, value in arguments.items())
+    lines = ["meet()"] * step.meets_first
+    lines.append(f'show("{step.pattern.name}", {step.pattern.name}(rank, size{given}))')
+    if not step.rehearsals:
+        return lines
+    return [f"for left in range({step.rehearsals}, -1, -1):", *(f"    {line}" for line in lines)]
 
 
 def _literal(value):

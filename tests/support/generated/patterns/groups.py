@@ -36,7 +36,7 @@ def overlapping_groups(rank, size, memberships, calls, seed):
     ]
 
 
-@pattern(members=some_ranks, calls=several(CALLS, 1, 3))
+@pattern(is_once=True, members=some_ranks, calls=several(CALLS, 1, 3))
 def group_made_by_its_members_alone(rank, size, members, calls):
     even_out_group_names("local", rank, size)
     results = []
@@ -77,7 +77,7 @@ def device_mesh(rank, size, calls):
     return [call(group)[1] for call in calls for group in groups]
 
 
-@pattern(on=("nccl2",), members=some_ranks, late=a_rank, call=CALLS)
+@pattern(on=("nccl2",), is_once=True, members=some_ranks, late=a_rank, call=CALLS)
 def group_split_off(rank, size, members, late, call, seconds):
     even_out_group_names("split", rank, size)
     time.sleep(seconds if rank == late else 0)
@@ -99,7 +99,7 @@ def even_out_group_names(name, rank, size):
         restart_world(name, rank, size)
 
 
-@pattern(call=CALLS, seed=a_seed)
+@pattern(is_once=True, call=CALLS, seed=a_seed)
 def world_made_again_with_other_ranks(rank, size, call, seed):
     restart_world("dealt", shuffled(range(size), seed)[rank], size)
     result = call(dist.group.WORLD)[1]
@@ -117,7 +117,12 @@ def bridge(place, count):
     return group
 
 
-@pattern(trainers=lambda random, size: random.randrange(1, size), is_engine_slow=EITHER)
+@pattern(
+    has_varying_records=True,
+    is_once=True,
+    trainers=lambda random, size: random.randrange(1, size),
+    is_engine_slow=EITHER,
+)
 def weights_pushed_across_worlds(rank, size, trainers, is_engine_slow, seconds):
     """The first trainer and all engines share a group, in which their ranks are other ones."""
     is_trainer = rank < trainers

@@ -73,7 +73,7 @@ def futures_instead_of_waits(rank, size, buckets):
     return flat
 
 
-@pattern(late=a_rank, call=NEED_EVERYONE)
+@pattern(has_varying_records=True, late=a_rank, call=NEED_EVERYONE)
 def callback_that_communicates(rank, size, late, call, seconds):
     """As in DDP's PowerSGD hook. The late rank makes both calls from its main thread."""
     first, second = host_group(), side_group()
@@ -87,7 +87,7 @@ def callback_that_communicates(rank, size, late, call, seconds):
     return value, results
 
 
-@pattern(pair=ranks(2), sleeps_in_callback=EITHER)
+@pattern(has_varying_records=True, pair=ranks(2), sleeps_in_callback=EITHER)
 def callback_releases_its_own_rank(rank, size, pair, sleeps_in_callback, seconds):
     """Two ranks receive from each other, and only one of Gloo's threads is going to send."""
     asker, answerer = pair

@@ -97,7 +97,9 @@ def a_tag_for_each_step(rank, size, pair, steps):
     return values
 
 
-@pattern(warns=NOT_PORTABLE, pair=ranks(2), requests=(1, 3), is_async=EITHER)
+@pattern(
+    has_varying_records=True, warns=NOT_PORTABLE, pair=ranks(2), requests=(1, 3), is_async=EITHER
+)
 def server_that_receives_from_anyone(rank, size, pair, requests, is_async, seconds):
     (server, late), group, value, total = pair, host_group(), zeros(), zeros()
     if rank == late:

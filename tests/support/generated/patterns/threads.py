@@ -87,7 +87,7 @@ def waited_by_another_thread(rank, size, call, late, seconds):
     return result
 
 
-@pattern(pair=ranks(2), call=CALLS)
+@pattern(has_varying_records=True, pair=ranks(2), call=CALLS)
 def listeners_that_wait_for_each_other(rank, size, pair, call, seconds):
     """Each has a thread in a receive for the whole time, as a control channel does."""
     control, notice = side_group(), zeros()

@@ -61,7 +61,7 @@ def roll_call_that_one_rank_skips(rank, size, catch, make, call, absent, seconds
     return is_complete
 
 
-@pattern(catch=CATCHING, pair=ranks(2), is_mutual=EITHER, is_send=EITHER)
+@pattern(has_varying_records=True, catch=CATCHING, pair=ranks(2), is_mutual=EITHER, is_send=EITHER)
 def message_given_up_on(rank, size, catch, pair, is_mutual, is_send, seconds):
     group, value, has_gone = side_group(), zeros(), None
     issue = dist.isend if is_send else dist.irecv
@@ -86,7 +86,7 @@ def reminder_after_a_timeout(rank, size, catch, call, pair, seconds):
     return result
 
 
-@pattern(catch=CATCHING, call=NEED_EVERYONE, late=a_rank)
+@pattern(has_varying_records=True, catch=CATCHING, call=NEED_EVERYONE, late=a_rank)
 def wait_tried_again_and_again(rank, size, catch, call, late, seconds):
     group = host_group()
     if rank == late:
