@@ -59,10 +59,10 @@ def assert_same(python, native):
     assert not first_difference(*(sorted(x for x in y if "had native" not in x) for y in printed))
 
 
-def assert_mostly_native(job):
+def assert_mostly_native(job, but=()):
     counts, calls = native_calls(job), sum(each.calls for each in recordings_of(job).values())
     flood = counts.get("into_another_segment", 0)
-    assert min(counts.values()) > 0, counts
+    assert [name for name, count in counts.items() if not count] == list(but)
     assert sum(counts.values()) - flood > (calls - flood) / 2
 
 
@@ -80,10 +80,13 @@ def test_after_a_switch_and_without_the_layout_of_frames(run):
     switched = run(recorder="python", words=("--switch",))
 
     assert_same(run(recorder="python"), switched)
-    assert_mostly_native(switched)
+    # Another thread's stack can be read only by its layout.
+    assert_mostly_native(switched, but=["a_thread_without_python_frames"])
 
 
-@pytest.mark.parametrize("generation", ["nccl", "nccl2"])
+@pytest.mark.parametrize(
+    "generation", ["nccl", pytest.param("nccl2", marks=pytest.mark.frameworks)]
+)
 def test_on_the_stand_in(run, generation):
     python, native = both(run, stand_in=generation)
 

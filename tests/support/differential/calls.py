@@ -146,7 +146,8 @@ def a_thread_without_python_frames(rank):
     """As autograd's threads for a device are. Its calls have the main thread's stack."""
     operators, is_done = torch.ops._c10d_functional, _thread.allocate_lock()
     arguments = [(torch.ones(2), "sum", dist.group.WORLD.group_name)] * ROUNDS
-    results = itertools.starmap(operators.all_reduce.default._op, arguments)
+    # Unlike all_reduce, all_reduce_ has no autograd kernel in Python.
+    results = itertools.starmap(operators.all_reduce_.default._op, arguments)
     waits = map(operators.wait_tensor.default._op, results)
     steps = itertools.chain(waits, itertools.starmap(is_done.release, [()]))
     is_done.acquire()
