@@ -14,8 +14,8 @@ class ThreadState:
 
     __slots__ = (
         "batch", "batch_group", "blocking", "blocking_work", "connection", "group", "issued",
-        "keys", "look", "may_time_out", "options", "outer_subjects", "pending", "subject",
-        "waiting",
+        "keys", "look", "may_time_out", "options", "outer_subjects", "pending", "recorded",
+        "subject", "waiting",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -24,6 +24,7 @@ class ThreadState:
         self.options: Any = None
         # The keys under which the native kernel has just looked for a signature and a call site.
         self.keys: tuple[int, int] | None = None
+        self.recorded: OpRef | None = None  # what it has recorded, and left to be fingerprinted
         self.issued: OpRef | None = None  # the operation that the method has issued
         self.pending: PendingOp | None = None  # the same operation, if it is asynchronous
         self.look: Any = None  # the same operation, if its arguments are being inspected

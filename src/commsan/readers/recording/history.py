@@ -239,10 +239,11 @@ class History:
         if event["event"] in ("step", "mark"):
             self._steps.take(event)
             return
+        if event["event"] in ("fingerprint", "fingerprint_scaler"):
+            self.news += self._fingerprints.take(event, self.decoder)
+            return
         self.news += 1
         match event["event"]:
-            case "fingerprint" | "fingerprint_scaler":
-                self._fingerprints.take(event, self.decoder)
             case "unreduced":
                 self._steps.unreduced.take(event)
             case "check_training" | "weights" | "inputs":

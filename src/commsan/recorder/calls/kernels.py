@@ -79,12 +79,12 @@ def _kernel(operator: Operator) -> Callable[..., Any]:
         if journal is None or not real:
             return redispatch(remaining, *args)
         thread = thread_states[get_ident()]
-        ref = None
+        ref, thread.recorded = thread.recorded, None
         try:
             if before_next_call:
                 run_before_call()
-            from_python = thread.group is not None
-            ref = _record(journal, thread, operator, dispatch, args)
+            from_python = thread.group is not None  # and not yet recorded
+            ref = ref or _record(journal, thread, operator, dispatch, args)
             if ref and from_python and has_handle:
                 thread.issued = ref
                 if ref.stack.looks_left:
@@ -161,7 +161,7 @@ def _record(
             inspection.on_new_signature(operator, args, fields, stack)
         signature = info.signatures[key] = _new_signature(journal, group, info, fields)
         thread.connection = connections.begin(journal, info, signature, stack)
-    if keys and signature.lane and operator.has_handle and not session.options.fingerprint:
+    if keys and signature.lane and operator.has_handle:
         remember(known_sites, keys[1], stack)
         if keys[0] not in known_calls or known_calls[keys[0]].group is not info.reference:
             remember(known_calls, keys[0], _known_call(operator, args, signature, info))

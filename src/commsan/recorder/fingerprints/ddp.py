@@ -9,6 +9,7 @@ import torch
 from torch.distributed import Work
 
 from ..session import FINGERPRINTS, contained
+from ..training.hooks import is_from_engine, is_in_backward
 from ..writer.journal import OpRef
 
 _DDP_FILES = ("/torch/nn/parallel/distributed.py", "/torch/distributed/utils.py")
@@ -25,15 +26,8 @@ def is_waited_at_once(ref: OpRef) -> bool:
 
 
 def is_bucket(ref: OpRef) -> bool:
-    """DDP's reducer issues its all_reduce from inside backward, with no Python frame between."""
-    lines, kind = ref.stack.lines, ref.signature.fields["kind"]
-    in_backward = torch._C._current_graph_task_id() != -1
-    return (
-        kind == "all_reduce"
-        and in_backward
-        and bool(lines)
-        and lines[0].function == "_engine_run_backward"
-    )
+    is_all_reduce = ref.signature.fields["kind"] == "all_reduce"
+    return is_all_reduce and is_in_backward() and is_from_engine(ref.stack)
 
 
 def after_backward(read: Callable[[], None]) -> None:

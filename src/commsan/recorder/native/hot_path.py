@@ -23,6 +23,7 @@ from ..calls import kernels, wrappers
 from ..fingerprints import sketch
 from ..known_calls import KnownCall, known_calls, known_sites
 from ..session import CALLS, NATIVE, Session, contained, session, uncompiled
+from ..subjects.ddp import known_buckets
 from ..subjects.lookup import subject_of
 from ..thread_state import ThreadState, thread_states
 from ..writer import stacks
@@ -67,6 +68,8 @@ def _shared_objects() -> dict[str, object]:
         "torch_c": torch._C,
         "known_calls": known_calls,
         "known_sites": known_sites,
+        "known_buckets": known_buckets.entries,
+        "lookups": stacks.LOOKUPS,
         "awaited": kernels.awaited,
         "awaited_limit": kernels.AWAITED_LIMIT,
         "handles": tracking.handles,

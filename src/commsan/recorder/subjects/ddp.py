@@ -13,6 +13,7 @@ from ..session import SUBJECTS, contained
 from ..training import hooks
 from ..training.patching import observe
 from ..writer.journal import Subject
+from ..writer.stacks import Stack
 from . import models
 from .serving import hash_of, new_subject, serve_during
 
@@ -23,6 +24,8 @@ _numbering = models.Numbering()
 _wrapped: models.ByObject[_Model] = models.ByObject()
 # By the id of a parameter, which its reducer keeps alive. A model lasts as long as its DDP.
 _owners: dict[int, weakref.ref[_Model]] = {}
+# By its tensor, the subject of each bucket that the reducer has issued in the present division.
+known_buckets: models.ByObject[Subject] = models.ByObject()
 _assigned: list[list[int]] = []  # the latest division of parameters into buckets
 
 
@@ -72,6 +75,7 @@ class _Model:
         return self._subjects[name]
 
     def _set_buckets(self, buckets: list[list[int]]) -> None:
+        known_buckets.entries.clear()
         owner = f" of {self._label}" if self._number > 1 else ""
         self._buckets: list[tuple[int, str]] = []
         for bucket in buckets if sum(map(len, buckets)) == len(self._names) else ():
@@ -97,14 +101,17 @@ def install() -> None:
     serve_during(DistributedDataParallel, "_sync_module_buffers", _of_buffers)
 
 
-def bucket_of(parameter: Any, tensor: Any) -> Subject | None:
+def bucket_of(parameter: Any, tensor: Any, stack: Stack) -> Subject | None:
     """Name what is reduced just as the gradient of `parameter` has become ready."""
     owner = _owners.get(id(parameter))
     model = owner() if owner else None
     # The tensor of integers says which parameters were used.
     if model is None or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
-    return model.bucket(tensor.numel())
+    subject = model.bucket(tensor.numel())
+    if hooks.is_from_engine(stack):  # a hook in Python may use one tensor for several buckets
+        known_buckets.set(tensor, subject)
+    return subject
 
 
 @contained(SUBJECTS)

@@ -25,13 +25,16 @@ def install() -> None:
 @contained(SUBJECTS)
 def subject_of(kind: str, tensors: Any, stack: Stack) -> Subject | None:
     """A line whose calls keep having none is soon left alone, so that they cost nothing."""
+    if kind == "all_reduce" and len(tensors) == 1 and (bucket := ddp.known_buckets.get(tensors[0])):
+        stack.lookups_left = LOOKUPS
+        return bucket
     node = torch._C._current_autograd_node()
     parameter = getattr(node, "variable", None)  # only a node that accumulates a gradient has one
     subject: Subject | None = None
     if parameter is None:
         subject = getattr(node, dtensor.TAG, None)
     elif kind == "all_reduce" and len(tensors) == 1:
-        subject = ddp.bucket_of(parameter, tensors[0])
+        subject = ddp.bucket_of(parameter, tensors[0], stack)
     if subject is None and kind in _ON_A_PARAMETER and len(tensors) == 1:
         subject = parameters.subject_of(tensors[0], _ON_A_PARAMETER[kind])
     if subject is not None:

@@ -30,14 +30,14 @@ class ByObject(Generic[_Value]):
     """A weak mapping by identity, since a job's classes may define equality."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[Any], _Value]] = {}
+        self.entries: dict[int, tuple[weakref.ref[Any], _Value]] = {}
 
     def get(self, key: object) -> _Value | None:
-        entry = self._entries.get(id(key))
+        entry = self.entries.get(id(key))
         return entry[1] if entry else None
 
     def set(self, key: object, value: _Value) -> None:
-        entries, number = self._entries, id(key)
+        entries, number = self.entries, id(key)
         entries[number] = weakref.ref(key, lambda _: entries.pop(number, None)), value
 
 

@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..session import TRAINING, contained, session, uncompiled
+from ..writer.stacks import Stack
 from .patching import Observer, observe, when_imported
 
 # Each comment gives the arguments that the list's functions are called with.
@@ -59,6 +60,11 @@ def notify(observers: list[Observer], *args: Any) -> None:
 
 def is_in_backward() -> bool:
     return _graph_task_id() != -1
+
+
+def is_from_engine(stack: Stack) -> bool:
+    """Tell whether C++ made a call in a backward pass with no Python frame between, as DDP does."""
+    return bool(stack.lines) and stack.lines[0].function == "_engine_run_backward"
 
 
 @uncompiled

@@ -57,15 +57,16 @@ class FingerprintLog:
         self._unread: Counter[str] = Counter()
         self._has_scaler = self._has_events = False
 
-    def take(self, event: Event, decoder: Decoder) -> None:
+    def take(self, event: Event, decoder: Decoder) -> bool:
+        """Return whether the event shows NaN or infinity."""
         self._has_events = True
         if event["event"] == "fingerprint_scaler":
             self._has_scaler = True
-            return
+            return False
         found = decode_event(event)
         template = decoder.template(found.op.signature)
         if template is None:
-            return
+            return False
         lane = lane_of(template)
         if found.is_unordered:
             self._sums[lane].is_unordered = True
@@ -75,6 +76,7 @@ class FingerprintLog:
             shared = found.value if template.kind in SAME_RESULT_KINDS else None
             self._sums[lane].add(found.op.seq, int(shared.hash, 16) if shared else 0)
         self._non_finite.take(found, template, decoder)
+        return bool(found.value and found.value.non_finite)
 
     def summary(self) -> FingerprintSummary | None:
         if not self._has_events:

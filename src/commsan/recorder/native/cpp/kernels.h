@@ -14,6 +14,7 @@
 namespace commsan {
 
 inline Bound known_calls{"known_calls"}, known_sites{"known_sites"};
+inline Bound known_buckets{"known_buckets"}, lookups{"lookups"};
 inline Bound awaited{"awaited"}, awaited_limit{"awaited_limit"}, torch_c{"torch_c"};
 inline Bound subject_of{"subject_of"}, on_issue_error{"on_issue_error"}, on_failure{"on_failure"};
 
@@ -44,12 +45,15 @@ template <typename Body>
 void with_python(const Body& body) {
   if (!Py_IsInitialized()) return;
   const Gil gil;
-  const PyObject* result = returning_to_python([&] {
+  // torch's python_error leaves its exception set while it unwinds.
+  FetchedError in_flight;
+  PyObject* result = returning_to_python([&] {
     body();
     return Ref(Py_None);
   });
-  if (result == nullptr) return pass_on_python_error();
-  Py_DECREF(Py_None);
+  if (result == nullptr) pass_on_python_error();
+  Py_XDECREF(result);
+  in_flight.restore();
 }
 
 inline bool is_capturing_graph() {
@@ -101,6 +105,7 @@ class OperatorKernel : public c10::OperatorKernel {
     call.route = Route::kPython;
     const Ref thread = this_thread();
     ThreadState::keys.set(thread, Py_None);
+    ThreadState::recorded.set(thread, Py_None);
     const bool from_python = !ThreadState::group.is_none(thread);
     // An autograd thread has no Python frames: its work is the main thread's backward().
     const auto site =
@@ -131,8 +136,7 @@ class OperatorKernel : public c10::OperatorKernel {
     }
     Ref subject(ThreadState::subject.of(thread));
     if (subject == Py_None && Stack::lookups_left.int_of(stack) != 0) {
-      const Ref tensors = as_python_list(flattened(values[0]));
-      subject = commsan::call(subject_of, KnownCall::kind.of(known), tensors, stack);
+      subject = look_up_subject(known, flattened(values[0]), stack);
     }
     const Kind kind = from_python ? kIssue : kIssueNative;
     Ref ref = issue(journal, KnownCall::signature.of(known), stack, kind, subject);
@@ -143,9 +147,15 @@ class OperatorKernel : public c10::OperatorKernel {
       ThreadState::issued.set(thread, ref);
       if (is_followed) ThreadState::pending.set(thread, new_pending_op(ref, buffers));
     } else {
-      call.without_wrapper = Py_NewRef(+ref);
       expect_wait(ref, values[0]);
     }
+    // Fingerprints are taken in Python, whose kernel then carries on from here.
+    if (!Journal::on_finish.is_none(journal)) {
+      ThreadState::recorded.set(thread, ref);
+      call.route = Route::kPython;
+      return;
+    }
+    if (!from_python) call.without_wrapper = Py_NewRef(+ref);
     begin_waiting(thread, new_tuple(ref), false);  // issuing can block
   }
 
@@ -159,6 +169,19 @@ class OperatorKernel : public c10::OperatorKernel {
     }
     return Signature::may_be_captured.is_true(KnownCall::signature.of(known)) &&
            is_capturing_graph();
+  }
+
+  // As `subject_of` begins.
+  static Ref look_up_subject(PyObject* known, const Tensors& tensors, PyObject* stack) {
+    const Ref list = as_python_list(tensors);
+    PyObject* kind = KnownCall::kind.of(known);
+    if (tensors.size() == 1 && PyUnicode_CompareWithASCIIString(kind, "all_reduce") == 0) {
+      if (PyObject* entry = find(known_buckets, id_of(PyList_GET_ITEM(+list, 0)))) {
+        Stack::lookups_left.set(stack, lookups);
+        return Ref(PyTuple_GET_ITEM(entry, 1));
+      }
+    }
+    return call(subject_of, kind, list, stack);
   }
 
   static void expect_wait(PyObject* ref, const c10::IValue& results) {

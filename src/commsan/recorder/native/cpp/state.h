@@ -141,7 +141,7 @@ COMMSAN_CLASS(ThreadState);
 COMMSAN_SLOT(group); COMMSAN_SLOT(options); COMMSAN_SLOT(issued); COMMSAN_SLOT(pending);
 COMMSAN_SLOT(look); COMMSAN_SLOT(blocking); COMMSAN_SLOT(blocking_work); COMMSAN_SLOT(batch);
 COMMSAN_SLOT(connection); COMMSAN_SLOT(waiting); COMMSAN_SLOT(may_time_out);
-COMMSAN_SLOT(subject); COMMSAN_SLOT(keys);
+COMMSAN_SLOT(subject); COMMSAN_SLOT(keys); COMMSAN_SLOT(recorded);
 }
 namespace Span {
 COMMSAN_CLASS(Span);
