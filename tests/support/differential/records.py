@@ -1,6 +1,8 @@
 """Reads a run back as text in which times, ids and the scheduling of threads leave no trace."""
 
 import difflib
+import itertools
+import math
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -23,7 +25,8 @@ _OF_ONE_RUN = ("process", "settings", "recorder", "counts")
 _FROM_THE_SAMPLER = ("unseen", "raised", "fingerprint", "weights", "update", "inputs")
 _LAUNCHERS = ("launch.py", "worlds_at_once.py")
 _MAIN, _ANY_ORDER = "the main thread", "in any order"
-_LINES_SHOWN = 24
+_LINES_SHOWN = 12
+_NORM = re.compile(r"(?<=[ \[])\d+(?:\.\d+(?:e[-+]\d+)?|e[-+]\d+)(?=[,\]])")
 
 
 class Recording:
@@ -160,9 +163,18 @@ def differences(python, native):
 
 
 def first_difference(python, native):
-    if python == native:
+    pairs = enumerate(itertools.zip_longest(python, native, fillvalue=""))
+    at = next((at for at, pair in pairs if not _are_alike(*pair)), None)
+    if at is None:
         return ""
-    pairs = enumerate(zip([*python, None], [*native, None], strict=False))
-    start = max(next(at for at, (ours, theirs) in pairs if ours != theirs) - 2, 0)
-    parts = (lines[start : start + _LINES_SHOWN // 2] for lines in (python, native))
+    parts = (lines[max(at - 2, 0) :][:_LINES_SHOWN] for lines in (python, native))
     return "\n".join(difflib.unified_diff(*parts, "python", "native", lineterm=""))
+
+
+def _are_alike(ours, theirs):
+    """The recorders add up a norm in different orders, though their hashes are the same."""
+    if ours == theirs:
+        return True
+    norms = zip(*(map(float, _NORM.findall(line)) for line in (ours, theirs)), strict=True)
+    has_same_rest = _NORM.sub("?", ours) == _NORM.sub("?", theirs)
+    return has_same_rest and all(math.isclose(*pair, rel_tol=1e-5) for pair in norms)
