@@ -6,6 +6,7 @@ FAULT_SUITE_PYTHON runs them on another torch.
 import functools
 import itertools
 import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -80,8 +81,9 @@ def test_after_a_switch_and_without_the_layout_of_frames(run):
     switched = run(recorder="python", words=("--switch",))
 
     assert_same(run(recorder="python"), switched)
-    # Another thread's stack can be read only by its layout.
-    assert_mostly_native(switched, but=["a_thread_without_python_frames"])
+    # Another thread's stack can be read only by its layout, which in Python 3.10 is public.
+    is_public = subprocess.check_output([PYTHON, "--version"]).startswith(b"Python 3.10.")
+    assert_mostly_native(switched, but=[] if is_public else ["a_thread_without_python_frames"])
 
 
 @pytest.mark.parametrize(

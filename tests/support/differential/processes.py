@@ -83,7 +83,10 @@ def into_another_segment(rank):
     alone, _ = dist.new_subgroups(1)
     layer = torch.nn.Linear(2, 2)
     layer(torch.ones(2)).sum().backward()
-    held = dist.all_reduce(value := torch.ones(2), async_op=True)
+    for left in range(WARM, -1, -1):  # a watched operation would keep calls in Python
+        held = dist.all_reduce(value := torch.ones(2), async_op=True)
+        if left:
+            held.wait()
     for turn in range(0 if rank else _SEGMENT_CALLS):
         dist.all_reduce(layer.bias.grad if turn % 64 else value.clone(), group=alone)
     finish_unseen(held)

@@ -37,6 +37,7 @@ def main():
     programs = [generate(seed, options.backend) for seed in range(options.first or 0, end)]
     if options.warm or options.recorders:
         programs = list(map(comparable if options.recorders else warmed, programs))
+        programs = [program for program in programs if program.steps]
     if options.show:
         print(*map(source_of, programs), sep="\n", end="")
         return 0

@@ -27,7 +27,7 @@ class Pattern:
     # The long pause is the time that every connection takes, so it is the program's only pattern.
     connects_slowly: bool = False
     is_once: bool = False  # it may make a world, whose store's name cannot be used again
-    has_varying_records: bool = False  # its calls or their order depend on timing
+    has_varying_records: bool = False  # they depend on timing, or on objects' addresses
 
     @property
     def name(self):

@@ -64,7 +64,7 @@ def late_in_every_step(rank, size, late, steps, seconds):
     return values
 
 
-@pattern(delay=DELAYS, late=a_rank, call=CALLS)
+@pattern(has_varying_records=True, delay=DELAYS, late=a_rank, call=CALLS)
 def late_in_an_exception_handler(rank, size, delay, late, call, seconds):
     try:
         if rank == late:
