@@ -173,6 +173,13 @@ def ok_ddp_buckets_and_buffers():
     train(copy.deepcopy(model))
 
 
+def ok_ddp_buckets_of_one_size():
+    layers = (nn.Linear(6, 6, bias=False) for _ in range(3))
+    model = DDP(nn.Sequential(*layers), bucket_cap_mb=1e-4)
+    for _ in range(3):
+        train(model)
+
+
 def ok_ddp_with_other_names_and_a_hook():
     model = DDP(Heads([f"first_{RANK}", f"second_{RANK}"]))
     model.register_comm_hook(None, fp16_compress_hook)

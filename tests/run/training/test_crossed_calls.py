@@ -98,6 +98,11 @@ def test_ddps_calls_name_their_parameters(modules):
     ]
 
 
+def test_buckets_of_one_size_keep_their_own_names(modules):
+    names = [name.split()[2] for _, name in subjects(modules, "ok_ddp_buckets_of_one_size")[-24:]]
+    assert names == ["2.weight", "1.weight", "0.weight"] * 8
+
+
 def test_redistributions_name_their_module_forward_and_backward(modules):
     assert subjects(modules, "ok_sequence_parallel_compiled_whole")[:6] == [
         ("all_gather", "0"),
