@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from ..model.lanes import EVERY_GROUP
 from ..model.secrets import mask
 from .format import BROKEN_SUFFIX
 from .options import Options
+from .writer.exceptions import is_from_signal_handler
 from .writer.journal import Journal
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -37,6 +39,7 @@ NATIVE = "natively"
 COMPARING = "hashes of weights and batches"
 
 _REPORT_IT = "Please report this as a bug."
+_INTERRUPTED = "A signal handler of the job raised this in the middle of the recorder's work."
 
 
 class Session:
@@ -73,7 +76,9 @@ class Session:
             return
         self.failed_parts.add(part)
         try:
-            self.note_gap(f"stopped recording {part}: {_reason().splitlines()[-1]}", _REPORT_IT)
+            summary = f"stopped recording {part}: {_reason().splitlines()[-1]}"
+            is_jobs = is_from_signal_handler(sys.exc_info()[1])
+            self.note_gap(summary, _INTERRUPTED if is_jobs else _REPORT_IT)
         except Exception:
             self.stop_recording()
 
@@ -119,8 +124,10 @@ def contained(part: str | None) -> Callable[[_Function], _Function]:
                 return None
             try:
                 return function(*args, **kwargs)
-            except Exception:
+            except Exception as error:
                 session.stop_part(part) if part else session.stop_recording()
+                if is_from_signal_handler(error):
+                    raise
                 return None
 
         return cast(_Function, uncompiled(contain))

@@ -63,8 +63,12 @@ class Buffer:
 
     def remember_contents(self) -> None:
         """Writes through `.data`, NumPy or native code leave the version as it was."""
-        if self._is_readable:
+        if self._is_readable and self._is_within(self._live_tensor().untyped_storage()):
             self._checksum = self._checksum_now()
+
+    def _is_within(self, storage: Any) -> bool:
+        """FSDP shrinks a storage to nothing under the tensors that use it."""
+        return bool(self.span.end <= storage.data_ptr() + storage.nbytes())
 
     def _checksum_now(self) -> int:
         size = min(self.span.end - self.span.start, _SAMPLED_BYTES)
@@ -99,8 +103,11 @@ class Buffer:
         if tensor.data_ptr() != self.span.start:
             same_storage = tensor.untyped_storage()._cdata == self._storage.cdata
             return "resized" if same_storage else "swapped"
-        if self._checksum is not None and self._checksum != self._checksum_now():
-            return "written"
+        if self._checksum is not None:
+            if not self._is_within(tensor.untyped_storage()):
+                return "resized"  # and given its old address again
+            if self._checksum != self._checksum_now():
+                return "written"
         if not self._has_version or tensor._version == self._version:
             return None
         self._version = tensor._version

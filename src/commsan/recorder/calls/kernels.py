@@ -29,7 +29,7 @@ from ..session import CALLS, contained, session, uncompiled
 from ..subjects import lookup as subjects
 from ..thread_state import ThreadState, thread_states
 from ..writer import frames, stacks
-from ..writer.exceptions import summarise
+from ..writer.exceptions import is_from_signal_handler, summarise
 from ..writer.journal import Journal, OpRef, Signature
 
 _SIGNATURES_PER_GROUP = 2048
@@ -93,8 +93,10 @@ def _kernel(operator: Operator) -> Callable[..., Any]:
                     op = thread.pending = tracking.before_issue(operator, ref, args)
                     if op and op.send_copy:
                         args = (op.send_copy.copies, *args[1:])
-        except Exception:
+        except Exception as error:
             session.stop_part(CALLS)
+            if is_from_signal_handler(error):
+                raise
         if ref is None:
             if thread.connection is not None:
                 _end_connection(journal, thread, None)

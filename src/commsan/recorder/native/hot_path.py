@@ -27,6 +27,7 @@ from ..subjects.ddp import known_buckets
 from ..subjects.lookup import subject_of
 from ..thread_state import ThreadState, thread_states
 from ..writer import stacks
+from ..writer.exceptions import is_from_signal_handler
 from ..writer.journal import Journal, LaneCounter, OpRef, Signature, Subject
 from ..writer.ring import Ring
 from ..writer.stacks import Stack
@@ -139,6 +140,13 @@ def _on_issue_error(ref: OpRef, cpp_type: str, message: str) -> None:
         session.journal.on_issue_error(ref, error)
 
 
+@uncompiled
+def _on_failure(error: BaseException) -> bool:
+    """Return whether the exception is the job's own, which must still reach it."""
+    _stop_calls(error)
+    return is_from_signal_handler(error)
+
+
 @contained(CALLS)
-def _on_failure(error: BaseException) -> None:
+def _stop_calls(error: BaseException) -> None:
     raise RuntimeError(f"the native recorder failed: {error!r}")

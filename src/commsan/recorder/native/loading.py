@@ -13,6 +13,7 @@ from types import ModuleType
 
 from ...model.secrets import mask
 from ..session import contained, session
+from ..writer.exceptions import is_from_signal_handler
 from . import cache, hot_path, target, toolchain
 from .exchange import Exchange
 from .target import Target, Unavailable
@@ -111,6 +112,8 @@ def _falling_back() -> Iterator[None]:
         yield
     except Exception as error:
         _awaited = None
+        if is_from_signal_handler(error):
+            raise
         is_known = isinstance(error, Unavailable)
         reason = mask(str(error) if is_known else f"the native recorder did not load: {error!r}")
         _note("python", reason)

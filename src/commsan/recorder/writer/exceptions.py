@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import re
-from types import TracebackType
+from traceback import walk_tb
+from types import FrameType, TracebackType
 from typing import NamedTuple
 
 from ...model.secrets import mask
@@ -32,6 +35,22 @@ class ExceptionSummary(NamedTuple):
 def summarise(error: BaseException, traceback: TracebackType | None = None) -> ExceptionSummary:
     stack = stacks.of_traceback(traceback or error.__traceback__)
     return ExceptionSummary(type(error).__name__, _message(error), stack, _is_from_peers(error))
+
+
+def is_from_signal_handler(error: BaseException | None) -> bool:
+    """Tell whether the job's handler raised this. Python runs one anywhere, even in our code."""
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)] if error is not None else []
+    return any(_is_handler(frame, caller) for caller, frame in itertools.pairwise(frames))
+
+
+def _is_handler(frame: FrameType, caller: FrameType) -> bool:
+    """A handler may have removed itself, so it is known by its arguments: a signal and a frame."""
+    if frame.f_code.co_filename.startswith(stacks.RECORDER_FOLDER):
+        return False
+    names, rest, _, values = inspect.getargvalues(frame)
+    extra = values.get(rest or "")
+    arguments = [*map(values.get, names), *(extra if type(extra) is tuple else ())]
+    return any(isinstance(a, int) and b is caller for a, b in itertools.pairwise(arguments))
 
 
 def _message(error: BaseException) -> str:

@@ -33,7 +33,7 @@ class Buffer {
     remember_version(impl);
     shape_ = shape_of(impl);
     // Writes through `.data`, NumPy or native code leave the version as it was.
-    if (is_sent && is_dense && impl.is_cpu() && start != nullptr) {
+    if (is_sent && is_dense && impl.is_cpu() && is_within(impl.storage())) {
       sample_.assign(start, std::min<size_t>(bytes, 4096));
     }
   }
@@ -73,6 +73,12 @@ class Buffer {
     return tensor.has_storage() ? static_cast<const char*>(tensor.mutable_data()) : nullptr;
   }
 
+  // FSDP shrinks a storage to nothing under the tensors that use it.
+  bool is_within(const c10::Storage& storage) const {
+    return reinterpret_cast<uintptr_t>(start) + bytes <=
+           reinterpret_cast<uintptr_t>(storage.data()) + storage.nbytes();
+  }
+
   static uint64_t shape_of(const c10::TensorImpl& tensor) {
     uint64_t hash = 1;
     for (const int64_t size : tensor.sizes()) hash = mix(hash, size);
@@ -85,9 +91,7 @@ class Buffer {
         tensor.unsafe_storage().unsafeGetStorageImpl() == storage_._unsafe_get_target();
     if (address_of(tensor) != start) return has_same_storage ? "resized" : "swapped";
     if (sample_.empty()) return nullptr;
-    // A storage that has shrunk can be given its old address again.
-    const char* end = static_cast<const char*>(tensor.storage().data()) + tensor.storage().nbytes();
-    if (start + sample_.size() > end) return "resized";
+    if (!is_within(tensor.storage())) return "resized";  // and given its old address again
     return sample_ != std::string_view(start, sample_.size()) ? "written" : nullptr;
   }
 

@@ -113,6 +113,7 @@ class FetchedError {
 
   PyObject* exception() {
     PyErr_NormalizeException(&type_, &value_, &traceback_);
+    if (traceback_ != nullptr) PyException_SetTraceback(value_, traceback_);
     return value_;
   }
 

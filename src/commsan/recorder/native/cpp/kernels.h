@@ -26,18 +26,21 @@ constexpr c10::DispatchKeySet kLaterKeys(c10::DispatchKeySet::FULL_AFTER,
 // A kernel cannot raise a Python exception. One that is meant for the job, as KeyboardInterrupt is,
 // is raised at the main thread's next instruction, which is where the signal would have led to it.
 inline void pass_on_python_error() {
-  const bool is_ours = PyErr_ExceptionMatches(PyExc_Exception);
-  if (is_ours ||
+  const bool may_be_ours = PyErr_ExceptionMatches(PyExc_Exception);
+  auto fetched = std::make_unique<FetchedError>();
+  if (may_be_ours ||
       PyThread_get_thread_ident() != PyLong_AsUnsignedLong(Session::main_thread.of(session))) {
-    FetchedError error;
-    Py_XDECREF(PyObject_CallOneArg(on_failure, error.exception()));
-    return PyErr_Clear();
+    PyObject* answer = PyObject_CallOneArg(on_failure, fetched->exception());
+    const bool is_jobs = answer == Py_True;
+    Py_XDECREF(answer);
+    PyErr_Clear();
+    if (!is_jobs) return;
   }
   const auto raise = [](void* error) {
     std::unique_ptr<FetchedError>(static_cast<FetchedError*>(error))->restore();
     return -1;
   };
-  Py_AddPendingCall(raise, new FetchedError());
+  Py_AddPendingCall(raise, fetched.release());
 }
 
 // Runs `body` with the GIL, and keeps its failures from the job.
