@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -78,3 +79,18 @@ def test_idle_workers_of_a_server_are_never_an_error(tmp_path):
 
     assert (job.status, job.errors) == (0, []), job.stderr
     assert "error[" not in job.stderr
+
+
+def test_the_child_of_a_rank_that_named_itself_late_is_no_rank(tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(
+        "import os, subprocess, sys, torch.distributed as dist\n"
+        "os.environ.update(RANK='0', LOCAL_RANK='0', WORLD_SIZE='1', MASTER_PORT='1')\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "subprocess.run([sys.executable, '-c', 'import torch'], check=True)\n"
+        "dist.destroy_process_group()\n"
+    )
+    job = sanitize([sys.executable, str(script)], tmp_path)
+
+    assert job.status == 0, job.stderr
+    assert len(list(job.out.rglob("*.segment"))) == 1

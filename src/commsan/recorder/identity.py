@@ -19,6 +19,7 @@ _PACKAGES = {
     **{name: name for name in ("torchtitan", "deepspeed", "vllm", "sglang", "transformers")},
     **{name: name for name in ("accelerate", "lightning", "torchcomms")},
 }
+_CLAIM = "COMMSAN_CLAIMED_RANK"
 _PLAIN_ARGUMENT = re.compile(r"--[\w.-]+(=(\d{1,6}|true|false))?|\d{1,6}", re.IGNORECASE)
 
 
@@ -28,6 +29,18 @@ class Rendezvous(NamedTuple):
     rank: int
     size: int
     address: str
+
+
+def claim_rank() -> bool:
+    """Tell whether the variables name a rank that is not known to be a parent of this process.
+
+    A rank's children inherit its variables, and must not be mistaken for that rank.
+    """
+    claim = f"{os.environ.get('MASTER_PORT')}/{os.environ.get('RANK')}"
+    is_new = "LOCAL_RANK" in os.environ and os.environ.get(_CLAIM) != claim
+    if is_new:
+        os.environ[_CLAIM] = claim
+    return is_new
 
 
 def of_process() -> dict[str, object]:

@@ -133,6 +133,7 @@ def _begin_world(rank: int, size: int, address: str) -> Journal:
     global _intercepting, _journal_is_used, _is_in_world
     journal = session.journal if session.journal and not _journal_is_used else _open()
     _journal_is_used = _is_in_world = True
+    identity.claim_rank()  # the job may have set its variables after it imported torch
     registry.forget()
     device.being_destroyed.clear()
     tracking.forget()

@@ -111,6 +111,16 @@ def abused_messages(rank):
                 handle.wait()
 
 
+@scenario(on=("nccl", "nccl2"))
+def beside_a_watched_call(rank):
+    """One that stays pending does not send all the others through Python."""
+    watched = torch.ones(4)
+    handle = dist.all_reduce(watched, group=dist.new_group(), async_op=True)
+    for _ in range(ROUNDS):
+        dist.all_reduce(torch.ones(2), async_op=True).wait()
+    handle.wait()
+
+
 @scenario()
 def several_in_flight(rank):
     """A later call's end shows that some have ended, and says nothing of others."""

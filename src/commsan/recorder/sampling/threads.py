@@ -28,7 +28,8 @@ _lost_in_fork = 0  # the parent's threads, which Python goes on counting in the 
 @contained(THREADS)
 def describe(journal: Journal) -> list[dict[str, object]] | None:
     """Leave out only the threads that are known to be idle: any other may release a wait."""
-    innermost = frames.innermost_by_thread()
+    # The frames are let go at once. One that has returned meanwhile keeps the job's handles alive.
+    innermost = {key: frames.positions(each) for key, each in frames.innermost_by_thread().items()}
     # A thread whose target is written in C has no frame until it calls back into Python.
     frameless = _thread._count() - _lost_in_fork - len(innermost.keys() - {session.main_thread})
     del innermost[_thread.get_ident()]
@@ -36,8 +37,8 @@ def describe(journal: Journal) -> list[dict[str, object]] | None:
         if thread.name == protect.THREAD_NAME:
             innermost.pop(thread.ident or 0, None)
     described: list[dict[str, object]] = []
-    for ident, frame in innermost.items():
-        stack, state = stacks.of_any_thread(frame), thread_states.get(ident) or ThreadState()
+    for ident, positions in innermost.items():
+        stack, state = stacks.of_positions(positions), thread_states.get(ident) or ThreadState()
         waiting, connection = state.waiting, state.connection
         # A thread that is blocked in a half-issued batch may still make calls that release peers.
         may_end = state.may_time_out or state.batch is not None

@@ -68,7 +68,10 @@ def capture(innermost: FrameType | None) -> Stack:
 
 def of_any_thread(innermost: FrameType | None) -> Stack:
     """Like `capture` but slower, and safe on a thread that may be running."""
-    positions = frames.positions(innermost)
+    return of_positions(frames.positions(innermost))
+
+
+def of_positions(positions: list[tuple[CodeType, int]]) -> Stack:
     key = tuple([part for code, offset in positions for part in (id(code), offset)])
     found = _cache.get(key)
     if found is None:

@@ -167,7 +167,7 @@ class OperatorKernel : public c10::OperatorKernel {
     if (has_failed_part() || is_handling_exception()) return true;
     if (!ThreadState::connection.is_none(thread)) return true;
     if (from_python && Stack::looks_left.int_of(stack) != 0) return true;
-    if (is_async && (KnownCall::is_followed_in_python.is_true(known) || !is_empty(watched))) {
+    if (is_async && (KnownCall::is_followed_in_python.is_true(known) || is_watching_on_host())) {
       return true;
     }
     return Signature::may_be_captured.is_true(KnownCall::signature.of(known)) &&

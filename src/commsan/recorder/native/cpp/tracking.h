@@ -42,7 +42,7 @@ bool all_buffers(PyObject* op, const Predicate& holds) {
 
 // Whether a check of the operation's buffers would find nothing, and nothing else holds them.
 inline bool is_uneventful(PyObject* op) {
-  if (!is_empty(watched) || !PendingOp::send_copy.is_none(op)) return false;
+  if (find(watched, op) != nullptr || !PendingOp::send_copy.is_none(op)) return false;
   try {
     return all_buffers(op, [](PyObject* buffer) {
       return is_native_buffer(buffer) && buffer_in(buffer).is_untouched();
@@ -50,6 +50,16 @@ inline bool is_uneventful(PyObject* op) {
   } catch (const std::exception&) {
     return false;  // Python meets the same error, and keeps it from the job
   }
+}
+
+// Whether `before_issue` in watch.py has any buffers to compare a new operation's with.
+inline bool is_watching_on_host() {
+  PyObject* op;
+  for (Py_ssize_t position = 0; PyDict_Next(watched, &position, &op, nullptr);) {
+    const Ref runs_ahead = Ref::of(PyObject_GetAttrString(PendingOp::traits.of(op), "runs_ahead"));
+    if (runs_ahead != Py_True) return true;
+  }
+  return false;
 }
 
 // Returns the operation that a handle stands for if there is just one, and it is uneventful.
