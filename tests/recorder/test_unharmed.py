@@ -6,7 +6,8 @@ import pytest
 from jobs import sanitize
 
 SIGNALS = """
-import signal, sys, torch, torch.distributed as dist
+import contextlib, signal, sys, torch, torch.distributed as dist
+from unittest import mock
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 modules = {n.removeprefix("_commsan.recorder."): m for n, m in list(sys.modules.items())}
 
@@ -34,6 +35,14 @@ def is_raised_from(function):
     except Preempted:
         return True
 
+# Ctrl-C between a call's record and its issue leaves the count in doubt.
+tracking = modules["async_ops.tracking"]
+with mock.patch.object(tracking, "before_issue", side_effect=KeyboardInterrupt):
+    with contextlib.suppress(KeyboardInterrupt):
+        dist.all_reduce(torch.ones(1), async_op=True)
+events = modules["session"].session.journal._sticky.values()
+assert any(event["event"] == "uncounted" for event in events)
+
 assert is_raised_from("subject_of")
 assert modules["session"].session.failed_parts
 if not modules["native.hot_path"].calls():
@@ -54,9 +63,20 @@ for offset in (0, 4):
 dist.destroy_process_group()
 """
 
+COMPILED = """
+@torch.compile(backend="eager")
+def step(x):
+    dist.all_reduce(x * 2, async_op=True).wait()
+    return x + 1
+
+step(torch.ones(1))
+"""
+
 
 @pytest.mark.parametrize("recorder", ["native", "python"])
-def test_a_freed_message_and_a_raising_signal_handler(library, recorder, tmp_path):
-    job = sanitize([sys.executable, "-c", FREED + SIGNALS], tmp_path, "--recorder", recorder)
+def test_freed_messages_signal_handlers_and_compiled_waits(library, recorder, tmp_path):
+    program = FREED + SIGNALS + COMPILED
+    job = sanitize([sys.executable, "-c", program], tmp_path, "--recorder", recorder)
     assert (job.status, job.errors, job.report["recorder"]) == (0, [], recorder), job.stderr
     assert "A signal handler of the job" in str(job.report["gaps"])
+    assert "get_ident" not in job.stderr

@@ -16,7 +16,7 @@ import torch
 from torch._C import DispatchKey
 from torch.distributed import ProcessGroup
 
-from ...model.lanes import GRAPH_REPLAYS
+from ...model.lanes import EVERY_GROUP, GRAPH_REPLAYS
 from .. import format
 from ..arguments import inspection
 from ..async_ops import tracking
@@ -97,6 +97,10 @@ def _kernel(operator: Operator) -> Callable[..., Any]:
             session.stop_part(CALLS)
             if is_from_signal_handler(error):
                 raise
+        except BaseException:
+            # After Ctrl-C, the call may be counted though it is never issued.
+            session.note_uncounted(EVERY_GROUP)
+            raise
         if ref is None:
             if thread.connection is not None:
                 _end_connection(journal, thread, None)

@@ -216,6 +216,8 @@ def _waiting(original: Any) -> Callable[..., Any]:
                 tracking.on_completed(ref)
         return result
 
+    # Or torch.compile would trace it, and warn the job of what it finds here.
+    wait._torchdynamo_disable = True  # type: ignore[attr-defined]
     return wait
 
 
