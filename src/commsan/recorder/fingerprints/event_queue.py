@@ -39,13 +39,15 @@ class EventQueue:
         self.write_ready()
 
     def write_ready(self) -> None:
-        if not self._writing.acquire(blocking=False):
-            return
-        try:
-            while self._events and all(each.is_ready() for each in self._events[0][0]):
-                self._events.popleft()[1]()
-        finally:
-            self._writing.release()
+        # Another thread may add an event, and find the lock taken, just before it is released.
+        while self._events and self._writing.acquire(blocking=False):
+            try:
+                while self._events:
+                    if not all(each.is_ready() for each in self._events[0][0]):
+                        return
+                    self._events.popleft()[1]()
+            finally:
+                self._writing.release()
 
     def drain(self) -> None:
         deadline = time.monotonic() + _LAST_WAIT_S
