@@ -83,7 +83,8 @@ class Recording:
             return  # it shows only if Gloo's thread has let go of the tensor by then
         elif name == "fingerprint" and format.PICKLED in event.get("marks", ""):
             return  # torch pads an object with whatever was in memory
-        elif name not in _OF_ONE_RUN and not self._is_repeating:
+        # Another thread's events about its calls can fall among those that a segment repeats.
+        elif name not in _OF_ONE_RUN and ("op" in event or not self._is_repeating):
             about = event.get("op") or next(iter(event.get("ops", ())), None)
             slot = about[0] if isinstance(about, list) else about
             stream = _MAIN if slot is None else self._ops[slot][0]
