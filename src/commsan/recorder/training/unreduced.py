@@ -56,11 +56,21 @@ class _Model:
         return versions
 
 
+class _Stepped:
+    """Whose parameters an optimizer holds. The next step nearly always has the same ones."""
+
+    def __init__(self, ids: list[int]) -> None:
+        self.ids, self.among = ids, _state.models
+        self.models = [each for each in self.among.values() if not each.hooked.isdisjoint(ids)]
+        self.strangers = set(ids).difference(*(each.hooked for each in self.models))
+
+
 class _State:
     def __init__(self) -> None:
         # By the id of the DDP. It is replaced and never changed, so that a loop over it is safe
         # from the collector without the guard that makes a WeakKeyDictionary's loops slow.
         self.models: dict[int, _Model] = {}
+        self.stepped: _Stepped | None = None
         self.position = 0  # the journal's, as the backward pass began
         self.harmless: set[int] = set()  # parameters with gradients that belong to no DDP model
 
@@ -147,20 +157,21 @@ def _after_step(optimizer: Any) -> None:
     parameters = []
     for group in optimizer.param_groups:
         parameters += group["params"]
-    stepped = set(map(id, parameters))
-    strangers = stepped - _state.harmless
-    for model in _state.models.values():
-        if (ddp := model.ddp()) is None or model.hooked.isdisjoint(stepped):
+    ids = list(map(id, parameters))
+    stepped = _state.stepped
+    if stepped is None or stepped.ids != ids or stepped.among is not _state.models:
+        stepped = _state.stepped = _Stepped(ids)
+    for model in stepped.models:
+        if (ddp := model.ddp()) is None:
             continue
-        strangers -= model.hooked
         if model.reason:
-            _record(ddp, model, model.reason, model.hooked & stepped)
+            _record(ddp, model, model.reason, model.hooked.intersection(ids))
         if model.reason == "bypassed" and model.bypass is None:
             _search_for_caller(ddp, model)
         model.is_prepared &= not model.has_reduced and not model.reason
         model.reason, model.is_no_sync = "", False
         model.has_reduced = False
-    if strangers:
+    if stepped.strangers and (strangers := stepped.strangers - _state.harmless):
         with torch._C.DisableTorchFunction():
             _check_strangers(
                 {id(p) for p in parameters if id(p) in strangers and p.grad is not None}
