@@ -99,10 +99,14 @@ def test_an_out_that_never_answers_does_not_keep_the_job_from_ending(stage):
     hang = """
 import sys, time, commsan.supervisor.session as session
 session.LAST_BEAT_S = 3
-sys.addaudithook(lambda name, a: name == "open" and "/stuck/" in str(a[0]) and time.sleep(999))
+def block(name, arguments):
+    if name == "open" and "/stuck/" in str(arguments[0]):
+        print("the disk hangs", file=sys.stderr, flush=True)
+        time.sleep(999)
+sys.addaudithook(block)
 """
     running = stage.start(forked("late"), out="stuck", commsan=commsan_with(hang))
-    running.says("Flight Recorder:")
+    running.says("the disk hangs")
     stage.open("go", "end")
     outcome = running.finish()
     assert (outcome.status, outcome.stdout.count("done")) == (0, 2)
