@@ -57,7 +57,7 @@ class _Model:
             size, name = self._buckets[index]
             if size == elements:
                 self._next = index + 1
-                return self._subjects.get(name) or self._subject(name)
+                return self._subject(name)
         return self.whole("gradients")
 
     def _subject(self, name: str) -> Subject:

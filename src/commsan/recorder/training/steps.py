@@ -27,7 +27,6 @@ class Progress:
         self.is_new_work = True  # there has been a pass since an optimizer last stepped
         # The optimizers of step `done`. A WeakSet's methods, being Python, cost far more.
         self.stepped: set[weakref.ref[Any]] = set()
-        self.last_stepped: weakref.ref[Any] | None = None
         self.optimizers = 1  # how many of them the step before had
         # A loader is for training once a backward pass has followed one of its batches.
         self.training_datasets: set[int] = set()
@@ -108,9 +107,7 @@ def _begin_step() -> None:
 @contained(TRAINING)
 def _before_optimizer_step(optimizer: Any) -> None:
     """A new step shows as an optimizer that steps again, but ZeRO steps one for each partition."""
-    reference = progress.last_stepped
-    if reference is None or reference() is not optimizer:
-        reference = progress.last_stepped = weakref.ref(optimizer, progress.stepped.discard)
+    reference = weakref.ref(optimizer, progress.stepped.discard)
     is_repeat = reference in progress.stepped or not progress.stepped
     if is_repeat and progress.is_new_work:
         progress.done += 1
