@@ -5,11 +5,11 @@ import socket
 import subprocess
 
 import pytest
+from ports import free_port
 from probe_jobs import (
     PIPES,
     PROBE,
     environment,
-    free_port,
     on_path,
     report_of,
     sabotage,

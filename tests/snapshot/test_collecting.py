@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from jobs import free_port
+from ports import free_port
 from simulated_dumps import Recorder
 from simulated_jobs import Job, call
 

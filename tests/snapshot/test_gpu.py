@@ -9,11 +9,11 @@ from jobs import (
     NCCL_ON_LOOPBACK,
     NCCL_PROGRAMS,
     execute,
-    free_port,
     in_background,
     marked_lines,
     torchrun,
 )
+from ports import free_port
 
 from commsan import diagnose
 from commsan.collect.snapshot.spy import find_spy

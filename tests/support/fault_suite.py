@@ -5,7 +5,8 @@ import os
 import sys
 from pathlib import Path
 
-from jobs import NCCL_ON_LOOPBACK, free_port, marked_lines
+from jobs import NCCL_ON_LOOPBACK, marked_lines
+from ports import free_port
 
 FOLDER = Path(__file__).parents[1] / "run" / "faults"
 CASES = json.loads((FOLDER / "programs" / "cases.json").read_text())["cases"]
@@ -54,10 +55,7 @@ def launch(ranks, program, *arguments):
 
 def at_once(script, sizes):
     """Return a command that runs a script's functions side by side, on `sizes[name]` ranks."""
-    ports = set()
-    while len(ports) < len(sizes):
-        ports.add(free_port())
-    worlds = [f"{name}:{size}:{ports.pop()}" for name, size in sizes.items()]
+    worlds = [f"{name}:{size}:{free_port()}" for name, size in sizes.items()]
     return [
         sys.executable,
         str(FOLDER.parent / "training" / "worlds_at_once.py"),

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from ports import free_port
 
 ROOT = Path(__file__).parents[2]
 SUPPORT = Path(__file__).parent
@@ -53,12 +53,6 @@ class Outcome:
 
     def having(self, cause):
         return [finding for finding in self.report["findings"] if finding["cause"] == cause]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def framework_python(name):

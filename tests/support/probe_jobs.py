@@ -1,12 +1,12 @@
 """Start `commsan probe` on several ranks, and read what they print."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import msgspec
+from ports import free_port
 
 from commsan.model.report import Report
 
@@ -35,11 +35,6 @@ os.register_at_fork(after_in_child=spoil)
 def environment(**variables: object) -> dict[str, str]:
     inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     return inherited | {name: str(value) for name, value in variables.items()}
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def on_path(folder: Path) -> dict[str, str]:

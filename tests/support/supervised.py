@@ -13,7 +13,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from jobs import COMMSAN, ENVIRONMENT, Outcome, free_port
+from jobs import COMMSAN, ENVIRONMENT, Outcome
+from ports import free_port
 
 PROGRAM = Path(__file__).with_name("rank_program.py")
 PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", 180))
