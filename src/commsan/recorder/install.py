@@ -24,8 +24,10 @@ def install(options: Options) -> None:
             raise RuntimeError(f"torch {torch.__version__} is older than 2.7")
         from . import identity, worlds
         from .async_ops import strict
+        from .libraries import install as libraries
 
         worlds.install()
+        libraries.install()
         if options.strict:
             strict.install()
         if identity.claim_rank():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -74,8 +75,8 @@ class Operator:
             "kind": self.kind,
             "backend": group.backends.get(device, ""),
             "device": device,
-            "inputs": [_meta(tensor) for tensor in inputs],
-            "outputs": [_meta(tensor) for tensor in outputs],
+            "inputs": [meta_of(tensor) for tensor in inputs],
+            "outputs": [meta_of(tensor) for tensor in outputs],
         }
         for name in ("root_rank", "dst", "src"):
             if name in self.at and 0 <= args[self.at[name]] < len(group.ranks):
@@ -89,8 +90,8 @@ class Operator:
             fields["reduce_op"] = torch.distributed.ReduceOp.RedOpType(reduce_op).name.lower()
         if self.kind == "all_to_all":
             splits = [args[index] for index in self._splits_at] or [None, None]
-            fields["sends"] = _elements(inputs, splits[0], len(group.ranks))
-            fields["receives"] = _elements(outputs, splits[1], len(group.ranks))
+            fields["sends"] = elements_for_each(inputs, splits[0], len(group.ranks))
+            fields["receives"] = elements_for_each(outputs, splits[1], len(group.ranks))
         return fields
 
 
@@ -112,11 +113,13 @@ def _strides(tensor: Any) -> tuple[int, ...]:
     return tuple(tensor.stride()) if tensor.layout is torch.strided else ()
 
 
-def _meta(tensor: Any) -> list[object]:
+def meta_of(tensor: Any) -> list[object]:
     return [str(tensor.dtype).rpartition(".")[2], list(tensor.shape)]
 
 
-def _elements(tensors: list[Any], rows: list[int] | None, members: int) -> list[int]:
+def elements_for_each(
+    tensors: Sequence[Any], rows: Sequence[int] | None, members: int
+) -> list[int]:
     if rows is None:
         return [tensor.numel() for tensor in tensors]
     if not rows:

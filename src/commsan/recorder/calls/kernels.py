@@ -32,8 +32,9 @@ from ..writer import frames, stacks
 from ..writer.exceptions import is_from_signal_handler, summarise
 from ..writer.journal import Journal, OpRef, Signature
 
-_SIGNATURES_PER_GROUP = 2048
+SIGNATURES_PER_GROUP = 2048
 AWAITED_LIMIT = 1024
+_IS_CAPTURING = "_cuda_isCurrentStreamCapturing"
 _AFTER = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 
 _libraries: list[Any] = []  # their kernels last as long as they do
@@ -160,7 +161,7 @@ def _record(
         key += ("batched",)
     signature = info.signatures.get(key)
     if signature is None:
-        if len(info.signatures) >= _SIGNATURES_PER_GROUP:
+        if len(info.signatures) >= SIGNATURES_PER_GROUP:
             info.signatures.clear()
         fields = operator.fields(args, info, reduce_op, is_batched)
         if from_python:
@@ -171,9 +172,7 @@ def _record(
         remember(known_sites, keys[1], stack)
         if keys[0] not in known_calls or known_calls[keys[0]].group is not info.reference:
             remember(known_calls, keys[0], _known_call(operator, args, signature, info))
-    if signature.may_be_captured and torch._C._cuda_isCurrentStreamCapturing():
-        session.note_unseen(GRAPH_REPLAYS)
-        session.note_uncounted(signature.fields["group"])
+    if signature.may_be_captured and note_capture(signature):
         return None
     subject = thread.subject
     if subject is None and stack.lookups_left:
@@ -183,10 +182,24 @@ def _record(
     else:
         ref = journal.issue(signature, stack, format.ISSUE_NATIVE, subject)
         _expect_wait(ref, flatten(args[0]))
+    note_handling(journal, ref)
+    return ref
+
+
+def note_capture(signature: Signature) -> bool:
+    """Tell whether a call goes into a CUDA graph, whose replays will pass unseen."""
+    is_captured = hasattr(torch._C, _IS_CAPTURING) and getattr(torch._C, _IS_CAPTURING)()
+    if is_captured:
+        session.note_unseen(GRAPH_REPLAYS)
+        session.note_uncounted(signature.fields["group"])
+    return bool(is_captured)
+
+
+def note_handling(journal: Journal, ref: OpRef) -> None:
+    """Record the exception in whose `except` block an operation was issued, if any."""
     error = sys.exc_info()[1]
     if error is not None and journal.under_rate_limit(("handling", id(error), type(error))):
         journal.event("handling", op=ref.slot, error=journal.encode_error(error))
-    return ref
 
 
 def _new_signature(
@@ -199,7 +212,7 @@ def _new_signature(
     signature.is_root = fields.get("peer") == info.own_rank
     signature.communicator = connections.communicator_of(info, fields)
     is_on_cuda = fields["device"] == "cuda" or bool(signature.communicator)
-    signature.may_be_captured = is_on_cuda and hasattr(torch._C, "_cuda_isCurrentStreamCapturing")
+    signature.may_be_captured = is_on_cuda and hasattr(torch._C, _IS_CAPTURING)
     return signature
 
 

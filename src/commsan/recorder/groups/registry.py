@@ -110,10 +110,8 @@ def record_group(group: Any, journal: Journal, device: str = "") -> None:
     info = info_of(group, journal)
     key = info.key_on(device)
     if info.key:
-        journal.set_sticky(
-            ("group", key),
-            "group",
-            key=key,
+        journal.set_group(
+            key,
             name=info.name,
             description=getattr(group, "group_desc", "").replace("undefined", ""),
             ranks=runs_of(info.ranks),

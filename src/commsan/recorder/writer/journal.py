@@ -185,6 +185,9 @@ class Journal:
             self._sticky[key] = event
             self.ring.put_event(event)
 
+    def set_group(self, key: str, /, **fields: object) -> None:
+        self.set_sticky(("group", key), "group", key=key, **fields)
+
     def close_group(self, group: str) -> None:
         """Forget a group that was destroyed or aborted, with the lanes of its connections."""
         self._sticky.pop(("group", group), None)

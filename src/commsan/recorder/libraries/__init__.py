@@ -1,0 +1,1 @@
+"""Libraries that communicate without torch.distributed, and an adapter for each."""

@@ -1,0 +1,43 @@
+"""Applies each library's adapter when the job imports that library."""
+
+from __future__ import annotations
+
+from functools import partial
+from importlib import import_module
+from types import ModuleType
+from typing import NamedTuple
+
+from ..session import contained, session
+from ..training import hooks
+from ..training.patching import when_imported
+
+
+class Adapter(NamedTuple):
+    """Names a function that is given the imported module, and raises if it does not fit."""
+
+    function: str  # as "module.function" within this package; only a job that needs it loads it
+    traffic: str  # what goes unseen without it
+
+
+ADAPTERS: dict[str, Adapter] = {}  # by the name of the library's module
+
+
+def install() -> None:
+    for name, adapter in ADAPTERS.items():
+        when_imported(name, partial(apply, adapter))
+
+
+@contained(None)
+def apply(adapter: Adapter, module: ModuleType) -> None:
+    file, _, function = adapter.function.rpartition(".")
+    try:
+        getattr(import_module(f".{file}", __package__), function)(module)
+    except Exception as error:
+        summary = f"cannot follow this version of {module.__name__}"
+        session.note_gap(
+            f"{summary} ({type(error).__name__}: {error})",
+            "Please report this, with the library's version.",
+        )
+        note = partial(session.note_unseen, adapter.traffic)
+        note()
+        hooks.on_new_world.append(note)

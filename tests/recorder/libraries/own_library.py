@@ -1,0 +1,37 @@
+"""Two ranks record a library of their own, as an adapter does. Its last call differs."""
+
+import types
+from importlib import import_module
+
+import torch
+import torch.distributed as dist
+
+calls = import_module("_commsan.recorder.libraries.calls")
+adapters = import_module("_commsan.recorder.libraries.install")
+
+
+def all_reduce(tensor, carry_out=lambda: None):
+    ref = calls.issue(group, calls.Call("all_reduce", [tensor], [tensor], reduce_op="sum"))
+    calls.run_blocking(ref, carry_out)
+
+
+def refuse():
+    raise ValueError("not contiguous")
+
+
+adapters.apply(adapters.Adapter("calls.missing", "a new library"), types.ModuleType("newer"))
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+group = calls.declare_group("tp", [1, 0], rank, {"cpu": "mpi"}, timeout_s=30)
+all_reduce(torch.ones(4))
+if rank:
+    all_reduce(torch.ones(9, device="meta"))
+    try:
+        all_reduce(torch.ones(7), refuse)
+    except ValueError:
+        print("refused")
+all_reduce(torch.ones(4))
+all_reduce(torch.ones(5 + rank))
+calls.close_group(group)
+all_reduce(torch.ones(1 + rank))
+dist.destroy_process_group()
