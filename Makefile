@@ -28,7 +28,7 @@ native: .venv/installed
 test: native
 	$(BIN)/pytest -n 4 --dist loadgroup -m 'not slow and not frameworks' $(ARGS)
 
-test-slow: native .frameworks/megatron-0.12/installed
+test-slow: native .frameworks/megatron-0.12/installed .frameworks/nccl/installed
 	$(BIN)/pytest -n 4 --dist loadgroup -m 'slow and not frameworks' $(ARGS)
 
 lint: .venv/installed
@@ -36,7 +36,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(CPP)/*
+	$(BIN)/clang-format --dry-run --Werror $(CPP)/* $$(find tests/support/real_nccl -name "*.[ch]")
 	$(BIN)/clang-tidy --quiet $(CPP)/module.cpp -- -std=c++20 -Wall $$($(BIN)/python -c '$(INCLUDES)')
 
 # The file's name keeps it out of the other targets.

@@ -24,6 +24,7 @@ SLOW = (
     "snapshot/test_real_jobs.py",
     "supervisor/test_acting.py",
     "support/nccl_stand_in/tests/test_jobs.py",
+    "support/real_nccl/",
     "testing/test_plugin.py",
 )
 # Tests that share jobs through a fixture stay on one worker. These, like those for a GPU, have
