@@ -1,0 +1,390 @@
+// NCCL's profiler plugin: records the calls that reach NCCL without passing the Python recorder.
+//
+// A collective is recorded as it is called, before NCCL can block to connect. A message is recorded
+// as it is launched, since only then is its peer told. No function here ever fails, as NCCL would
+// print a warning, and some releases then crash.
+#define _GNU_SOURCE
+
+#include <pthread.h>
+#include <sys/stat.h>
+
+#include "callers.h"
+#include "communicators.h"
+#include "profiler_api.h"
+
+#define EXPORTED __attribute__((visibility("default")))
+
+enum { BATCH_LIMIT = 64 };
+
+// The handle of a kernel is its communicator's address. No other handle is an address, so nothing
+// is allocated for a call, and NCCL may hand one back at any later time.
+enum { HANDLE_KERNEL, HANDLE_GROUP, HANDLE_LAUNCH, HANDLE_CALL };
+typedef union {
+  void* opaque;
+  struct {
+    uint64_t type : 3, awaits_launch : 1, dtype : 8, stack : 16, batch : 16;
+  };
+} Handle;
+
+// Calls that progress together, and are finished in one place.
+typedef struct {
+  int count;
+  struct {
+    Journal* journal;
+    uint64_t slot;
+    bool has_no_peer;
+  } calls[BATCH_LIMIT];
+} Batch;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;  // never held while the job's code runs
+static __thread Batch called, launched;
+static bool wants_device_events;
+
+static void take_lock(void) { pthread_mutex_lock(&lock); }
+static void release_lock(void) { pthread_mutex_unlock(&lock); }
+
+static void write_batch(const Batch* batch) {
+  Journal* journal = batch->calls[0].journal;
+  event_begin(&journal->ring, "batch");
+  event_append(&journal->ring, ",\"ops\":[");
+  for (int i = 0; i < batch->count; i++) {
+    if (batch->calls[i].journal != journal) continue;
+    event_append(&journal->ring, i ? "," : "");
+    event_number(&journal->ring, batch->calls[i].slot);
+  }
+  event_append(&journal->ring, "]");
+  event_end(&journal->ring);
+}
+
+static void finish_batch(Batch* batch) {
+  if (batch->count > 1 && is_open_journal(batch->calls[0].journal)) write_batch(batch);
+  for (int i = 0; i < batch->count; i++) {
+    if (!is_open_journal(batch->calls[i].journal)) continue;
+    // If the peer is still unknown, the launch has been left to another thread.
+    uint32_t kind = batch->calls[i].has_no_peer ? HANDED_OVER : DONE;
+    ring_put(&batch->calls[i].journal->ring, kind, batch->calls[i].slot, 0, 0);
+  }
+  batch->count = 0;
+}
+
+static uint64_t issue_in(Batch* batch, Communicator* communicator, const Call* call) {
+  if (batch->count == BATCH_LIMIT) finish_batch(batch);
+  uint64_t slot = issue(communicator, call);
+  batch->calls[batch->count].journal = communicator->journal;
+  batch->calls[batch->count].slot = slot;
+  batch->calls[batch->count++].has_no_peer = is_message(call->kind) && call->peer == UNKNOWN_PEER;
+  return slot;
+}
+
+// Returns the number of the caller's stack.
+static uint32_t find_caller(Communicator* communicator) {
+  uint32_t stack = communicator->is_all_torchs ? 0 : own_stack();
+  bool lacks_lines = python.is_unreadable || stack_count == MOST_STACKS;
+  if (!stack && lacks_lines && communicator->has_direct_calls &&
+      !communicator->journal->lacks_lines) {
+    communicator->journal->lacks_lines = true;
+    write_lack_of_lines(communicator->journal);
+  }
+  return stack;
+}
+
+// Tells whether the Python recorder has counted a call. It may release the lock for a while.
+static bool is_torchs(Communicator* communicator, uint32_t stack, bool is_on_callers_thread) {
+  if (!process.has_python_recorder) return false;
+  if (communicator->is_all_torchs) return true;
+  if (!has_bit(communicator->traced, stack)) {
+    release_lock();
+    Search search = search_for_torch();
+    take_lock();
+    // torch.cuda.nccl lives in the same library as torch's backend, but passes no process group.
+    const char* file = stack && stacks[stack].depth ? lines[stacks[stack].lines[0]].file : "";
+    bool is_calling = search.is_calling && !strstr(file, "/torch/cuda/nccl.py");
+    // A backend of somebody else's also makes DDP's calls, which no Python frame would show.
+    communicator->is_all_torchs |= !is_calling && stacks[stack].is_in_c10d;
+    bool is_unknown = search.is_loaded && !stack && !is_on_callers_thread;
+    if (is_calling || is_unknown || communicator->is_all_torchs) {
+      set_bit(communicator->torchs, stack);
+    }
+    set_bit(communicator->traced, stack);
+  }
+  return has_bit(communicator->torchs, stack);
+}
+
+// The time of the first tells the supervisor which of torch's groups the communicator serves.
+static void note_torchs_call(Communicator* communicator) {
+  if (communicator->torch_ns) return;
+  communicator->torch_ns = nanoseconds(CLOCK_MONOTONIC);
+  write_communicator(communicator);
+}
+
+// Returns whether its replays are to be recorded.
+static bool on_captured(Communicator* communicator, bool is_through_torch) {
+  if (!wants_device_events) {
+    if (!is_through_torch) note_unseen_replays(communicator);
+    return false;
+  }
+  communicator->has_graphs = true;
+  // Another rank may make the same call without a graph, and then it is counted with torch's.
+  if (is_through_torch) note_uncounted(communicator);
+  return true;
+}
+
+static Handle on_called(Communicator* communicator, Call call, bool is_captured) {
+  call.stack = find_caller(communicator);
+  bool is_through_torch = is_torchs(communicator, call.stack, true);
+  Handle handle = {.opaque = NULL};
+  if (is_captured) {
+    handle.awaits_launch = on_captured(communicator, is_through_torch);
+  } else if (is_through_torch) {
+    note_torchs_call(communicator);
+  } else if (is_message(call.kind)) {
+    // A first message blocks until its peer connects, so one record stands in until the launch.
+    if (!communicator->unlaunched) {
+      communicator->unlaunched = issue_in(&called, communicator, &call) + 1;
+    }
+    handle.awaits_launch = true;
+    handle.batch = ++communicator->batch;
+  } else if (communicator->has_graphs) {
+    handle.awaits_launch = true;  // only launches come in order with the replays
+  } else {
+    issue_in(&called, communicator, &call);
+  }
+  handle.type = HANDLE_CALL;
+  handle.dtype = call.dtype;
+  handle.stack = call.stack;
+  return handle;
+}
+
+static void on_launched(Communicator* communicator, Call call, Handle origin) {
+  call.stack = origin.stack;
+  if (is_message(call.kind)) {
+    if (communicator->unlaunched && origin.batch == communicator->batch) {
+      ring_put(&communicator->journal->ring, DONE, communicator->unlaunched - 1, 0, 0);
+      communicator->unlaunched = 0;
+    }
+  } else {
+    // By now a broadcast or an all_gather is counted in bytes.
+    call.count = call.count * kDtypes[call.dtype].bytes / kDtypes[origin.dtype].bytes;
+    call.dtype = origin.dtype;
+    // NCCL sorts a kernel's collectives, and a rank without graphs counts them as they are called.
+    if (launched.count) note_uncounted(communicator);
+  }
+  issue_in(&launched, communicator, &call);
+}
+
+// Version 4 tells of a call only at its launch, and not whether it is captured or replayed.
+static void on_launched_v4(Communicator* communicator, Call call, const Event* event) {
+  call.stack = find_caller(communicator);
+  if (is_torchs(communicator, call.stack, false)) {
+    note_torchs_call(communicator);
+    if (communicator->has_direct_calls && !call.stack) note_uncounted(communicator);
+    return;
+  }
+  if (!is_message(call.kind)) {
+    // NCCL does not count a call that it captures.
+    uint64_t number = event->collective_launched.number + 1;
+    if (communicator->numbers[call.kind] == number) note_unseen_replays(communicator);
+    communicator->numbers[call.kind] = number;
+  }
+  issue_in(&launched, communicator, &call);
+}
+
+// Returns a call of the kind KINDS for one that is not to be recorded.
+static Call call_of(const Communicator* communicator, uint64_t type, const Event* event) {
+  Call call = {.kind = KINDS};
+#define CALL(fields, its_peer)                                                      \
+  ((Call){kind_of(event->fields.function), dtype_of(event->fields.dtype), its_peer, \
+          event->fields.count, 0})
+  if (type == EVENT_COLLECTIVE_CALLED) {
+    call = CALL(collective_called, event->collective_called.root);
+  } else if (type == EVENT_MESSAGE_CALLED) {
+    call = CALL(message_called, UNKNOWN_PEER);
+  } else if (type == EVENT_COLLECTIVE_LAUNCHED) {
+    call = CALL(collective_launched, event->collective_launched.root);
+  } else if (type == EVENT_MESSAGE_LAUNCHED) {
+    call = CALL(message_launched, event->message_launched.peer);
+  }
+#undef CALL
+  bool has_peer_outside = type != EVENT_MESSAGE_CALLED && has_peer(call.kind) &&
+                          (call.peer < 0 || call.peer >= communicator->size);
+  // Programs differ in whether they post an empty message, and NCCL ignores an empty collective.
+  if (!call.count || has_peer_outside) call.kind = KINDS;
+  return call;
+}
+
+static void count_kernel(Communicator* communicator, int change) {
+  take_lock();
+  if (is_open_communicator(communicator) && communicator->kernels_running + change >= 0) {
+    communicator->kernels_running += change;
+    show_if_busy(communicator);
+  }
+  release_lock();
+}
+
+static void* start(Communicator* communicator, uint64_t type, const Event* event, int version) {
+  if (type == EVENT_GROUP) return (Handle){.type = HANDLE_GROUP}.opaque;
+  if (type == EVENT_LAUNCH) return (Handle){.type = HANDLE_LAUNCH}.opaque;
+  if (type == EVENT_KERNEL) {
+    count_kernel(communicator, 1);
+    return communicator;
+  }
+  Handle handle = {.type = HANDLE_CALL}, origin = {.opaque = event->parent};
+  bool is_launch = type == EVENT_COLLECTIVE_LAUNCHED || type == EVENT_MESSAGE_LAUNCHED;
+  if (!communicator || !communicator->journal) return NULL;
+  if (is_launch && version > 4 && !origin.awaits_launch) return handle.opaque;
+  Call call = call_of(communicator, type, event);
+  if (call.kind == KINDS) return handle.opaque;
+  int jobs_errno = errno;
+  take_lock();
+  if (!is_launch) {
+    bool is_captured = type == EVENT_MESSAGE_CALLED ? event->message_called.is_captured
+                                                    : event->collective_called.is_captured;
+    handle = on_called(communicator, call, is_captured);
+  } else if (version > 4) {
+    on_launched(communicator, call, origin);
+  } else {
+    on_launched_v4(communicator, call, event);
+  }
+  release_lock();
+  errno = jobs_errno;
+  return handle.opaque;
+}
+
+static int start_v4(void* context, void** handle, const Event* event) {
+  *handle = start(context, *(const uint8_t*)event, event, 4);
+  return 0;
+}
+
+static int start_v5(void* context, void** handle, const Event* event) {
+  *handle = start(context, event->type, event, 5);
+  return 0;
+}
+
+static int stop(void* opaque) {
+  Handle handle = {.opaque = opaque};
+  if (handle.type == HANDLE_CALL) return 0;
+  if (handle.type == HANDLE_KERNEL) {
+    count_kernel(opaque, -1);
+    return 0;
+  }
+  Batch* batch = handle.type == HANDLE_GROUP ? &called : &launched;
+  if (batch->count) {
+    take_lock();
+    finish_batch(batch);
+    release_lock();
+  }
+  return 0;
+}
+
+static int finalize(void* context) {
+  take_lock();
+  if (is_open_communicator(context)) close_communicator(context);
+  release_lock();
+  return 0;
+}
+
+static void on_process_exit(int status, void* unused) {
+  (void)unused;
+  // A signal handler may call exit() on a thread that holds the lock.
+  struct timespec deadline = {time(NULL) + 2, 0};
+  if (pthread_mutex_timedlock(&lock, &deadline)) return;
+  for (Journal* journal = process.journals; journal; journal = journal->next) {
+    write_exit(journal, status);
+  }
+  release_lock();
+}
+
+static void after_fork_in_child(void) {
+  forget_parents_journals();
+  called.count = launched.count = 0;
+  release_lock();
+}
+
+static const char* find_spool(void) {
+  const char* spool = getenv("COMMSAN_NCCL_SPOOL");
+  struct stat status;
+  return spool && !stat(spool, &status) ? spool : NULL;
+}
+
+static void start_once(void) {
+  const char* spool = find_spool();
+  Dl_info own;
+  // NCCL unloads the plugin with its last communicator, but the ring must last as the process does.
+  if (!spool || !dladdr(&lock, &own) || !dlopen(own.dli_fname, RTLD_NOW | RTLD_NODELETE)) return;
+  process.spool = strdup(spool);
+  wants_device_events = number_in("COMMSAN_NCCL_DEVICE_EVENTS", 0);
+  find_python();
+  pthread_atfork(take_lock, release_lock, after_fork_in_child);
+#ifdef __GLIBC__
+  on_exit(on_process_exit, NULL);
+#endif
+}
+
+// The mask is one for all communicators, and NCCL reads it at every call.
+static Communicator* init(int* mask, int events, uint64_t id, const char* name, int size,
+                          int rank) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, start_once);
+  if (!process.spool || rank < 0 || rank >= size) return NULL;
+  take_lock();
+  Communicator* communicator = open_communicator(id, name, size, rank);
+  release_lock();
+  if (communicator) {
+    events |= EVENT_LAUNCH | EVENT_MESSAGE_LAUNCHED;
+    *mask = wants_device_events ? events | EVENT_COLLECTIVE_LAUNCHED | EVENT_KERNEL : events;
+  }
+  return communicator;
+}
+
+static int init_v4(void** context, int* mask, const char* name, uint64_t id, int nodes, int size,
+                   int rank, void* logger) {
+  (void)logger;
+  Communicator* communicator = *context =
+      init(mask, EVENT_COLLECTIVE_LAUNCHED, id, name, size, rank);
+  // Between nodes, some ranks tell of a graph's calls when it is captured, and some at each replay.
+  if (communicator && nodes > 1 && !wants_device_events) {
+    take_lock();
+    note_uncounted(communicator);
+    release_lock();
+  }
+  return 0;
+}
+
+static int init_v5(void** context, uint64_t id, int* mask, const char* name, int nodes, int size,
+                   int rank, void* logger) {
+  (void)logger, (void)nodes;
+  int events = EVENT_GROUP | EVENT_COLLECTIVE_CALLED | EVENT_MESSAGE_CALLED;
+  *context = init(mask, events, id, name, size, rank);
+  return 0;
+}
+
+static int init_too_old(void** context, int* mask) {
+  const char* spool = find_spool();
+  if (spool) leave_note(spool, ".old-nccl", "");
+  *context = NULL;
+  *mask = 0;
+  return 0;
+}
+
+static int ignore_start(void* context, void** handle, const void* event) {
+  (void)context, (void)event;
+  *handle = NULL;
+  return 0;
+}
+
+static int ignore_change(void* handle, int state, void* details) {
+  (void)handle, (void)state, (void)details;
+  return 0;
+}
+
+static int ignore(void* unused) {
+  (void)unused;
+  return 0;
+}
+
+// NCCL takes the newest that it knows.
+EXPORTED ProfilerV5 ncclProfiler_v5 = {"commsan", init_v5, start_v5, stop, ignore_change, finalize};
+EXPORTED ProfilerV4 ncclProfiler_v4 = {"commsan", init_v4, start_v4, stop, ignore_change, finalize};
+#define TOO_OLD {"commsan", init_too_old, ignore_start, ignore, ignore_change, ignore}
+EXPORTED OldProfiler ncclProfiler_v3 = TOO_OLD, ncclProfiler_v2 = TOO_OLD,
+                     ncclProfiler_v1 = TOO_OLD;
