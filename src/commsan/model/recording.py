@@ -175,7 +175,7 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     fingerprints: FingerprintSummary | None = None
     steps: StepSummary | None = None
     replicas: ReplicaSummary | None = None  # only with --check-training
-    recorder: str = ""  # "native" or "python"; empty before its first world
+    recorder: str = ""  # "native", "python" or "plugin"; empty before its first world
     recorder_reason: str = ""
 
     @property

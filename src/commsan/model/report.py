@@ -116,7 +116,7 @@ class Report(Struct, frozen=True, kw_only=True):
     stages: tuple[Stage, ...] = ()
     curves: tuple[Curve, ...] = ()
     links: tuple[Link, ...] = ()
-    recorder: RecorderKind | None = None  # None where there was no recording
+    recorder: RecorderKind | None = None  # None where no calls of torch's were recorded
     recorder_reason: str = ""  # why it was not the native one
 
     @property

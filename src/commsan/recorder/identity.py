@@ -9,15 +9,13 @@ import time
 from typing import Any, NamedTuple
 from urllib.parse import SplitResult, parse_qs, urlsplit
 
-import torch
-
 from ..knowledge.variables import communication_settings
 from ..model.secrets import is_secret_name
 
 _PACKAGES = {
     "megatron.core": "megatron-core",
     **{name: name for name in ("torchtitan", "deepspeed", "vllm", "sglang", "transformers")},
-    **{name: name for name in ("accelerate", "lightning", "torchcomms")},
+    **{name: name for name in ("accelerate", "lightning", "torchcomms", "jax", "cupy")},
 }
 _CLAIM = "COMMSAN_CLAIMED_RANK"
 _PLAIN_ARGUMENT = re.compile(r"--[\w.-]+(=(\d{1,6}|true|false))?|\d{1,6}", re.IGNORECASE)
@@ -83,7 +81,7 @@ def _address(store: Any, url: SplitResult) -> str:
 
 
 def settings() -> dict[str, object]:
-    config = getattr(torch.distributed, "config", None)
+    config = getattr(sys.modules.get("torch.distributed"), "config", None)
     asked = os.environ.get("TORCH_DISTRIBUTED_USE_TORCHCOMMS") == "1"
     return {
         "variables": communication_settings(os.environ),
@@ -94,11 +92,14 @@ def settings() -> dict[str, object]:
 
 
 def _versions() -> dict[str, str]:
-    versions = {"torch": str(torch.__version__)}
-    if torch.version.cuda:
-        versions["cuda"] = torch.version.cuda
-        if torch.distributed.is_nccl_available():
-            versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()[:3]))
+    versions = {}
+    torch: Any = sys.modules.get("torch")
+    if hasattr(torch, "distributed"):  # the job may have no torch, or be importing it just now
+        versions["torch"] = str(torch.__version__)
+        if torch.version.cuda:
+            versions["cuda"] = torch.version.cuda
+            if torch.distributed.is_nccl_available():
+                versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()[:3]))
     for module, name in _PACKAGES.items():
         version = getattr(sys.modules.get(module), "__dict__", {}).get("__version__")
         if isinstance(version, str):

@@ -16,16 +16,20 @@ def install(options: Options) -> None:
     if not torch.distributed.is_available() or hasattr(sys, "_commsan_recorder"):
         return
     sys._commsan_recorder = options  # type: ignore[attr-defined]
-    from .session import session
+    from .session import mark_uncompiled, session
 
     session.options = options
     try:
         if release_of(torch.__version__) < OLDEST_TORCH:
             raise RuntimeError(f"torch {torch.__version__} is older than 2.7")
-        from . import identity, worlds
+        from . import identity, nccl_hook, upkeep, worlds
         from .async_ops import strict
         from .libraries import install as libraries
+        from .torch_upkeep import TorchUpkeep
 
+        sys._commsan_on_nccl = nccl_hook.on_nccl  # type: ignore[attr-defined]
+        mark_uncompiled()
+        upkeep.current = TorchUpkeep()
         worlds.install()
         libraries.install()
         if options.strict:

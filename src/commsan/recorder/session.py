@@ -38,6 +38,8 @@ TRAINING = "its training steps"
 NATIVE = "natively"
 COMPARING = "hashes of weights and batches"
 
+PROTECT_THREAD = "commsan-protect"  # the name of our threads that wait for dropped sends
+
 _REPORT_IT = "Please report this as a bug."
 _INTERRUPTED = "A signal handler of the job raised this in the middle of the recorder's work."
 
@@ -105,6 +107,7 @@ class Session:
 
 
 session = Session()
+_awaiting_torch: list[tuple[Callable[..., Any], bool]] = []  # arguments of `uncompiled`
 
 
 def _reason() -> str:
@@ -137,13 +140,21 @@ def contained(part: str | None) -> Callable[[_Function], _Function]:
 
 def uncompiled(function: _Function, with_callees: bool = True) -> _Function:
     """Keep torch.compile out of a function of ours and its callees, without importing dynamo."""
-    import torch
-
-    frames = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
+    dynamo = getattr(sys.modules.get("torch._C"), "_dynamo", None)
+    frames = getattr(dynamo, "eval_frame", None)
+    if frames is None:
+        _awaiting_torch.append((function, with_callees))
+    elif hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
         callees = skip if with_callees else frames._FrameAction.DEFAULT
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, callees))
     else:
         frames.skip_code(function.__code__)
     return function
+
+
+def mark_uncompiled() -> None:
+    """Now that torch is there, do what `uncompiled` was asked for without it."""
+    asked, _awaiting_torch[:] = list(_awaiting_torch), ()
+    for function, with_callees in asked:
+        uncompiled(function, with_callees)

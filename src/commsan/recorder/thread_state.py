@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .async_ops.pending import PendingOp
-from .groups.connections import Connection
 from .writer.journal import OpRef, Subject
+
+if TYPE_CHECKING:  # the sampler reads these states in a process without torch too
+    from .async_ops.pending import PendingOp
+    from .groups.connections import Connection
 
 
 class ThreadState:

@@ -6,7 +6,6 @@ import functools
 import inspect
 import os
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from . import flight_recorder, format, identity
+from . import flight_recorder, format, identity, rings
 from .async_ops import protect, tracking
 from .calls import kernels, wrappers
 from .comparing import lifecycle as comparing
@@ -22,11 +21,9 @@ from .fingerprints import operations as fingerprints
 from .groups import creations, registry
 from .groups.registry import known_groups
 from .native import loading
-from .process import lifecycle
 from .sampling import device
 from .session import GROUPS, SETTINGS, contained, session, uncompiled
 from .subjects import lookup as subjects
-from .thread_state import thread_states
 from .training import hooks
 from .training import install as training
 from .writer import stacks
@@ -64,7 +61,7 @@ def open_early() -> None:
     """Start a ring before the rendezvous, so that a rank that never gets there has a stack."""
     rank, size, address = identity.rendezvous({})
     if session.journal is None and rank >= 0:
-        _open().set_sticky("world", "world", rank=rank, size=size, address=address, nth=0)
+        rings.open_early(rank, size, address)
 
 
 def _wrap(
@@ -114,24 +111,11 @@ def _has_ranks_as_threads() -> bool:
     return True
 
 
-def _open() -> Journal:
-    path = os.path.join(session.options.spool, f"{time.monotonic_ns():020d}-{os.getpid()}")
-    journal = Journal(path + format.RING_SUFFIX)
-    if session.journal:
-        session.journal.event("superseded")
-        session.journal.ring.close()
-    session.journal = journal
-    if session.options.fingerprint:
-        journal.on_finish = fingerprints.on_finish
-    journal.set_sticky("process", "process", **identity.of_process())
-    session.write_gaps()
-    lifecycle.start(path)
-    return journal
-
-
 def _begin_world(rank: int, size: int, address: str) -> Journal:
     global _intercepting, _journal_is_used, _is_in_world
-    journal = session.journal if session.journal and not _journal_is_used else _open()
+    journal = session.journal if session.journal and not _journal_is_used else rings.open_ring()
+    if session.options.fingerprint:
+        journal.on_finish = fingerprints.on_finish
     _journal_is_used = _is_in_world = True
     identity.claim_rank()  # the job may have set its variables after it imported torch
     registry.forget()
@@ -140,7 +124,7 @@ def _begin_world(rank: int, size: int, address: str) -> Journal:
     journal.set_sticky(
         "world", "world", rank=rank, size=size, address=address, nth=_worlds_at[address]
     )
-    _write_settings(journal)
+    rings.write_settings(journal)
     _worlds_at[address] += 1
     if not _intercepting:
         _intercepting = True
@@ -152,11 +136,6 @@ def _begin_world(rank: int, size: int, address: str) -> Journal:
     loading.on_new_world()
     hooks.notify(hooks.on_new_world)
     return journal
-
-
-@contained(SETTINGS)
-def _write_settings(journal: Journal) -> None:
-    journal.set_sticky("settings", "settings", **identity.settings())
 
 
 @contained(None)
@@ -235,7 +214,7 @@ def _leave_world(is_waiting: bool) -> None:
         _is_in_world = False
         fingerprints.flush(journal, final=True)
         comparing.flush(final=True)
-        _write_settings(journal)
+        rings.write_settings(journal)
         device.being_destroyed[:] = known_groups.values() if is_waiting else ()
         error = sys.exc_info()[1]
         journal.event(
@@ -268,12 +247,8 @@ def _after_set_timeout(arguments: _Arguments, _: object) -> None:
 
 
 def _after_fork() -> None:
-    """A child, such as a data loader's worker, is no rank until it makes a world of its own."""
     global _journal_is_used, _initialising, _is_in_world
     _journal_is_used = _initialising = _is_in_world = False
-    session.journal = None
     registry.forget()
-    thread_states.clear()
     _worlds_at.clear()
     tracking.forget()
-    lifecycle.after_fork()

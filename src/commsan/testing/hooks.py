@@ -113,7 +113,7 @@ class Sanitizer:
             if "torch" in sys.modules:
                 boot["_start_recorder"]()
             else:
-                sys.meta_path.insert(0, boot["_AfterTorch"]())
+                boot["_wait_for_use"]()
 
     def _interrupt(self, number: int, frame: object) -> None:
         if self._is_in_phase:

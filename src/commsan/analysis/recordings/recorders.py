@@ -1,7 +1,7 @@
 """Says which recorder ran in a world."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
@@ -10,11 +10,14 @@ from commsan.model.recording import RankSummary
 from commsan.model.report import Report
 
 _REASONS_SHOWN = 3
+_NEITHER = "plugin"  # the rank has no world of torch's, and the NCCL plugin records its calls
 
 
-def with_recorder(report: Report, summaries: Iterable[RankSummary]) -> Report:
+def with_recorder(report: Report, summaries: Collection[RankSummary]) -> Report:
     """It is "native" only if every rank's was. Recordings that do not say were made in Python."""
-    stated = [summary for summary in summaries if summary.recorder]
+    if summaries and all(summary.recorder == _NEITHER for summary in summaries):
+        return report
+    stated = [summary for summary in summaries if summary.recorder not in ("", _NEITHER)]
     ranks_by_reason = defaultdict(list)
     for summary in sorted(stated, key=lambda summary: summary.rank):
         if summary.recorder != "native":

@@ -7,9 +7,8 @@ from typing import Any
 
 from torch.distributed import Work
 
-from ..session import session
+from ..session import PROTECT_THREAD, session
 
-THREAD_NAME = "commsan-protect"
 _FLUSH_S = 10
 _THREAD_LIMIT = 256
 
@@ -42,7 +41,7 @@ class SendCopy:
         if not all(copy.is_cpu for copy in self.copies):
             self.release()  # NCCL finishes a send whatever becomes of its handle
             return
-        thread = threading.Thread(target=self._wait, name=THREAD_NAME, daemon=True)
+        thread = threading.Thread(target=self._wait, name=PROTECT_THREAD, daemon=True)
         _wait_threads[:] = [*(other for other in _wait_threads if other.is_alive()), thread]
         thread.start()
 

@@ -1,4 +1,4 @@
-"""Loaded by every Python process of the job. It waits for torch, and costs nothing until then.
+"""Loaded by every Python process of the job. It costs nothing until torch or NCCL is used.
 
 Any Python may run this file, so it keeps to syntax and modules that all of them have.
 """
@@ -6,22 +6,52 @@ Any Python may run this file, so it keeps to syntax and modules that all of them
 import os
 import sys
 
+TYPE_CHECKING = False  # importing typing would slow every start
+if TYPE_CHECKING:
+    from typing import Any  # noqa: F401
+
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = "_commsan"
 
 
-def _start_recorder():  # type: () -> None
+def _load(name):  # type: (str) -> Any
     """Load the recorder by its path and under a private name, so that the job's path stays."""
     from importlib import import_module, util
 
-    root = os.path.dirname(os.path.dirname(_HERE))
-    spec = util.spec_from_file_location(_PACKAGE, os.path.join(root, "__init__.py"))
-    if spec is not None:
-        spec.submodule_search_locations = [root]
-        sys.modules[_PACKAGE] = util.module_from_spec(spec)
-        options = import_module(_PACKAGE + ".recorder.options")
-        chosen = options.Options.decode(os.environ[options.VARIABLE])
-        import_module(_PACKAGE + ".recorder.install").install(chosen)
+    if _PACKAGE not in sys.modules:
+        root = os.path.dirname(os.path.dirname(_HERE))
+        spec = util.spec_from_file_location(_PACKAGE, os.path.join(root, "__init__.py"))
+        if spec is not None:
+            spec.submodule_search_locations = [root]
+            sys.modules[_PACKAGE] = util.module_from_spec(spec)
+    return import_module(_PACKAGE + ".recorder." + name)
+
+
+def _options():  # type: () -> Any
+    options = _load("options")
+    return options.Options.decode(os.environ[options.VARIABLE])
+
+
+def _start_recorder():  # type: () -> None
+    _load("install").install(_options())
+
+
+def _on_nccl(rank, size, address):  # type: (int, int, str) -> None
+    """Load `nccl_hook` and call it. Once torch is imported, the plugin calls that directly."""
+    try:
+        _load("session").session.options = _options()
+        _load("nccl_hook").on_nccl(rank, size, address)
+    except BaseException as error:
+        try:
+            interrupts = _load("process.interrupts")
+        except Exception:
+            return
+        interrupts.pass_on(error)
+
+
+def _wait_for_use():  # type: () -> None
+    sys.meta_path.insert(0, _AfterTorch())
+    sys._commsan_on_nccl = _on_nccl  # type: ignore[attr-defined]
 
 
 class _AfterTorch:
@@ -66,5 +96,5 @@ def _run_next_sitecustomize():  # type: () -> None
 
 if __name__ == "sitecustomize":
     if "COMMSAN_RECORDER" in os.environ and sys.version_info >= (3, 9):
-        sys.meta_path.insert(0, _AfterTorch())
+        _wait_for_use()
     _run_next_sitecustomize()

@@ -9,7 +9,7 @@ import threading
 import traceback
 from typing import Any
 
-from ..async_ops import tracking
+from .. import upkeep
 from ..session import ENDINGS, contained, session, uncompiled
 from ..writer import stacks
 
@@ -74,4 +74,4 @@ def _note_formatted() -> None:
     elif catcher.co_filename.endswith(_POOLS):
         journal.event("task_failed", error=journal.encode_error(error))
     elif not catcher.co_filename.startswith(stacks.RECORDER_FOLDER):
-        tracking.note_logged(error, catcher)
+        upkeep.current.on_logged(error, catcher)

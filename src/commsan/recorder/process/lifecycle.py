@@ -7,9 +7,7 @@ import os
 import sys
 import threading
 
-from ..async_ops import protect, tracking
-from ..comparing import lifecycle as comparing
-from ..fingerprints import operations as fingerprints
+from .. import upkeep
 from ..sampling import threads
 from ..sampling.sampler import Sampler
 from ..session import ENDINGS, contained, session
@@ -42,16 +40,14 @@ def after_fork() -> None:
 
 
 def _at_exit() -> None:
-    tracking.at_exit()
+    upkeep.current.on_exit()
     _write_last_records()
 
 
 @contained(None)
 def _write_last_records() -> None:
     if session.journal and _sampler:
-        protect.flush()
         _sampler.stop()
-        fingerprints.flush(session.journal, final=True)
-        comparing.flush(final=True)
+        upkeep.current.write_last_records(session.journal)
         _sampler.note_process_state(session.journal)
         session.journal.event("exited")

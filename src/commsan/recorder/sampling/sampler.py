@@ -6,16 +6,12 @@ import _thread
 import sys
 import time
 
-import torch
-
-from ..comparing import lifecycle as comparing
-from ..fingerprints import operations as fingerprints
-from ..native import loading
+from .. import upkeep
 from ..session import ENDINGS, THREADS, contained, session
 from ..thread_state import thread_states
 from ..writer.journal import Journal
 from ..writer.ring import DumpRequests
-from . import device, threads
+from . import threads
 
 _PERIOD_S = 0.25
 _IDLE_SHARE = 0.01
@@ -82,8 +78,8 @@ class Sampler:
         for module, traffic in _UNSEEN.items():
             if sys.modules.get(module):
                 session.note_unseen(traffic)
-        rpc = getattr(torch._C, "_distributed_rpc", None)
-        if rpc and rpc._is_current_rpc_agent_set():  # its native threads run the job's code
+        rpc = getattr(sys.modules.get("torch._C"), "_distributed_rpc", None)
+        if getattr(rpc, "_is_current_rpc_agent_set", bool)():  # its threads run the job's code
             session.note_unseen("torch.distributed.rpc")
 
     @contained(ENDINGS)
@@ -97,9 +93,7 @@ class Sampler:
     @contained(None)
     def _tick(self, journal: Journal) -> None:
         self.note_process_state(journal)
-        loading.poll()
-        fingerprints.flush(journal, final=False)
-        comparing.flush(final=False)
+        upkeep.current.on_tick(journal)
         position = journal.last_activity
         quiet = journal is self._journal and position == self._position
         self._journal, self._position = journal, position
@@ -112,8 +106,8 @@ class Sampler:
         if self._quiet_ticks < _TICKS_BEFORE_DEVICE:
             self._device = {"device_busy": [], "device_bytes": None}
         elif self._quiet_ticks % _TICKS_BEFORE_DEVICE == 0:
-            busy = device.busy_groups(position) or []
-            self._device = {"device_busy": busy, "device_bytes": device.reserved_bytes()}
+            busy, reserved = upkeep.current.device_state(position)
+            self._device = {"device_busy": busy, "device_bytes": reserved}
         is_blocked = quiet or any(waits.get(ident) is refs for ident, refs in self._waits.items())
         if is_blocked and (described := threads.describe(journal)) is not None:
             sample = {
@@ -128,5 +122,5 @@ class Sampler:
         requested, made = journal.ring.dump_requests(), self._dumps_made
         if requested != made:
             self._dumps_made = requested
-            device.dump_flight_recorder(is_stopping=requested.before_stop > made.before_stop)
+            upkeep.current.on_dump_request(requested.before_stop > made.before_stop)
         journal.ring.write_heartbeat()

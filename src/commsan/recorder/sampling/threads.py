@@ -6,8 +6,7 @@ import _thread
 import linecache
 import threading
 
-from ..async_ops import protect
-from ..session import THREADS, contained, session
+from ..session import PROTECT_THREAD, THREADS, contained, session
 from ..thread_state import ThreadState, thread_states
 from ..writer import frames, stacks
 from ..writer.journal import Journal
@@ -34,7 +33,7 @@ def describe(journal: Journal) -> list[dict[str, object]] | None:
     frameless = _thread._count() - _lost_in_fork - len(innermost.keys() - {session.main_thread})
     del innermost[_thread.get_ident()]
     for thread in threading.enumerate():
-        if thread.name == protect.THREAD_NAME:
+        if thread.name == PROTECT_THREAD:
             innermost.pop(thread.ident or 0, None)
     described: list[dict[str, object]] = []
     for ident, positions in innermost.items():
