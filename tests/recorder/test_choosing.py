@@ -83,7 +83,8 @@ def test_a_job_that_ends_first_leaves_nothing_of_the_build(stage, cold, compiler
     assert_unharmed(job)
     assert "not ready yet; `commsan build`" in job.report["recorder_reason"]
     assert not [p for p in psutil.process_iter() if p.pid in builds_in(stage) and is_alive(p)]
-    assert not list((stage.folder / "tmp").iterdir()) and not (stage.folder / "cache").exists()
+    assert not list((stage.folder / "tmp").iterdir())
+    assert not list((stage.folder / "cache").glob("*recorder*"))
 
 
 def test_native_waits_and_a_failed_build_is_a_gap(stage, cold, compiler):
@@ -142,4 +143,4 @@ def test_without_ranks(): pass
 def test_the_command_builds_ahead(stage, cold, this_target):
     job = stage.start_bare([*COMMSAN, "build"], env=cold).finish()
     path, _ = cache.find_library([cold["COMMSAN_CACHE"]], this_target)
-    assert (job.status, job.stdout) == (0, f"the native recorder is ready: {path}\n")
+    assert job.status == 0 and job.stdout.startswith(f"the native recorder is ready: {path}\n")

@@ -1,4 +1,4 @@
-"""Build the native recorder ahead of any job."""
+"""Build the native recorder and NCCL's plugin ahead of any job."""
 
 import importlib.util
 import os
@@ -16,6 +16,7 @@ from commsan.recorder.native.target import Target, Unavailable
 from commsan.recorder.options import Options
 from commsan.supervisor.native.building import obtain
 from commsan.supervisor.native.children import Children
+from commsan.supervisor.native.nccl_plugin import build_plugin
 
 _ASKING_S = 300.0
 _DESCRIBE = """
@@ -33,11 +34,12 @@ except target.Unavailable as error:
 
 
 def build(*, python: StrPath | None = None) -> Report:
-    """Build the native recorder for a Python and its torch, try it, and put it in the cache.
+    """Build the native recorder for a Python and its torch, and NCCL's plugin, into the cache.
 
     `python` defaults to this one if it has torch, and otherwise to `python3` on PATH. Where the
-    report's `recorder` is "native", the `detail` of its one stage is the library's path. Otherwise
-    `recorder_reason` says why there is none. Raises `InputError` if `python` is not a program.
+    report's `recorder` is "native", the `detail` of its first stage is the library's path.
+    Otherwise `recorder_reason` says why there is none. The second stage has the plugin's path, or
+    why it failed. Raises `InputError` if `python` is not a program.
     """
     name = python or (sys.executable if importlib.util.find_spec("torch") else "python3")
     program = shutil.which(name)
@@ -56,9 +58,18 @@ def build(*, python: StrPath | None = None) -> Report:
         detail=reason or str(built.path),
     )
     recorder: RecorderKind = "python" if reason else "native"
+    stages = (stage, _plugin_stage())
     return without_secrets(
-        Report(command="build", recorder=recorder, recorder_reason=reason, stages=(stage,))
+        Report(command="build", recorder=recorder, recorder_reason=reason, stages=stages)
     )
+
+
+def _plugin_stage() -> Stage:
+    try:
+        path = build_plugin(threading.Event(), retries=True)
+    except (Unavailable, OSError) as error:
+        return Stage(name="NCCL plugin", status="failed", detail=str(error))
+    return Stage(name="NCCL plugin", status="passed", detail=path)
 
 
 def _target_of(python: str, children: Children) -> Target:

@@ -11,7 +11,9 @@ from commsan.model.recording import Limits
 from commsan.model.report import Report
 from commsan.readers.config import use_config
 from commsan.recorder.flight_recorder import FlightRecorderConfig
+from commsan.recorder.nccl.setup import Mode, choose_mode
 from commsan.recorder.options import PROTECT_BYTES, Options, Recorder, choose_recorder
+from commsan.supervisor.native.nccl_plugin import prepare_plugin
 from commsan.supervisor.options import RunOptions
 from commsan.supervisor.session import supervise
 
@@ -35,6 +37,7 @@ def run(
     flight_recorder: FlightRecorderConfig | None = None,
     config: StrPath | None = None,
     recorder: Recorder | None = None,
+    nccl_plugin: Mode = "calls",
 ) -> Report:
     """Run `command`, a list of words, to its end. The options are those of `commsan run`.
 
@@ -60,6 +63,7 @@ def run(
         on_finding=tuple(on_finding),
         suppressions=use_config(config).suppressions,
         recorder=choose_recorder(recorder),
+        nccl=prepare_plugin(choose_mode(nccl_plugin)),
     )
     protect_bytes = protect_limit << 20 if protect else 0
     recording = Options(

@@ -7,6 +7,8 @@ import click
 from commsan.api.build import build
 from commsan.render.plain import printable
 
+_LOSSES = ("jobs will be recorded in Python", "direct calls to NCCL will not be seen")
+
 
 @click.command("build")
 @click.option(
@@ -15,17 +17,19 @@ from commsan.render.plain import printable
     help="The job's Python. Default: commsan's own if it has torch, or else python3.",
 )
 def command(python: str | None) -> None:
-    """Build the native recorder ahead, as for an image.
+    """Build the native recorder and NCCL's plugin ahead, as for an image.
 
-    It goes into COMMSAN_CACHE, by default ~/.cache/commsan.
+    They go into COMMSAN_CACHE, by default ~/.cache/commsan.
 
     \b
     Example:
       COMMSAN_CACHE=/opt/commsan-cache commsan build --python /opt/venv/bin/python
     """
     report = build(python=python)
+    for stage, loss in zip(report.stages, _LOSSES, strict=True):
+        if stage.status == "passed":
+            click.echo(f"the {stage.name} is ready: {printable(stage.detail)}")
+        else:
+            click.echo(f"commsan: {loss}: {printable(stage.detail)}", err=True)
     if report.recorder != "native":
-        reason = printable(report.recorder_reason)
-        click.echo(f"commsan: jobs will be recorded in Python: {reason}", err=True)
         sys.exit(1)
-    click.echo(f"the native recorder is ready: {printable(report.stages[0].detail)}")

@@ -10,6 +10,7 @@ import click
 from commsan.api.run import run
 from commsan.cli.output import config_option
 from commsan.recorder.flight_recorder import VARIABLES, FlightRecorderConfig
+from commsan.recorder.nccl.setup import DEVICE_COST, MODES
 from commsan.recorder.options import DEFAULT_VARIABLE, PROTECT_BYTES, RECORDERS
 
 _SECONDS = click.FloatRange(min=0, min_open=True)
@@ -118,6 +119,14 @@ def _words(context: click.Context, option: click.Parameter, text: str | None) ->
     type=click.Choice(RECORDERS),
     help="auto records in Python until the native recorder is built; native waits for it. "
     f"Default: {DEFAULT_VARIABLE}, or auto.",
+)
+@click.option(
+    "--nccl-plugin",
+    type=click.Choice(MODES),
+    default="calls",
+    show_default=True,
+    help="What NCCL itself reports: calls, whoever makes them; or also, with device, their "
+    f"completion and graph replays. For that, {DEVICE_COST}.",
 )
 @click.option(
     "--expect-backend", metavar="NAME", help="Report an error unless this backend does the work."

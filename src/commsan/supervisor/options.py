@@ -6,6 +6,7 @@ from typing import Literal
 
 from commsan.model.recording import Limits
 from commsan.model.suppression import Suppression
+from commsan.recorder.nccl.setup import PluginSetup
 from commsan.recorder.options import Recorder
 
 
@@ -20,3 +21,4 @@ class RunOptions:
     on_finding: tuple[str, ...] = ()
     suppressions: tuple[Suppression, ...] = ()
     recorder: Recorder = "auto"
+    nccl: PluginSetup = field(default_factory=PluginSetup)

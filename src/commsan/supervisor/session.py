@@ -20,6 +20,7 @@ from commsan.model.report import Report
 from commsan.readers.recording import stored
 from commsan.recorder import flight_recorder, options
 from commsan.recorder.flight_recorder import FlightRecorderConfig
+from commsan.recorder.nccl.setup import DEVICE_COST
 from commsan.supervisor.job.output import Output
 from commsan.supervisor.job.process import JobProcess
 from commsan.supervisor.job.signals import Signals
@@ -48,6 +49,8 @@ def supervise(
     say, name, environ = Notifier(run).say, new_node_name(), dict(os.environ)
     for conflict in flight_recorder.export_choices(flight, environ):
         say(f"warning: {conflict}")
+    if run.nccl.mode == "device" and run.nccl.path:
+        say(f"events from the device are on: {DEVICE_COST}")
     with contextlib.suppress(AttributeError, OSError, ValueError):
         sys.stdout.flush()
     signals = Signals()
@@ -64,6 +67,7 @@ def supervise(
         dumps = run.out.absolute() / stored.FLIGHT_FOLDER / f"{name}{stored.NODE_SUFFIX}"
         recording = recording._replace(spool=str(folder), flight_prefix=str(dumps / "rank_"))
         recording.export(environ)
+        run.nccl.export(environ, str(folder))
         cleanup.enter_context(serving_builds(folder, run.recorder))
         job = JobProcess(
             command, environ, cleanup.enter_context(contextlib.closing(Output(folder))), signals

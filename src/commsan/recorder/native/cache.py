@@ -19,7 +19,7 @@ from pathlib import Path
 
 from ...version import __version__
 from ..files import write_atomically
-from .target import Target, Unavailable
+from .target import Buildable, Unavailable
 
 VARIABLE = "COMMSAN_CACHE"
 
@@ -34,26 +34,59 @@ def folders() -> list[str]:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     usual = [os.path.join(home, "commsan")] if os.path.isabs(home) else []
     chosen = [os.path.abspath(os.environ[VARIABLE])] if os.environ.get(VARIABLE) else usual
-    if chosen and _may_write(Path(chosen[0])):
+    if chosen and may_write(Path(chosen[0])):
         return chosen
-    with contextlib.suppress(OSError):
-        chosen.append(os.path.join(tempfile.gettempdir(), f"commsan-cache-{os.geteuid()}"))
-    return chosen
+    return [*chosen, *temporary_folders()]
 
 
-def find_library(places: list[str], target: Target) -> tuple[Path, bytes] | None:
+def temporary_folders() -> list[str]:
+    try:
+        return [os.path.join(tempfile.gettempdir(), f"commsan-cache-{os.geteuid()}")]
+    except OSError:
+        return []
+
+
+def may_write(folder: Path) -> bool:
+    nearest = _existing(folder)[0]
+    return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
+
+
+def objection_to_loading_from(folder: Path) -> str:
+    """A library that is loaded by its path is only as safe as every folder above it.
+
+    TMPDIR is trusted as it is, since the spool lies there too.
+    """
+    existing = _existing(folder)
+    if os.statvfs(existing[0]).f_flag & os.ST_NOEXEC:
+        return f"{folder} is mounted noexec"
+    trusted = {up for each in temporary_folders() for up in _existing(Path(each).parent.resolve())}
+    for path in existing:
+        status = os.lstat(path)
+        is_sticky = path != folder and status.st_mode & stat.S_ISVTX and status.st_uid == 0
+        if path not in trusted and not is_sticky and (objection := _objection(status)):
+            return f"{path} is not trusted: {objection}"
+    return ""
+
+
+def make_folder(path: Path) -> Path:
+    path.mkdir(0o755, parents=True, exist_ok=True)
+    with _opened_folder(path):
+        return path
+
+
+def find_library(places: list[str], target: Buildable) -> tuple[Path, bytes] | None:
     """A damaged library counts as none, so that it is built again."""
-    for path in (Path(place, _library_name(target)) for place in places):
+    for path in (Path(place, target.library_name) for place in places):
         if library := _read(path):
             return path, library
     return None
 
 
-def store_library(folder: str, target: Target, library: bytes) -> Path:
-    return _store(Path(folder, _library_name(target)), library)
+def store_library(folder: str, target: Buildable, library: bytes) -> Path:
+    return _store(Path(folder, target.library_name), library)
 
 
-def find_failure(places: list[str], target: Target, command: list[str]) -> str:
+def find_failure(places: list[str], target: Buildable, command: list[str]) -> str:
     """Return why this build failed lately. Another compiler or commsan gets a try of its own."""
     for path in (Path(place, _failure_name(target, command)) for place in places):
         if reason := _read(path, newer_than=time.time() - _FAILURE_KEPT_S):
@@ -61,15 +94,14 @@ def find_failure(places: list[str], target: Target, command: list[str]) -> str:
     return ""
 
 
-def store_failure(folder: str, target: Target, command: list[str], reason: str) -> None:
+def store_failure(folder: str, target: Buildable, command: list[str], reason: str) -> None:
     _store(Path(folder, _failure_name(target, command)), reason.encode(errors="replace"))
 
 
 def _store(path: Path, content: bytes) -> Path:
-    path.parent.mkdir(0o755, parents=True, exist_ok=True)
-    with _opened_folder(path.parent):
-        write_atomically(path, content + _hash(path, content), os.urandom(8).hex(), 0o644)
-        _drop_oldest(path.parent)
+    make_folder(path.parent)
+    write_atomically(path, content + _hash(path, content), os.urandom(8).hex(), 0o644)
+    _drop_oldest(path.parent)
     return path
 
 
@@ -105,9 +137,8 @@ def _objection(status: os.stat_result) -> str:
     return "others can write to it" if is_open else ""
 
 
-def _may_write(folder: Path) -> bool:
-    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
+def _existing(folder: Path) -> list[Path]:
+    return [path for path in (folder, *folder.parents) if os.path.exists(path)]
 
 
 def _drop_oldest(folder: Path) -> None:
@@ -126,11 +157,7 @@ def _hash(path: Path, content: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + content).digest()
 
 
-def _library_name(target: Target) -> str:
-    return f"recorder-{target.key}.so"
-
-
-def _failure_name(target: Target, command: list[str]) -> str:
+def _failure_name(target: Buildable, command: list[str]) -> str:
     compiler = os.stat(command[0])
     tools = ascii((command, compiler.st_size, compiler.st_mtime_ns, __version__))
     return f"recorder-{target.key}.{hashlib.sha256(tools.encode()).hexdigest()[:16]}.failed"

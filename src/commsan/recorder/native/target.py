@@ -14,8 +14,9 @@ import re
 import shlex
 import sys
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from .build_id import build_id
 
@@ -24,16 +25,32 @@ SOURCE = Path(__file__).parent / "cpp" / "module.cpp"
 FLAGS_VARIABLE = "COMMSAN_CXXFLAGS"
 
 _FLAGS = ("-std=c++20", "-O2", "-fvisibility=hidden", "-shared", "-fPIC")
+_SOURCES = (".c", ".cpp", ".h")
 _LIBRARIES = ("torch_python", "torch_cpu", "c10")
 # What a compiler or a Python needs to start. Other variables may be secrets, or make it a rank.
 _NEEDED = re.compile(
-    r"PATH|HOME|CXX|LD_LIBRARY_PATH|LD_PRELOAD|LIBRARY_PATH|CPATH|CPLUS_INCLUDE_PATH|COMPILER_PATH"
-    rf"|GCC_EXEC_PREFIX|CONDA_BUILD_SYSROOT|PYTHONHOME|[A-Z]+SAN_OPTIONS|{FLAGS_VARIABLE}"
+    r"PATH|HOME|CC|CXX|LD_LIBRARY_PATH|LD_PRELOAD|LIBRARY_PATH|CPATH|C(PLUS)?_INCLUDE_PATH"
+    rf"|COMPILER_PATH|GCC_EXEC_PREFIX|CONDA_BUILD_SYSROOT|PYTHONHOME|[A-Z]+SAN_OPTIONS|{FLAGS_VARIABLE}"
 )
 
 
 class Unavailable(Exception):
-    """The native recorder cannot be had. The message is the report's reason."""
+    """A library cannot be had. The message is the report's reason."""
+
+
+class Buildable(Protocol):
+    """What the cache and the builder need to know of any library."""
+
+    @property
+    def key(self) -> str: ...
+    @property
+    def environment(self) -> dict[str, str]: ...
+    @property
+    def caches(self) -> list[str]: ...
+    @property
+    def title(self) -> str: ...
+    @property
+    def library_name(self) -> str: ...
 
 
 class Target(NamedTuple):
@@ -48,6 +65,14 @@ class Target(NamedTuple):
     torch_headers: str
     libraries: list[str]
     caches: list[str]
+
+    @property
+    def title(self) -> str:
+        return "the native recorder"
+
+    @property
+    def library_name(self) -> str:
+        return f"recorder-{self.key}.so"
 
     def encode(self) -> str:
         return json.dumps(self._asdict())
@@ -67,28 +92,41 @@ def of_this_process(caches: list[str]) -> Target:
     libraries = _loaded_libraries()
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={torch._C._GLIBCXX_USE_CXX11_ABI:d}"
     flags = [*_FLAGS, abi, *split_variable(FLAGS_VARIABLE, os.environ.get(FLAGS_VARIABLE, ""))]
-    sources = (path for path in sorted(SOURCE.parent.iterdir()) if path.suffix in (".cpp", ".h"))
-    parts = (
+    key = key_of(
+        SOURCE.parent,
+        flags,
         [build_id(library) for library in libraries],
         torch.__version__,
         sys.version,
         importlib.machinery.EXTENSION_SUFFIXES[0],
-        os.uname().machine,
-        os.confstr("CS_GNU_LIBC_VERSION"),  # images that share a home differ in it
-        flags,
-        [hashlib.sha256(path.read_bytes()).hexdigest() for path in sources],
     )
     return Target(
-        key=hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32],
+        key=key,
         python=sys.executable,
         path=[os.path.abspath(entry) for entry in sys.path if entry],
-        environment={name: value for name, value in os.environ.items() if _NEEDED.fullmatch(name)},
+        environment=build_environment(),
         flags=flags,
         python_headers=[sysconfig.get_path("include"), sysconfig.get_path("platinclude")],
         torch_headers=os.path.join(os.path.dirname(torch.__file__), "include"),
         libraries=libraries,
         caches=caches,
     )
+
+
+def key_of(source_folder: Path, flags: Sequence[str], *built_for: object) -> str:
+    sources = (path for path in sorted(source_folder.iterdir()) if path.suffix in _SOURCES)
+    parts = (
+        *built_for,
+        os.uname().machine,
+        os.confstr("CS_GNU_LIBC_VERSION"),  # images that share a home differ in it
+        flags,
+        [hashlib.sha256(path.read_bytes()).hexdigest() for path in sources],
+    )
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+def build_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _NEEDED.fullmatch(name)}
 
 
 def split_variable(name: str, value: str) -> list[str]:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 
 from .target import SOURCE, Target, Unavailable, split_variable
 
-_COMPILERS = ("c++", "g++", "clang++")
+_COMPILERS = {"C": ("CC", ("cc", "gcc", "clang")), "C++": ("CXX", ("c++", "g++", "clang++"))}
 
 
 def compile_command(target: Target) -> list[str]:
     """Return the command that builds the library, but for its output file."""
-    compiler = _compiler(target.environment)
+    compiler = _compiler("C++", target.environment)
     if not os.path.isfile(os.path.join(target.python_headers[0], "Python.h")):
         raise Unavailable(f"no Python.h in {target.python_headers[0]}; install Python's headers")
     if not os.path.isfile(os.path.join(target.torch_headers, "torch", "library.h")):
@@ -22,10 +23,21 @@ def compile_command(target: Target) -> list[str]:
     return [*compiler, *target.flags, *headers, str(SOURCE), *target.libraries]
 
 
-def _compiler(environment: dict[str, str]) -> list[str]:
-    chosen = split_variable("CXX", environment.get("CXX", ""))
-    for name in chosen[:1] or _COMPILERS:
+def c_compiler(environment: dict[str, str]) -> list[str]:
+    """Return the start of a command that compiles C, which a compiler of C++ does too."""
+    try:
+        return _compiler("C", environment)
+    except Unavailable:
+        with contextlib.suppress(Unavailable):
+            return [*_compiler("C++", environment), "-x", "c"]
+        raise
+
+
+def _compiler(language: str, environment: dict[str, str]) -> list[str]:
+    variable, usual = _COMPILERS[language]
+    chosen = split_variable(variable, environment.get(variable, ""))
+    for name in chosen[:1] or usual:
         if program := shutil.which(name, path=environment.get("PATH", os.defpath)):
             return [os.path.abspath(program), *chosen[1:]]
-    where = f"CXX names {chosen[0]}, which is not found" if chosen else "none is on PATH"
-    raise Unavailable(f"no C++ compiler: {where}")
+    where = f"{variable} names {chosen[0]}, which is not found" if chosen else "none is on PATH"
+    raise Unavailable(f"no {language} compiler: {where}")

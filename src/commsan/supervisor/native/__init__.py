@@ -1,1 +1,1 @@
-"""Builds the native recorder's library for the job's Python and torch, outside the ranks."""
+"""Builds the native recorder and NCCL's plugin, outside the ranks."""

@@ -1,0 +1,99 @@
+"""Gets NCCL to load the plugin, unless that would displace another.
+
+The plugin's folder goes last in LD_LIBRARY_PATH. NCCL_PROFILER_PLUGIN stays the user's, so whatever
+sets it later wins, even as a default. NCCL 2.27.3 could not take a path from it anyway.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, MutableMapping
+from typing import Literal, NamedTuple, cast, get_args
+
+from ...model.errors import InputError
+from ..native import cache
+from ..native.target import Unavailable
+from . import library
+from .other_plugins import other_plugin
+
+SPOOL_VARIABLE = "COMMSAN_NCCL_SPOOL"
+DEVICE_VARIABLE = "COMMSAN_NCCL_DEVICE_EVENTS"
+OLD_NCCL_SUFFIX = ".old-nccl"  # the plugin's note on a process whose NCCL is too old for it
+
+Mode = Literal["calls", "device", "off"]
+MODES = get_args(Mode)
+DEVICE_COST = (
+    "NCCL polls the device from a thread and adds a host node to each CUDA graph; its makers "
+    "measured 0.4% on 2.29.7 and 10% on 2.31.2, and 2.27.7 and 2.30.3 have failed with it"
+)
+
+_SEARCH_PATH = "LD_LIBRARY_PATH"
+
+
+class PluginSetup(NamedTuple):
+    """What was asked for, and the library or why there is none."""
+
+    mode: Mode = "off"
+    path: str = ""
+    other_plugin: str = ""
+    build_problem: str = ""
+
+    def export(self, environ: MutableMapping[str, str], spool: str) -> None:
+        """Have NCCL find the plugin in every process that starts with this environment."""
+        withdraw(environ)  # what an enclosing run has set
+        if self.mode != "off":
+            self._tell_plugin(environ, spool)
+        if self.path:
+            folders = filter(None, [environ.get(_SEARCH_PATH), os.path.dirname(self.path)])
+            environ[_SEARCH_PATH] = os.pathsep.join(folders)
+
+    def load_here(self, spool: str) -> None:
+        """Do the same for this process, whose search path was fixed when it started.
+
+        dlopen takes a library that is loaded already, if that calls itself by the name asked for.
+        """
+        if self.path and not other_plugin(os.environ):
+            with contextlib.suppress(ImportError, OSError):  # the supervisor notices its absence
+                import ctypes
+
+                self._tell_plugin(os.environ, spool)
+                ctypes.CDLL(self.path)
+
+    def _tell_plugin(self, environ: MutableMapping[str, str], spool: str) -> None:
+        environ[SPOOL_VARIABLE] = spool
+        if self.mode == "device":
+            environ[DEVICE_VARIABLE] = "1"
+
+
+def withdraw(environ: MutableMapping[str, str]) -> None:
+    """Undo `export`, and keep what others have added since."""
+    environ.pop(SPOOL_VARIABLE, None)
+    environ.pop(DEVICE_VARIABLE, None)
+    folders = environ.get(_SEARCH_PATH, "").split(os.pathsep)
+    others = [folder for folder in folders if not library.is_our_folder(folder)]
+    if not others:
+        del environ[_SEARCH_PATH]
+    elif others != folders:
+        environ[_SEARCH_PATH] = os.pathsep.join(others)
+
+
+def choose_mode(given: str) -> Mode:
+    if given not in MODES:
+        raise InputError(f"nccl_plugin is {given!r}; it must be 'calls', 'device' or 'off'")
+    return cast(Mode, given)
+
+
+def prepare(mode: Mode, build: Callable[[], str]) -> PluginSetup:
+    """`build` returns the library's path, and is called only if the cache lacks it."""
+    if mode == "off":
+        return PluginSetup()
+    try:
+        if other := other_plugin(os.environ):
+            return PluginSetup(mode, other_plugin=other)
+        target = library.of_this_machine()
+        found = cache.find_library(target.caches, target)
+        return PluginSetup(mode, str(found[0]) if found else build())
+    except Exception as error:  # the job is to start whatever happens here
+        reason = str(error) if isinstance(error, (Unavailable, OSError)) else repr(error)
+        return PluginSetup(mode, build_problem=reason)
