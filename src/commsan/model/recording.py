@@ -164,6 +164,7 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ending: Ending | None = None
     stopped_for: StopReason | None = None  # all else is as it was just before we stopped it
     unseen: tuple[str, ...] = ()
+    only_loaded: tuple[str, ...] = ()  # those of `unseen` that it may never have used
     uncounted: dict[str, int] = field(default_factory=dict)  # by group: exact up to this slot only
     gaps: tuple[Gap, ...] = ()
     lost_records: int = 0

@@ -95,10 +95,11 @@ class Session:
             if not self.failed_parts.isdisjoint((CALLS, GROUPS)):
                 self.note_uncounted(EVERY_GROUP)
 
-    def note_unseen(self, traffic: str) -> None:
+    def note_unseen(self, traffic: str, is_only_loaded: bool = False) -> None:
         """Record that the job may also communicate in a way that is not intercepted."""
         if self.journal:
-            self.journal.set_sticky(("unseen", traffic), "unseen", traffic=traffic)
+            fields = {"only_loaded": True} if is_only_loaded else {}
+            self.journal.set_sticky(("unseen", traffic), "unseen", traffic=traffic, **fields)
 
     def note_uncounted(self, group: str) -> None:
         """From here on, a group may carry calls that are missing from this rank's counts."""

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from commsan.analysis.recordings.worlds import RecordedWorld
+from commsan.analysis.recordings.worlds import RecordedWorld, has_ended_well, has_failed
 from commsan.knowledge.versions import in_range
 from commsan.model.backends import traits_of
 from commsan.model.finding import Gap
-from commsan.model.recording import NodeState
+from commsan.model.recording import Limits, NodeState
 
 _FIRST_UNTESTED_TORCH = "2.17"
 
@@ -22,9 +22,15 @@ def recording_gaps(
     alive = {summary.rank for node in running for summary in node.ranks}
     ranks: dict[tuple[str, str], set[int]] = defaultdict(set)
     for recorded in worlds:
+        is_in_doubt = _is_in_doubt(recorded, nodes[0].limits)
         for rank, summary in recorded.ranks.items():
             for traffic in summary.unseen:
-                ranks[f"may also communicate through {traffic}, which is not checked", ""].add(rank)
+                if traffic not in summary.only_loaded:
+                    text = f"may also communicate through {traffic}, which is not checked"
+                    ranks[text, ""].add(rank)
+                elif is_in_doubt:
+                    text = f"loaded {traffic}, whose calls cannot be seen, so no hang is proven"
+                    ranks[text, f"If the job does not need {traffic}, do not import it."].add(rank)
             for gap in summary.gaps:
                 ranks[gap.summary, gap.remedy].add(rank)
             for backend in {lane.backend for lane in summary.lanes}:
@@ -57,3 +63,15 @@ def recording_gaps(
     if alive:
         gaps.append(Gap(summary="had not ended yet", ranks=tuple(sorted(alive))))
     return gaps
+
+
+def _is_in_doubt(recorded: RecordedWorld, limits: Limits) -> bool:
+    """Tell whether calls that we cannot see, if there are any, could change the verdict."""
+    summaries = recorded.ranks.values()
+    if any(summary.steps and summary.steps.unreduced for summary in summaries):
+        return True  # those calls may be what reduces the gradients
+    if has_ended_well(recorded):
+        return False
+    if any(summary.stopped_for or limits.is_stall(summary.waited_s) for summary in summaries):
+        return True
+    return all(summary.ending for summary in summaries) and not any(map(has_failed, summaries))

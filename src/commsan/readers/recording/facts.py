@@ -59,7 +59,7 @@ class RankFacts:
         self._exit_frames: tuple[Frame, ...] = ()
         self._ignored_timeouts: list[IgnoredTimeout] = []
         self._world_timeout_s: float | None = None
-        self._unseen: dict[str, None] = {}
+        self._unseen: dict[str, bool] = {}  # whether each library is only known to be loaded
         self._gaps: dict[Gap, None] = {}
 
     def take(self, event: Event, position: int) -> None:
@@ -78,7 +78,7 @@ class RankFacts:
                 frames = self._decoder.frames(event["stack"])
                 self._ignored_timeouts.append(IgnoredTimeout(frames=frames, **fields))
             case "unseen":
-                self._unseen[event["traffic"]] = None
+                self._unseen[event["traffic"]] = bool(event.get("only_loaded"))
             case "uncounted":
                 self.uncounted.setdefault(event["group"], position)
             case "gap":
@@ -125,6 +125,7 @@ class RankFacts:
             exit_frames=self._exit_frames,
             failure=self.failure,
             unseen=tuple(self._unseen),
+            only_loaded=tuple(name for name, only in self._unseen.items() if only),
             uncounted=dict(self.uncounted),
             gaps=tuple(self._gaps),
             broken=self.broken,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..session import contained, session
 from ..training import hooks
 from ..training.patching import when_imported
+from . import unrecorded
 
 
 class Adapter(NamedTuple):
@@ -23,6 +24,7 @@ ADAPTERS: dict[str, Adapter] = {}  # by the name of the library's module
 
 
 def install() -> None:
+    hooks.on_new_world.append(unrecorded.install)
     for name, adapter in ADAPTERS.items():
         when_imported(name, partial(apply, adapter))
 

@@ -11,7 +11,7 @@ from ..session import ENDINGS, THREADS, contained, session
 from ..thread_state import thread_states
 from ..writer.journal import Journal
 from ..writer.ring import DumpRequests
-from . import threads
+from . import threads, unseen
 
 _PERIOD_S = 0.25
 _IDLE_SHARE = 0.01
@@ -24,11 +24,6 @@ _UNSEEN = {
     "sglang.srt.distributed.device_communicators.pynccl": "SGLang's PyNCCL",
     "sglang.srt.distributed.device_communicators.custom_all_reduce": "SGLang's custom all-reduce",
     "torchcomms": "TorchComms used directly",
-    "deep_ep": "DeepEP",
-    "nvshmem": "NVSHMEM",
-    "cupy.cuda.nccl": "CuPy's NCCL",
-    "mpi4py.MPI": "mpi4py",
-    "horovod.torch": "Horovod",
 }
 
 
@@ -71,6 +66,7 @@ class Sampler:
 
     def note_process_state(self, journal: Journal) -> None:
         self._note_unseen()
+        unseen.look()
         self._note_uncaught(journal)
 
     @contained(THREADS)  # if this fails, sampling stops, so that no hang is proven without it
@@ -78,9 +74,6 @@ class Sampler:
         for module, traffic in _UNSEEN.items():
             if sys.modules.get(module):
                 session.note_unseen(traffic)
-        rpc = getattr(sys.modules.get("torch._C"), "_distributed_rpc", None)
-        if getattr(rpc, "_is_current_rpc_agent_set", bool)():  # its threads run the job's code
-            session.note_unseen("torch.distributed.rpc")
 
     @contained(ENDINGS)
     def _note_uncaught(self, journal: Journal) -> None:
