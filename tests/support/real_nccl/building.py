@@ -83,9 +83,12 @@ def _offsets(library):
     functions = re.findall(
         r"^(\w+) [tTW] (cuda(?!Pfn)[A-Z]\w+)$", _output("nm", "-p", library), re.M
     )
-    (slot,) = re.findall(r"^(\w+) \w+ +mkstemp(?:64)?\b", _output("objdump", "-R", library), re.M)
+    imports = re.findall(
+        r"^(\w+) \w+ +(mkstemp|recv)(?:64)?@", _output("objdump", "-R", library), re.M
+    )
     rows = (f'{{"host_{re.sub(r"_v[0-9]$", "", name)}", 0x{at}}}' for at, name in functions)
-    return f"#define CUDA_FUNCTIONS {', '.join(rows)}\n#define MKSTEMP_SLOT 0x{slot}\n"
+    slots = "".join(f"#define {name.upper()}_SLOT 0x{at}\n" for at, name in imports)
+    return f"#define CUDA_FUNCTIONS {', '.join(rows)}\n{slots}"
 
 
 def _needing(*libraries):

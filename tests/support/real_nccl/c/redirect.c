@@ -4,12 +4,15 @@
 // Instead each of the runtime's functions gets a jump as its first instruction.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <link.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "offsets.h"
@@ -50,6 +53,17 @@ static int make_segment(char* path) {
   return segment;
 }
 
+// NCCL spins while it waits for a peer, which on a machine with few cores keeps that peer waiting.
+static ssize_t receive(int socket, void* bytes, size_t size, int flags) {
+  ssize_t received = recv(socket, bytes, size, flags);
+  if (received < 0 && errno == EAGAIN) sched_yield();
+  return received;
+}
+
+static void replace_import(uintptr_t slot, void* function) {
+  overwrite(slot, &function, sizeof function);
+}
+
 __attribute__((constructor)) static void redirect(void) {
   void* stand_in = dlopen("libnvidia-ml.so.1", RTLD_LAZY | RTLD_NOLOAD);
   struct link_map* nccl;
@@ -58,6 +72,6 @@ __attribute__((constructor)) static void redirect(void) {
     void* replacement = dlsym(stand_in, kFunctions[i].replacement);
     jump(nccl->l_addr + kFunctions[i].offset, replacement ? replacement : succeed);
   }
-  void* listing = make_segment;
-  overwrite(nccl->l_addr + MKSTEMP_SLOT, &listing, sizeof listing);
+  replace_import(nccl->l_addr + MKSTEMP_SLOT, make_segment);
+  replace_import(nccl->l_addr + RECV_SLOT, receive);
 }
