@@ -4,6 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export COMMSAN_CACHE := $(CURDIR)/.native-cache
 CPP := src/commsan/recorder/native/cpp
+PLUGIN := src/commsan/recorder/nccl/c
 INCLUDES := import sysconfig as s; print("-isystem", s.get_path("include"), "-isystem", s.get_path("platlib") + "/torch/include")
 
 .PHONY: demo native test test-slow test-sanitizers lint frameworks test-frameworks single-file
@@ -36,8 +37,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(CPP)/* $$(find tests/support/real_nccl -name "*.[ch]")
+	$(BIN)/clang-format --dry-run --Werror $(CPP)/* $(PLUGIN)/* $$(find tests/support/real_nccl -name "*.[ch]")
 	$(BIN)/clang-tidy --quiet $(CPP)/module.cpp -- -std=c++20 -Wall $$($(BIN)/python -c '$(INCLUDES)')
+	$(BIN)/clang-tidy --quiet --config-file .clang-tidy-c $(PLUGIN)/plugin.c -- -std=gnu11 -Wall
 
 # The file's name keeps it out of the other targets.
 test-sanitizers: .venv/installed

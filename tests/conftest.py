@@ -17,6 +17,8 @@ SLOW = (
     "run/faults/",
     "run/fingerprints/",
     "run/frameworks/",
+    "run/nccl_setup/test_gaps.py",
+    "run/nccl_setup/test_real_nccl.py",
     "run/nodes/",
     "run/test_generated.py",
     "run/training/",

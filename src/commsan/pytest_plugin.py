@@ -28,6 +28,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="With --commsan: which recorder the ranks use, as for commsan run --recorder.",
     )
     group.addoption(
+        "--commsan-nccl-plugin",
+        default="calls",
+        metavar="calls|device|off",
+        help="With --commsan: what NCCL itself reports, as for commsan run --nccl-plugin.",
+    )
+    group.addoption(
         "--commsan-stall-limit",
         type=float,
         metavar="SECONDS",

@@ -23,9 +23,9 @@ def test_a_wheel_holds_all_that_the_commands_need(tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)
     command = install(tmp_path, *tmp_path.glob("*.whl"))
-    sources = "commsan/recorder/native/cpp/*"
-    installed = tmp_path.glob(f"venv/lib/*/site-packages/{sources}")
-    assert {path.name for path in installed} == {path.name for path in ROOT.glob(f"src/{sources}")}
+    for sources in ("commsan/recorder/native/cpp/*", "commsan/recorder/nccl/c/*"):
+        installed = {path.name for path in tmp_path.glob(f"venv/lib/*/site-packages/{sources}")}
+        assert installed == {path.name for path in ROOT.glob(f"src/{sources}")} != set()
     shutil.copytree(ROOT / "examples/failed-job", tmp_path / "logs")
     (tmp_path / "job.sh").write_text("export NCCL_SOCKET_IFNMAE=eth0\n")
 

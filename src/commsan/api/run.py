@@ -73,6 +73,7 @@ def run(
         fingerprint,
         check_training=check_training,
         recorder=options.recorder,
+        nccl_plugin=options.nccl.path,
     )
     words = [os.fspath(word) for word in command]
     return supervise(words, options, recording, flight_recorder or FlightRecorderConfig())

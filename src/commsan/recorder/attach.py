@@ -10,11 +10,13 @@ import sys
 import tempfile
 
 from .install import install
+from .native.target import Unavailable
+from .nccl import setup
 from .options import PROTECT_BYTES, Options, Recorder, choose_recorder
 
 _MAIN = (
     "import sys; sys.path[:1] = []; import json; sys.path += json.loads(sys.argv[1]); "
-    "from commsan.supervisor.sidecar import main; main(sys.argv[2])"
+    "from commsan.supervisor.{} import main; main(sys.argv[2])"
 )
 
 
@@ -28,6 +30,7 @@ def attach(
     check_training: bool = False,
     stall_after: float = 60.0,
     recorder: Recorder | None = None,
+    nccl_plugin: setup.Mode = "calls",
 ) -> None:
     """Record this process as `commsan run` would. Call it on every rank, before any group is made.
 
@@ -39,30 +42,54 @@ def attach(
     if hasattr(sys, "_commsan_recorder"):
         return
     recorder = choose_recorder(recorder)
+    plugin = setup.prepare(setup.choose_mode(nccl_plugin), _build_plugin)
     node = re.sub(r"[^\w.-]+", "_", f"{os.uname().nodename}-{os.urandom(4).hex()}")
     dumps = os.path.join(os.path.abspath(out), "flight", f"{node}.commsan")
     try:
         spool = tempfile.mkdtemp(prefix="commsan-spool-")
         settings = {"run_id": run_id, "stall_after": stall_after, "fingerprint": fingerprint}
         paths = {"out": os.path.abspath(out), "spool": spool, "dumps": dumps}
-        process = {"node": node, "pid": os.getpid(), "recorder": recorder}
+        process = {"node": node, "pid": os.getpid(), "recorder": recorder, "nccl": plugin}
         _start_supervisor({**settings, **paths, **process})
     except OSError as error:
         print(f"commsan: this process is not recorded: {error}", file=sys.stderr)
         return
+    if plugin.notice:
+        print(f"commsan: {plugin.notice}", file=sys.stderr)
+    plugin.load_here(spool)
     prefix = os.path.join(dumps, "rank_")
     protect_bytes = PROTECT_BYTES if protect else 0
     install(Options(spool, strict, protect_bytes, fingerprint, prefix, check_training, recorder))
 
 
-def _start_supervisor(settings: dict[str, object]) -> None:
-    """Start it through a shell that exits, since launchers kill their workers' children."""
+def _command(module: str, argument: object) -> list[str]:
     package = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     # The job's own folder stays off the path, as its files may be named like our dependencies.
     path = [*(entry for entry in sys.path[1:] if entry not in ("", os.getcwd())), package]
-    command = [sys.executable, "-c", _MAIN, json.dumps(path, default=str), json.dumps(settings)]
+    arguments = json.dumps(path, default=str), json.dumps(argument)
+    return [sys.executable, "-c", _MAIN.format(module), *arguments]
+
+
+def _build_plugin() -> str:
+    done = subprocess.run(
+        _command("native.nccl_plugin", "calls"),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        raise Unavailable(done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}")
+    built = setup.PluginSetup(*json.loads(done.stdout.splitlines()[-1]))
+    if not built.path:
+        raise Unavailable(built.build_problem)
+    return built.path
+
+
+def _start_supervisor(settings: dict[str, object]) -> None:
+    """Start it through a shell that exits, since launchers kill their workers' children."""
     subprocess.run(
-        ["/bin/sh", "-c", '"$@" &', "sh", *command],
+        ["/bin/sh", "-c", '"$@" &', "sh", *_command("sidecar", settings)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         start_new_session=True,

@@ -5,6 +5,7 @@ import struct
 VERSION = 1
 RING_MAGIC = b"commsanR"
 RING_SUFFIX = ".ring"
+NCCL_SUFFIX = ".nccl"  # the NCCL plugin's ring
 FAULT_SUFFIX = ".fault"  # faulthandler's output, beside the ring
 TERM_SUFFIX = ".term"  # the stack at which SIGTERM found the rank
 BROKEN_SUFFIX = ".broken"  # why a process has no ring

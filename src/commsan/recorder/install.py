@@ -32,6 +32,10 @@ def install(options: Options) -> None:
         upkeep.current = TorchUpkeep()
         worlds.install()
         libraries.install()
+        if options.nccl_plugin:
+            from .nccl.setup import follow_job
+
+            follow_job(options.nccl_plugin)
         if options.strict:
             strict.install()
         if identity.claim_rank():

@@ -38,6 +38,7 @@ class Options(NamedTuple):
     flight_prefix: str = ""  # where Flight Recorder dumps go unless the job says otherwise
     check_training: bool = False
     recorder: Recorder = "auto"
+    nccl_plugin: str = ""  # the library's path, where NCCL has been told to search for it
 
     def export(self, environ: dict[str, str]) -> None:
         """Have every Python that starts with this environment load the recorder."""

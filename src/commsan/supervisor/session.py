@@ -20,7 +20,6 @@ from commsan.model.report import Report
 from commsan.readers.recording import stored
 from commsan.recorder import flight_recorder, options
 from commsan.recorder.flight_recorder import FlightRecorderConfig
-from commsan.recorder.nccl.setup import DEVICE_COST
 from commsan.supervisor.job.output import Output
 from commsan.supervisor.job.process import JobProcess
 from commsan.supervisor.job.signals import Signals
@@ -49,8 +48,8 @@ def supervise(
     say, name, environ = Notifier(run).say, new_node_name(), dict(os.environ)
     for conflict in flight_recorder.export_choices(flight, environ):
         say(f"warning: {conflict}")
-    if run.nccl.mode == "device" and run.nccl.path:
-        say(f"events from the device are on: {DEVICE_COST}")
+    if run.nccl.notice:
+        say(run.nccl.notice)
     with contextlib.suppress(AttributeError, OSError, ValueError):
         sys.stdout.flush()
     signals = Signals()

@@ -11,6 +11,7 @@ import psutil
 from commsan.model.errors import InputError
 from commsan.model.recording import Limits
 from commsan.readers.config import use_config
+from commsan.recorder.nccl.setup import PluginSetup
 from commsan.supervisor.job.process import is_alive
 from commsan.supervisor.job.signals import Signals
 from commsan.supervisor.native.requests import serving_builds
@@ -35,6 +36,7 @@ def main(settings: str) -> None:
         limits=Limits(stall_after_s=chosen["stall_after"]),
         suppressions=suppressions,
         recorder=chosen["recorder"],
+        nccl=PluginSetup(*chosen["nccl"]),
     )
     spool = Spool(Path(chosen["spool"]))
     node = Node(chosen["node"], options, spool, None)

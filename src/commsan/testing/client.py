@@ -14,6 +14,7 @@ import msgspec
 
 from commsan.model.suppression import Suppression
 from commsan.recorder.native import exchange
+from commsan.recorder.nccl.setup import PluginSetup
 from commsan.recorder.options import Recorder
 
 INTERRUPT = signal.SIGVTALRM  # which neither tests nor their timeouts use
@@ -29,6 +30,7 @@ class Settings(msgspec.Struct):
     stall_limit_s: float | None
     suppressions: tuple[Suppression, ...]
     recorder: Recorder = "auto"
+    nccl: PluginSetup = msgspec.field(default_factory=PluginSetup)
     may_interrupt: bool = False
     spool: str = ""
     pytest_pid: int = 0

@@ -15,6 +15,8 @@ import pytest
 from commsan.model.errors import InputError
 from commsan.readers.config import load_config
 from commsan.recorder import options
+from commsan.recorder.nccl import setup
+from commsan.supervisor.native.nccl_plugin import prepare_plugin
 from commsan.testing.client import INTERRUPT, DaemonClient, Settings
 
 _SECTION = "commsan"
@@ -29,6 +31,9 @@ class Sanitizer:
         try:
             self._suppressions = load_config(None).suppressions
             self._recorder = options.choose_recorder(config.getoption("commsan_recorder"))
+            self._nccl = setup.PluginSetup(
+                setup.choose_mode(config.getoption("commsan_nccl_plugin"))
+            )
         except InputError as error:
             raise pytest.UsageError(f"commsan: {error}") from None
         self._config = config
@@ -65,17 +70,21 @@ class Sanitizer:
         count = len(self._checked)
         tests = f"{count} test{'s' * (count != 1)}"
         terminalreporter.write_line(f"commsan: checked the ranks of {tests}")
+        if self._nccl.notice:
+            terminalreporter.write_line(f"commsan: {self._nccl.notice}")
 
     def pytest_unconfigure(self) -> None:
         if self._client:
             self._client.close()
 
     def _start(self) -> DaemonClient:
+        self._nccl = prepare_plugin(self._nccl.mode)
         settings = Settings(
             out=str(self._config.invocation_params.dir / "commsan-out"),
             stall_limit_s=self._config.getoption("commsan_stall_limit"),
             suppressions=self._suppressions,
             recorder=self._recorder,
+            nccl=self._nccl,
         )
         if threading.current_thread() is threading.main_thread():
             signal.signal(INTERRUPT, self._interrupt)
@@ -91,15 +100,18 @@ class Sanitizer:
             strict=self._config.getoption("commsan_strict"),
             check_training=self._config.getoption("commsan_check_training"),
             recorder=self._recorder,
+            nccl_plugin=self._nccl.path,
         )
         before = os.environ.get(options.VARIABLE)
         os.environ[options.VARIABLE] = chosen.encode()
         _set_path([str(options.BOOT_FOLDER), *_path()])
+        self._nccl.export(os.environ, client.spool)
         self._recording_in = os.getpid()
         try:
             yield
         finally:
             self._recording_in = None
+            setup.withdraw(os.environ)
             os.environ.pop(options.VARIABLE, None)
             if before is not None:
                 os.environ[options.VARIABLE] = before
@@ -109,6 +121,8 @@ class Sanitizer:
     def _record_forked_child(self) -> None:
         """It does not start Python anew, and so never meets our sitecustomize."""
         if self._recording_in == os.getppid() and options.VARIABLE in os.environ:
+            if self._client:
+                self._nccl.load_here(self._client.spool)
             boot = runpy.run_path(str(options.BOOT_FOLDER / "sitecustomize.py"))
             if "torch" in sys.modules:
                 boot["_start_recorder"]()

@@ -70,6 +70,7 @@ class SupervisedRun:
             on_hang="stop",
             limits=Limits(stall_limit_s=settings.stall_limit_s),
             suppressions=settings.suppressions,
+            nccl=settings.nccl,
         )
         spool = Spool(folder)
         node = Node(new_node_name(), options, spool, self._ranks)

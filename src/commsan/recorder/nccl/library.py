@@ -52,6 +52,10 @@ def is_our_folder(path: str) -> bool:
     return bool(_OUR_FOLDER.fullmatch(os.path.basename(path)))
 
 
+def is_ours(path: str) -> bool:
+    return is_our_folder(os.path.dirname(path))
+
+
 def _places() -> list[str]:
     """Return the caches that a job can load code from, up to the first that can be written."""
     places, problems = [], []

@@ -14,7 +14,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from .library import FILE, is_our_folder
+from .library import FILE, is_ours
 
 VARIABLE = "NCCL_PROFILER_PLUGIN"
 
@@ -28,22 +28,31 @@ def other_plugin(environ: Mapping[str, str]) -> str:
     """Return a clause that names it, or nothing if there is none."""
     name, source = _setting(VARIABLE, environ)
     if name:
-        return named_by_variable(name, source)
+        return named_in({VARIABLE: name}, source)
+    path = unnamed_plugin(environ)
+    return path and found_by_default(path)
+
+
+def unnamed_plugin(environ: Mapping[str, str]) -> str:
+    """Return the library that NCCL would take a profiler from, unless the variable names one."""
+    if _setting(VARIABLE, environ)[0]:
+        return ""
     if path := _found(FILE, environ):
-        return found_by_default(path)
+        return path
     for name in (_setting("NCCL_NET_PLUGIN", environ)[0] or "libnccl-net.so").split(","):
         path = _found(name, environ) or _found(f"libnccl-net-{name}.so", environ)
         if path and _has_profiler(path):
-            return f"the network plugin {path} has a profiler of its own"
+            return path
     return ""
 
 
-def named_by_variable(name: str, source: str = "") -> str:
-    return f"{VARIABLE} is {name}" + (source and f" in {source}")
+def named_in(variables: Mapping[str, str], file: str = "") -> str:
+    name = variables.get(VARIABLE)
+    return f"{VARIABLE} is {name}{file and f' in {file}'}" if name and not is_ours(name) else ""
 
 
 def found_by_default(path: str) -> str:
-    return f"the job has a profiler plugin of its own, {path}"
+    return f"the job has its own profiler plugin in {path}"
 
 
 def _setting(name: str, environ: Mapping[str, str]) -> tuple[str, str]:
@@ -73,7 +82,7 @@ def _settings_files(environ: Mapping[str, str]) -> Iterator[str]:
 def _found(name: str, environ: Mapping[str, str]) -> str:
     """Return the file that dlopen would take for this name, leaving aside our own."""
     paths = [name] if "/" in name else _candidates(name, environ)
-    others = (path for path in paths if not is_our_folder(os.path.dirname(path)))
+    others = (path for path in paths if not is_ours(path))
     return next(filter(os.path.isfile, others), "")
 
 

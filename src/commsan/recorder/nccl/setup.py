@@ -15,7 +15,7 @@ from ...model.errors import InputError
 from ..native import cache
 from ..native.target import Unavailable
 from . import library
-from .other_plugins import other_plugin
+from .other_plugins import VARIABLE, other_plugin, unnamed_plugin
 
 SPOOL_VARIABLE = "COMMSAN_NCCL_SPOOL"
 DEVICE_VARIABLE = "COMMSAN_NCCL_DEVICE_EVENTS"
@@ -29,6 +29,8 @@ DEVICE_COST = (
 )
 
 _SEARCH_PATH = "LD_LIBRARY_PATH"
+# Given a name that it cannot find, NCCL turns to its network plugin, in the releases that ever do.
+_NO_FILE = "inside-the-network-plugin"
 
 
 class PluginSetup(NamedTuple):
@@ -38,6 +40,12 @@ class PluginSetup(NamedTuple):
     path: str = ""
     other_plugin: str = ""
     build_problem: str = ""
+
+    @property
+    def notice(self) -> str:
+        """Return what the user is to be told at the start, if anything."""
+        is_costly = self.mode == "device" and self.path
+        return f"events from the device are on: {DEVICE_COST}" if is_costly else ""
 
     def export(self, environ: MutableMapping[str, str], spool: str) -> None:
         """Have NCCL find the plugin in every process that starts with this environment."""
@@ -49,21 +57,33 @@ class PluginSetup(NamedTuple):
             environ[_SEARCH_PATH] = os.pathsep.join(folders)
 
     def load_here(self, spool: str) -> None:
-        """Do the same for this process, whose search path was fixed when it started.
-
-        dlopen takes a library that is loaded already, if that calls itself by the name asked for.
-        """
-        if self.path and not other_plugin(os.environ):
-            with contextlib.suppress(ImportError, OSError):  # the supervisor notices its absence
-                import ctypes
-
-                self._tell_plugin(os.environ, spool)
-                ctypes.CDLL(self.path)
+        """Do the same for this process, whose search path was fixed when it started."""
+        if self.path:
+            self._tell_plugin(os.environ, spool)
+            _load(self.path)
 
     def _tell_plugin(self, environ: MutableMapping[str, str], spool: str) -> None:
         environ[SPOOL_VARIABLE] = spool
         if self.mode == "device":
             environ[DEVICE_VARIABLE] = "1"
+
+
+def follow_job(path: str) -> None:
+    """Make up, in one of its processes, for what the job has done to the variables since."""
+    with contextlib.suppress(Exception):  # the job is to go on whatever happens here
+        if os.path.dirname(path) not in os.environ.get(_SEARCH_PATH, "").split(os.pathsep):
+            _load(path)
+        elif other := unnamed_plugin(os.environ):  # NCCL might come upon ours first
+            os.environ[VARIABLE] = other if os.path.basename(other) == library.FILE else _NO_FILE
+
+
+def _load(path: str) -> None:
+    """dlopen takes a library that is loaded already, if that calls itself by the name asked for."""
+    with contextlib.suppress(ImportError, OSError):  # the supervisor notices its absence
+        import ctypes
+
+        if not other_plugin(os.environ):
+            ctypes.CDLL(path)
 
 
 def withdraw(environ: MutableMapping[str, str]) -> None:

@@ -1,5 +1,6 @@
 """Builds NCCL's plugin and tries it. A rank looks for it only once, so the launch waits."""
 
+import json
 import sys
 import tempfile
 import threading
@@ -13,9 +14,7 @@ from commsan.recorder.nccl.setup import Mode, PluginSetup
 from commsan.supervisor.native.building import obtain_with
 from commsan.supervisor.native.children import Children
 
-LAUNCH_WAIT_S = 15.0
-
-_ENDING_S = 1.0
+_LAUNCH_WAIT_S, _ENDING_S = 15.0, 1.0
 _TRIAL = "the NCCL plugin's trial"
 _TRIAL_S = 60.0
 # The job's own folder stays off the path, as its files may be named like Python's.
@@ -25,7 +24,7 @@ _LOAD = (
 )
 
 
-def prepare_plugin(mode: Mode, wait_s: float = LAUNCH_WAIT_S) -> PluginSetup:
+def prepare_plugin(mode: Mode, wait_s: float = _LAUNCH_WAIT_S) -> PluginSetup:
     """Return in time even if the compiler or the cache's disk does not answer."""
     stop = threading.Event()
     results: list[PluginSetup] = []
@@ -40,6 +39,11 @@ def prepare_plugin(mode: Mode, wait_s: float = LAUNCH_WAIT_S) -> PluginSetup:
     finally:
         stop.set()
         thread.join(_ENDING_S)
+
+
+def main(mode: str) -> None:
+    """Build for a process that calls `attach`, which must not import our dependencies."""
+    print(json.dumps(prepare_plugin(json.loads(mode))))
 
 
 def build_plugin(stop: threading.Event, retries: bool = False) -> str:

@@ -17,6 +17,7 @@ from commsan.model.recording import ANY_TAG, NodeState, RankSummary
 from commsan.readers.recording import stored
 from commsan.recorder.files import write_atomically
 from commsan.supervisor.job.masker import OutputMasker
+from commsan.supervisor.job.nccl_watch import NcclWatch
 from commsan.supervisor.job.process import JobProcess
 from commsan.supervisor.job.rendezvous_watch import planned_address
 from commsan.supervisor.nodes import joining
@@ -65,6 +66,7 @@ class Publisher:
         self.folder: RunFolder | None = None
         self._archive: Archive | None = None
         self._gaps: list[Gap] = []
+        self._nccl = NcclWatch(options.nccl, spool.folder, job.processes if job else list)
         self._masker = OutputMasker()
         self._started = time.monotonic()
         self._output_due = self._started + _OUTPUT_EVERY_S
@@ -93,6 +95,10 @@ class Publisher:
         summaries, gaps = self._spool.take()
         for gap in self._job.output.gaps if self._job else ():
             self.note(gap)
+        if unseen := self._nccl.gap(summaries, time.monotonic()):
+            gaps.append(unseen)
+            if not summaries:  # so there is no report to show it before the end
+                self.note(unseen)
         self.state = replace(
             self.state,
             beat=self.state.beat + 1,
