@@ -7,13 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from commsan.model.ranks import expand_runs, runs_of
 from commsan.model.recording import NodeState
 from commsan.readers.recording import stored
 from commsan.readers.recording.history import History
 from commsan.readers.recording.ring import RingReader
-from commsan.readers.recording.slots import expand_runs
 from commsan.recorder import format
-from commsan.recorder.groups.registry import runs_of
 from commsan.recorder.writer.journal import Journal
 from commsan.recorder.writer.stacks import Line, Stack
 from commsan.supervisor.final_report import analyzer_for

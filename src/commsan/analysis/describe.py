@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
+from commsan.model.backends import LIBNCCL
 from commsan.model.finding import Site
 from commsan.model.frames import Frame, sites_of, user_frames
 from commsan.model.lanes import BATCH_TAG, CONNECT, owning_group
@@ -98,7 +99,8 @@ def location(world: World, op: Op) -> str:
 def operation(op: Op) -> str:
     """Return "all_reduce #88", "all_gather #9 for layers.2" or "recv from rank 1"."""
     if op.is_p2p and op.peer is not None:
-        peer = "any rank" if op.peer == ANY_SOURCE else f"rank {op.peer}"
+        unnamed = "an unknown rank" if op.backend == LIBNCCL else "any rank"
+        peer = unnamed if op.peer == ANY_SOURCE else f"rank {op.peer}"
         return f"{op.kind} {'to' if op.kind == 'send' else 'from'} {peer}"
     if op.kind == CONNECT:
         return "NCCL's set-up"

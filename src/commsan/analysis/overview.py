@@ -97,9 +97,9 @@ def _in_group(world: World, op: Op) -> str:
 
 
 def _timeline(world: World, root: Finding | None) -> tuple[Call, ...]:
-    mismatched_at: dict[int, int] = {}
+    mismatched_at: dict[int, tuple[int, int]] = {}
     if root and root.cause.endswith("-mismatch") and (faults := find_faults(world)):
-        mismatched_at = {op.rank: op.index for op in faults[0][0].ops}
+        mismatched_at = {op.rank: op.turn for op in faults[0][0].ops}
     rows = [side.ranks for side in root.sides] if root else []
     rows += [each.ranks for each in root.fallout] if root else []
     wanted = [*(root.ranks[:4] if root else ()), *(r for row in rows for r in row[:2])]
@@ -108,10 +108,10 @@ def _timeline(world: World, root: Finding | None) -> tuple[Call, ...]:
     for rank in sorted(ranks[:TIMELINE_RANKS]):
         state = world.ranks[rank]
         ops = [op for op in state.ops if not is_setup(op.group) or rank in mismatched_at]
-        focus = mismatched_at.get(rank, max((op.index for op in state.blocked_in), default=None))
-        end = len(ops) if focus is None else sum(op.index <= focus for op in ops) + 2
+        focus = mismatched_at.get(rank, max((op.turn for op in state.blocked_in), default=None))
+        end = len(ops) if focus is None else sum(op.turn <= focus for op in ops) + 2
         for op in ops[:end][-TIMELINE_CALLS:]:
-            calls.append(_call(world, op, op.index == mismatched_at.get(rank)))
+            calls.append(_call(world, op, op.turn == mismatched_at.get(rank)))
     return tuple(calls)
 
 

@@ -34,6 +34,8 @@ class Traits(NamedTuple):
     strides_as: Literal["", "gloo", "nccl"] = ""
 
 
+LIBNCCL = "libnccl"  # NCCL itself, called by something other than torch
+
 _GLOO = Traits(
     is_known=True,
     runs_ahead=False,
@@ -56,6 +58,7 @@ _TRAITS = {
     "nccl": _NCCL._replace(flight_recorder="watchdog", pair_communicators="lazy"),
     "nccl2": _NCCL,
     "nccl-lazy": _NCCL._replace(pair_communicators="always"),
+    LIBNCCL: Traits(is_known=True, alias="nccl", ignores_tags=True, connects_lazily=True),
     "mpi": Traits(is_known=True, runs_ahead=False),
     "fake": Traits(is_known=True, communicates=False, runs_ahead=False),
     "torchcomms:gloo": Traits(is_known=True, runs_ahead=False),

@@ -13,6 +13,7 @@ SHARED_TAG = -(2**38)  # of the lane that holds all but a rank's first few tags 
 
 CONNECT = "connect"  # the kind of operation in which NCCL makes a communicator
 _CONNECTION = "@connect/"
+_COMMUNICATOR = "libnccl/"
 
 
 class LaneKey(NamedTuple):
@@ -32,3 +33,8 @@ def connection_key(group: str, scope: str) -> str:
 def owning_group(key: str) -> str:
     """Return the group that a connection belongs to. Any other key is returned as it is."""
     return key[len(_CONNECTION) :].rpartition("/")[0] if key.startswith(_CONNECTION) else key
+
+
+def is_communicator(key: str) -> bool:
+    """Tell whether a group is an NCCL communicator, whose calls the plugin has recorded."""
+    return key.startswith(_COMMUNICATOR)

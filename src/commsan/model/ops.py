@@ -66,7 +66,7 @@ class Op(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """
 
     rank: int
-    index: int  # grows in the order that the rank issued its operations
+    index: int  # tells a rank's operations apart, and orders those of one recording
     group: str  # a key of `World.groups`
     kind: str
     seq: int | None  # from 1: among the group's collectives, or a message's number in its channel
@@ -96,6 +96,12 @@ class Op(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     strides: tuple[int, ...] = ()
     subject: str = ""  # the module or the parameter that it serves
     identity: Identity | None = None  # of the subject; only in operations read from segments
+    follows: int | None = None  # for a direct call to NCCL: the index of torch's call before it
+
+    @property
+    def turn(self) -> tuple[int, int]:
+        """Grows in the order that the rank issued its operations."""
+        return (self.index, 0) if self.follows is None else (self.follows, self.index)
 
     @property
     def lane_tag(self) -> int:

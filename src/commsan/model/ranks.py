@@ -1,6 +1,6 @@
-"""Sets of ranks, as people read them."""
+"""Sets of ranks, as people read them and as recordings keep them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 MAX_RANK = 1 << 20  # an input that claims more is damaged
 
@@ -31,3 +31,21 @@ def name_process(*, where: str = "", local_rank: int | None = None, pid: int | N
     who = f"process {pid}" if pid else "a process"
     who = who if local_rank is None else f"local rank {local_rank}"
     return f"{who} on {where}" if where else who
+
+
+def runs_of(ranks: Sequence[int]) -> list[tuple[int, int, int]]:
+    """Return (first, count, step) runs, which keep a 16,000-rank group to a few bytes."""
+    runs: list[tuple[int, int, int]] = []
+    for rank in ranks:
+        first, count, step = runs[-1] if runs else (0, 0, 0)
+        if count == 1:
+            runs[-1] = first, 2, rank - first
+        elif count and rank == first + count * step:
+            runs[-1] = first, count + 1, step
+        else:
+            runs.append((rank, 1, 1))
+    return runs
+
+
+def expand_runs(runs: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    return tuple(first + step * n for first, count, step in runs for n in range(count))

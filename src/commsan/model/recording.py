@@ -14,6 +14,7 @@ from commsan.model.replicas import ReplicaSummary
 from commsan.model.steps import StepSummary
 
 ANY_TAG = -(2**40)  # a lane of this tag holds the order of all tags between two ranks
+CLOSED_GROUPS_KEPT = 128  # in a rank's summary
 
 HazardKind = Literal["written", "freed", "swapped", "resized", "read", "dropped"]
 Handler = Literal["none", "possible", "present"]
@@ -61,6 +62,40 @@ class RecordedGroup(Struct, frozen=True, kw_only=True):
     # In a group that spans worlds, `ranks` and its operations' peers count from 0 within the
     # group, and this is the process's own number.
     member: int | None = None
+
+
+class Communicator(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """An NCCL communicator, as the plugin in one of its members recorded it."""
+
+    key: str
+    rank: int  # this member's place in it
+    size: int
+    name: str = ""
+    is_torchs: bool = False  # calls have come through torch, which the plugin leaves uncounted
+    group: str = ""  # the key of the group that made those calls, where that is known
+    is_busy: bool = False  # the rank is quiet, and the device has begun a kernel and not ended it
+    is_closed: bool = False
+
+    @property
+    def id(self) -> str:
+        """The hexadecimal number by which NCCL's logs and RAS reports know it."""
+        return self.key.partition("/")[2].partition("/")[0]
+
+
+class NcclCalls(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A process's direct calls to NCCL. Their peers count within their communicators."""
+
+    recording: str
+    communicators: tuple[Communicator, ...] = ()
+    position: int = -1
+    lanes: tuple[Lane, ...] = ()
+    recent: tuple[Op, ...] = ()
+    uncounted: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def used(self) -> set[str]:
+        """The keys of the communicators that it has called."""
+        return {lane.key.group for lane in self.lanes} | {op.group for op in self.recent}
 
 
 class RecordedException(Struct, frozen=True, kw_only=True):
@@ -178,10 +213,16 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     replicas: ReplicaSummary | None = None  # only with --check-training
     recorder: str = ""  # "native", "python" or "plugin"; empty before its first world
     recorder_reason: str = ""
+    nccl: NcclCalls | None = None  # what the NCCL plugin recorded in its process
 
     @property
     def world_name(self) -> str:
         return world_name(self.address, self.nth)
+
+    @property
+    def progress(self) -> int:
+        """Grows with every call, whichever recording it is in."""
+        return self.position + (self.nccl.position if self.nccl else 0)
 
     def addressee(self, node: str) -> str:
         """Name this node's ranks of this world, for a leader's message that stops them."""

@@ -22,6 +22,7 @@ class Group(Struct, frozen=True, kw_only=True):
     backends: dict[str, str] = field(default_factory=dict)  # device type to the bound backend
     ops: int = 0
     timeout_s: float | None = None
+    communicators: tuple[str, ...] = ()  # the ids of NCCL's that serve it, as its logs give them
 
 
 class RankSet(Struct, frozen=True, kw_only=True):

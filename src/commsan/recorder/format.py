@@ -15,6 +15,7 @@ WORD = struct.Struct("<Q")
 HEARTBEAT_AT = 16  # the time of the sampler's last tick
 REQUEST_AT = 24  # the supervisor increments this to ask for a Flight Recorder dump
 LAST_REQUEST_AT = 32  # the same, when it is about to stop the job
+BUSY_AT = 40  # from the NCCL plugin: a bit for each communicator that has a kernel running
 HEADER_BYTES = 64
 
 # Every slot ends in its own number plus one, so a reader can tell new from old and unwritten.

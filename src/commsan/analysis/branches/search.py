@@ -33,7 +33,7 @@ def party_at(world: World, ops: Sequence[Op], ranks: Iterable[int] = ()) -> Part
     """Return the ranks that make some calls from one stack, or else the `ranks` that did alike."""
     op = ops[0]
     known = world.ranks[op.rank].ops if op.rank in world.ranks else ()
-    earlier = [each for each in known if each.index < op.index]
+    earlier = [each for each in known if each.turn < op.turn]
     members = tuple(sorted({*ranks, *(each.rank for each in ops)}))
     return Party(world.read_python, members, op.frames, ops, earlier)
 

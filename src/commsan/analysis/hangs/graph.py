@@ -50,7 +50,8 @@ class BlockedOp:
 
     @property
     def takes_any(self) -> bool:
-        return self.op.kind == "recv" and self.op.peer == ANY_SOURCE
+        """Any one rank may release it. That goes too for a message whose peer is not known."""
+        return self.op.is_p2p and self.op.peer == ANY_SOURCE
 
 
 class Root(NamedTuple):
@@ -126,11 +127,11 @@ class WaitGraph:
             state = self.world.ranks[rank]
             heads = {op.index for op in state.blocked_in}
             batches = {op.batch for op in state.blocked_in} - {None}
-            first = min(heads, default=None)
+            first = min((op.turn for op in state.blocked_in), default=None)
             self._backlogs[rank] = {
                 _slot(op): op
                 for op in reversed(state.ops)
-                if first is not None and op.index > first and op.state == "issued"
+                if first is not None and op.turn > first and op.state == "issued"
                 if op.index not in heads and op.batch not in batches
                 if all(traits_of(name).runs_ahead for name in backend_of(self.world, op).split("/"))
             }
@@ -156,8 +157,8 @@ class WaitGraph:
                 blocked.queued.append(rank)
             elif progress == "passed":
                 blocked.passed.append(rank)
-        someone_sent = blocked.takes_any and self._has_message(op, blocked.absent)
-        if someone_sent or (blocked.passed and op.kind in SYNCHRONISING):
+        is_met = blocked.takes_any and self._has_partner(op, blocked.absent)
+        if is_met or (blocked.passed and op.kind in SYNCHRONISING):
             blocked.absent, blocked.queued, blocked.unknown = [], [], []
 
     def partners(self, op: Op) -> Sequence[int]:
@@ -201,15 +202,15 @@ class WaitGraph:
 
     def _listens_to_all(self, state: RankState, send: Op) -> bool:
         return any(
-            op.peer == ANY_SOURCE and (op.group, op.tag) == (send.group, send.tag)
+            (op.kind, op.peer, op.group, op.tag) == ("recv", ANY_SOURCE, send.group, send.tag)
             for op in _unfinished(state)
         )
 
-    def _has_message(self, recv: Op, senders: Iterable[int]) -> bool:
-        wanted = ("send", recv.group, recv.rank, recv.tag)
+    def _has_partner(self, end: Op, ranks: Iterable[int]) -> bool:
+        wanted = ("send" if end.kind == "recv" else "recv", end.group, end.tag)
         return any(
-            (op.kind, op.group, op.peer, op.tag) == wanted
-            for rank in senders
+            (op.kind, op.group, op.tag) == wanted and op.peer in (end.rank, ANY_SOURCE)
+            for rank in ranks
             for op in _unfinished(self.world.ranks[rank])
         )
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from commsan.analysis.describe import distinct
 from commsan.analysis.hangs.cycles import blamed_cycles
 from commsan.analysis.hangs.graph import BlockedOp, Root, RootKind, WaitGraph
+from commsan.model.backends import LIBNCCL
 from commsan.model.finding import Certainty
 from commsan.model.lanes import CONNECT
 from commsan.model.ops import OVERWRITTEN, SYNCHRONISING
@@ -32,6 +33,11 @@ def find_roots(graph: WaitGraph, explained: Collection[int] = ()) -> list[Root]:
     if not graph.world.capabilities.is_live:
         search.find_unexplained()
     return search.roots
+
+
+def _has_unknown_peer(blocked: BlockedOp) -> bool:
+    """NCCL's first message to a peer waits for just that one, but does not say which it is."""
+    return blocked.takes_any and blocked.op.backend == LIBNCCL and len(blocked.blockers) > 1
 
 
 class _Search:
@@ -90,7 +96,7 @@ class _Search:
         # The launcher may end the others before they show their side. A rank that has made this
         # call before is more likely to be in a loop that somebody has left early.
         op = blocked.op
-        earlier = (each for each in self.world.ranks[op.rank].ops if each.index < op.index)
+        earlier = (each for each in self.world.ranks[op.rank].ops if each.turn < op.turn)
         return all(each.frames != op.frames for each in earlier)
 
     def _certainty(self, blocked_ops: list[BlockedOp]) -> Certainty:
@@ -100,6 +106,8 @@ class _Search:
             is_one_sender = not blocked.takes_any or len(blocked.absent) == 1
             return is_decided and is_one_sender and not self.certain.isdisjoint(blocked.waiters)
 
+        if all(map(_has_unknown_peer, blocked_ops)):
+            return "possible"
         return "proven" if all(map(is_proven, blocked_ops)) else "likely"
 
     def find_stalled_devices(self) -> None:
@@ -157,6 +165,7 @@ class _Search:
         silent = self._silent() if self.capabilities.silence_is_evidence else []
         if culprits := [*idle, *silent]:
             weak = not idle and (len(silent) > 1 or not self.world.unreadable.isdisjoint(silent))
+            weak |= all(map(_has_unknown_peer, self._awaiting(culprits)))
             kind: RootKind = "absent" if idle else "silent"
             certainty: Certainty = "possible" if weak else "likely"
             self._add(Root(kind, set(culprits), self._awaiting(culprits), certainty))

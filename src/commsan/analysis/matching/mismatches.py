@@ -7,8 +7,9 @@ from itertools import accumulate
 from operator import attrgetter, mul
 from typing import Literal, NamedTuple
 
-from commsan.analysis.describe import members_of, own_tensors
+from commsan.analysis.describe import members_of, own_tensors, size
 from commsan.analysis.vote import lead_of, minority, parties_by
+from commsan.model.backends import LIBNCCL
 from commsan.model.finding import Certainty
 from commsan.model.ops import CREATIONS, ROOTED, Op, TensorMeta, World
 
@@ -19,6 +20,7 @@ Aspect = Literal[
 Key = Callable[[Op], Hashable | None]
 
 _IN_PLACE = frozenset({"all_reduce", "broadcast", "reduce"})
+_REDUCING = frozenset({"all_reduce", "reduce", "reduce_scatter"})
 _SIZED = _IN_PLACE | {"all_gather", "reduce_scatter", "gather", "scatter"}
 _arguments = attrgetter(
     "kind", "inputs", "outputs", "peer", "reduce_op", "members", "backend", "order"
@@ -59,6 +61,8 @@ def compare_message(send: Op, recv: Op) -> Mismatch | None:
     sent, expected = own_tensors(send), own_tensors(recv)
     if (sent, send.order) == (expected, recv.order) or not sent or not expected:
         return None
+    if _are_same_bytes((send, recv)):
+        return None
     ends = [[send], [recv]], {send.rank, recv.rank}
     certainty: Certainty = "likely" if send.relative else "proven"
     if len({_dtypes(send), _dtypes(recv)} - {None}) > 1:
@@ -83,12 +87,23 @@ def compare_collective(world: World, ops: Sequence[Op]) -> Mismatch | None:
     return _compare_splits(world, ops) if kind == "all_to_all" else None
 
 
+def _are_same_bytes(ops: Sequence[Op]) -> bool:
+    """NCCL's own callers often pass one end's buffer as plain bytes, which is no mistake."""
+    if any(op.backend != LIBNCCL or op.kind in _REDUCING for op in ops):
+        return False
+    typed = {each.dtype for op in ops for each in own_tensors(op)} - {"int8", "uint8"}
+    return len(typed) <= 1 and len({size(op) for op in ops}) == 1
+
+
 def _aspects(world: World, ops: Sequence[Op]) -> Iterable[tuple[Aspect, Key]]:
     kind = ops[0].kind
     yield "kind", attrgetter("kind")
     if kind in CREATIONS:
         yield "members", _members_key(ops)
         yield "backend", lambda op: op.backend or None
+    if _are_same_bytes(ops):
+        yield "root", attrgetter("peer")
+        return
     if kind in _SIZED or kind == "all_to_all":
         yield "dtype", _dtypes
     uneven = any(_is_uneven(op) for op in ops)

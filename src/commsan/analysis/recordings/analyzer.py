@@ -13,6 +13,7 @@ from commsan.analysis.matching.faults import find_mismatches
 from commsan.analysis.recordings.backends import review_backends
 from commsan.analysis.recordings.comparison import Comparison, Fetch
 from commsan.analysis.recordings.cross_world import CrossWorldGroup, cross_world_groups
+from commsan.analysis.recordings.direct_calls import fetching_direct_calls, with_direct_calls
 from commsan.analysis.recordings.fingerprints.review import FetchFingerprints, FingerprintReview
 from commsan.analysis.recordings.gaps import recording_gaps
 from commsan.analysis.recordings.hazards import HazardReview, lost_messages
@@ -113,7 +114,7 @@ class Analyzer:
         records: Records,
         read_python: ReadPython,
     ) -> None:
-        self._fetchers = fetch, fetch_fingerprints, records
+        self._fetchers = fetching_direct_calls(fetch), fetch_fingerprints, records
         self._read_python = read_python
         self._states: dict[str, _WorldState] = {}
         self._beats: dict[str, int] = {}
@@ -130,7 +131,7 @@ class Analyzer:
 
         With `final`, no more news is to come, although the `running` nodes have not ended.
         """
-        stale = self._stale(nodes, now, final)
+        stale, nodes = self._stale(nodes, now, final), with_direct_calls(nodes)
         worlds = recorded_worlds(nodes)
         gone = left_behind(worlds) if final else set()
         statuses = {node.status for node in nodes if node.is_finished and node.node not in gone}
@@ -266,7 +267,7 @@ def _order_stop(recorded: RecordedWorld, reason: StopReason, result: AnalysisRes
 
 def _confirm(state: _WorldState, recorded: RecordedWorld, world: World) -> bool:
     """Nodes speak at different moments, so a hang counts once all have spoken again, unmoved."""
-    positions = {r: recorded.ranks[r].position for r, s in world.ranks.items() if s.blocked_in}
+    positions = {r: recorded.ranks[r].progress for r, s in world.ranks.items() if s.blocked_in}
     if positions != state.positions:
         state.positions = positions
         state.beats = {recorded.nodes[rank].node: recorded.nodes[rank].beat for rank in positions}

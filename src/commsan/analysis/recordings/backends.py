@@ -11,6 +11,7 @@ from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.backends import traits_of
 from commsan.model.finding import Finding, Severity
 from commsan.model.frames import sites_of
+from commsan.model.lanes import is_communicator
 from commsan.model.ops import Op
 from commsan.model.ranks import name_ranks
 from commsan.model.recording import ANY_TAG, Limits
@@ -27,7 +28,7 @@ def review_backends(recorded: RecordedWorld, limits: Limits) -> list[Finding]:
 def _binding(recorded: RecordedWorld, limits: Limits) -> list[Finding]:
     serving: dict[str, set[str]] = defaultdict(set)
     for key, lanes in recorded.lanes.items():
-        if key.group in recorded.groups:
+        if key.group in recorded.groups and not is_communicator(key.group):
             serving[key.group].update(lane.backend for lane in lanes.values() if lane.backend)
     asked = {}
     if limits.expect_backend:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from commsan.analysis.findings import at_most_likely
 from commsan.analysis.recordings.worlds import RecordedWorld, without_groups
 from commsan.model.finding import Finding, Gap, Site
-from commsan.model.lanes import owning_group
+from commsan.model.lanes import is_communicator, owning_group
 from commsan.model.ops import Op
 from commsan.model.recording import NodeState, RankSummary, RecordedGroup
 from commsan.model.report import Group
@@ -25,7 +25,8 @@ class CrossWorldGroup:
     """One such group in one attempt, with its members' calls numbered by their places in it."""
 
     def __init__(self, group: RecordedGroup, attempt: int) -> None:
-        self.key, self.name = group.key, group.name
+        self.key = group.key
+        self.name = (is_communicator(group.key) and group.description) or group.name
         self.size = sum(count for _, count, _ in group.ranks)
         self.recorded = RecordedWorld(f"across/{group.key}/{attempt}", attempt)
         self.members: dict[int, RankSummary] = {}  # as their own worlds know them
@@ -60,10 +61,16 @@ class CrossWorldGroup:
             unseen=(*own.unseen, "its own world"),
         )
 
+    @property
+    def _spans_worlds(self) -> bool:
+        """An NCCL communicator is also judged here if some of its members were not recorded."""
+        worlds = {(each.world_name, each.size) for each in self.members.values()}
+        return not is_communicator(self.key) or len(worlds) > 1
+
     def listed(self) -> Group:
         is_whole = len(self.members) == self.size and not self.is_ambiguous
         ranks = self._ranks(range(self.size)) if is_whole else ()
-        description = f"{self.name}, across worlds"
+        description = f"{self.name}, across worlds" if self._spans_worlds else self.name
         return replace(self.recorded.groups[self.key], description=description, ranks=ranks)
 
     def gaps(self) -> list[Gap]:
@@ -74,7 +81,8 @@ class CrossWorldGroup:
         else:
             return []
         remedy = "Record each side under commsan run, with the same --out and --run-id."
-        return [Gap(summary=f"group {self.name} spans worlds, and {why}", remedy=remedy)]
+        what = "spans worlds" if self._spans_worlds else "is an NCCL communicator"
+        return [Gap(summary=f"group {self.name} {what}, and {why}", remedy=remedy)]
 
     def translated(self, finding: Finding) -> Finding:
         """Two members can both be rank 0, so the text speaks of members and says who they are."""
@@ -84,9 +92,10 @@ class CrossWorldGroup:
 
         shown = [*finding.ranks, *(member for side in finding.sides for member in side.ranks)]
         who = [self._who(member) for member in dict.fromkeys(shown) if member in self.members]
+        which = "which spans worlds" if self._spans_worlds else "which is recorded only in part"
         return replace(
             at_most_likely(finding),
-            summary=f"in group {self.name}, which spans worlds, {_as_members(finding.summary)}",
+            summary=f"in group {self.name}, {which}, {_as_members(finding.summary)}",
             ranks=tuple(sorted(set(self._ranks(finding.ranks)))),
             context=(*who[:_MEMBERS_NAMED], *map(_as_members, finding.context)),
             sites=tuple(map(site, finding.sites)),

@@ -14,7 +14,7 @@ from commsan.model.recording import Lane, RankSummary, lane_of
 _QUIET_S = 1.0  # a rank that recorded a call more recently is taken to be running
 _CONFIRMED_AFTER_S = 2.0  # by now the watchdog's counters show what holds the device
 _READS = re.compile(r"\.(item|tolist|cpu|numpy)\(")
-_SYNCHRONISES = re.compile(r"\bsynchronize\(")
+_SYNCHRONISES = re.compile(r"\b(synchronize|cu\w+Synchronize|block_until_ready)\(")
 
 
 class OnDevice(NamedTuple):
@@ -52,8 +52,8 @@ def stuck_on_device(recorded: RecordedWorld, summary: RankSummary) -> OnDevice:
         ops = [op for lane in lanes for op in _unreceived(recorded, lane)]
     if not ops:
         lasts = [lane.last for lane in lanes if lane.last and lane.key.group in busy]
-        return OnDevice(tuple(sorted(lasts, key=lambda op: op.index)[-1:]))
-    front = min(ops, key=lambda op: op.index)
+        return OnDevice(tuple(sorted(lasts, key=lambda op: op.turn)[-1:]))
+    front = min(ops, key=lambda op: op.turn)
     # A wait makes the stream, and so all later work, wait too.
     holds_the_rest = front.state == "completed" or any(op.index == front.index for op in awaited)
     is_confirmed = front.group in busy or host_is_in_call

@@ -40,7 +40,7 @@ def _state(recorded: RecordedWorld, summary: RankSummary) -> RankState:
         stack = summary.exit_frames if summary.exit_code is not None else ()
     elif summary.failure:
         stack = summary.failure.frames
-    front = min((op.index for op in held.ops), default=None)
+    front = min((op.turn for op in held.ops), default=None)
     is_cleaning_up = summary.position + 1 in summary.handling
     collectives = [lane for lane in summary.lanes if not lane.key.direction]
     messages = [lane for lane in summary.lanes if lane.key.direction and lane.key.tag != ANY_TAG]
@@ -50,7 +50,7 @@ def _state(recorded: RecordedWorld, summary: RankSummary) -> RankState:
         ops=tuple(
             # On NCCL a wait only orders a stream, so what follows a stuck operation is queued.
             replace(op, state="issued")
-            if front is not None and op.index >= front and traits_of(op.backend).runs_ahead
+            if front is not None and op.turn >= front and traits_of(op.backend).runs_ahead
             else op
             for op in summary.recent
         ),

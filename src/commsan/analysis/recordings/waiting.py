@@ -5,19 +5,18 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from commsan.analysis.describe import hosts_of, location, operation, sites_for
+from commsan.analysis.describe import hosts_of, operation, sites_for
 from commsan.analysis.findings import at_most_likely, with_note
 from commsan.analysis.hangs.graph import WaitGraph
 from commsan.analysis.hangs.search import find_hangs
-from commsan.analysis.hangs.wording import MESSAGE_FIX
 from commsan.analysis.recordings.blocking import has_short_timeout
+from commsan.analysis.recordings.unmet_at_end import unmet_at_end
 from commsan.analysis.recordings.worlds import (
     RecordedWorld,
     has_caught_its_error,
     has_ended_well,
     lost_its_peers,
 )
-from commsan.model.backends import traits_of
 from commsan.model.finding import Finding
 from commsan.model.frames import sites_of
 from commsan.model.ops import World
@@ -65,7 +64,7 @@ def review_waiting(
     result = Waiting(is_stalled=is_stalled, is_past_limit=is_past_limit)
     if not blocked:
         if has_ended_well(recorded):
-            return Waiting(_never_received(recorded, world))
+            return Waiting(unmet_at_end(recorded, world))
         return _review_teardown(recorded, world, limits, stale)
     hangs = find_hangs(world, explained)
     if not hangs and is_stalled and not has_failed and not explained:
@@ -116,34 +115,6 @@ def _caught(
         summary=f"a call failed, and {who} caught the error: {hang.summary}",
         fallout=(),
     )
-
-
-def _never_received(recorded: RecordedWorld, world: World) -> list[Finding]:
-    """On NCCL a small send finishes without its receive, so the job can still end well."""
-    sends = [
-        lane.last
-        for summary in recorded.ranks.values()
-        for lane in summary.lanes
-        if lane.last and lane.last.kind == "send" and traits_of(lane.backend).connects_lazily
-        if recorded.is_counted(lane.key.group) and recorded.is_heard(lane.last.peer)
-        if recorded.is_unmet(summary.rank, lane)
-    ]
-    if not sends:
-        return []
-    first, ranks = sends[0], sorted({rank for op in sends for rank in (op.rank, op.peer or 0)})
-    finding = Finding(
-        cause="p2p.unmatched",
-        severity="warning",
-        certainty="likely",
-        summary=f"rank {first.peer} finished without receiving all that rank {first.rank} sent",
-        ranks=tuple(ranks),
-        hosts=hosts_of(world, ranks),
-        context=(location(world, first), "A larger message would have made the job hang."),
-        sites=sites_for([first]),
-        fix=(MESSAGE_FIX,),
-        attempt=world.attempt,
-    )
-    return [finding]
 
 
 def _review_teardown(

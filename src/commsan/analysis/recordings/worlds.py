@@ -15,6 +15,7 @@ from commsan.model.frames import Frame
 from commsan.model.lanes import EVERY_GROUP, GRAPH_REPLAYS, LaneKey, owning_group
 from commsan.model.ops import Op, RankState, World
 from commsan.model.python_source import ReadPython, as_of, no_python
+from commsan.model.ranks import expand_runs
 from commsan.model.recording import ANY_TAG, Lane, NodeState, RankSummary
 from commsan.model.report import Group
 
@@ -55,14 +56,20 @@ class RecordedWorld:
             counts = [lane.count for lane in lanes.values()]
             if tag != ANY_TAG and direction != "recv":
                 ops[group] += sum(counts) if direction else max(counts)
+        ids: dict[str, set[str]] = defaultdict(set)
+        for summary in self.ranks.values():
+            for each in summary.nccl.communicators if summary.nccl else ():
+                for key in (each.key, each.group):
+                    ids[key].add(f"0x{each.id}")
         return {
             key: Group(
                 name=group.name,
                 description=group.description,
-                ranks=_members(group.ranks),
+                ranks=members_in(group.ranks),
                 backends=group.backends,
                 ops=ops[key],
                 timeout_s=group.timeout_s,
+                communicators=tuple(sorted(ids[key])),
             )
             for key, group in by_key.items()
         }
@@ -296,8 +303,9 @@ def main_stack(summary: RankSummary) -> tuple[Frame, ...]:
 
 
 @lru_cache(maxsize=65536)
-def _members(runs: tuple[tuple[int, int, int], ...]) -> tuple[int, ...]:
-    return tuple(first + step * n for first, count, step in runs for n in range(count))
+def members_in(runs: tuple[tuple[int, int, int], ...]) -> tuple[int, ...]:
+    """Thousands of ranks name the same few groups."""
+    return expand_runs(runs)
 
 
 def _uncounted(summary: RankSummary) -> dict[str, int]:

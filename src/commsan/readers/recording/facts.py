@@ -9,6 +9,8 @@ from commsan.model.frames import Frame
 from commsan.model.recording import IgnoredTimeout, RankSummary, RecordedException, world_name
 from commsan.readers.recording.slots import Decoder, Event
 
+_MAKINGS_KEPT = 64
+
 
 class WorldEvent(Struct, frozen=True):
     """Which rank of which world this is. The fields are those of RankSummary."""
@@ -44,6 +46,15 @@ class _SettingsEvent(Struct, frozen=True):
     wants_torchcomms: bool = False
 
 
+class _MakingEvent(Struct, frozen=True):
+    """When a library made an NCCL communicator, by the monotonic clock."""
+
+    traffic: str
+    name: str
+    began_ns: int
+    ended_ns: int
+
+
 class RankFacts:
     """Collects the fields of a rank's summary that do not come from its operations."""
 
@@ -60,6 +71,7 @@ class RankFacts:
         self._ignored_timeouts: list[IgnoredTimeout] = []
         self._world_timeout_s: float | None = None
         self._unseen: dict[str, bool] = {}  # whether each library is only known to be loaded
+        self.communicators_made: dict[_MakingEvent, None] = {}
         self._gaps: dict[Gap, None] = {}
 
     def take(self, event: Event, position: int) -> None:
@@ -79,6 +91,11 @@ class RankFacts:
                 self._ignored_timeouts.append(IgnoredTimeout(frames=frames, **fields))
             case "unseen":
                 self._unseen[event["traffic"]] = bool(event.get("only_loaded"))
+            case "communicator_made":
+                self._unseen[event["traffic"]] = False  # unless the plugin turns out to see it
+                self.communicators_made[msgspec.convert(event, _MakingEvent)] = None
+                if len(self.communicators_made) > _MAKINGS_KEPT:
+                    del self.communicators_made[next(iter(self.communicators_made))]
             case "uncounted":
                 self.uncounted.setdefault(event["group"], position)
             case "gap":

@@ -7,13 +7,15 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from commsan.model import digest
-from commsan.model.backends import traits_of
+from commsan.model.backends import LIBNCCL, traits_of
 from commsan.model.frames import Frame
 from commsan.model.lanes import BATCH_TAG, CONNECT, LaneKey, owning_group
 from commsan.model.ops import ANY_SOURCE, CARRYING, SYNCHRONISING, Op, OpState
 from commsan.model.python_source import as_of
+from commsan.model.ranks import expand_runs
 from commsan.model.recording import (
     ANY_TAG,
+    CLOSED_GROUPS_KEPT,
     Hazard,
     Lane,
     RankSummary,
@@ -29,13 +31,12 @@ from commsan.readers.recording.handlers import handler_of
 from commsan.readers.recording.lanes import Issue, LaneTotals
 from commsan.readers.recording.misuses.log import MisuseLog
 from commsan.readers.recording.replicas import ReplicaLog
-from commsan.readers.recording.slots import Decoder, Event, expand_runs, lane_counts
+from commsan.readers.recording.slots import Decoder, Event, lane_counts
 from commsan.readers.recording.steps import StepLog
 from commsan.readers.recording.unreduced import is_ddps_own
 from commsan.recorder import format
 
 _RECENT, _OPEN_LIMIT, _KEPT_EVENTS = 12, 4096, 64
-_CLOSED_GROUPS_KEPT = 128
 _STATES: dict[int, OpState] = {format.DONE: "completed", format.FAILED: "failed"}
 
 
@@ -94,7 +95,7 @@ class History:
         self._lost_records = 0
         self._position = -1
         self._leaving_since = 0
-        self.active_at = self._began_at = 0
+        self.active_at = self.began_at = 0
         self.news = 0  # counts the records that are neither a call that went well nor a step
 
     def feed(self, first_slot: int, data: bytes) -> list[int]:
@@ -105,7 +106,7 @@ class History:
                 checkpoints.append(slot)
                 for cache in (self._signatures, self._calls, self._line_hashes):
                     cache.clear()
-                self.active_at, self._began_at = self.active_at or time, self._began_at or time
+                self.active_at, self.began_at = self.active_at or time, self.began_at or time
                 continue
             self._position, self.active_at = slot, time
             if kind > format.ISSUE_NATIVE:
@@ -118,7 +119,7 @@ class History:
 
     @property
     def _began_ns(self) -> int:
-        return self._began_at and self._began_at + self.decoder.clock_offset_ns
+        return self.began_at and self.began_at + self.decoder.clock_offset_ns
 
     def note_loss(self, slots: int) -> None:
         self._lost_records += slots
@@ -195,9 +196,11 @@ class History:
         subject = signature.subject_hash
         totals.add(issue.seq, signature.hash, signature.balance, issue.time, call.lines, subject)
         totals.last, totals.last_is_unwatched, totals.last_state = issue, is_native, "issued"
+        if issue.seq == 1:
+            totals.began = issue.time
         if order:
             order.add(order.count + 1, 0 if op.tag == BATCH_TAG else op.tag, 0, 0)
-            if self._any_source and op.kind == "recv":
+            if self._any_source and op.kind == "recv" and op.backend != LIBNCCL:
                 totals.is_unordered = True
 
     def _finish(self, kind: int, slot: int, time: int) -> None:
@@ -279,15 +282,24 @@ class History:
     def _close(self, group: str) -> None:
         """Nothing waits in a group once it is gone, and a job may make a new one in each step."""
         self._closed.append(group)
-        oldest = self._closed.popleft() if len(self._closed) > _CLOSED_GROUPS_KEPT else None
-        for key, totals in list(self._totals.items()):
+        for key, totals in self._totals.items():
             if owning_group(key.group) == group:
                 totals.last, totals.with_future = None, 0
-            elif owning_group(key.group) == oldest:
-                del self._totals[key]
-                self._open_in.pop(key.group, None)
-                self._overlaps.pop(key.group, None)
-        self._groups.pop(oldest or "", None)
+        if len(self._closed) > CLOSED_GROUPS_KEPT:
+            oldest = self._closed.popleft()
+            if oldest != group:
+                self._forget(oldest)
+
+    def _forget(self, group: str) -> None:
+        for key in [key for key in self._totals if owning_group(key.group) == group]:
+            del self._totals[key]
+            self._open_in.pop(key.group, None)
+            self._overlaps.pop(key.group, None)
+        self._groups.pop(group, None)
+
+    def first_calls(self) -> dict[LaneKey, tuple[int, str]]:
+        """Return when each lane's first call was issued, and its backend."""
+        return {key: (each.began, each.backend) for key, each in self._totals.items() if each.began}
 
     def _take_sample(self, event: Event) -> None:
         self._sample = event

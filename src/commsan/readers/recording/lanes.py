@@ -42,7 +42,7 @@ class LaneTotals:
     """Keeps a lane's digest at the latest operations, and at a few earlier ones."""
 
     def __init__(self, count: int = 0) -> None:
-        self.finished = 0
+        self.began = self.finished = 0
         self.departure: tuple[int, int] | None = None
         self.last: Issue | None = None
         self.last_is_unwatched = False

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from commsan.model.ranks import MAX_RANK
-from commsan.model.recording import LeaderMessage, NodeState
+from commsan.model.recording import LeaderMessage, NcclCalls, NodeState
 from commsan.readers.source import Unreadable
 
 MAX_MEMBERS = 8 * MAX_RANK  # of all the distinct groups in one file
@@ -44,10 +44,30 @@ def check_state(state: NodeState) -> None:
         check(max(summary.generation, summary.restart), MAX_ATTEMPTS, "an attempt")
         for lane in summary.lanes:
             check(lane.count, MAX_COUNT, "an operation count")
+        if summary.nccl:
+            _check_nccl(summary.nccl)
+    groups |= {((0, size, 1),) for size in _communicator_sizes(state)}
     members = sum(map(count_members, groups)) + sum(size for *_, size in worlds)
     check(members, MAX_MEMBERS, "a total membership")
     for runs in groups:
         _check_ranks(rank for first, n, step in runs for rank in (first, first + (n - 1) * step))
+
+
+def _communicator_sizes(state: NodeState) -> set[int]:
+    return {each.size for s in state.ranks if s.nccl for each in s.nccl.communicators}
+
+
+def _check_nccl(calls: NcclCalls) -> None:
+    sizes = {each.key: each.size for each in calls.communicators}
+    for each in calls.communicators:
+        check_world(each.rank, each.size)
+        check(each.rank, each.size - 1, "a place in a communicator")
+    ops = [*calls.recent, *(lane.last for lane in calls.lanes if lane.last)]
+    peers = [(op.group, op.peer or 0) for op in ops]
+    for group, peer in (*peers, *((lane.key.group, lane.key.peer) for lane in calls.lanes)):
+        check(peer, sizes.get(group, MAX_RANK) - 1, "a peer")
+    for lane in calls.lanes:
+        check(lane.count, MAX_COUNT, "an operation count")
 
 
 def check_message(message: LeaderMessage) -> None:

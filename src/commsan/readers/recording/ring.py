@@ -48,6 +48,10 @@ class RingReader:
     def heartbeat_ns(self) -> int:
         return int(format.WORD.unpack_from(self._memory, format.HEARTBEAT_AT)[0])
 
+    @property
+    def busy_bits(self) -> int:
+        return int(format.WORD.unpack_from(self._memory, format.BUSY_AT)[0])
+
     def has_unread(self, slots: int) -> bool:
         """Tell whether the writer is more than this many slots ahead."""
         slot = self._next + slots

@@ -12,6 +12,7 @@ from commsan.model.frames import FRAMEWORK, INTERPRETER, TORCH, USER, Frame, own
 from commsan.model.lanes import LaneKey
 from commsan.model.ops import Identity, Op, TensorMeta
 from commsan.model.python_source import quoted
+from commsan.model.ranks import expand_runs
 from commsan.model.recording import RecordedException
 from commsan.readers.recording import limits
 from commsan.recorder import format
@@ -167,7 +168,7 @@ class Decoder:
                 limits.check_world(event["rank"], event["size"])
                 self.rank = event["rank"]
             elif name == "process":
-                self.clock_offset_ns = event["clock_offset_ns"]
+                self.clock_offset_ns = self.clock_offset_ns or event["clock_offset_ns"]
             self._on_event(event)
 
     def frame(self, file: str, line: int, function: str) -> Frame:
@@ -200,10 +201,6 @@ def shorten_stack(frames: Sequence[Frame]) -> tuple[Frame, ...]:
     if not kept:
         kept = [frame for frame in frames[1:] if owner(frame.file) < INTERPRETER][:_FRAMES_KEPT]
     return (*frames[:1], *kept)
-
-
-def expand_runs(runs: Sequence[Sequence[int]]) -> tuple[int, ...]:
-    return tuple(first + step * n for first, count, step in runs for n in range(count))
 
 
 def lane_counts(event: Event) -> dict[LaneKey, int]:

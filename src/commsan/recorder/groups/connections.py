@@ -9,10 +9,11 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ...model.lanes import BATCH_TAG, CONNECT, connection_key
+from ...model.ranks import runs_of
 from .. import format
 from ..writer.journal import Journal, OpRef, Signature
 from ..writer.stacks import Stack
-from .registry import GroupInfo, runs_of
+from .registry import GroupInfo
 
 
 class Connection(NamedTuple):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from ...model.backends import Traits, traits_of
+from ...model.ranks import runs_of
 from ..known_calls import known_calls
 from ..session import session
 from ..writer.journal import Journal, Signature
@@ -150,19 +150,6 @@ def _option(backend: Any, name: str) -> Any:
         return getattr(_unwrapped(backend).options, name)
     except (AttributeError, RuntimeError):
         return None
-
-
-def runs_of(ranks: Sequence[int]) -> list[list[int]]:
-    """Return [first, count, step] runs, which keep a 16,000-rank group to a few bytes."""
-    runs: list[list[int]] = []
-    for rank in ranks:
-        if runs and runs[-1][1] == 1:
-            runs[-1][1:] = 2, rank - runs[-1][0]
-        elif runs and rank == runs[-1][0] + runs[-1][1] * runs[-1][2]:
-            runs[-1][1] += 1
-        else:
-            runs.append([rank, 1, 1])
-    return runs
 
 
 def _unwrapped(backend: Any) -> Any:

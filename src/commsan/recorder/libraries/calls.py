@@ -15,8 +15,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ...model.ranks import runs_of
 from ..calls import kernels
-from ..groups.registry import runs_of
 from ..operators import elements_for_each, meta_of
 from ..session import CALLS, GROUPS, contained, session, uncompiled
 from ..thread_state import thread_states

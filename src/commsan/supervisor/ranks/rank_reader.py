@@ -42,9 +42,11 @@ class Piece(NamedTuple):
 class RankReader:
     """Drains one ring into a History, and adds what only shows from outside the process."""
 
+    _history_type = History
+
     def __init__(self, path: Path, pauses: Sequence[Pause]) -> None:
         self.name = path.stem
-        self.history = History(self.name, read_source=True)
+        self.history = self._history_type(self.name, read_source=True)
         self.facts = self.history.facts
         self.generation = 0
         self.final: RankSummary | None = None  # once it has ended, or been stopped
@@ -52,10 +54,14 @@ class RankReader:
         self._ring = RingReader(path)
         self._failed_early = False
         self._pauses = pauses
-        self._read_at = self._heartbeat = 0
+        self.read_at = self._heartbeat = 0
         self._cpu_idle = CpuIdleWatch()
         self._frozen_s = 0.0
         self._is_stopped = False
+
+    @property
+    def is_rank(self) -> bool:
+        return self.facts.has_rank
 
     @property
     def is_over(self) -> bool:
@@ -64,7 +70,7 @@ class RankReader:
     @property
     def is_active(self) -> bool:
         """Tell whether it had just made or finished a call when it was last drained."""
-        return self._read_at - self.history.active_at < _ACTIVE_NS
+        return self.read_at - self.history.active_at < _ACTIVE_NS
 
     def has_unread(self, slots: int) -> bool:
         return self._ring.has_unread(slots)
@@ -72,7 +78,7 @@ class RankReader:
     def drain(self, is_over: bool) -> list[Piece]:
         """Read what is new, and return it for the archive."""
         pieces: list[Piece] = []
-        self._read_at, self._heartbeat = time.monotonic_ns(), self._ring.heartbeat_ns
+        self.read_at, self._heartbeat = time.monotonic_ns(), self._ring.heartbeat_ns
         # A bound on the rounds keeps one busy rank from starving the others.
         for _ in range(2 + format.RING_SLOTS // format.SEGMENT_SLOTS):
             lost, first, data = self._ring.read(is_over)
@@ -97,7 +103,7 @@ class RankReader:
     def summary(self) -> RankSummary:
         if self.final:
             return self.final
-        summary = self.history.summary(self._read_at)
+        summary = self.history.summary(self.read_at)
         return replace(
             summary,
             generation=self.generation,
@@ -126,23 +132,23 @@ class RankReader:
 
     @property
     def _is_fresh(self) -> bool:
-        return self._read_at - self._heartbeat < _FRESH_NS
+        return self.read_at - self._heartbeat < _FRESH_NS
 
     def _watch_process(self, is_over: bool) -> None:
         """A rank whose sampler has gone quiet can only be watched from outside."""
         facts, pid = self.facts, self.facts.process.pid
         has_sampler = not (facts.has_exited or facts.is_superseded or facts.broken)
-        is_silent = self._read_at - self._heartbeat > _SILENT_NS
+        is_silent = self.read_at - self._heartbeat > _SILENT_NS
         if not is_silent or not has_sampler or not pid:
             self._cpu_idle.reset()
             self._frozen_s, self._is_stopped = 0.0, False
         elif not is_over:
-            self._frozen_s = self._cpu_idle.seconds(pid, self._read_at)
+            self._frozen_s = self._cpu_idle.seconds(pid, self.read_at)
             self._is_stopped = is_stopped(pid)
 
     def _less_pauses(self, seconds: float) -> float:
         """A job that was suspended along with us, by Ctrl-Z or a scheduler, was not waiting."""
-        since = self._read_at - seconds * 1e9
+        since = self.read_at - seconds * 1e9
         paused = sum(max(end - max(start, since), 0) for start, end in self._pauses)
         return max(seconds - paused / 1e9, 0.0)
 
@@ -178,7 +184,7 @@ class RankReader:
     def _close(self) -> None:
         self.is_closed = True
         self._ring.close()
-        for suffix in (format.RING_SUFFIX, format.FAULT_SUFFIX, format.TERM_SUFFIX):
+        for suffix in (self._ring.path.suffix, format.FAULT_SUFFIX, format.TERM_SUFFIX):
             with contextlib.suppress(OSError):
                 self._ring.path.with_suffix(suffix).unlink()
 

@@ -14,12 +14,13 @@ from commsan.model.lanes import EVERY_GROUP
 from commsan.model.recording import RankSummary, StopReason
 from commsan.recorder import format
 from commsan.supervisor.ranks.generations import Generations
+from commsan.supervisor.ranks.nccl_reader import NcclReader
 from commsan.supervisor.ranks.rank_reader import Pause, Piece, RankReader
 
 _PERIOD_S, _BUSY_PERIOD_S = 0.1, 0.005
 _BUSY_SLOTS = format.RING_SLOTS // 16
 _CALM_NS = 250_000_000  # after an uneventful drain, the next can wait this long
-_SUFFIXES = (format.RING_SUFFIX, format.BROKEN_SUFFIX)
+_SUFFIXES = (format.RING_SUFFIX, format.NCCL_SUFFIX, format.BROKEN_SUFFIX)
 _PAUSE_NS = 5_000_000_000
 _BACKLOG_BYTES = 64 << 20
 _WORLDS_KEPT = 512
@@ -76,7 +77,8 @@ class Spool:
                 self._pauses.append(Pause(self._drained_at, now))
             self._discover()
             most, news_before = 0, self._news
-            for reader in self._open():
+            # The plugin's rings come last, so that their processes' own are known by then.
+            for reader in sorted(self._open(), key=lambda each: isinstance(each, NcclReader)):
                 news = reader.history.news
                 try:
                     most = max(most, self._drain_one(reader))
@@ -84,7 +86,8 @@ class Spool:
                     reader.abandon(f"its records cannot be read: {error!r}")
                 self._news += reader.is_closed or reader.history.news != news
             self._forget_old()
-            active = [each.is_active for each in self._open() if each.facts.has_rank]
+            busy = {host for host, plugin in self._plugins_by_host().items() if plugin.is_active}
+            active = [each.is_active or each in busy for each in self._open() if each.is_rank]
             self._is_uneventful = bool(active) and all(active) and self._news == news_before
             self._drained_at = time.monotonic_ns()
             return most
@@ -92,7 +95,11 @@ class Spool:
     def take(self) -> tuple[list[RankSummary], list[Gap]]:
         with self._lock:
             self._news_taken = self._news
-            summaries = [reader.summary() for reader in self._ranks()]
+            plugins = self._plugins_by_host()
+            summaries = [
+                plugins[each].added_to(each) if each in plugins else each.summary()
+                for each in self._ranks()
+            ]
             reasons = (f"a process was not recorded: {why}" for why in self._unrecorded.values())
             return summaries, [Gap(summary=s) for s in dict.fromkeys([*self._problems, *reasons])]
 
@@ -131,14 +138,20 @@ class Spool:
 
     def freeze(self, reason: StopReason) -> None:
         with self._lock:
-            for reader in self._ranks():
+            for reader in (*self._ranks(), *self._plugins_by_host().values()):
                 reader.freeze(reason)
+
+    def _plugins(self) -> list[NcclReader]:
+        return [reader for reader in self._readers.values() if isinstance(reader, NcclReader)]
+
+    def _plugins_by_host(self) -> dict[RankReader, NcclReader]:
+        return {plugin.host: plugin for plugin in self._plugins() if plugin.host}
 
     def _open(self) -> list[RankReader]:
         return [reader for reader in self._readers.values() if not reader.is_closed]
 
     def _ranks(self) -> list[RankReader]:
-        return [reader for reader in self._readers.values() if reader.facts.has_rank]
+        return [reader for reader in self._readers.values() if reader.is_rank]
 
     def _is_recording(self, pid: int) -> bool:
         return any(each.facts.process.pid == pid and not each.is_over for each in self._open())
@@ -148,12 +161,14 @@ class Spool:
         with contextlib.suppress(OSError):
             names = os.listdir(self.folder)
         for name in sorted(names):
-            if not name.endswith(_SUFFIXES) or name.removesuffix(_SUFFIXES[0]) in self._readers:
+            if not name.endswith(_SUFFIXES) or name.rpartition(".")[0] in self._readers:
                 continue
             path = self.folder / name
             try:
                 if path.suffix == format.RING_SUFFIX:
                     self._readers[path.stem] = RankReader(path, self._pauses)
+                elif path.suffix == format.NCCL_SUFFIX:
+                    self._readers[path.stem] = NcclReader(path, self._pauses)
                 else:
                     # On a full disk there is no room for the reason either.
                     lines = path.read_text(errors="replace").splitlines()
@@ -163,17 +178,29 @@ class Spool:
             except (OSError, ValueError) as error:
                 self._problems[f"a recording cannot be opened: {error}"] = None
 
+    def _give_generation(self, reader: RankReader) -> None:
+        # A process may have been taken for a rank by its variables, before it chose its address.
+        world = reader.facts.world.name
+        if self._world_names.get(reader.name) == world:
+            return
+        self._world_names[reader.name] = world
+        for plugin in self._plugins():
+            if self._world_names.get(plugin.name) == world and plugin.shares_process_with(reader):
+                reader.generation = plugin.generation  # it stood for the rank until now
+                del self._world_names[plugin.name]
+                return
+        reader.generation = self._generations.generation_of(reader.summary())
+
     def _drain_one(self, reader: RankReader) -> int:
         now = time.monotonic()
         is_over = reader.is_over
         drained = self._queue(reader, reader.drain(is_over))
-        if not reader.facts.has_rank:
+        if isinstance(reader, NcclReader):
+            reader.find_host(self._readers.values())
+        if not reader.is_rank:
             reader.update_ending(is_over, in_teardown=False)
             return drained
-        # A process may have been taken for a rank by its variables, before it chose its address.
-        if self._world_names.get(reader.name) != reader.facts.world.name:
-            self._world_names[reader.name] = reader.facts.world.name
-            reader.generation = self._generations.generation_of(reader.summary())
+        self._give_generation(reader)
         if reader.name not in self._checked and reader.facts.has_settings:
             self._checked.add(reader.name)
             self._check_for_duplicate(reader)
@@ -217,6 +244,8 @@ class Spool:
         worlds: dict[tuple[str, int], list[RankReader]] = defaultdict(list)
         for reader in self._ranks():
             worlds[_world_of(reader)].append(reader)
+        for host, plugin in self._plugins_by_host().items():
+            worlds[_world_of(host)].append(plugin)
         for readers in list(worlds.values())[:-_WORLDS_KEPT]:
             if all(reader.is_closed for reader in readers):
                 self._problems[f"only the last {_WORLDS_KEPT} worlds are kept"] = None

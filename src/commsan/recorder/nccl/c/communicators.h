@@ -95,7 +95,7 @@ static void choose_key(Communicator* communicator) {
     process.ids[index].times = 0;
   }
   unsigned earlier = process.ids[index].times++;
-  snprintf(communicator->key, sizeof communicator->key, earlier ? "nccl/%llx/%u" : "nccl/%llx",
+  snprintf(communicator->key, sizeof communicator->key, earlier ? "libnccl/%llx/%u" : "libnccl/%llx",
            (unsigned long long)communicator->id, earlier);
 }
 

@@ -1,0 +1,84 @@
+"""Calls that never met their partners, in a job that ended well because NCCL had only queued them."""
+
+from msgspec.structs import replace
+
+from commsan.analysis.describe import hosts_of, location, sites_for
+from commsan.analysis.findings import at_most_likely, at_most_warning, with_note
+from commsan.analysis.hangs.search import find_hangs
+from commsan.analysis.hangs.wording import MESSAGE_FIX
+from commsan.analysis.recordings.worlds import RecordedWorld
+from commsan.model.backends import LIBNCCL, traits_of
+from commsan.model.finding import Finding
+from commsan.model.ops import Op, World
+from commsan.model.recording import RankSummary, lane_of
+
+_NEVER_WAITED = (
+    "The job ended all the same, since no rank waited for its device to finish the call."
+)
+_CLOSED = "The communicator was destroyed or aborted with the call unfinished."
+
+
+def unmet_at_end(recorded: RecordedWorld, world: World) -> list[Finding]:
+    return [*_never_joined(recorded, world), *_never_received(recorded, world)]
+
+
+def _never_joined(recorded: RecordedWorld, world: World) -> list[Finding]:
+    """Say of a direct call what would have been said if its rank had stayed to wait for it."""
+    left = {
+        rank: op for rank, each in recorded.ranks.items() if (op := _first_unmet(recorded, each))
+    }
+    if not left:
+        return []
+    states = {
+        rank: replace(world.ranks[rank], status="running", blocked_in=(op,), has_finished=False)
+        for rank, op in left.items()
+    }
+    hangs = find_hangs(replace(world, ranks=world.ranks | states))
+    # A job that tolerates faults aborts its communicator on purpose.
+    if all(_is_closed(recorded.ranks[rank], op) for rank, op in left.items()):
+        return [with_note(at_most_warning(at_most_likely(hang)), _CLOSED) for hang in hangs]
+    return [with_note(at_most_likely(hang), _NEVER_WAITED) for hang in hangs]
+
+
+def _first_unmet(recorded: RecordedWorld, summary: RankSummary) -> Op | None:
+    lasts = (lane.last for lane in summary.lanes if lane.last)
+    unmet = (
+        op
+        for op in (*summary.recent, *lasts)
+        if op.backend == LIBNCCL and op.kind != "send" and recorded.is_counted(op.group)
+        if (op.seq or 0) > recorded.met_up_to(summary.rank, lane_of(op))
+    )
+    return min(unmet, key=lambda op: op.turn, default=None)
+
+
+def _is_closed(summary: RankSummary, op: Op) -> bool:
+    communicators = summary.nccl.communicators if summary.nccl else ()
+    return any(each.key == op.group and each.is_closed for each in communicators)
+
+
+def _never_received(recorded: RecordedWorld, world: World) -> list[Finding]:
+    """On NCCL a small send finishes without its receive, so the job can still end well."""
+    sends = [
+        lane.last
+        for summary in recorded.ranks.values()
+        for lane in summary.lanes
+        if lane.last and lane.last.kind == "send" and traits_of(lane.backend).connects_lazily
+        if recorded.is_counted(lane.key.group) and recorded.is_heard(lane.last.peer)
+        if recorded.is_unmet(summary.rank, lane)
+    ]
+    if not sends:
+        return []
+    first, ranks = sends[0], sorted({rank for op in sends for rank in (op.rank, op.peer or 0)})
+    finding = Finding(
+        cause="p2p.unmatched",
+        severity="warning",
+        certainty="likely",
+        summary=f"rank {first.peer} finished without receiving all that rank {first.rank} sent",
+        ranks=tuple(ranks),
+        hosts=hosts_of(world, ranks),
+        context=(location(world, first), "A larger message would have made the job hang."),
+        sites=sites_for([first]),
+        fix=(MESSAGE_FIX,),
+        attempt=world.attempt,
+    )
+    return [finding]
