@@ -8,12 +8,14 @@ from commsan.analysis.describe import distinct, group_name, operation
 from commsan.analysis.grouping import grouped_by
 from commsan.analysis.hangs.graph import BlockedOp, Root, WaitGraph
 from commsan.analysis.hangs.wording import MESSAGE_FIX, SHOWN_SIDES, hang
+from commsan.model.backends import LIBNCCL
 from commsan.model.finding import Finding, Side, Site
 from commsan.model.frames import sites_of
 from commsan.model.lanes import CONNECT
 from commsan.model.ops import RankState
 from commsan.model.ranks import name_ranks
 
+_RAISE_TIMEOUT = " If that work is meant to take so long, raise the group's timeout."
 _LEFT_FIX = (
     "Make every rank run the same number of steps and reach the same calls: even out the data "
     "(drop_last, or DDP's join()), and agree on an early exit with an all_reduce."
@@ -147,10 +149,8 @@ def _fix(ranks: Sequence[int], states: Sequence[RankState], first: BlockedOp) ->
     if all(state.status == "exited" for state in states):
         return [MESSAGE_FIX if first.op.is_p2p else _LEFT_FIX]
     if any(state.stack for state in states):
-        return [
-            f"Find what holds {who} at the line shown. If that work is meant to take so long, "
-            "raise the group's timeout."
-        ]
+        has_timeout = first.op.backend != LIBNCCL
+        return [f"Find what holds {who} at the line shown.{_RAISE_TIMEOUT * has_timeout}"]
     return [
         f"Find what {who} did instead: data loading, a checkpoint, a lock, an exception or a "
         "branch that skips the call. Pass the job's logs to commsan diagnose with these files.",

@@ -6,6 +6,7 @@ from commsan.analysis import describe
 from commsan.analysis.branches.mismatches import with_branch
 from commsan.analysis.describe import location, own_tensors, payload, site_of
 from commsan.analysis.matching.mismatches import Aspect, Mismatch
+from commsan.model.backends import LIBNCCL
 from commsan.model.finding import Finding, Side, Site
 from commsan.model.frames import FRAMEWORK, Frame, owner
 from commsan.model.ops import CREATIONS, Op, World
@@ -22,6 +23,10 @@ _CAUSES: dict[Aspect, str] = {
 }
 _SPLITS_FIX = (
     "Exchange the sizes first, so that what each rank expects from a peer is what that peer sends."
+)
+_DIRECT_ROOT_FIX = (
+    "Pass the same root on every rank. NCCL takes a rank within the communicator, and those shown "
+    "here are global."
 )
 _OUT_OF_STEP_FIX = (
     "The ranks came here from different lines. If these were never meant to be one operation, "
@@ -69,6 +74,8 @@ def explain(world: World, mismatches: Sequence[Mismatch]) -> Finding:
     if mismatch.unseen and mismatch.certainty != "proven":
         context.append(f"the part of {counted(mismatch.unseen, 'other member')} was not seen")
     fix = [(_MESSAGE_FIXES if mismatch.first.is_p2p else _FIXES)[mismatch.aspect]]
+    if mismatch.aspect == "root" and mismatch.first.backend == LIBNCCL:
+        fix = [_DIRECT_ROOT_FIX]
     if drift_sites and mismatch.aspect in ("dtype", "size", "layout"):
         fix.insert(0 if drift else 1, _OUT_OF_STEP_FIX)
     finding = Finding(

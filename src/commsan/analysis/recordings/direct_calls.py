@@ -5,14 +5,17 @@ from, those places give the global ranks. Any other communicator is judged as a 
 worlds, in which ranks keep their places.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import dropwhile
 
 from msgspec.structs import replace
 
 from commsan.analysis.recordings.comparison import Fetch
 from commsan.analysis.recordings.worlds import members_in, recorded_worlds
 from commsan.model.backends import LIBNCCL
+from commsan.model.frames import Frame, outside_torch
 from commsan.model.lanes import LaneKey, is_communicator
 from commsan.model.ops import ANY_SOURCE, Op
 from commsan.model.ranks import runs_of
@@ -27,6 +30,7 @@ from commsan.model.recording import (
 )
 
 _FIRST_INDEX = 1 << 48  # keeps the plugin's slots apart from those of the rank's own ring
+_BINDING = re.compile(r"nccl[^/]*(/[^/]+)?\.py$", re.IGNORECASE)  # its name, or its package's
 
 _Members = Mapping[str, Sequence[int]]  # by communicator, in its order
 
@@ -151,7 +155,16 @@ def _renumbered(op: Op, summary: RankSummary, members: _Members) -> Op:
         own = next(each.rank for each in summary.nccl.communicators if each.key == op.group)
         peer = ranks[1 - own]
     batch = None if op.batch is None else _FIRST_INDEX + op.batch
-    return replace(op, rank=summary.rank, index=_FIRST_INDEX + op.index, peer=peer, batch=batch)
+    index, frames = _FIRST_INDEX + op.index, _outside_binding(op.frames)
+    return replace(op, rank=summary.rank, index=index, peer=peer, batch=batch, frames=frames)
+
+
+def _outside_binding(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """Leave out the module that wraps NCCL's functions, as all calls go through its few lines."""
+    if not frames or not _BINDING.search(frames[0].file):
+        return frames
+    callers = tuple(dropwhile(lambda frame: frame.file == frames[0].file, frames))
+    return callers if outside_torch(callers) else frames
 
 
 def _with_waits(
@@ -167,7 +180,7 @@ def _with_waits(
         return summary.threads
     threads = list(summary.threads) or [RecordedThread(is_main=True, frames=inside[0].frames)]
     free = [thread for thread in threads if not thread.waiting]
-    same_line = (thread for thread in free if thread.frames[:1] == inside[0].frames[:1])
+    same_line = (thread for thread in free if set(inside[0].frames[:1]) & set(thread.frames))
     caller = next(same_line, None) or next((thread for thread in free if thread.is_main), None)
     if caller is None:
         threads.append(caller := RecordedThread(is_main=False, frames=inside[0].frames))

@@ -1,4 +1,4 @@
-"""Calls that never met their partners, in a job that ended well because NCCL had only queued them."""
+"""Calls that never met their partners, in a job that ended well as NCCL had only queued them."""
 
 from msgspec.structs import replace
 
@@ -12,9 +12,7 @@ from commsan.model.finding import Finding
 from commsan.model.ops import Op, World
 from commsan.model.recording import RankSummary, lane_of
 
-_NEVER_WAITED = (
-    "The job ended all the same, since no rank waited for its device to finish the call."
-)
+_NEVER_WAITED = "The job ended all the same, as no rank waited for its device to finish the call."
 _CLOSED = "The communicator was destroyed or aborted with the call unfinished."
 
 

@@ -154,11 +154,10 @@ def _named_by_adapters(
     history: History, events: Mapping[str, _CommunicatorEvent]
 ) -> tuple[dict[str, str], set[str]]:
     """Return the communicators' names, and the traffic all of whose communicators were seen."""
-    names, seen, missed = {}, set(), set()
+    names, seen, missed = {}, set[str](), set[str]()
     for making in history.facts.communicators_made:
-        keys = [
-            k for k, each in events.items() if making.began_ns <= each.made_ns <= making.ended_ns
-        ]
+        span = range(making.began_ns, making.ended_ns + 1)
+        keys = [key for key, each in events.items() if each.made_ns in span]
         names.update(dict.fromkeys(keys, making.name))
         (seen if keys else missed).add(making.traffic)
     return names, seen - missed

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from ...model.backends import traits_of
+from ...model.ranks import runs_of
 from .. import format, identity
 from ..session import GROUPS, contained, session
 from ..writer import stacks
@@ -107,13 +108,13 @@ def _issue_among(journal: Journal, kind: str, ranks: list[int], parent: str = ""
     if dist.get_rank() not in ranks:
         return None
     scope = f"/{kind}/{parent}" if parent else ""
-    return _issue(journal, kind, ranks, f"{scope}/{registry.runs_of(ranks)}")
+    return _issue(journal, kind, ranks, f"{scope}/{runs_of(ranks)}")
 
 
 def _issue(
     journal: Journal, kind: str, ranks: list[int] | None, scope: str = "", awaits_all: bool = False
 ) -> OpRef:
-    members = None if ranks is None else registry.runs_of(ranks)
+    members = None if ranks is None else runs_of(ranks)
     group = format.CREATION_GROUP + scope
     call = journal.signature(group=group, kind=kind, members=members, awaits_all=awaits_all)
     return journal.issue(call, stacks.here())

@@ -181,7 +181,8 @@ class Node:
         return leads
 
     def _tell_settings(self) -> None:
-        first = next((s for s in self.publisher.state.ranks if s.rank == 0 and s.variables), None)
+        torchs = (s for s in self.publisher.state.ranks if s.recorder != "plugin")
+        first = next((s for s in torchs if s.rank == 0 and s.variables), None)
         if first and self._job and not self._has_told_settings:
             self._has_told_settings = True
             self.notifier.say(flight_recorder.describe(first.variables))

@@ -95,8 +95,9 @@ static void choose_key(Communicator* communicator) {
     process.ids[index].times = 0;
   }
   unsigned earlier = process.ids[index].times++;
-  snprintf(communicator->key, sizeof communicator->key, earlier ? "libnccl/%llx/%u" : "libnccl/%llx",
-           (unsigned long long)communicator->id, earlier);
+  snprintf(communicator->key, sizeof communicator->key,
+           earlier ? "libnccl/%llx/%u" : "libnccl/%llx", (unsigned long long)communicator->id,
+           earlier);
 }
 
 // In a process that drives several devices, nothing says which members of two communicators are
@@ -141,7 +142,13 @@ static Communicator* open_communicator(uint64_t id, const char* name, int size, 
   }
   Journal* journal = communicator->journal;
   start_segment_if_due(journal);
-  copy_text(communicator->name, sizeof communicator->name, name);
+  // A split that was given no name has its parent's address, whatever is there by now.
+  bool is_inherited = false;
+  for (Communicator* each = journal->communicators; each; each = each->next) {
+    is_inherited |= each->name_address == name;
+  }
+  communicator->name_address = name;
+  if (!is_inherited) copy_name(communicator->name, sizeof communicator->name, name);
   communicator->made_ns = nanoseconds(CLOCK_MONOTONIC);
   communicator->sent = counts;
   communicator->received = counts + size;

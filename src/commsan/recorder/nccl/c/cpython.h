@@ -5,11 +5,12 @@
 #pragma once
 
 #include <dlfcn.h>
-#include <fcntl.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
-#include <unistd.h>
+#include <sys/types.h>
+
+#include "memory.h"
 
 // Where CPython's private structures keep the innermost frame, and each frame's fields.
 typedef struct {
@@ -113,14 +114,8 @@ static ssize_t offset_in(const FrameLayout* layout, const char* frame, const cha
   return offset < (uintptr_t)word_at(code, OBJECT_SIZE) * INSTRUCTION_BYTES ? (ssize_t)offset : -1;
 }
 
-// The kernel refuses to copy from a bad address, where reading it here would end the job.
-static bool is_readable(const int pipe[2], const void* address, size_t bytes) {
-  char copy[128];
-  return write(pipe[1], address, bytes) == (ssize_t)bytes && read(pipe[0], copy, bytes) > 0;
-}
-
 // Tells whether a layout leads from a code object that is running to the end of the stack.
-static bool fits(const FrameLayout* layout, const void* thread, const int pipe[2]) {
+static bool fits(const FrameLayout* layout, const void* thread, const Pipe* pipe) {
   if (!is_readable(pipe, word_at(thread, layout->in_thread), 2 * sizeof(void*))) return false;
   const char* frame = innermost_frame(layout, thread);
   int depth = 0;
@@ -135,13 +130,12 @@ static bool fits(const FrameLayout* layout, const void* thread, const int pipe[2
 }
 
 static void find_layout(const void* thread) {
-  int ends[2];
-  if (pipe2(ends, O_CLOEXEC | O_NONBLOCK)) return;
+  Pipe pipe;
+  if (!open_pipe(&pipe)) return;
   for (size_t i = 0; i < sizeof kLayouts / sizeof *kLayouts && !python.layout; i++) {
-    if (fits(&kLayouts[i], thread, ends)) python.layout = &kLayouts[i];
+    if (fits(&kLayouts[i], thread, &pipe)) python.layout = &kLayouts[i];
   }
-  close(ends[0]);
-  close(ends[1]);
+  close_pipe(&pipe);
 }
 
 // Returns this thread's innermost frame, or NULL if it has none or they cannot be read.

@@ -70,6 +70,7 @@ typedef struct Communicator {
   uint64_t id, made_ns;
   uint64_t torch_ns;  // of the first call that came through torch
   char key[40], name[64];
+  const char* name_address;
   int rank, size;
   int busy_bit, kernels_running;
   uint64_t collectives, *sent, *received;  // the last two by peer
