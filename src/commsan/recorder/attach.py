@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
 
+from .delegation import prepare_plugin, supervisor_command
 from .install import install
-from .native.target import Unavailable
 from .nccl import setup
 from .options import PROTECT_BYTES, Options, Recorder, choose_recorder
-
-_MAIN = (
-    "import sys; sys.path[:1] = []; import json; sys.path += json.loads(sys.argv[1]); "
-    "from commsan.supervisor.{} import main; main(sys.argv[2])"
-)
 
 
 def attach(
@@ -42,7 +36,7 @@ def attach(
     if hasattr(sys, "_commsan_recorder"):
         return
     recorder = choose_recorder(recorder)
-    plugin = setup.prepare(setup.choose_mode(nccl_plugin), _build_plugin)
+    plugin = prepare_plugin(setup.choose_mode(nccl_plugin))
     node = re.sub(r"[^\w.-]+", "_", f"{os.uname().nodename}-{os.urandom(4).hex()}")
     dumps = os.path.join(os.path.abspath(out), "flight", f"{node}.commsan")
     try:
@@ -62,34 +56,10 @@ def attach(
     install(Options(spool, strict, protect_bytes, fingerprint, prefix, check_training, recorder))
 
 
-def _command(module: str, argument: object) -> list[str]:
-    package = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    # The job's own folder stays off the path, as its files may be named like our dependencies.
-    path = [*(entry for entry in sys.path[1:] if entry not in ("", os.getcwd())), package]
-    arguments = json.dumps(path, default=str), json.dumps(argument)
-    return [sys.executable, "-c", _MAIN.format(module), *arguments]
-
-
-def _build_plugin() -> str:
-    done = subprocess.run(
-        _command("native.nccl_plugin", "calls"),
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if done.returncode:
-        raise Unavailable(done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}")
-    built = setup.PluginSetup(*json.loads(done.stdout.splitlines()[-1]))
-    if not built.path:
-        raise Unavailable(built.build_problem)
-    return built.path
-
-
 def _start_supervisor(settings: dict[str, object]) -> None:
     """Start it through a shell that exits, since launchers kill their workers' children."""
     subprocess.run(
-        ["/bin/sh", "-c", '"$@" &', "sh", *_command("sidecar", settings)],
+        ["/bin/sh", "-c", '"$@" &', "sh", *supervisor_command("sidecar", settings)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         start_new_session=True,

@@ -15,8 +15,8 @@ import pytest
 from commsan.model.errors import InputError
 from commsan.readers.config import load_config
 from commsan.recorder import options
+from commsan.recorder.delegation import prepare_plugin
 from commsan.recorder.nccl import setup
-from commsan.supervisor.native.nccl_plugin import prepare_plugin
 from commsan.testing.client import INTERRUPT, DaemonClient, Settings
 
 _SECTION = "commsan"

@@ -31,7 +31,7 @@ _NOT_LOADED = (
     "it did not load commsan's plugin",
     "That needs NCCL 2.27, no other profiler plugin, and a job that only adds to LD_LIBRARY_PATH.",
 )
-_HOW_TO_BUILD = "Install a C compiler, or run `commsan build` where there is one."
+_HOW_TO_BUILD = "`commsan build` puts it in COMMSAN_CACHE ahead, wherever there is a C compiler."
 _HOW_TO_GET_OURS = "NCCL takes one profiler plugin. Run without that one to get commsan's."
 
 

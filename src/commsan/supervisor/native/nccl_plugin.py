@@ -42,7 +42,7 @@ def prepare_plugin(mode: Mode, wait_s: float = _LAUNCH_WAIT_S) -> PluginSetup:
 
 
 def main(mode: str) -> None:
-    """Build for a process that calls `attach`, which must not import our dependencies."""
+    """Build for `attach` or the pytest plugin, in a child of theirs."""
     print(json.dumps(prepare_plugin(json.loads(mode))))
 
 
