@@ -34,7 +34,7 @@ def main():
     options = parse()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     failed = False
-    with tempfile.TemporaryDirectory(prefix="real-nccl-") as meeting:
+    with tempfile.TemporaryDirectory(dir=os.getenv("REAL_NCCL_SCRATCH")) as meeting:
         started = [start(rank, meeting, options) for rank in range(options.count)]
         running = {process.pid: process for process in started}
         try:

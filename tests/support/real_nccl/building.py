@@ -36,7 +36,8 @@ def variables(name):
         "NCCL_TOPO_FILE": str(Path(__file__).with_name("topology.xml")),
         "REAL_NCCL_LIBRARY": str(library),
         "REAL_NCCL_STAND_IN": str(_build(library)),
-        "REAL_NCCL_SEGMENTS": _list_of_segments(),
+        "REAL_NCCL_SCRATCH": str(_scratch()),
+        "REAL_NCCL_SEGMENTS": str(_scratch() / "segments"),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(SUPPORT), os.getenv("PYTHONPATH")])),
     }
 
@@ -102,14 +103,15 @@ def _output(*command):
 
 
 @functools.cache
-def _list_of_segments():
-    """Return a file in which jobs list what NCCL makes in /dev/shm: a killed rank leaves it."""
-    descriptor, path = tempfile.mkstemp(prefix="real-nccl-segments-")
-    os.close(descriptor)
+def _scratch():
+    """Return a folder for what killed jobs leave, with a list of their files in /dev/shm."""
+    folder = Path(tempfile.mkdtemp(prefix="real-nccl-"))
+    (folder / "segments").touch()
 
     @atexit.register
     def remove():
-        for made in (*Path(path).read_text().splitlines(), path):
-            Path(made).unlink(missing_ok=True)
+        for segment in (folder / "segments").read_text().splitlines():
+            Path(segment).unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
-    return path
+    return folder
