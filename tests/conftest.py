@@ -9,6 +9,7 @@ from commsan.recorder.options import choose_recorder
 
 # `make test` leaves these folders and files to `make test-slow`, to stay under five minutes.
 SLOW = (
+    "diagnose/nccl/",
     "diagnose/test_real_jobs.py",
     "probe/test_cluster.py",
     "project/test_installing.py",

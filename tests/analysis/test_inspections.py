@@ -1,4 +1,7 @@
-"""RAS reports are written here after NCCL's manual. The stack dumps are of real processes."""
+"""The stack dumps are of real processes. So are the RAS reports in tests/diagnose/nccl.
+
+Those here are written after NCCL's manual, for jobs of several hosts and many communicators.
+"""
 
 import json
 import shutil

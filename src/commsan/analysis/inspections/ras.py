@@ -46,12 +46,20 @@ def global_ranks(reports: Sequence[RasReport]) -> dict[RasProcess, int]:
     }
 
 
-def review_ras(reports: Sequence[RasReport]) -> Iterator[Finding]:
-    """Explain the last report. The one before it shows whether the counts still grow."""
+def review_ras(
+    reports: Sequence[RasReport], by_pid: Mapping[int, int] | None = None
+) -> Iterator[Finding]:
+    """Explain the last report. The one before it shows whether the counts still grow.
+
+    `by_pid` gives global ranks, which a text report has only if the whole job is out of step.
+    """
     if not reports:
         return
     last, ranks = reports[-1], global_ranks(reports)
     members = [member for each in last.communicators for member in each.members]
+    for process in (each.process for each in members):
+        if by_pid and process and process.pid in by_pid:
+            ranks.setdefault(process, by_pid[process.pid])
     if lost := [each for each in (*last.lost, *members) if each.state in _LOST]:
         yield _lost(lost, ranks, last)
     elif failed := [each for each in members if each.state == "failed"]:
@@ -173,8 +181,10 @@ def _out_of_step(
         cause, outcome = "deadlock.cycle", "fallen behind in one communicator and wait in another"
     shown = culprits[0].communicator if culprits else communicators[0]
     again = "Query RAS again: the counts also differ in a healthy job, but then they grow."
+    finding = _about([each.member for each in culprits], ranks, ("has", "have"), outcome)
     return replace(
-        _about([each.member for each in culprits], ranks, ("has", "have"), outcome),
+        finding,
+        evidence=finding.evidence or distinct(each.origin for each in shown.members)[:3],
         cause=cause,
         severity="error" if confirmed else "warning",
         certainty="likely" if is_likely else "possible",

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct
+from commsan.analysis.grouping import grouped_by
 from commsan.analysis.inspections.activity import JobActivity, RankActivity, current_jobs
 from commsan.analysis.inspections.driver import review_driver
 from commsan.analysis.inspections.hang_or_slow import (
@@ -42,11 +43,8 @@ def explain_snapshots(snapshots: Sequence[StoredSnapshot]) -> Report:
     hang, is_hung = review_waits(job), not is_progressing(job)
     reports = next((each.reports for each in reversed(latest) if each.reports), ())
     # The counts of a slow job stand still too, and a rank that has finished does not answer.
-    by_ras = (
-        [allow_for_late_ranks(_with_host_names(each, job), job) for each in review_ras(reports)]
-        if is_hung
-        else []
-    )
+    reviewed = review_ras(reports, _ranks_by_pid(job)) if is_hung else ()
+    by_ras = [allow_for_late_ranks(_with_host_names(each, job), job) for each in reviewed]
     by_driver = [finding for each in latest for finding in review_driver(each, is_hung)]
     first = min(latest, key=lambda each: [p.rank or 0 for p in each.content.processes]).content
     config = JobConfig(
@@ -91,6 +89,18 @@ def with_pods(finding: Finding, snapshots: Sequence[StoredSnapshot]) -> Finding:
         or (not ranks and each.file in quoted and each.content.host in finding.hosts)
     )
     return replace(finding, pods=distinct([*finding.pods, *filter(None, pods)]))
+
+
+def _ranks_by_pid(job: JobActivity) -> dict[int, int]:
+    """Hosts' process ids repeat, so one tells a rank only if all ranks were seen with others."""
+    if job.unseen or job.gone:
+        return {}
+    alike = grouped_by(job.ranks, lambda each: each.record.pid)
+    return {
+        pid: rank
+        for pid, found in alike.items()
+        if len(found) == 1 and (rank := found[0].process.rank) is not None
+    }
 
 
 def _with_host_names(finding: Finding, job: JobActivity) -> Finding:

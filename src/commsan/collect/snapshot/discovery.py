@@ -25,6 +25,7 @@ from commsan.model.probe import Launch, RendezvousError
 _GROUP_THREADS = ("pt_nccl", "pt_gloo", "gloo_")
 _PYTHON = re.compile(r"/(lib)?python[\d.]*t?(\.so[\d.]*)?( \(deleted\))?$", re.MULTILINE)
 _PACKAGES = re.compile(r" (/.*)/torch/lib/libtorch")
+_LIBNCCL = re.compile(r" (/.*/libnccl\.so[\d.]*)$", re.MULTILINE)
 
 
 @dataclass(eq=False)
@@ -38,6 +39,7 @@ class Candidate:
     has_group: bool
     uses_nccl: bool
     packages: str  # the folder that its torch is installed in
+    libnccl: str  # the path of the one that it has loaded
     ancestors: frozenset[int]
     rank: int | None = None
 
@@ -122,6 +124,7 @@ def _examine(process: psutil.Process) -> Candidate | None:
         # Threads have had names only since torch 2.4.
         uses_nccl=any(name.startswith("pt_nccl") for name in threads) or " /dev/nvidia" in maps,
         packages=packages[1] if packages else "",
+        libnccl=library[1] if (library := _LIBNCCL.search(maps)) else "",
         ancestors=ancestors,
     )
 

@@ -27,6 +27,7 @@ _RAS_CRASHES = {"since": "2.26", "before": "2.27.4"}  # NVIDIA/nccl#1718 and #17
 _DISTRIBUTION = re.compile(
     r"(torch|nvidia_nccl\w*|megatron_core|torchtitan|deepspeed|vllm)-([^-]+)\.dist-info"
 )
+_NUMBERED_LIBRARY = re.compile(r"\.so\.(\d+\.\d+\.\d+)$")
 _REMEDIES = {
     spy.NOT_INSTALLED: "Install commsan[snapshot], or use the single file, which holds py-spy.",
     spy.NOT_PERMITTED: "Run this as root with --pid. A container needs the SYS_PTRACE capability, "
@@ -112,7 +113,8 @@ class Collection:
             reason = f"asked only beside ranks that are multiples of {stride}"
         else:
             remedy = "If the job may be put at risk, save the output of ncclras -v there, twice."
-            reports = self._try("NCCL RAS", lambda: self._ask_ras(version), remedy)
+            limit_s = 2 * ras.QUERY_S + _RAS_PAUSE_S
+            reports = self._try("NCCL RAS", lambda: self._ask_ras(version), remedy, limit_s)
             return reports or ()
         self._stage("NCCL RAS", "skipped", reason)
         return ()
@@ -146,9 +148,11 @@ class Collection:
         )
         return smi or (), kernel or ()
 
-    def _try(self, name: str, fetch: Callable[[], Result], remedy: str) -> Result | None:
+    def _try(
+        self, name: str, fetch: Callable[[], Result], remedy: str, limit_s: float | None = None
+    ) -> Result | None:
         try:
-            result = within(3 * STEP_S, fetch)
+            result = within(limit_s or 3 * STEP_S, fetch)
         except Missed as missed:
             self._stage(name, "failed", str(missed))
             self._gaps.append(Gap(summary=f"{name} could not be read: {missed}", remedy=remedy))
@@ -184,6 +188,15 @@ def _host_and_pod(rank: Candidate) -> tuple[str, str]:
 
 
 def _versions(rank: Candidate) -> dict[str, str]:
-    names = (path.name for path in rank.path(rank.packages).iterdir()) if rank.packages else ()
+    """The libnccl that a rank has loaded need not be the one beside its torch, if it has one."""
+    versions = _installed(rank, rank.packages)
+    if numbered := _NUMBERED_LIBRARY.search(rank.libnccl):
+        return versions | {"nccl": numbered[1]}
+    beside = _installed(rank, rank.libnccl.rpartition("/nvidia/nccl/")[0])
+    return versions | {name: version for name, version in beside.items() if name == "nccl"}
+
+
+def _installed(rank: Candidate, folder: str) -> dict[str, str]:
+    names = (path.name for path in rank.path(folder).iterdir()) if folder else ()
     found = filter(None, map(_DISTRIBUTION.fullmatch, names))
     return {package_name(each[1]): each[2] for each in found}

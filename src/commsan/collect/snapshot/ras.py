@@ -5,13 +5,17 @@ import os
 import re
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import psutil
 
-from commsan.collect.snapshot.deadline import STEP_S, Missed
+from commsan.collect.snapshot.deadline import Missed
 from commsan.collect.snapshot.discovery import Candidate
+
+_GREETINGS, _GREETING_S = 12, 1.0
+_REPORT_S = 15.0  # RAS itself waits up to 10 s for ranks that do not answer
+QUERY_S = _GREETINGS * _GREETING_S + _REPORT_S
 
 _DEFAULT_PORT = 28028
 _LARGEST_REPORT = 64 << 20
@@ -43,24 +47,39 @@ def find_service(ranks: Sequence[Candidate]) -> Address | None:
     return address
 
 
-def ask(address: Address) -> str:
+def ask(address: Address, form: str = "json") -> str:
     """Return the report, as JSON where this NCCL can, since the text leaves most ranks out."""
-    for commands in (b"SET FORMAT json\nVERBOSE STATUS\n", b"VERBOSE STATUS\n"):
-        if report := _REPLY.sub("", _exchange(address, commands), count=1).strip():
-            return report + "\n"
-    raise Missed("it gave no report")
-
-
-def _exchange(address: Address, commands: bytes) -> str:
-    deadline, answer = time.monotonic() + STEP_S, bytearray()
-    with socket.create_connection(address, STEP_S) as connection:
-        connection.sendall(commands)
+    deadline, answer = time.monotonic() + QUERY_S, bytearray()
+    with _greeted(address, form) as connection:
+        connection.settimeout(_REPORT_S)
+        connection.sendall(b"VERBOSE STATUS\n")
         with contextlib.suppress(ConnectionResetError):
             while piece := connection.recv(1 << 16):
                 answer += piece
                 if len(answer) > _LARGEST_REPORT or time.monotonic() > deadline:
                     raise Missed("its report did not end")
-    return answer.decode(errors="replace")
+    if report := _REPLY.sub("", answer.decode(errors="replace"), count=1).strip():
+        return report + "\n"
+    raise Missed("it gave no report")
+
+
+@contextlib.contextmanager
+def _greeted(address: Address, form: str) -> Iterator[socket.socket]:
+    """Yield a connection to a rank that answers, if only that it knows no formats.
+
+    All ranks of a node listen on the port, and the kernel may pick one that is stopped or dying.
+    """
+    for _ in range(_GREETINGS):
+        with socket.create_connection(address, _GREETING_S) as connection:
+            try:
+                connection.sendall(f"SET FORMAT {form}\n".encode())
+                has_answered = connection.recv(1, socket.MSG_PEEK)
+            except (TimeoutError, ConnectionError):
+                continue
+            if has_answered:
+                yield connection
+                return
+    raise Missed("no rank answered on its port")
 
 
 def _listening(rank: Candidate) -> list[Address]:

@@ -16,11 +16,13 @@ _OPENING = re.compile(
     r"|#\d+-\d+ \([0-9a-f]+\) [A-Z]+)"
 )
 _JSON = re.compile(r'(?:[^\n]*\n){0,4}?\s*\{\s*"nccl_version".{0,400}?"communicators', re.DOTALL)
+# NCCL 2.28 leaves this comma out of each rank that is missing.
+_LOST_COMMA = re.compile(r'("nvml_dev": -?\d+)(?=\s+"status")')
 
 _N = r"(\d{1,18})"
 _REPORT = re.compile(r"NCCL version (\S+) compiled|Job summary|Communicators\.\.\.")
 _TOTALS = re.compile(rf"\d+ +[\d-]+ +[\d-]+ +\d+ +{_N}$")
-_GROUP = re.compile(rf"{_N} +\d+ +[\d-]+ +[\d-]+ +{_N} +\d+ +[A-Z]+ +[A-Z]+$")
+_GROUP = re.compile(rf"{_N} +\d+ +[\d-]+ +[\d-]+ +{_N} +\d+ +[A-Z,]+ +[A-Z,]+$")
 _SECTION = re.compile(rf"(?:#{_N}-\d+ \(([0-9a-f]+)\) )?(MISMATCH|INCOMPLETE|ERROR|DEAD|TIMEOUT)$")
 _KIND = re.compile(r"Communicator ranks have different (?:(\w+) operation counts|status)")
 _COUNT = re.compile(rf"ha(?:s|ve) (?:launched up to operation {_N}|not launched any)")
@@ -77,7 +79,7 @@ class _Report(Struct):
 
 
 def parse_json(text: str, file: str) -> Iterator[RasReport]:
-    for line, report in documents(text, _Report):
+    for line, report in documents(_LOST_COMMA.sub(r"\1,", text), _Report):
         communicators = []
         for each in report.communicators:
             origin = Evidence(file=file, line=line, text=f"communicator {each.hash}")
@@ -103,9 +105,10 @@ def _member(rank: _Rank, origin: Evidence) -> RasMember:
         state = "dead" if status.considered_dead else "unresponsive"
     counts = ", ".join(f"{n} {kind}" for kind, n in (rank.collective_counts or {}).items() if n)
     text = f"{origin.text}, rank {rank.rank} on {rank.host}: {error or state}"
+    is_known = rank.host not in ("", "unknown")
     return RasMember(
         rank=rank.rank,
-        process=RasProcess(rank.host, rank.pid, rank.nvml_dev) if rank.host else None,
+        process=RasProcess(rank.host, rank.pid, rank.nvml_dev) if is_known else None,
         counts=rank.collective_counts,
         state=state,
         error=error,
