@@ -61,6 +61,7 @@ class LogEvent(Struct, frozen=True, kw_only=True):
     finished_after: bool = False
     finished_before: bool = False
     ended_before: bool = False  # training itself was over
+    connected_after: bool = False  # its process went on to make its first NCCL communicator
     attempt: int = 0
 
     @property
@@ -91,6 +92,7 @@ class LoggedCommunicator(Struct, frozen=True, kw_only=True):
     size: int
     group_rank: int
     origin: LineOrigin
+    bus: str = ""  # its GPU's address on the host
 
 
 class NcclCall(Struct, frozen=True, kw_only=True, gc=False):

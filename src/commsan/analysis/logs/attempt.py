@@ -66,7 +66,7 @@ def _explain(attempt: LoggedAttempt) -> list[Observation]:
 
     if root:
         finding = weighed_by_ending(attempt, root.finding, line, events.errors)
-        root = replace(root, finding=with_circumstances(finding, same, others, attempt))
+        root = observe(with_circumstances(finding, same, others, attempt), facts=root.facts)
     second = [
         observe(at_most_likely(describe(each, (), versions)), facts=_facts(each[0]))
         for each in separate

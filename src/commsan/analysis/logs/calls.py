@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
 from itertools import pairwise
 
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ _DTYPES = (
     *("bfloat16", "float8_e4m3fn", "float8_e5m2"),
 )
 _REDUCTIONS = ("sum", "product", "max", "min", "avg")
+_EVEN_ALL_TO_ALL = "AlltoAll"  # NCCL's own. RCCL also logs uneven ones, without their parts.
 
 Members = dict[int, LoggedCommunicator]  # by the rank within the communicator
 
@@ -58,6 +60,23 @@ def match_calls(attempt: LoggedAttempt) -> list[Finding]:
     if all(call.counted for call in attempt.calls):
         return findings
     return list(map(at_most_likely, findings))
+
+
+def ranks_behind(attempt: LoggedAttempt) -> set[int]:
+    """Return the ranks that logged fewer collectives on some communicator than another rank did."""
+    if not all(call.counted for call in attempt.calls):
+        return set()
+    made = Counter(
+        (_name(call.communicator), call.communicator.group_rank)
+        for call in attempt.calls
+        if plain_kind_of(call.name) not in ("send", "recv", None)
+    )
+    behind = set[int]()
+    for name, members in _communicators(attempt).items():
+        most = max(made[name, at] for at in members)
+        ranks = enumerate(_global_ranks(members, whole=True))
+        behind.update(rank for at, rank in ranks if made[name, at] < most)
+    return behind
 
 
 def without_ranks(finding: Finding) -> Finding:
@@ -117,6 +136,11 @@ def _global_ranks(members: Members, whole: bool) -> tuple[int, ...]:
     return known if len(set(known)) == size else ()
 
 
+@lru_cache(maxsize=64)
+def _even_parts(count: int, size: int) -> tuple[int, ...]:
+    return (count,) * size
+
+
 def _ops(calls: Sequence[NcclCall], rank_at: dict[int, int]) -> Iterator[Op]:
     """Number one rank's calls by counting them, or else by NCCL's counter where that advances."""
     counted = all(call.counted for call in calls)
@@ -135,7 +159,13 @@ def _ops(calls: Sequence[NcclCall], rank_at: dict[int, int]) -> Iterator[Op]:
         if is_message and call.root not in rank_at:
             continue
         dtype = _DTYPES[call.datatype] if call.datatype < len(_DTYPES) else None
-        tensors = (TensorMeta(dtype, (call.count,)),) if kind != "all_to_all" else None
+        tensors: tuple[TensorMeta, ...] | None = (TensorMeta(dtype, (call.count,)),)
+        parts = None
+        if call.name == _EVEN_ALL_TO_ALL:
+            parts = _even_parts(call.count, call.communicator.size)
+            tensors = (TensorMeta(dtype, (call.count * len(parts),)),)
+        elif kind == "all_to_all":
+            tensors = None
         receives = kind in ("recv", "reduce_scatter", "scatter")
         reduces = "reduce" in kind and call.reduce_op < len(_REDUCTIONS)
         rank = rank_at[call.communicator.group_rank]
@@ -147,6 +177,8 @@ def _ops(calls: Sequence[NcclCall], rank_at: dict[int, int]) -> Iterator[Op]:
             seq=counters[queue] if counted else call.op_count + 1,
             inputs=None if receives else tensors,
             outputs=tensors if receives else None,
+            sends=parts,
+            receives=parts,
             peer=rank_at.get(call.root) if is_message or kind in ROOTED else None,
             reduce_op=_REDUCTIONS[call.reduce_op] if reduces else None,
             backend="nccl",

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from commsan.analysis.findings import with_note
+from commsan.analysis.logs.calls import ranks_behind
+from commsan.analysis.logs.members import explained_by_members
 from commsan.analysis.verdict.action import FEWEST_OTHER_HOSTS, HOST_SET_UP
 from commsan.model.finding import Finding
-from commsan.model.log_signature import ENDINGS, SYMPTOMS
+from commsan.model.log_signature import ENDINGS, SYMPTOMS, TIMEOUT
 from commsan.model.logs import LogEvent, LoggedAttempt
 from commsan.model.ranks import name_ranks
 
@@ -23,7 +25,11 @@ def with_circumstances(
     if not same or finding.cause != same[0].signature.cause:
         return finding
     if finding.cause == "process.terminated":
-        return _with_silence(finding, attempt)
+        return _with_ranks_behind(_with_silence(finding, attempt), attempt)
+    if finding.cause == TIMEOUT:
+        finding = _with_ranks_behind(finding, attempt)
+    if explained := explained_by_members(finding, same, others, attempt):
+        return explained
     if same[0].ended_before and finding.severity == "error":
         finding = with_note(finding, "training had ended by then")
     is_about_others = same[0].signature.shared and same[0].signature.role == "cause"
@@ -53,6 +59,14 @@ def _with_silence(finding: Finding, attempt: LoggedAttempt) -> Finding:
         return finding
     note = f"its last step came {silence / 60:,.0f} minutes earlier, so it may have hung"
     return replace(with_note(finding, note), evidence=(*finding.evidence[:2], step.line))
+
+
+def _with_ranks_behind(finding: Finding, attempt: LoggedAttempt) -> Finding:
+    """This blames nobody, as some ranks are behind wherever a healthy job is stopped."""
+    behind = ranks_behind(attempt)
+    if not 0 < 2 * len(behind) <= len(attempt.hosts):
+        return finding
+    return with_note(finding, f"{name_ranks(behind)} had called fewer collectives than the others")
 
 
 def _with_lone_host(

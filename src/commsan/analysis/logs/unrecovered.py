@@ -44,6 +44,8 @@ def unrecovered_events(attempt: LoggedAttempt) -> Unrecovered:
         signature = event.signature
         if signature.role in ("warning", "harmless") or outcome.outlived(event):
             continue
+        if signature.name == "nccl-warning" and event.connected_after:
+            continue  # NCCL warns of what it looks for as it starts, and can do without
         if signature.role == "stall":
             over = max(cleared.get((event.file, signature.cause), 0), started.get(event.file, 0))
             if event.line > over and not event.steps_after:

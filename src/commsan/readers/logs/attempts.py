@@ -99,6 +99,8 @@ def _attempt(
             origin=resolve(_scope(file.name), event.origin),
             attempt=number,
             time=seconds(event.timestamp),
+            connected_after=event.line
+            < part.setup.connected.get((event.origin.host, event.origin.pid), 0),
             **known,
         )
         for file, part in parts

@@ -39,6 +39,7 @@ _ASSIGNED = re.compile(
 _SET = re.compile(r"(NCCL_\w+) set by environment to (\S*?)\.?$")
 _INIT = re.compile(
     r"(?:comm (?P<handle>0x\w+) )?rank (?P<group_rank>\d{1,7}) nranks (?P<size>\d{1,7}) cudaDev"
+    r"(?: \d+ (?:nvmlDev \d+ )?busId (?P<bus>\w+))?"
     r"(?:.*commId (?P<name>0x\w+)|.*parent (?P<parent>0x\w+).*color (?P<color>-?\d+))?"
 )
 _GLOO = re.compile(r"\[Gloo\] Rank (\d{1,7}) is connected to (\d{1,7}) peer")
@@ -76,6 +77,8 @@ class Setup:
     nodes: dict[str, str] = field(default_factory=dict)  # a pod to the machine that it ran on
     sizes: dict[int, int] = field(default_factory=dict)  # each with the last line that gives it
     one_node: int = 0  # the size of the largest communicator known to be on one node
+    # By host and pid, the line on which a process has made its first communicator.
+    connected: dict[tuple[str, int | None], int] = field(default_factory=dict)
     _last_stated: dict[tuple[str, str, str], int] = field(default_factory=dict)
     _splits: Counter[Handle] = field(default_factory=Counter)
     _starting: set[Handle] = field(default_factory=set)
@@ -91,6 +94,7 @@ class Setup:
             if self._last_stated[key] >= start:
                 later.facts[key], later._last_stated[key] = fact, self._last_stated[key]
         later.sizes = {size: line for size, line in self.sizes.items() if line >= start}
+        later.connected = {key: line for key, line in self.connected.items() if line >= start}
         later.one_node = self.one_node if later.size == self.size else 0
         for handle, starts in self.handles.items():
             if moved := [each for each in starts if each.line >= start]:
@@ -146,6 +150,8 @@ class Setup:
         origin = line.origin
         key = (origin.host, origin.pid, found["handle"] or "")
         self.sizes[int(found["size"])] = line.number
+        if "COMPLETE" in line.body and origin.pid and len(self.connected) < MAX_COMMUNICATORS:
+            self.connected.setdefault((origin.host, origin.pid), line.number)
         if "COMPLETE" in line.body and key in self._starting:
             self._starting.remove(key)
             return
@@ -161,7 +167,11 @@ class Setup:
             split = count[1] if count else self._splits[parent_key]
             name = f"{parent}/{split}/{found['color']}"
         communicator = LoggedCommunicator(
-            name=name, size=int(found["size"]), group_rank=int(found["group_rank"]), origin=origin
+            name=name,
+            size=int(found["size"]),
+            group_rank=int(found["group_rank"]),
+            origin=origin,
+            bus=found["bus"] or "",
         )
         starts = self.handles.setdefault(key, [])
         starts[:] = [*starts[-15:], CommunicatorStart(line.number, communicator)]
