@@ -52,6 +52,10 @@ _NCCL = Traits(
     has_known_arithmetic=True,
     strides_as="nccl",
 )
+_SERVERS_KERNELS = (
+    *("custom-all-reduce", "quick-reduce", "symmetric-memory"),
+    *("flashinfer", "aiter", "mscclpp"),
+)
 # By what a backend's name() returns. From torch 2.15, backend="nccl" makes an "nccl2".
 _TRAITS = {
     "gloo": _GLOO,
@@ -64,6 +68,9 @@ _TRAITS = {
     "torchcomms:gloo": Traits(is_known=True, runs_ahead=False),
     "torchcomms:nccl": Traits(is_known=True, ignores_tags=True),
     "torchcomms:ncclx": Traits(is_known=True, ignores_tags=True),
+    # Inference servers' own implementations.
+    **dict.fromkeys(_SERVERS_KERNELS, Traits(is_known=True)),
+    "cpu-shm": Traits(is_known=True, runs_ahead=False),
     # An operation that no backend serves, such as the making of a group, blocks its caller.
     "": Traits(is_known=True, runs_ahead=False),
 }

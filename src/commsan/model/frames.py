@@ -14,6 +14,14 @@ _TORCH = re.compile(r"(^|/)torch/(?!.*/(site|dist)-packages/)")
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _DECORATORS = ("typing_extensions.py", "decorator.py", "wrapt/", "click/")
 _INTERPRETER = re.compile(r"^<|/lib(64)?/python[\d.]+t?/|/bin/[\w-]+$|/torchinductor_")
+# What an inference server has between its models and their calls.
+_SERVER_INTERNALS = re.compile(
+    r"/(vllm(/model_executor)?|sglang/srt)/("
+    r"distributed/(parallel_state|communication_op|utils|device_communicators/)"
+    r"|layers/(linear|vocab_parallel_embedding|logits_processor|communicator|dp_attention)"
+    r"|layers/(fused_moe/(layer|runner/)|layer_boundary/)|compilation/|custom_op|_custom_ops)"
+)
+_WORKER_ENTRIES = ("worker_main", "run_scheduler_process")
 
 
 class Frame(Struct, frozen=True, gc=False):
@@ -55,9 +63,26 @@ def user_frames(frames: Sequence[Frame]) -> list[Frame]:
     """Pick from a stack, innermost first, the user's line and the framework's line below it."""
     if not frames:
         return []
+    frames = _in_model(frames)
     best = min(frames, key=lambda frame: owner(frame.file))
     below = frames[: frames.index(best)]
     return [best, *[frame for frame in below if owner(frame.file) == FRAMEWORK][:1]]
+
+
+def _in_model(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """Leave out a server's internals, and the frames that a forked worker has from its parent."""
+    kept = []
+    for frame in frames:
+        if not _is_server_internal(frame.file) or frame.code.startswith(("raise ", "assert ")):
+            kept.append(frame)
+        if frame.function in _WORKER_ENTRIES and re.search("/(vllm|sglang)/", frame.file):
+            break
+    return kept if any(owner(frame.file) <= FRAMEWORK for frame in kept) else frames
+
+
+@lru_cache(maxsize=4096)
+def _is_server_internal(file: str) -> bool:
+    return bool(_SERVER_INTERNALS.search(file))
 
 
 def outside_torch(frames: Sequence[Frame]) -> tuple[Frame, ...]:

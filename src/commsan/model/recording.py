@@ -62,6 +62,7 @@ class RecordedGroup(Struct, frozen=True, kw_only=True):
     # In a group that spans worlds, `ranks` and its operations' peers count from 0 within the
     # group, and this is the process's own number.
     member: int | None = None
+    implementations: tuple[str, ...] = ()
 
 
 class Communicator(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -151,6 +152,21 @@ class Ending(Struct, frozen=True, kw_only=True):
     at_shutdown: bool = False  # it crashed once the script had ended
 
 
+class Worker(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A rank that runs the model for an inference server's engine.
+
+    Once the engine has dismissed it, all this stays as it was at that moment.
+    """
+
+    server: str
+    engine: int = 0  # the workers of one engine all get the same requests
+    taken: int = 0  # how many requests it has begun, where that is known
+    busy_s: float | None = None  # how long it has been at the last, unless it has finished it
+    is_dismissed: bool = False
+    dismissed_in: tuple[Frame, ...] = ()
+    was_in_call: bool = False  # a recorded operation held it then
+
+
 class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One rank of one world. Its size is bounded however long the job runs."""
 
@@ -214,6 +230,7 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     recorder: str = ""  # "native", "python" or "plugin"; empty before its first world
     recorder_reason: str = ""
     nccl: NcclCalls | None = None  # what the NCCL plugin recorded in its process
+    worker: Worker | None = None
 
     @property
     def world_name(self) -> str:

@@ -23,6 +23,7 @@ class Group(Struct, frozen=True, kw_only=True):
     ops: int = 0
     timeout_s: float | None = None
     communicators: tuple[str, ...] = ()  # the ids of NCCL's that serve it, as its logs give them
+    implementations: tuple[str, ...] = ()  # a server's own, which it prefers to `backends`
 
 
 class RankSet(Struct, frozen=True, kw_only=True):

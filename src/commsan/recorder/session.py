@@ -35,6 +35,7 @@ GRADIENTS = "collectives on the path of its loss"
 SAMPLERS = "its samplers"
 SUBJECTS = "the modules that its calls serve"
 TRAINING = "its training steps"
+SERVERS = "its server's groups and requests"
 NATIVE = "natively"
 COMPARING = "hashes of weights and batches"
 

@@ -181,8 +181,8 @@ def brief_group_rows(groups: Sequence[Group]) -> list[GroupRow]:
     rows = group_rows(groups)
     if len(rows) <= _FEW_GROUPS:
         return rows
-    idle = Counter(_backends(group) for group in groups if not group.ops)
-    return group_rows(group for group in groups if group.ops) + [
+    idle = Counter(_backends(group) for group in groups if not _is_in_use(group))
+    return group_rows(filter(_is_in_use, groups)) + [
         GroupRow("no traffic seen", counted(number, "group"), backends, "", "")
         for backends, number in idle.items()
     ]
@@ -212,11 +212,17 @@ def _first_ranges(ranks: Sequence[int]) -> str:
     return ranges if len(ranges) <= _SHORT_RANGES else f"{', '.join(ranges.split(', ')[:2])}, ..."
 
 
+def _is_in_use(group: Group) -> bool:
+    """A server's calls may all be in CUDA graphs, where none is counted."""
+    return bool(group.ops or group.implementations)
+
+
 def _description(group: Group) -> str:
     return "" if group.description == "undefined" else group.description
 
 
 def _backends(group: Group) -> str:
+    bound = [f"{device}:{name}" for device, name in sorted(group.backends.items())]
     if len(set(group.backends.values())) == 1:
-        return next(iter(group.backends.values()))
-    return ", ".join(f"{device}:{name}" for device, name in sorted(group.backends.items()))
+        bound = [*group.backends.values()][:1]
+    return " + ".join([", ".join(bound), *group.implementations])

@@ -130,6 +130,13 @@ def _location(state: RankState) -> tuple[str, tuple[Site, ...]]:
     return gone or "nothing in flight", ()
 
 
+def frozen_fix(ranks: Sequence[int]) -> str:
+    return (
+        f"Find what suspended {name_ranks(ranks)}: a signal, a debugger or a cgroup freezer. If "
+        "none did, take its native stack with py-spy dump --native."
+    )
+
+
 def _fix(ranks: Sequence[int], states: Sequence[RankState], first: BlockedOp) -> list[str]:
     who = name_ranks(ranks)
     if not states or any(state.status == "died" for state in states):
@@ -138,10 +145,7 @@ def _fix(ranks: Sequence[int], states: Sequence[RankState], first: BlockedOp) ->
             "killed writes nothing more. Pass the logs to commsan diagnose with these files."
         ]
     if all(state.is_frozen for state in states):
-        return [
-            f"Find what suspended {who}: a signal, a debugger or a cgroup freezer. If none did, "
-            "take its native stack with py-spy dump --native."
-        ]
+        return [frozen_fix(ranks)]
     if first.op.kind == CONNECT:
         return [_CONNECT_FIX]
     if first.op.awaits_all and first.op.members and set(first.op.members).isdisjoint(ranks):

@@ -1,6 +1,7 @@
 """What the logs show of one attempt: its root cause, if it failed, and its warnings."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -27,20 +28,20 @@ _MAX_WARNINGS = 5
 _FIRST_CALLS = 10  # a job that fails within so many collectives has hardly started
 
 
-def explain_attempt(attempt: LoggedAttempt) -> list[Observation]:
+def explain_attempt(attempt: LoggedAttempt, known_versions: Mapping[str, str]) -> list[Observation]:
     if not (stray := stray_signal(attempt)):
-        return _explain(attempt)
+        return _explain(attempt, known_versions)
     rest, finding = stray
-    found, signal = _explain(rest), observe(finding)
+    found, signal = _explain(rest, known_versions), observe(finding)
     root = first_error(found)
     if root and not (signal.is_error and explains(signal, root)):
         return found  # a rank that fails for any reason sends the signal as it exits
     return [signal, *(each for each in found if each is not root)]
 
 
-def _explain(attempt: LoggedAttempt) -> list[Observation]:
+def _explain(attempt: LoggedAttempt, known_versions: Mapping[str, str]) -> list[Observation]:
     events = unrecovered_events(attempt)
-    versions = values(attempt, "version")
+    versions = {**known_versions, **values(attempt, "version")}
     line = root_event(events)
     same = alike(line, events.errors + events.stalls) if line else []
     shown = set(map(id, same))

@@ -1,5 +1,7 @@
 """A report on a job's logs, which leads with its last attempt."""
 
+from collections.abc import Mapping
+
 from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct
@@ -23,9 +25,10 @@ _EARLIER_SHOWN, _GROUPS_SHOWN = 3, 1000
 
 
 @without_collector()
-def explain_logs(logged: JobLogs) -> SourceReport:
+def explain_logs(logged: JobLogs, versions: Mapping[str, str] | None = None) -> SourceReport:
+    """`versions` are those that another source knows, so that no advice is for older ones."""
     attempts = list(logged.attempts)
-    results = [explain_attempt(attempt) for attempt in attempts]
+    results = [explain_attempt(attempt, versions or {}) for attempt in attempts]
     # A restart that has got nowhere yet does not make the failure before it history.
     while len(attempts) > 1 and not first_error(results[-1]) and not attempts[-1].progressed:
         del attempts[-1], results[-1]

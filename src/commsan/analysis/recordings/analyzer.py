@@ -26,6 +26,7 @@ from commsan.analysis.recordings.replicas.coverage import coverage
 from commsan.analysis.recordings.replicas.records import Records
 from commsan.analysis.recordings.replicas.review import ReplicaReview
 from commsan.analysis.recordings.report import AnalysedWorld, report_on
+from commsan.analysis.recordings.servers import review_workers
 from commsan.analysis.recordings.sites import SiteReview
 from commsan.analysis.recordings.states import world_of
 from commsan.analysis.recordings.steps.uneven import with_uneven_steps
@@ -211,6 +212,7 @@ def _analyse(state: _WorldState, recorded: RecordedWorld, this: _Round) -> _Anal
     data = state.fingerprints.findings(recorded, world, this.now, this.final)
     away = [rank for rank, s in recorded.ranks.items() if s.recording in this.waiting_across]
     waiting = review_waiting(recorded, world, this.limits, is_confirmed, this.stale, away)
+    waiting = review_workers(recorded, world, waiting, this.limits, this.final)
     waits = [
         with_branch(world, or_doubtful_mismatch(state.comparison, recorded, each))
         for each in waiting.findings

@@ -9,6 +9,7 @@ from commsan.analysis.dumps import explain_dumps
 from commsan.analysis.findings import errors_in, names_a_branch
 from commsan.analysis.logs.report import explain_logs
 from commsan.analysis.recordings.analyzer import AnalysisResult
+from commsan.analysis.recordings.server_logs import with_engines_errors
 from commsan.analysis.recordings.silent_nodes import with_silent_nodes
 from commsan.analysis.recordings.stall_history import has_ended, stall_key
 from commsan.analysis.recordings.worlds import former_ranks, left_behind, recorded_worlds
@@ -77,14 +78,17 @@ class FinalAnalysis:
         self, dumps: Sequence[World], output: JobLogs | None, running: Sequence[NodeState]
     ) -> Report:
         added = [explain_dumps(dumps, None)] if dumps else []
+        observations = self._observations
         if output:
-            logged = explain_logs(output)
-            added.append(logged._replace(observations=self._not_yet_known(logged.observations)))
+            logged = explain_logs(output, self._result.report.versions)
+            worlds = recorded_worlds(self._nodes)
+            observations, rest = with_engines_errors(worlds, observations, logged.observations)
+            added.append(logged._replace(observations=self._not_yet_known(rest)))
         # The recordings' own gaps and scope say what was seen of the run.
         added = [
             each._replace(overview=replace(each.overview, gaps=(), scope="")) for each in added
         ]
-        recorded = SourceReport(self._observations, self._result.found.overview)
+        recorded = SourceReport(observations, self._result.found.overview)
         return with_silent_nodes(merge_reports([recorded, *added]), self._nodes, running)
 
     def _not_yet_known(self, logged: Sequence[Observation]) -> list[Observation]:

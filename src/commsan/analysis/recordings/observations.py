@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from commsan.analysis.findings import errors_in, with_note
 from commsan.analysis.hangs.search import hang_fallout
 from commsan.analysis.matching.faults import are_different_calls, find_faults, find_mismatches
-from commsan.analysis.recordings import failures
+from commsan.analysis.recordings import failures, servers
 from commsan.analysis.recordings.comparison import Comparison
 from commsan.analysis.recordings.misuses import misuse_findings
 from commsan.analysis.recordings.worlds import RecordedWorld, has_caught_its_error, lost_its_peers
@@ -62,7 +62,7 @@ def observe_world(
     ]
     blamed = {rank for each in observations if each.is_error for rank in each.finding.ranks}
     observations += (observe(each, Kind.HANG) for each in found.waits)
-    if final and not succeeded:
+    if final and not succeeded and not servers.was_asked_to_end(recorded):
         observations += _last_resorts(recorded, world, comparison)
     kept = without_covered_warnings(fold_effects(in_order(observations)))
     if kept and kept[0].is_error and kept[0].kind not in LAST_RESORT:
@@ -108,6 +108,7 @@ def _own_failures(
     for turn, finding in enumerate(own or failures.signalled_alone(recorded, world, hangs)):
         # Servers and Ray end their workers with SIGKILL, and nothing is wrong.
         may_be_meant = succeeded or finding.certainty == "possible"
+        may_be_meant &= not servers.has_failed_its_engine(recorded, finding.ranks, final)
         if finding.cause == "process.crash" and seems_healthy and may_be_meant:
             continue
         ranks = [recorded.ranks[rank] for rank in finding.ranks]
@@ -145,4 +146,6 @@ def _with_victims(
     if not any(row.ranks for row in fallout):
         fallout = (*hang_fallout(world, root.finding.ranks), *fallout)
     told = blamed.union(root.finding.ranks, *(row.ranks for row in fallout))
+    fallout += servers.engine_fallout(recorded, told)
+    told = told.union(*(row.ranks for row in fallout))
     return root.amended(fallout=(*fallout, *failures.fallout_on_victims(recorded, told)))

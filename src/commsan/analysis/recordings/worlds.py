@@ -70,6 +70,7 @@ class RecordedWorld:
                 ops=ops[key],
                 timeout_s=group.timeout_s,
                 communicators=tuple(sorted(ids[key])),
+                implementations=group.implementations,
             )
             for key, group in by_key.items()
         }
@@ -241,6 +242,9 @@ def is_victim(summary: RankSummary) -> bool:
         return True
     if ending is None or ending.how == "moved-on":
         return False
+    if summary.worker and ending.how == "vanished" and not failure:
+        # An engine kills the workers that are slow to leave, even in an orderly shutdown.
+        return summary.worker.is_dismissed or summary.is_stopped or ending.in_teardown
     is_clean = (ending.how == "exited" or ending.at_shutdown) and not failure
     is_clean = is_clean and not summary.exit_code
     return (ending.how == "terminated" and not failure) or (ending.in_teardown and not is_clean)

@@ -34,6 +34,7 @@ from commsan.readers.recording.replicas import ReplicaLog
 from commsan.readers.recording.slots import Decoder, Event, lane_counts
 from commsan.readers.recording.steps import StepLog
 from commsan.readers.recording.unreduced import is_ddps_own
+from commsan.readers.recording.workers import WorkerLog
 from commsan.recorder import format
 
 _RECENT, _OPEN_LIMIT, _KEPT_EVENTS = 12, 4096, 64
@@ -88,6 +89,7 @@ class History:
         self._fingerprints = FingerprintLog()
         self._replicas = ReplicaLog()
         self._steps = StepLog(self.decoder)
+        self._worker = WorkerLog(self.decoder)
         self._sample: Event = {}
         self._threads: tuple[RecordedThread, ...] = ()
         self._first_any_source: Op | None = None
@@ -242,6 +244,11 @@ class History:
         if event["event"] in ("step", "mark"):
             self._steps.take(event)
             return
+        if event["event"] == "request":
+            self._worker.take(event)
+            if "at" in event:  # the engine has got over whatever the last request raised
+                self._handling.pop(self._position + 1, None)
+            return
         if event["event"] in ("fingerprint", "fingerprint_scaler"):
             self.news += self._fingerprints.take(event, self.decoder)
             return
@@ -251,6 +258,8 @@ class History:
                 self._steps.unreduced.take(event)
             case "check_training" | "weights" | "inputs":
                 self._replicas.take(event)
+            case "worker" | "dismissed":
+                self._worker.take(event)
             case "group":
                 self._groups[event["key"]] = msgspec.convert(event, RecordedGroup)
             case "closed":
@@ -380,6 +389,7 @@ class History:
             fingerprints=self._fingerprints.summary(),
             replicas=self._replicas.summary(),
             steps=self._steps.summary(),
+            worker=self._worker.summary(now_ns),
         )
 
     def _still_open(self, ops: tuple[Op, ...]) -> list[Op]:

@@ -32,6 +32,8 @@ class GroupInfo:
     def __init__(self, group: Any) -> None:
         self.reference = weakref.ref(group)
         self.key = self.base_key = self.name = self.unseen = ""
+        self.description = ""  # a library's own name for it
+        self.implementations: tuple[str, ...] = ()  # the library's other ways to make its calls
         self.ranks: list[int] = []  # global, or 0 to size - 1 in a group that spans worlds
         self.own_rank = -1  # this process, among `ranks`
         self.spans_worlds = self._has_lazy_init = False
@@ -110,10 +112,12 @@ def record_group(group: Any, journal: Journal, device: str = "") -> None:
     info = info_of(group, journal)
     key = info.key_on(device)
     if info.key:
+        own_description = getattr(group, "group_desc", "").replace("undefined", "")
         journal.set_group(
             key,
             name=info.name,
-            description=getattr(group, "group_desc", "").replace("undefined", ""),
+            description=info.description or own_description,
+            implementations=info.implementations,
             ranks=runs_of(info.ranks),
             backends=info.backends if key == info.key else {device: info.backends.get(device, "")},
             timeout_s=max(filter(None, map(timeout_of, backends_of(group).values())), default=None),

@@ -11,16 +11,18 @@ from ..session import contained, session
 from ..training import hooks
 from ..training.patching import when_imported
 from . import unrecorded
+from .serving_modules import SERVING_ADAPTERS
 
 
 class Adapter(NamedTuple):
     """Names a function that is given the imported module, and raises if it does not fit."""
 
     function: str  # as "module.function" within this package; only a job that needs it loads it
-    traffic: str  # what goes unseen without it
+    traffic: str  # what goes unseen without it, if anything
 
 
 ADAPTERS: dict[str, Adapter] = {}  # by the name of the library's module
+ADAPTERS.update((module, Adapter(*row)) for module, row in SERVING_ADAPTERS.items())
 
 
 def install() -> None:
@@ -40,6 +42,7 @@ def apply(adapter: Adapter, module: ModuleType) -> None:
             f"{summary} ({type(error).__name__}: {error})",
             "Please report this, with the library's version.",
         )
-        note = partial(session.note_unseen, adapter.traffic)
-        note()
-        hooks.on_new_world.append(note)
+        if adapter.traffic:
+            note = partial(session.note_unseen, adapter.traffic)
+            note()
+            hooks.on_new_world.append(note)

@@ -7,6 +7,8 @@ import os
 import sys
 import threading
 import traceback
+from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from .. import upkeep
@@ -15,6 +17,8 @@ from ..writer import stacks
 
 # Their workers hand a task's exception to the parent, and live on while their peers wait.
 _POOLS = ("multiprocessing/pool.py", "concurrent/futures/process.py")
+# By file and function: the loops of servers' workers, and what to do when one logs an exception.
+catchers: dict[tuple[str, str], Callable[[BaseException, CodeType], None]] = {}
 
 
 def install() -> None:
@@ -71,6 +75,8 @@ def _note_formatted() -> None:
     catcher = caught_at.tb_frame.f_code
     if catcher.co_filename.endswith("multiprocessing/process.py"):
         journal.event("raised", error=journal.encode_error(error))  # it prints it, and exits with 1
+    elif on_caught := catchers.get((catcher.co_filename, catcher.co_name)):
+        on_caught(error, catcher)
     elif catcher.co_filename.endswith(_POOLS):
         journal.event("task_failed", error=journal.encode_error(error))
     elif not catcher.co_filename.startswith(stacks.RECORDER_FOLDER):

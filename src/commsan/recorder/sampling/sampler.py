@@ -19,10 +19,6 @@ _TICKS_BEFORE_DEVICE = 4  # asking about the device takes milliseconds, too much
 
 # Libraries that communicate between ranks without going through torch.distributed.
 _UNSEEN = {
-    "vllm.distributed.device_communicators.pynccl": "vLLM's PyNCCL",
-    "vllm.distributed.device_communicators.custom_all_reduce": "vLLM's custom all-reduce",
-    "sglang.srt.distributed.device_communicators.pynccl": "SGLang's PyNCCL",
-    "sglang.srt.distributed.device_communicators.custom_all_reduce": "SGLang's custom all-reduce",
     "torchcomms": "TorchComms used directly",
 }
 

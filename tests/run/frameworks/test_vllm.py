@@ -1,0 +1,134 @@
+"""vLLM's own engine, with two workers on the CPU."""
+
+import os
+import re
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+from jobs import ENVIRONMENT as QUIET
+from jobs import Outcome, framework_python, only_error
+from servers import (
+    ENVIRONMENT,
+    JOBS,
+    assert_is_clean,
+    assert_leads_with,
+    isolated,
+    sanitized,
+    serve,
+    ways_of,
+)
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(1000)]
+
+IMPATIENT = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "15"}
+
+
+def generate(*arguments):
+    return [framework_python("vllm"), str(JOBS / "vllm_generate.py"), *arguments]
+
+
+def fallout_of(finding):
+    return "\n".join(row["summary"] for row in finding["fallout"])
+
+
+@pytest.mark.parametrize(("parallelism", "group"), [("tensor", "tp"), ("pipeline", "pp:cpu")])
+def test_the_same_tokens_and_no_alarm(parallelism, group, tmp_path):
+    command = generate(parallelism, "--refuse")
+    plain, job = serve(command, tmp_path), serve(sanitized(command), tmp_path)
+
+    tokens = [re.findall(r"^tokens .*", each.stdout, re.MULTILINE) for each in (plain, job)]
+    assert tokens[0] == tokens[1] and len(tokens[0]) == 2
+    assert_is_clean(job)
+    assert ways_of(job, group)["gloo"] > 16
+
+
+def test_a_stopped_worker_that_another_waits_for_in_a_collective(tmp_path):
+    job = serve(sanitized(generate("tensor", "--fault", "stop")), tmp_path, IMPATIENT)
+
+    root = only_error(job, "process.frozen", [1])
+    assert root["sites"][0]["file"].endswith("/models/llama.py")
+    assert "in all_reduce" in fallout_of(root) and "timed out" in fallout_of(root)
+    assert "custom-all-reduce" not in str(root["fix"])
+
+
+def test_a_stopped_worker_that_only_the_engine_waits_for(tmp_path):
+    command = generate("pipeline", "--fault", "stop", "--place", "last", "--refuse", "--exit-well")
+    job = serve(sanitized(command), tmp_path, IMPATIENT)
+
+    root = only_error(job, "process.frozen", [1])
+    assert root["fallout"][0] == {"summary": "idle, with no request from the engine", "ranks": [0]}
+    assert "timed out" in fallout_of(root)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "options"),
+    [
+        ("fail", "process.exception", ["tensor"]),
+        ("fail", "process.exception", ["pipeline", "--place", "input", "--exit-well"]),
+        ("crash", "process.crash", ["tensor", "--exit-well"]),
+        ("sleep", "process.slow", ["tensor"]),
+    ],
+)
+def test_a_faulty_worker_is_named_with_its_line(fault, cause, options, tmp_path):
+    job = serve(sanitized(generate(*options, "--fault", fault)), tmp_path, IMPATIENT)
+
+    root = only_error(job, cause, [1])
+    assert_leads_with(root, "vllm_faults.py", fault)
+    assert job.report["findings"] == [root] and "engine shut down" in fallout_of(root)
+
+
+def test_a_worker_that_is_killed_while_idle(tmp_path):
+    command = generate("pipeline", "--fault", "kill", "--place", "idle", "--exit-well")
+    job = serve(sanitized(command), tmp_path, IMPATIENT)
+
+    assert "out-of-memory killer" in only_error(job, "process.crash", [1])["fix"][0]
+
+
+def test_a_worker_that_its_kernels_end_with_an_ipc_error(tmp_path):
+    job = serve(sanitized(generate("tensor", "--fault", "ipc")), tmp_path, IMPATIENT)
+
+    root = only_error(job, "device.ipc", [1])
+    assert "--disable-custom-all-reduce" in root["fix"][0] and "0.6.4" not in str(root["fix"])
+
+
+def test_an_idle_server_is_quiet_and_so_is_ctrl_c(tmp_path):
+    command = [
+        *(framework_python("vllm"), "-m", "vllm.entrypoints.cli.main", "serve"),
+        *(str(JOBS / "tiny_llama"), "--host=127.0.0.1", "--tensor-parallel-size=2"),
+        *("--worker-cls=vllm_cpu_kernels.Worker", "--load-format=dummy", "--dtype=float32"),
+        *("--skip-tokenizer-init", "--enforce-eager", "--kv-cache-memory-bytes=16777216"),
+        '--compilation-config={"custom_ops": ["none"]}',
+    ]
+    log = tmp_path / "log"
+    with (
+        log.open("w") as output,
+        subprocess.Popen(
+            isolated(sanitized(command, "--stall-after", "4")),
+            cwd=tmp_path,
+            env={**os.environ, **QUIET, **ENVIRONMENT},
+            stdout=output,
+            stderr=output,
+        ) as server,
+    ):
+        try:
+            while "Application startup complete" not in log.read_text():
+                assert server.poll() is None, log.read_text()
+                time.sleep(0.5)
+            start_up, before = len(log.read_text()), recorded_bytes(tmp_path)
+            time.sleep(20)
+            said, grown = log.read_text()[start_up:], recorded_bytes(tmp_path) - before
+            supervisor = psutil.Process(server.pid).children()[0].children()[0]
+            supervisor.send_signal(signal.SIGINT)
+            server.wait(120)
+        finally:
+            server.kill()
+    job = Outcome(server.returncode, "", log.read_text(), tmp_path / "out")
+    assert "commsan" not in said and grown < 50_000
+    assert (job.errors, job.report["gaps"]) == ([], []), job.stderr
+
+
+def recorded_bytes(folder):
+    return sum(file.stat().st_size for file in folder.glob("out/*/*/*.segment"))
