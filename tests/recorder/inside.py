@@ -43,6 +43,8 @@ def keeps_nothing_alive():
     return [reference() is None for reference in references]
 
 
+deep_ep = sys.modules["deep_ep"] = types.ModuleType("deep_ep")
+deep_ep.Buffer = type("Buffer", (), {})
 dist.init_process_group("gloo")
 methods = set(vars(torch.Tensor))
 seen = {"compile": graphs_and_breaks(), "freed": keeps_nothing_alive()}
@@ -54,7 +56,7 @@ stand_in = dist.new_group(backend="fake", group_desc="stand_in")
 for group in (mesh.get_group("dp"), stand_in):
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=100), group)
 dist.all_reduce(torch.ones(1), group=mesh.get_group("dp"))
-sys.modules["vllm.distributed.device_communicators.pynccl"] = types.ModuleType("pynccl")
+deep_ep.Buffer()
 if dist.get_rank() == 0:
     print(json.dumps(seen))
 dist.barrier()

@@ -42,7 +42,7 @@ def test_a_timeout_that_misses_a_backend_is_reported(job):
 def test_traffic_that_cannot_be_seen_is_a_gap(job):
     (gap,) = job.report["gaps"]
 
-    assert "PyNCCL" in gap["summary"] and gap["ranks"] == [0, 1]
+    assert "DeepEP" in gap["summary"] and gap["ranks"] == [0, 1]
 
 
 def test_a_bug_of_ours_stops_the_recording_and_not_the_job(tmp_path):
