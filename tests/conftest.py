@@ -15,6 +15,7 @@ SLOW = (
     "project/test_installing.py",
     "project/test_single_file.py",
     "recorder/differential/",
+    "run/direct_nccl/",
     "run/faults/",
     "run/fingerprints/",
     "run/frameworks/",

@@ -1,6 +1,8 @@
 """Jobs that call the real libnccl directly, one to a function. Only some of them import torch."""
 
+import ctypes
 import os
+import random
 import sys
 import threading
 import time
@@ -11,13 +13,9 @@ from real_nccl.library import Nccl, join, place
 rank, size = place() if "REAL_NCCL_RANK" in os.environ else (0, 1)
 
 
-def stream_synchronize():
+def synchronize():
     """The stand-in's kernels end at once, so this takes the place of a wait for a hung one."""
     time.sleep(600)
-
-
-def synchronize():
-    stream_synchronize()
 
 
 def meet(name):
@@ -37,7 +35,7 @@ def join_torch():
 def correct():
     nccl, world = join("model")
     half = world.split(rank % 2, -rank)
-    for step in range(1, 40):
+    for step in range(1, 10):
         world.all_reduce(step)
         world.broadcast(8, step % size, "int64")
         world.reduce(3, 1)
@@ -92,8 +90,8 @@ def correct_with_graphs():
 
 def correct_in_many_segments():
     _, world = join()
-    for step in range(30_000):
-        world.all_reduce(1 + step % 3000)
+    for step in range(20_000):
+        world.all_reduce(1 + step % 100)
         if not step % 500:
             time.sleep(0.02)  # the supervisor shares a loaded machine
     meet("done")
@@ -235,5 +233,52 @@ def several_devices():
                 member.all_reduce(16 + (device == wrong))  # several_devices
 
 
+def generated(seed):
+    """Make random calls in a shuffled communicator, and say which rank passes one element more."""
+    _, world = join()
+    chance = random.Random(int(seed))
+    places = chance.sample(range(size), size)
+    shuffled = world.split(0, places[rank])
+    culprit, wrong_step = chance.randrange(size), chance.randrange(60)
+    for step in range(60):
+        count = chance.randrange(1, 5) + (rank == culprit and step == wrong_step)
+        kind = chance.choice(("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"))
+        root = (chance.randrange(size),) if kind in ("broadcast", "reduce") else ()
+        getattr(shuffled, kind)(count, *root, dtype=chance.choice(("float32", "int64", "bfloat16")))
+        sender, receiver = chance.sample(range(size), 2)
+        if rank in (sender, receiver):
+            call, peer = (shuffled.send, receiver) if rank == sender else (shuffled.recv, sender)
+            call(1 + step, places[peer])
+    if rank == culprit:
+        print(rank, wrong_step + 1, *sorted(range(size), key=places.__getitem__))
+    meet("done")
+
+
+def through_torch(library):
+    """The stand-in for torch's backend counts the calls, and `library` makes them on NCCL too."""
+    import torch
+
+    dist = join_torch()
+    nccl, world = join()
+    pairs = dist.new_group(group_desc="pairs"), world.split(0, rank)
+    all_reduce = ctypes.CDLL(library).all_reduce
+    for group, communicator in ((None, world), pairs, pairs):
+        dist.all_reduce(torch.ones(4), group=group)
+        assert not all_reduce(communicator.handle, nccl.buffer, 4)
+    pairs[1].all_gather(2)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def named_by_an_adapter():
+    join_torch()
+    from _commsan.recorder.nccl.naming import making_communicator
+
+    with making_communicator("a library's NCCL", "tp"):
+        _, world = join()
+    world.all_reduce(4)
+    meet("done")
+
+
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,253 @@
+"""Jobs that call the real libnccl themselves, recorded by the plugin."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import real_nccl
+from fault_suite import PYTHON
+from jobs import assert_unharmed, marked_lines, only_error, sanitize
+from ports import free_port
+
+import commsan
+
+PROGRAMS = Path(__file__).with_name("programs.py")
+DEVICE = ("--nccl-plugin", "device")
+STOP = ("--on-hang", "stop")
+LIMIT = ("--stall-limit", "3")
+RELEASES = real_nccl.releases(oldest="2.27")
+WITH_CALL_EVENTS = real_nccl.releases(oldest="2.28")
+longer = pytest.mark.frameworks
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(program, ranks, *flags, release="nccl", bare=False, env=None, python=PYTHON):
+        words = program if isinstance(program, list) else [python, PROGRAMS, *program.split()]
+        command = real_nccl.ranks(ranks, *words, options=["--bare"] * bare) if ranks else words
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        variables = real_nccl.environment(release) | meeting | (env or {})
+        return sanitize(list(map(str, command)), tmp_path, *flags, env=variables, timeout=120)
+
+    return run
+
+
+def lines_of(finding):
+    sites = [*finding["sites"], *(side["site"] for side in finding["sides"] if side.get("site"))]
+    return {site["line"] for site in sites if site["file"] == str(PROGRAMS)}
+
+
+def groups_of(job):
+    return [(g["description"], g["ranks"], g["ops"]) for g in job.report["groups"]]
+
+
+def gaps_of(job):
+    return [gap["summary"] for gap in job.report["gaps"]]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_correct_job_is_counted_exactly_without_torch(run, release):
+    job = run("correct", 4, release=release)
+
+    assert_unharmed(job)
+    # Each step has five collectives, an all_to_all as 12 messages, and four in a ring.
+    assert sorted(groups_of(job)) == [
+        ("", [2, 0], 9),
+        ("", [3, 1], 9),
+        ("model", [0, 1, 2, 3], 189),
+    ]
+    assert gaps_of(job) == []
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_ranks_may_differ_in_ways_that_nccl_allows(run, release):
+    assert_unharmed(run("correct_but_unalike", 2, *STOP, release=release))
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_replays_are_a_gap_by_default(run, release):
+    job = run("correct_with_graphs", 2, release=release)
+
+    if release != "nccl-2.27":  # which does not say that a call is captured
+        assert gaps_of(job) == [
+            "may also communicate through CUDA graph replays, which is not checked"
+        ]
+    assert_unharmed(job)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_replays_meet_plain_calls_with_events_from_the_device(run, release):
+    job = run("correct_with_graphs", 2, *DEVICE, release=release)
+
+    assert_unharmed(job)
+    assert (groups_of(job), gaps_of(job)) == ([("", [0, 1], 11)], [])
+
+
+@longer
+def test_a_long_job_stays_in_step(run):
+    job = run("correct_in_many_segments", 2)
+
+    assert_unharmed(job)
+    assert groups_of(job) == [("", [0, 1], 20_000)]
+
+
+def test_a_rank_goes_on_after_destroying_torchs_groups(run):
+    assert_unharmed(run("correct_after_torch", 2, *STOP, *DEVICE))
+
+
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize(
+    ("program", "ranks", "cause", "culprits"),
+    [
+        ("size_mismatch", 3, "collective.shape-mismatch", [1]),
+        ("other_collective", 3, "collective.op-mismatch", [2]),
+        ("message_dtype", 2, "p2p.dtype-mismatch", [0, 1]),
+        pytest.param("root_in_a_split", 4, "collective.arg-mismatch", [3], marks=longer),
+        ("late_mismatch", 2, "collective.shape-mismatch", [0, 1]),
+    ],
+)
+def test_a_mismatch_is_proven_at_its_line(run, program, ranks, cause, culprits, release):
+    job = run(program, ranks, release=release, bare=program == "other_collective")
+
+    error = only_error(job, cause, culprits)
+    assert error["certainty"] == "proven"
+    assert marked_lines(PROGRAMS, program) <= lines_of(error)
+    later = commsan.diagnose([job.out]).root_cause
+    assert (later.cause, list(later.ranks), later.summary) == (cause, culprits, error["summary"])
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=longer) for n in range(1, 8))])
+def test_the_culprit_of_a_generated_job_is_named_by_its_global_rank(run, seed):
+    job = run(f"generated {seed}", 4)
+
+    culprit, number, *members = map(int, job.stdout.split())
+    error = only_error(job, "collective.shape-mismatch", [culprit])
+    assert f"collective {number}" in error["context"][0]
+    assert groups_of(job) == [("", members, 120)]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize(("program", "flags"), [("skipped_and_ended", ()), ("absent", LIMIT)])
+def test_an_absent_rank_is_likely_without_the_device(run, program, flags, release):
+    job = run(program, 3, *flags, release=release)
+
+    error = only_error(job, "collective.missing-rank", [1])
+    assert error["certainty"] == "likely"
+    assert marked_lines(PROGRAMS, program) <= lines_of(error)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_device_proves_a_hang(run, release):
+    job = run("absent_and_gone", 2, *DEVICE, *STOP, release=release)
+
+    error = only_error(job, "collective.missing-rank", [1])
+    assert error["certainty"] == "proven"
+    assert marked_lines(PROGRAMS, "absent_and_gone") <= lines_of(error)
+
+
+@pytest.mark.parametrize("release", WITH_CALL_EVENTS)
+@pytest.mark.parametrize(
+    ("ranks", "culprits", "certainty"),
+    [(2, [1], "likely"), pytest.param(3, [1, 2], "possible", marks=longer)],
+)
+def test_a_first_message_waits_for_a_peer_that_nccl_has_not_named(
+    run, ranks, culprits, certainty, release
+):
+    job = run("first_message_unanswered", ranks, *LIMIT, release=release)
+
+    error = only_error(job, "p2p.unmatched", culprits)
+    assert error["certainty"] == certainty
+    assert lines_of(error) == marked_lines(PROGRAMS, "first_message_unanswered")
+
+
+def test_an_exception_is_the_cause_of_the_wait(run):
+    error = only_error(run("raises", 2), "process.exception", [1])
+
+    assert lines_of(error) == marked_lines(PROGRAMS, "raises")
+
+
+@pytest.mark.parametrize("release", WITH_CALL_EVENTS)
+def test_a_skipped_replay_is_shown_at_its_capture(run, release):
+    job = run("skipped_replay", 2, *DEVICE, *LIMIT, release=release)
+
+    error = only_error(job, "collective.missing-rank", [1])
+    assert marked_lines(PROGRAMS, "skipped_replay") <= lines_of(error)
+    assert "all_gather #3" in error["summary"]
+
+
+def test_a_cycle_through_torch_and_nccl_is_proven(run):
+    job = run("crossed_with_torch", 2, *DEVICE, *STOP)
+
+    (error,) = job.errors
+    assert error["certainty"] == "proven"
+    assert marked_lines(PROGRAMS, "crossed_with_torch") <= lines_of(error)
+
+
+@longer
+def test_a_communicator_may_span_worlds(run):
+    (error,) = run("two_worlds", 2).errors
+
+    assert error["summary"].startswith("in group weights, which spans worlds, member 0 passes")
+    assert lines_of(error) == marked_lines(PROGRAMS, "two_worlds")
+
+
+def test_a_member_without_the_plugin_is_a_gap_and_no_culprit(run):
+    unset = 'test "$RANK" = 1 && unset COMMSAN_NCCL_SPOOL; exec "$@"'
+    job = run(["sh", "-c", unset, "sh", PYTHON, PROGRAMS, "correct_but_unalike"], 2)
+
+    assert_unharmed(job)
+    assert any("1 of its 2 members left no recording" in gap for gap in gaps_of(job))
+
+
+def test_one_process_may_drive_several_devices(run):
+    error = only_error(run("several_devices", 0), "collective.shape-mismatch", [2])
+
+    assert lines_of(error) == marked_lines(PROGRAMS, "several_devices")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "flags", "cause"),
+    [([], (), "collective.shape-mismatch"), (["absent"], LIMIT, "collective.missing-rank")],
+)
+def test_a_rank_needs_no_python(run, tmp_path, arguments, flags, cause):
+    program = real_nccl.compile_program(PROGRAMS.with_name("mismatch.c"), tmp_path / "rank")
+
+    only_error(run([program, *arguments], 3, *flags, bare=True), cause, [1])
+
+
+def test_a_file_may_have_any_name(run, tmp_path):
+    program = shutil.copy(PROGRAMS, tmp_path / 'mod\\èle "模型" 🙂.py')
+
+    error = only_error(run([PYTHON, program, "message_dtype"], 2), "p2p.dtype-mismatch", [0, 1])
+    assert {site["file"] for site in error["sites"]} == {str(program)}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_torchs_calls_are_counted_once_and_tied_to_their_groups(run, tmp_path, release):
+    library = tmp_path / "libtorch_cuda.so"
+    headers = Path(real_nccl.__file__).with_name("c")
+    nccl = real_nccl.environment(release)["REAL_NCCL_LIBRARY"]
+    source = PROGRAMS.with_name("backend.c")
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", f"-I{headers}", source, nccl, "-o", library], check=True
+    )
+    words = [sys.executable, "-m", "nccl_stand_in", PROGRAMS, "through_torch", library]
+    job = run(words, 2, release=release, env={"NCCL_STAND_IN": "nccl"})
+
+    assert_unharmed(job)
+    groups = {group["description"]: group for group in job.report["groups"]}
+    counts = {name: group["ops"] for name, group in groups.items()}
+    assert counts == {"default_pg": 2, "pairs": 2, "pairs, called directly": 1}
+    assert groups["pairs"]["communicators"] == [groups["pairs, called directly"]["name"]]
+    assert len({*groups["default_pg"]["communicators"], *groups["pairs"]["communicators"]}) == 2
+
+
+@pytest.mark.parametrize("mode", ["calls", pytest.param("off", marks=longer)])
+def test_an_adapter_names_a_communicator_or_reports_its_traffic(run, mode):
+    job = run("named_by_an_adapter", 2, "--nccl-plugin", mode)
+
+    is_named = ("tp", [0, 1], 1) in groups_of(job)
+    is_unseen = any("a library's NCCL" in gap for gap in gaps_of(job))
+    assert (is_named, is_unseen) == (mode == "calls", mode == "off")
