@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import re
 import shutil
 import tempfile
@@ -15,7 +16,7 @@ from commsan.model.errors import InputError
 from commsan.model.recording import Limits
 from commsan.model.report import Report
 from commsan.readers.report import load_report
-from commsan.recorder.format import RING_SUFFIX
+from commsan.recorder.format import NCCL_SUFFIX, RING_SUFFIX
 from commsan.render.text import render_text
 from commsan.supervisor.job.output import Output
 from commsan.supervisor.job.process import JobProcess
@@ -40,7 +41,8 @@ class SpoolProcesses(JobProcess):
 
     def processes(self) -> list[psutil.Process]:
         found = {}
-        for ring in self._spool.glob(f"*{RING_SUFFIX}"):
+        rings = (self._spool.glob(f"*{suffix}") for suffix in (RING_SUFFIX, NCCL_SUFFIX))
+        for ring in itertools.chain(*rings):
             with contextlib.suppress(psutil.Error, ValueError):
                 process = psutil.Process(int(ring.stem.rpartition("-")[2]))
                 # Its id may since have passed to a stranger.

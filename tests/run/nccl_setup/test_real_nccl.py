@@ -13,6 +13,7 @@ import commsan
 JOB = real_nccl.ranks(2, sys.executable, Path(__file__).with_name("job.py"))
 OURS, THEIRS = "commsan's plugin is recording\n", "their plugin saw a collective\n"
 UNCHECKED = "the job calls NCCL directly, which is not checked: "
+SEARCHING = {"LD_LIBRARY_PATH": "/own"}  # then NCCL finds ours by its default name
 longer = pytest.mark.frameworks
 
 
@@ -40,8 +41,14 @@ def seen(stage, command, release="nccl", **variables):
 
 
 @pytest.mark.parametrize("release", real_nccl.releases("2.27"))
-def test_nccl_finds_ours(stage, ours, release):
-    assert seen(stage, JOB, release) == OURS * 2
+@pytest.mark.parametrize("search_path", ["", "/own"])
+def test_nccl_finds_ours(stage, ours, release, search_path):
+    assert seen(stage, JOB, release, LD_LIBRARY_PATH=search_path) == OURS * 2
+
+
+def test_a_scripts_default_for_the_search_path_still_applies(stage, ours):
+    script = in_script("export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:-/lib}; echo $LD_LIBRARY_PATH")
+    assert seen(stage, script, LD_LIBRARY_PATH="") == "/lib\n" + OURS * 2
 
 
 @longer
@@ -57,12 +64,13 @@ def test_a_plugin_in_the_variable_keeps_its_events(stage, theirs):
 
 def test_a_default_that_the_script_gives_wins(stage, theirs):
     script = in_script(f"export NCCL_PROFILER_PLUGIN=${{NCCL_PROFILER_PLUGIN:-{theirs}}}")
-    assert unseen(stage, script) == (THEIRS * 2, f"NCCL_PROFILER_PLUGIN is {theirs}")
+    assert unseen(stage, script, **SEARCHING) == (THEIRS * 2, f"NCCL_PROFILER_PLUGIN is {theirs}")
 
 
 @longer
 def test_a_default_that_python_gives_wins(stage, theirs):
-    outcome = unseen(stage, JOB, FIRST=f"os.environ.setdefault('NCCL_PROFILER_PLUGIN', '{theirs}')")
+    first = f"os.environ.setdefault('NCCL_PROFILER_PLUGIN', '{theirs}')"
+    outcome = unseen(stage, JOB, FIRST=first, **SEARCHING)
     assert outcome == (THEIRS * 2, f"the job has its own profiler plugin in {theirs}")
 
 
@@ -85,38 +93,43 @@ def test_a_plugin_of_the_default_name_keeps_its_events(stage, theirs, set_by):
     assert outcome == (THEIRS * 2, f"the job has its own profiler plugin in {theirs}")
 
 
-@longer
-def test_with_torch_a_plugin_that_the_script_puts_after_ours_keeps_its_events(stage, theirs):
-    stage.open("end")
+@pytest.mark.parametrize("release", real_nccl.releases())
+@pytest.mark.parametrize("search_path", ["", pytest.param("/own", marks=longer)])
+def test_a_plugin_that_the_script_adds_last_keeps_its_events(stage, theirs, release, search_path):
     script = in_script(f"export LD_LIBRARY_PATH=$LD_LIBRARY_PATH:{theirs.parent}")
-    job = stage.run(script, env={**real_nccl.environment(), "FIRST": "import torch"})
-    assert (job.status, job.stdout) == (0, THEIRS * 2)
+    output, cause = unseen(stage, script, release=release, LD_LIBRARY_PATH=search_path)
+    assert cause == f"the job has its own profiler plugin in {theirs}"
+    assert output == THEIRS * 2 * (release != "nccl-2.26")  # which is too old for theirs as well
 
 
 @longer
-@pytest.mark.parametrize("set_by", ["the user", "a script that runs torch"])
+@pytest.mark.parametrize("set_by", ["the user", "the script"])
 def test_a_profiler_inside_the_network_plugin_keeps_its_events(stage, theirs, set_by):
     network = shutil.copy(theirs, stage.folder / "libnccl-net.so")
     if set_by == "the user":
         outcome = unseen(stage, JOB, NCCL_NET_PLUGIN=str(network))
-        assert outcome == (THEIRS * 2, f"the job has its own profiler plugin in {network}")
     else:
-        stage.open("end")
-        script = in_script(f"export NCCL_NET_PLUGIN={network}")
-        job = stage.run(script, env={**real_nccl.environment(), "FIRST": "import torch"})
-        assert (job.status, job.stdout) == (0, THEIRS * 2)
+        outcome = unseen(stage, in_script(f"export NCCL_NET_PLUGIN={network}"), release="nccl-2.28")
+    assert outcome == (THEIRS * 2, f"the job has its own profiler plugin in {network}")
+
+
+@longer
+def test_a_release_that_takes_several_profilers_loads_each_once(stage, theirs):
+    network = shutil.copy(theirs, stage.folder / "libnccl-net.so")
+    output = seen(stage, in_script(f"export NCCL_NET_PLUGIN={network}"))
+    assert sorted(output.splitlines(keepends=True)) == [OURS, OURS, THEIRS, THEIRS]
 
 
 @longer
 def test_a_script_that_replaces_the_search_path_is_a_gap(stage, ours):
-    outcome = unseen(stage, in_script("export LD_LIBRARY_PATH=/absent"))
+    outcome = unseen(stage, in_script("export LD_LIBRARY_PATH=/absent"), **SEARCHING)
     assert outcome == ("", "it did not load commsan's plugin")
 
 
 @longer
 def test_with_torch_ours_outlives_a_replaced_search_path(stage, ours):
     script = in_script("export LD_LIBRARY_PATH=/absent")
-    assert seen(stage, script, FIRST="import torch") == OURS * 2
+    assert seen(stage, script, FIRST="import torch", **SEARCHING) == OURS * 2
 
 
 @longer
@@ -135,7 +148,8 @@ def test_no_compiler_is_a_gap(stage):
 def test_a_host_that_has_neither_the_plugin_nor_the_spool_runs_on(stage, ours):
     stage.open("end")
     elsewhere = {"LD_LIBRARY_PATH": f"/absent/{ours.parent.name}", "COMMSAN_NCCL_SPOOL": "/absent"}
-    for variables in (elsewhere, {**elsewhere, "LD_LIBRARY_PATH": str(ours.parent)}):
+    named = {"NCCL_PROFILER_PLUGIN": f"/absent/{ours.parent.name}/{ours.name}"}
+    for variables in (elsewhere, named, {**elsewhere, "LD_LIBRARY_PATH": str(ours.parent)}):
         job = stage.start_bare(JOB, env={**real_nccl.environment(), **variables}).finish()
         assert (job.status, job.stdout, job.stderr) == (0, "", "")
 
@@ -159,7 +173,7 @@ BEFORE = dict(os.environ)
 def test_ranks(): assert subprocess.check_output({JOB!r}, text=True) == {OURS * 2!r}
 @pytest.mark.no_commsan
 def test_left_out():
-    for name in ("LD_LIBRARY_PATH", "COMMSAN_NCCL_SPOOL"):
+    for name in ("LD_LIBRARY_PATH", "NCCL_PROFILER_PLUGIN", "COMMSAN_NCCL_SPOOL"):
         assert os.environ.get(name) == BEFORE.get(name)
 """
     (stage.folder / "test_it.py").write_text(test)

@@ -126,7 +126,8 @@ def test_the_users_search_path_comes_first_and_is_restored(search_path):
     environ = dict(before)
     for _ in range(2):
         PLUGIN.export(environ, "/spool")
-        assert environ["LD_LIBRARY_PATH"] == ":".join([*before.values(), FOLDER])
+        assert environ.get("LD_LIBRARY_PATH") == (search_path and f"{search_path}:{FOLDER}")
+        assert environ.get("NCCL_PROFILER_PLUGIN") == (None if search_path else PLUGIN.path)
     setup.withdraw(environ)
     assert environ == before
 

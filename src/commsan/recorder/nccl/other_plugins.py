@@ -27,16 +27,14 @@ _PROFILER_SYMBOL = re.compile(rb"ncclProfiler_v\d+\0")
 def other_plugin(environ: Mapping[str, str]) -> str:
     """Return a clause that names it, or nothing if there is none."""
     name, source = _setting(VARIABLE, environ)
-    if name:
+    if name and not is_ours(name):
         return named_in({VARIABLE: name}, source)
-    path = unnamed_plugin(environ)
+    path = _unnamed_plugin(environ)
     return path and found_by_default(path)
 
 
-def unnamed_plugin(environ: Mapping[str, str]) -> str:
+def _unnamed_plugin(environ: Mapping[str, str]) -> str:
     """Return the library that NCCL would take a profiler from, unless the variable names one."""
-    if _setting(VARIABLE, environ)[0]:
-        return ""
     if path := _found(FILE, environ):
         return path
     for name in (_setting("NCCL_NET_PLUGIN", environ)[0] or "libnccl-net.so").split(","):

@@ -1,7 +1,8 @@
 """Gets NCCL to load the plugin, unless that would displace another.
 
-The plugin's folder goes last in LD_LIBRARY_PATH. NCCL_PROFILER_PLUGIN stays the user's, so whatever
-sets it later wins, even as a default. NCCL 2.27.3 could not take a path from it anyway.
+The plugin's folder goes last in LD_LIBRARY_PATH, which leaves NCCL_PROFILER_PLUGIN to the user and
+suits NCCL 2.27.3, which takes no path from it. But where LD_LIBRARY_PATH is empty, filling it would
+undo a script's `${LD_LIBRARY_PATH:-/opt/lib}` and break the job. There the variable names it.
 """
 
 from __future__ import annotations
@@ -15,11 +16,12 @@ from ...model.errors import InputError
 from ..native import cache
 from ..native.target import Unavailable
 from . import library
-from .other_plugins import VARIABLE, other_plugin, unnamed_plugin
+from .other_plugins import VARIABLE, other_plugin
 
 SPOOL_VARIABLE = "COMMSAN_NCCL_SPOOL"
 DEVICE_VARIABLE = "COMMSAN_NCCL_DEVICE_EVENTS"
 OLD_NCCL_SUFFIX = ".old-nccl"  # the plugin's note on a process whose NCCL is too old for it
+OTHER_PLUGIN_SUFFIX = ".other-plugin"  # its note with the path of the one that it handed NCCL
 
 Mode = Literal["calls", "device", "off"]
 MODES = get_args(Mode)
@@ -29,8 +31,6 @@ DEVICE_COST = (
 )
 
 _SEARCH_PATH = "LD_LIBRARY_PATH"
-# Given a name that it cannot find, NCCL turns to its network plugin, in the releases that ever do.
-_NO_FILE = "inside-the-network-plugin"
 
 
 class PluginSetup(NamedTuple):
@@ -52,9 +52,10 @@ class PluginSetup(NamedTuple):
         withdraw(environ)  # what an enclosing run has set
         if self.mode != "off":
             self._tell_plugin(environ, spool)
-        if self.path:
-            folders = filter(None, [environ.get(_SEARCH_PATH), os.path.dirname(self.path)])
-            environ[_SEARCH_PATH] = os.pathsep.join(folders)
+        if self.path and environ.get(_SEARCH_PATH):
+            environ[_SEARCH_PATH] += os.pathsep + os.path.dirname(self.path)
+        elif self.path:
+            environ[VARIABLE] = self.path
 
     def load_here(self, spool: str) -> None:
         """Do the same for this process, whose search path was fixed when it started."""
@@ -69,12 +70,11 @@ class PluginSetup(NamedTuple):
 
 
 def follow_job(path: str) -> None:
-    """Make up, in one of its processes, for what the job has done to the variables since."""
+    """Load the plugin in one of the job's processes, if a script has replaced the search path."""
     with contextlib.suppress(Exception):  # the job is to go on whatever happens here
-        if os.path.dirname(path) not in os.environ.get(_SEARCH_PATH, "").split(os.pathsep):
+        folders = os.environ.get(_SEARCH_PATH, "").split(os.pathsep)
+        if VARIABLE not in os.environ and os.path.dirname(path) not in folders:
             _load(path)
-        elif other := unnamed_plugin(os.environ):  # NCCL might come upon ours first
-            os.environ[VARIABLE] = other if os.path.basename(other) == library.FILE else _NO_FILE
 
 
 def _load(path: str) -> None:
@@ -90,6 +90,8 @@ def withdraw(environ: MutableMapping[str, str]) -> None:
     """Undo `export`, and keep what others have added since."""
     environ.pop(SPOOL_VARIABLE, None)
     environ.pop(DEVICE_VARIABLE, None)
+    if library.is_ours(environ.get(VARIABLE, "")):
+        del environ[VARIABLE]
     folders = environ.get(_SEARCH_PATH, "").split(os.pathsep)
     others = [folder for folder in folders if not library.is_our_folder(folder)]
     if not others:

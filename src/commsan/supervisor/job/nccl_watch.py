@@ -17,7 +17,7 @@ from commsan.model.finding import Gap
 from commsan.model.recording import RankSummary
 from commsan.recorder import format
 from commsan.recorder.nccl import library, other_plugins
-from commsan.recorder.nccl.setup import OLD_NCCL_SUFFIX, PluginSetup
+from commsan.recorder.nccl.setup import OLD_NCCL_SUFFIX, OTHER_PLUGIN_SUFFIX, PluginSetup
 
 _SOONEST_S, _LATEST_S = 1.0, 30.0
 _AGE_PER_PAUSE = 4  # communicators are mostly made as a job starts
@@ -29,7 +29,7 @@ _OFF = ("--nccl-plugin is off", "")
 _TOO_OLD = ("its release is older than 2.27", "A newer NCCL reports them, as in torch 2.8.")
 _NOT_LOADED = (
     "it did not load commsan's plugin",
-    "That needs NCCL 2.27, no other profiler plugin, and a job that only adds to LD_LIBRARY_PATH.",
+    "That needs NCCL 2.27.5, no other profiler, and a job that only adds to LD_LIBRARY_PATH.",
 )
 _HOW_TO_BUILD = "`commsan build` puts it in COMMSAN_CACHE ahead, wherever there is a C compiler."
 _HOW_TO_GET_OURS = "NCCL takes one profiler plugin. Run without that one to get commsan's."
@@ -51,6 +51,8 @@ class NcclWatch:
     def gap(self, ranks: Sequence[RankSummary], now: float) -> Gap | None:
         with contextlib.suppress(OSError):
             self._suffixes.update(os.path.splitext(name)[1] for name in os.listdir(self._spool))
+        if OTHER_PLUGIN_SUFFIX in self._suffixes and not self._has_user_without_plugin:
+            self._read_note()
         is_too_old = OLD_NCCL_SUFFIX in self._suffixes
         if format.NCCL_SUFFIX in self._suffixes and not is_too_old:
             return None
@@ -80,6 +82,13 @@ class NcclWatch:
         if problem := self._setup.build_problem:
             return f"commsan's plugin could not be built ({problem})", _HOW_TO_BUILD
         return None
+
+    def _read_note(self) -> None:
+        for note in self._spool.glob(f"*{OTHER_PLUGIN_SUFFIX}"):
+            with contextlib.suppress(OSError):
+                if path := os.fsdecode(note.read_bytes()):
+                    self._other_plugin = other_plugins.found_by_default(path)
+                    self._has_user_without_plugin = True
 
     def _look(self, ranks: Sequence[RankSummary], now: float) -> None:
         began = time.thread_time()

@@ -10,6 +10,7 @@
 
 #include "callers.h"
 #include "communicators.h"
+#include "other_plugin.h"
 #include "profiler_api.h"
 
 #define EXPORTED __attribute__((visibility("default")))
@@ -382,9 +383,39 @@ static int ignore(void* unused) {
   return 0;
 }
 
-// NCCL takes the newest that it knows.
-EXPORTED ProfilerV5 ncclProfiler_v5 = {"commsan", init_v5, start_v5, stop, ignore_change, finalize};
-EXPORTED ProfilerV4 ncclProfiler_v4 = {"commsan", init_v4, start_v4, stop, ignore_change, finalize};
-#define TOO_OLD {"commsan", init_too_old, ignore_start, ignore, ignore_change, ignore}
-EXPORTED OldProfiler ncclProfiler_v3 = TOO_OLD, ncclProfiler_v2 = TOO_OLD,
-                     ncclProfiler_v1 = TOO_OLD;
+// Returns the interface of one version, or NULL. NCCL asks for each from the newest that it knows.
+static void* profiler_for(int version) {
+  static ProfilerV5 v5 = {"commsan", init_v5, start_v5, stop, ignore_change, finalize};
+  static ProfilerV4 v4 = {"commsan", init_v4, start_v4, stop, ignore_change, finalize};
+  static OldProfiler old = {"commsan", init_too_old, ignore_start, ignore, ignore_change, ignore};
+  static OtherPlugin other;
+  static int newest;
+  if (!other.library) find_by_default_name(&other);
+  // From version 5, NCCL would fall back on that one. From version 8 it loads it beside ours.
+  if (!newest) newest = version;
+  if (!other.library && newest >= 5 && newest < 8) find_in_network_plugin(&other);
+  if (other.library) {
+    const char* spool = find_spool();
+    if (spool) leave_note(spool, ".other-plugin", other.path);
+    return profiler_in(other.library, version);
+  }
+  return version > 5 ? NULL : version == 5 ? &v5 : version == 4 ? (void*)&v4 : (void*)&old;
+}
+
+// dlsym runs an indirect function and returns its result, so NCCL can be handed another's plugin.
+typedef void (*Function)(void);
+#define EXPORT_VERSION(n)                                               \
+  static Function find_v##n(void) { return (Function)profiler_for(n); } \
+  EXPORTED void ncclProfiler_v##n(void) __attribute__((ifunc("find_v" #n)));
+EXPORT_VERSION(1)
+EXPORT_VERSION(2)
+EXPORT_VERSION(3)
+EXPORT_VERSION(4)
+EXPORT_VERSION(5)
+EXPORT_VERSION(6)
+EXPORT_VERSION(7)
+EXPORT_VERSION(8)
+EXPORT_VERSION(9)
+EXPORT_VERSION(10)
+EXPORT_VERSION(11)
+EXPORT_VERSION(12)
