@@ -76,6 +76,7 @@ class Communicator(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
     group: str = ""  # the key of the group that made those calls, where that is known
     is_busy: bool = False  # the rank is quiet, and the device has begun a kernel and not ended it
     is_closed: bool = False
+    hides_graphs: bool = False  # a captured call looks like any other, and replays are not seen
 
     @property
     def id(self) -> str:

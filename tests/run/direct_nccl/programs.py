@@ -77,13 +77,17 @@ def correct_but_unalike():
 
 
 def correct_with_graphs():
+    def gather_twice():
+        world.all_gather(64, "float16")
+        world.all_gather(32, "float16")
+
     nccl, world = join()
     world.all_reduce(1)
     if rank:
         with nccl.capture() as graph:
-            world.all_gather(64, "float16")
+            gather_twice()
     for step in range(5):
-        graph.replay() if rank else world.all_gather(64, "float16")
+        graph.replay() if rank else gather_twice()
         world.all_reduce(2 + step)
     meet("done")
 

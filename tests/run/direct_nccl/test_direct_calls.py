@@ -70,10 +70,7 @@ def test_ranks_may_differ_in_ways_that_nccl_allows(run, release):
 def test_replays_are_a_gap_by_default(run, release):
     job = run("correct_with_graphs", 2, release=release)
 
-    if release != "nccl-2.27":  # which does not say that a call is captured
-        assert gaps_of(job) == [
-            "may also communicate through CUDA graph replays, which is not checked"
-        ]
+    assert gaps_of(job) == ["may also communicate through CUDA graph replays, which is not checked"]
     assert_unharmed(job)
 
 
@@ -82,7 +79,7 @@ def test_replays_meet_plain_calls_with_events_from_the_device(run, release):
     job = run("correct_with_graphs", 2, *DEVICE, release=release)
 
     assert_unharmed(job)
-    assert (groups_of(job), gaps_of(job)) == ([("", [0, 1], 11)], [])
+    assert (groups_of(job), gaps_of(job)) == ([("", [0, 1], 16)], [])
 
 
 @longer
@@ -112,7 +109,7 @@ def test_a_mismatch_is_proven_at_its_line(run, program, ranks, cause, culprits, 
     job = run(program, ranks, release=release, bare=program == "other_collective")
 
     error = only_error(job, cause, culprits)
-    assert error["certainty"] == "proven"
+    assert error["certainty"] == ("likely" if release == "nccl-2.27" else "proven")
     assert marked_lines(PROGRAMS, program) <= lines_of(error)
     later = commsan.diagnose([job.out]).root_cause
     assert (later.cause, list(later.ranks), later.summary) == (cause, culprits, error["summary"])

@@ -103,13 +103,9 @@ def test_a_plugin_that_the_script_adds_last_keeps_its_events(stage, theirs, rele
 
 
 @longer
-@pytest.mark.parametrize("set_by", ["the user", "the script"])
-def test_a_profiler_inside_the_network_plugin_keeps_its_events(stage, theirs, set_by):
+def test_a_profiler_inside_the_network_plugin_keeps_its_events(stage, theirs):
     network = shutil.copy(theirs, stage.folder / "libnccl-net.so")
-    if set_by == "the user":
-        outcome = unseen(stage, JOB, NCCL_NET_PLUGIN=str(network))
-    else:
-        outcome = unseen(stage, in_script(f"export NCCL_NET_PLUGIN={network}"), release="nccl-2.28")
+    outcome = unseen(stage, JOB, NCCL_NET_PLUGIN=str(network))
     assert outcome == (THEIRS * 2, f"the job has its own profiler plugin in {network}")
 
 

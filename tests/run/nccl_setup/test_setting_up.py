@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -184,3 +185,22 @@ def test_another_plugin_is_found_as_nccl_would(tmp_path, monkeypatch, variables,
         Path(name).write_bytes(text.encode())
     found = other_plugin({"HOME": ".", **variables})
     assert found.endswith(named) and bool(found) == bool(named)
+
+
+ASK = """
+import ctypes, sys
+network, plugin = map(ctypes.CDLL, sys.argv[1:3])
+find = ctypes.CDLL(None).dlsym
+find.argtypes, find.restype = (ctypes.c_void_p, ctypes.c_char_p), ctypes.POINTER(ctypes.c_char_p)
+found = (find(plugin._handle, b"ncclProfiler_v%d" % n) for n in range(int(sys.argv[3]), 0, -1))
+print(next(filter(None, found))[0].decode())
+"""
+
+
+@pytest.mark.parametrize(("newest", "name"), [(4, "commsan"), (5, "theirs"), (8, "commsan")])
+def test_a_release_that_would_fall_back_on_its_network_plugin_is_handed_that(
+    ours, theirs, tmp_path, newest, name
+):
+    network = shutil.copy(theirs, tmp_path / "libnccl-net.so")
+    asked = [sys.executable, "-c", ASK, network, ours, str(newest)]
+    assert subprocess.check_output(asked, text=True) == f"{name}\n"

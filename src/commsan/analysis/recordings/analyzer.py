@@ -13,7 +13,11 @@ from commsan.analysis.matching.faults import find_mismatches
 from commsan.analysis.recordings.backends import review_backends
 from commsan.analysis.recordings.comparison import Comparison, Fetch
 from commsan.analysis.recordings.cross_world import CrossWorldGroup, cross_world_groups
-from commsan.analysis.recordings.direct_calls import fetching_direct_calls, with_direct_calls
+from commsan.analysis.recordings.direct_calls import (
+    allowing_for_graphs,
+    fetching_direct_calls,
+    with_direct_calls,
+)
 from commsan.analysis.recordings.fingerprints.review import FetchFingerprints, FingerprintReview
 from commsan.analysis.recordings.gaps import recording_gaps
 from commsan.analysis.recordings.hazards import HazardReview, lost_messages
@@ -202,7 +206,7 @@ def _analyse_if_open(state: _WorldState, recorded: RecordedWorld, this: _Round) 
 
 def _analyse(state: _WorldState, recorded: RecordedWorld, this: _Round) -> _Analysis:
     differing = state.comparison.update(recorded, this.now, this.final)
-    mismatches = find_mismatches(differing)
+    mismatches = allowing_for_graphs(find_mismatches(differing), differing, recorded)
     crossed = state.sites.observations(recorded, this.now, this.final)
     if errors_in(mismatches):
         recorded.mismatched_at = state.comparison.mismatched_at(recorded)

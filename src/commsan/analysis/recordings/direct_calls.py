@@ -12,12 +12,14 @@ from itertools import dropwhile
 
 from msgspec.structs import replace
 
+from commsan.analysis.findings import at_most_likely, with_note
 from commsan.analysis.recordings.comparison import Fetch
-from commsan.analysis.recordings.worlds import members_in, recorded_worlds
+from commsan.analysis.recordings.worlds import RecordedWorld, members_in, recorded_worlds
 from commsan.model.backends import LIBNCCL
+from commsan.model.finding import Finding
 from commsan.model.frames import Frame, outside_torch
 from commsan.model.lanes import LaneKey, is_communicator
-from commsan.model.ops import ANY_SOURCE, Op
+from commsan.model.ops import ANY_SOURCE, Op, World
 from commsan.model.ranks import runs_of
 from commsan.model.recording import (
     CLOSED_GROUPS_KEPT,
@@ -31,6 +33,7 @@ from commsan.model.recording import (
 
 _FIRST_INDEX = 1 << 48  # keeps the plugin's slots apart from those of the rank's own ring
 _BINDING = re.compile(r"nccl[^/]*(/[^/]+)?\.py$", re.IGNORECASE)  # its name, or its package's
+_HIDDEN_GRAPHS = "NCCL 2.27 does not tell of CUDA graph replays, which could explain a difference."
 
 _Members = Mapping[str, Sequence[int]]  # by communicator, in its order
 
@@ -82,6 +85,22 @@ def fetching_direct_calls(fetch: Fetch) -> Fetch:
         return [*ops, *(_renumbered(op, summary, members) for op in direct)], finished
 
     return fetch_from_both
+
+
+def allowing_for_graphs(
+    mismatches: list[Finding], differing: World, recorded: RecordedWorld
+) -> list[Finding]:
+    """A rank that replays a graph where another makes the calls only seems to differ from it."""
+    hiding = {
+        each.key
+        for rank in differing.ranks
+        if (calls := recorded.ranks[rank].nccl)
+        for each in calls.communicators
+        if each.hides_graphs
+    }
+    if hiding.isdisjoint(op.group for state in differing.ranks.values() for op in state.ops):
+        return mismatches
+    return [with_note(at_most_likely(each), _HIDDEN_GRAPHS) for each in mismatches]
 
 
 def _communicators(summary: RankSummary, used: set[str]) -> list[Communicator]:

@@ -27,6 +27,7 @@ class _CommunicatorEvent(Struct, frozen=True):
     busy_bit: int
     made_ns: int
     torch_ns: int  # of its first call that came through torch, or 0
+    hides_graphs: bool = False
 
 
 class NcclHistory(History):
@@ -77,6 +78,7 @@ class NcclHistory(History):
                     rank=each.rank,
                     size=each.size,
                     is_torchs=bool(each.torch_ns),
+                    hides_graphs=each.hides_graphs,
                     is_closed=key in closed,
                     is_busy=is_quiet and key not in closed and self._is_busy(each),
                 )

@@ -77,7 +77,8 @@ typedef struct Communicator {
   uint64_t numbers[KINDS];                 // NCCL's own count of each function, plus one
   // The record that stands for messages whose peers NCCL has yet to tell, plus one.
   uint64_t unlaunched;
-  uint16_t batch;  // the last group of calls that had such a message
+  uint16_t batch;     // the last group of calls that had such a message
+  bool hides_graphs;  // NCCL does not say which calls are captured, nor tell of their replays
   bool has_direct_calls, has_graphs, is_uncounted, has_unseen_replays, is_all_torchs;
   // For each stack, a bit for whether its calls have been traced, and one for if they are torch's.
   uint8_t traced[MOST_STACKS / 8], torchs[MOST_STACKS / 8];
@@ -134,6 +135,7 @@ static void write_communicator(const Communicator* communicator) {
                communicator->rank, communicator->size, communicator->busy_bit,
                (unsigned long long)communicator->made_ns,
                (unsigned long long)communicator->torch_ns);
+  if (communicator->hides_graphs) event_append(ring, ",\"hides_graphs\":true");
   event_end(ring);
   if (communicator->is_uncounted) write_group_event(communicator, "uncounted");
   if (communicator->has_unseen_replays) {

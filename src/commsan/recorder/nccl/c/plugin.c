@@ -342,12 +342,13 @@ static int init_v4(void** context, int* mask, const char* name, uint64_t id, int
   (void)logger;
   Communicator* communicator = *context =
       init(mask, EVENT_COLLECTIVE_LAUNCHED, id, name, size, rank);
+  if (!communicator || wants_device_events) return 0;
+  take_lock();
+  communicator->hides_graphs = true;
   // Between nodes, some ranks tell of a graph's calls when it is captured, and some at each replay.
-  if (communicator && nodes > 1 && !wants_device_events) {
-    take_lock();
-    note_uncounted(communicator);
-    release_lock();
-  }
+  communicator->is_uncounted = nodes > 1;
+  write_communicator(communicator);
+  release_lock();
   return 0;
 }
 
