@@ -274,6 +274,12 @@ def through_torch(library):
     dist.destroy_process_group()
 
 
+def past_the_recorder(library):
+    nccl, world = join()
+    world.split(0, rank)  # by now the process has a recording of its own
+    assert not ctypes.CDLL(library).all_reduce(world.handle, nccl.buffer, 4)
+
+
 def named_by_an_adapter():
     join_torch()
     from _commsan.recorder.nccl.naming import making_communicator

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,17 @@ def lines_of(finding):
 
 def groups_of(job):
     return [(g["description"], g["ranks"], g["ops"]) for g in job.report["groups"]]
+
+
+def like_torchs_library(tmp_path, release="nccl"):
+    library = tmp_path / "libtorch_cuda.so"
+    headers = Path(real_nccl.__file__).with_name("c")
+    nccl = real_nccl.environment(release)["REAL_NCCL_LIBRARY"]
+    source = PROGRAMS.with_name("backend.c")
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", f"-I{headers}", source, nccl, "-o", library], check=True
+    )
+    return library
 
 
 def gaps_of(job):
@@ -223,13 +235,7 @@ def test_a_file_may_have_any_name(run, tmp_path):
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_torchs_calls_are_counted_once_and_tied_to_their_groups(run, tmp_path, release):
-    library = tmp_path / "libtorch_cuda.so"
-    headers = Path(real_nccl.__file__).with_name("c")
-    nccl = real_nccl.environment(release)["REAL_NCCL_LIBRARY"]
-    source = PROGRAMS.with_name("backend.c")
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", f"-I{headers}", source, nccl, "-o", library], check=True
-    )
+    library = like_torchs_library(tmp_path, release)
     words = [sys.executable, "-m", "nccl_stand_in", PROGRAMS, "through_torch", library]
     job = run(words, 2, release=release, env={"NCCL_STAND_IN": "nccl"})
 
@@ -248,3 +254,29 @@ def test_an_adapter_names_a_communicator_or_reports_its_traffic(run, mode):
     is_named = ("tp", [0, 1], 1) in groups_of(job)
     is_unseen = any("a library's NCCL" in gap for gap in gaps_of(job))
     assert (is_named, is_unseen) == (mode == "calls", mode == "off")
+
+
+def test_calls_that_neither_recorder_counts_are_a_gap(run, tmp_path):
+    job = run(f"past_the_recorder {like_torchs_library(tmp_path)}", 2)
+
+    assert_unharmed(job)
+    assert any("process groups made outside" in gap for gap in gaps_of(job))
+
+
+def test_members_on_several_nodes_are_brought_together(tmp_path):
+    def node(rank):
+        place = {"RANK": str(rank), "WORLD_SIZE": "3", "MEETING": str(tmp_path)}
+        env = real_nccl.environment() | {f"REAL_NCCL_{name}": v for name, v in place.items()}
+        return sanitize([PYTHON, PROGRAMS, "size_mismatch"], tmp_path, "--run-id", "one", env=env)
+
+    real_nccl.environment()  # a thread could not skip the test
+    with ThreadPoolExecutor(3) as pool:
+        nodes = list(pool.map(node, range(3)))
+
+    error = commsan.diagnose([nodes[0].out]).root_cause
+    assert (error.cause, error.ranks, error.certainty) == (
+        "collective.shape-mismatch",
+        (1,),
+        "proven",
+    )
+    assert [each["summary"] for each in nodes[0].errors] == [error.summary]

@@ -17,6 +17,8 @@ from commsan.readers.recording.slots import Event
 from commsan.recorder import format
 
 _QUIET_S = 1.0  # by now the sampler has seen the threads since the last direct call
+# The plugin leaves such calls to the Python recorder, which sees none without a world of torch's.
+_NOT_REGISTERED = "process groups made outside torch.distributed's registry"
 
 
 class _CommunicatorEvent(Struct, frozen=True):
@@ -125,11 +127,15 @@ def joined(
         for each in calls.communicators
     )
     busy = [each.group for each in communicators if each.is_busy and each.group]
+    unseen = [each for each in summary.unseen + plugins.unseen if each not in seen]
+    has_own = any(traits_of(lane.backend).runs_ahead for lane in summary.lanes)
+    if not has_own and any(each.is_torchs and not each.is_closed for each in communicators):
+        unseen.append(_NOT_REGISTERED)
     summary = replace(
         summary,
         nccl=replace(calls, communicators=communicators),
         device_busy=tuple(sorted({*summary.device_busy, *(busy if summary.is_sampled else ())})),
-        unseen=tuple(dict.fromkeys(t for t in summary.unseen + plugins.unseen if t not in seen)),
+        unseen=tuple(dict.fromkeys(unseen)),
         gaps=(*summary.gaps, *plugins.gaps),
         lost_records=summary.lost_records + plugins.lost_records,
     )

@@ -332,7 +332,8 @@ static Communicator* init(int* mask, int events, uint64_t id, const char* name, 
   release_lock();
   if (communicator) {
     events |= EVENT_LAUNCH | EVENT_MESSAGE_LAUNCHED;
-    *mask = wants_device_events ? events | EVENT_COLLECTIVE_LAUNCHED | EVENT_KERNEL : events;
+    if (wants_device_events) events |= EVENT_COLLECTIVE_LAUNCHED | EVENT_KERNEL;
+    __atomic_store_n(mask, events, __ATOMIC_RELAXED);
   }
   return communicator;
 }
