@@ -40,7 +40,8 @@ def compare_recordings(
 ) -> Report | Incomparable:
     for run in (a, b):
         if not run.worlds:
-            return Incomparable(f"{run.name} has no communication in its recording")
+            what = "only direct calls to NCCL" if run.has_direct_calls else "no communication"
+            return Incomparable(f"{run.name} has {what} in its recording")
     pairs = paired_worlds(a, b)
     first_a, first_b = pairs[0]
     if layout := layout_difference(first_a, first_b):
@@ -145,6 +146,8 @@ def _general_gaps(a: RecordedRun, b: RecordedRun) -> Iterator[Gap]:
                 summary="has no fingerprints, so only the sequence of operations was compared",
                 remedy="Record both runs with `commsan run --fingerprint` to compare their values.",
             )
+        if run.has_direct_calls:
+            yield Gap(file=run.name, summary="has direct calls to NCCL, which were not compared")
         if (more := len(run.worlds) - len(other.worlds)) > 0:
             summary = f"started or restarted {counted(more, 'more time')}, which was not compared"
             yield Gap(file=run.name, summary=summary)

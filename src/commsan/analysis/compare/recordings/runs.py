@@ -40,6 +40,10 @@ class RecordedRun:
         return [world for world in recorded_worlds(self.nodes) if used_groups(world)]
 
     @property
+    def has_direct_calls(self) -> bool:
+        return any(each.nccl and each.nccl.used for node in self.nodes for each in node.ranks)
+
+    @property
     def has_fingerprints(self) -> bool:
         return any(each.fingerprints for node in self.nodes for each in node.ranks)
 
