@@ -23,6 +23,7 @@ SLOW = (
     "run/nccl_setup/test_real_nccl.py",
     "run/nodes/",
     "run/test_generated.py",
+    "run/torchcomms/",
     "run/training/",
     "run/trust/",
     "snapshot/test_real_jobs.py",

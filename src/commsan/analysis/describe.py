@@ -80,6 +80,9 @@ def location(world: World, op: Op) -> str:
     """Return "group mesh_pp (ranks 0-1, nccl), message 1 from rank 0 to rank 1"."""
     if op.kind == CONNECT:
         return f"group {group_name(world, op.group)}, before its first call"
+    if is_setup(op.group) and op.subject:
+        ranks = name_ranks(op.members or members_of(world, op.group))
+        return f"the making of a communicator, which needs {ranks}"
     if is_setup(op.group):
         return f"call {op.seq} among those that create groups" if op.seq else op.kind
     members = members_of(world, op.group)

@@ -26,6 +26,12 @@ class Traits(NamedTuple):
     # When two ranks' unbatched messages get a communicator of their own. "lazy": only in a group
     # that was made without a device_id.
     pair_communicators: Literal["never", "lazy", "always"] = "never"
+    # Splitting a group waits for all its ranks, and not only for those of the caller's part.
+    splits_whole_parent: bool = False
+    # It starts a batch's messages together as the batch ends, even on the host.
+    defers_batches: bool = False
+    # A thread of its own aborts the process when an operation outlasts the timeout.
+    has_watchdog: bool = False
     # Who fills Flight Recorder: the backend itself with its watchdog, or torch's generic hook.
     flight_recorder: Literal["", "gloo", "watchdog", "hook"] = ""
     # The reductions are known, so results can be checked against the inputs.
@@ -48,6 +54,8 @@ _NCCL = Traits(
     alias="nccl",
     ignores_tags=True,
     connects_lazily=True,
+    splits_whole_parent=True,
+    has_watchdog=True,
     flight_recorder="hook",
     has_known_arithmetic=True,
     strides_as="nccl",
@@ -56,6 +64,9 @@ _SERVERS_KERNELS = (
     *("custom-all-reduce", "quick-reduce", "symmetric-memory"),
     *("flashinfer", "aiter", "mscclpp"),
 )
+# TorchComms connects as a communicator is made, drops tags, and has its own Flight Recorder.
+_TORCHCOMMS = Traits(is_known=True, ignores_tags=True, defers_batches=True)
+_TORCHCOMMS_NCCL = _TORCHCOMMS._replace(splits_whole_parent=True, has_watchdog=True)
 # By what a backend's name() returns. From torch 2.15, backend="nccl" makes an "nccl2".
 _TRAITS = {
     "gloo": _GLOO,
@@ -65,9 +76,9 @@ _TRAITS = {
     LIBNCCL: Traits(is_known=True, alias="nccl", ignores_tags=True, connects_lazily=True),
     "mpi": Traits(is_known=True, runs_ahead=False),
     "fake": Traits(is_known=True, communicates=False, runs_ahead=False),
-    "torchcomms:gloo": Traits(is_known=True, runs_ahead=False),
-    "torchcomms:nccl": Traits(is_known=True, ignores_tags=True),
-    "torchcomms:ncclx": Traits(is_known=True, ignores_tags=True),
+    "torchcomms:gloo": _TORCHCOMMS._replace(runs_ahead=False),
+    "torchcomms:nccl": _TORCHCOMMS_NCCL,
+    "torchcomms:ncclx": _TORCHCOMMS_NCCL,
     # Inference servers' own implementations.
     **dict.fromkeys(_SERVERS_KERNELS, Traits(is_known=True)),
     "cpu-shm": Traits(is_known=True, runs_ahead=False),

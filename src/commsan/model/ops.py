@@ -21,7 +21,9 @@ SYNCHRONISING = frozenset({"all_reduce", "all_gather", "reduce_scatter", "barrie
 # The collectives that carry the job's values, so that it matters which of them meet.
 CARRYING = ROOTED | {"all_reduce", "all_gather", "reduce_scatter", "all_to_all"}
 FEW_ELEMENTS = 16  # a call with no more carries a loss or a metric, and no gradient or activation
-CREATIONS = frozenset({"new_group", "split_group", "shrink_group", "init_process_group"})
+CREATIONS = frozenset(
+    {"new_group", "split_group", "shrink_group", "init_process_group", "new_comm", "split"}
+)
 
 OpState = Literal["unknown", "issued", "started", "completed", "failed"]
 Status = Literal["unknown", "running", "exited", "died"]

@@ -36,6 +36,10 @@ _journal_is_used = False
 _initialising = False
 _is_in_world = False
 _worlds_at: Counter[str] = Counter()  # how many this process has joined, by address
+_place = -1, -1  # this process's rank in the current world, and the world's size
+_awaits_torch = False  # a library began the world, and init_process_group may yet join it
+_has_lost_torch = False  # its default group is gone
+holders: set[str] = set()  # the keys of a library's groups that work without the default group
 
 
 def install() -> None:
@@ -62,6 +66,25 @@ def open_early() -> None:
     rank, size, address = identity.rendezvous({})
     if session.journal is None and rank >= 0:
         rings.open_early(rank, size, address)
+
+
+@contained(None)
+def join(rank: int, size: int, address: str) -> tuple[int, int] | None:
+    """Begin a world for a library, if there is none. Return our rank in the world, and its size."""
+    global _awaits_torch
+    if not _is_in_world or _has_lost_torch:
+        if not 0 <= rank < size:
+            return None
+        _begin_world(rank, size, address)
+        _awaits_torch = True
+    return _place
+
+
+def release(key: str) -> None:
+    """A library's group has ended."""
+    holders.discard(key)
+    if _has_lost_torch:
+        _leave_world(is_waiting=False)
 
 
 def _wrap(
@@ -111,8 +134,18 @@ def _has_ranks_as_threads() -> bool:
     return True
 
 
+def _enter_world(rank: int, size: int, address: str) -> Journal:
+    """Return the journal of the world whose default group is being made."""
+    if _awaits_torch and _is_in_world and session.journal and (rank, size) == _place:
+        rings.write_settings(session.journal)
+        return session.journal
+    return _begin_world(rank, size, address)
+
+
 def _begin_world(rank: int, size: int, address: str) -> Journal:
-    global _intercepting, _journal_is_used, _is_in_world
+    global _intercepting, _journal_is_used, _is_in_world, _place, _awaits_torch, _has_lost_torch
+    _place, _awaits_torch, _has_lost_torch = (rank, size), False, False
+    holders.clear()
     journal = session.journal if session.journal and not _journal_is_used else rings.open_ring()
     if session.options.fingerprint:
         journal.on_finish = fingerprints.on_finish
@@ -148,10 +181,10 @@ def _before_init(arguments: _Arguments) -> OpRef | None:
     rank, size, address = identity.rendezvous(arguments)
     if rank < 0:
         return None  # MPI, for one, tells the rank only afterwards
-    if _initialising:  # the last try failed, and this is still the same world
+    if _initialising and not _awaits_torch:  # the last try failed, and this is still the same world
         _journal_is_used = False
         _worlds_at[address] = max(_worlds_at[address] - 1, 0)
-    journal = _begin_world(rank, size, address)
+    journal = _enter_world(rank, size, address)
     _initialising = True
     call = journal.signature(group=format.INIT_GROUP, kind="init_process_group")
     if call.lane:
@@ -161,13 +194,13 @@ def _before_init(arguments: _Arguments) -> OpRef | None:
 
 @contained(None)
 def _after_default_changed(arguments: _Arguments, _: object) -> None:
-    global _initialising
+    global _initialising, _awaits_torch
     group = arguments["pg"]
     if group is None:
         _leave_world(is_waiting=False)
     elif not _initialising:
-        _begin_world(group.rank(), group.size(), identity.rendezvous({}).address)
-    _initialising = False
+        _enter_world(group.rank(), group.size(), identity.rendezvous({}).address)
+    _initialising = _awaits_torch = False
 
 
 @contained(GROUPS)
@@ -208,9 +241,13 @@ def _after_destroy(arguments: _Arguments, _: object) -> None:
 
 def _leave_world(is_waiting: bool) -> None:
     """`is_waiting`: the call that follows returns only once the device has finished its work."""
-    global _is_in_world
-    journal = session.journal
-    if journal and _is_in_world:
+    global _is_in_world, _has_lost_torch
+    journal, _has_lost_torch = session.journal, True
+    holders.difference_update(info.key for info in known_groups.values())  # torch ends those
+    if journal and _is_in_world and holders:
+        for info in list(known_groups.values()):
+            registry.close_group(info.reference(), journal)
+    elif journal and _is_in_world:
         _is_in_world = False
         fingerprints.flush(journal, final=True)
         comparing.flush(final=True)
@@ -237,9 +274,7 @@ def _after_set_timeout(arguments: _Arguments, _: object) -> None:
     for device_type, backend in registry.backends_of(group).items() if info.key else ():
         actual = registry.timeout_of(backend)
         name = info.backends[device_type]
-        # Where torch hands the timeout on to TorchComms, there is no reading it back.
-        is_forwarded = name.startswith("torchcomms") and c10d.__dict__.get("_TORCHCOMM_AVAILABLE")
-        missed = not is_forwarded if actual is None else abs(actual - seconds) > 0.001
+        missed = actual is None or abs(actual - seconds) > 0.001
         if missed and journal.under_rate_limit(("timeout", info.key, name)):
             stack = journal.stack_id(stacks.here())
             fields = {"group": info.key, "backend": name, "seconds": seconds, "stack": stack}

@@ -83,7 +83,7 @@ class _Search:
     def _votes(self, blocked: BlockedOp) -> _Votes:
         op, ranks = blocked.op, self.world.ranks
         gone = [rank for rank in blocked.absent if self.graph.is_gone(rank)]
-        is_vote = not op.is_p2p and op.kind not in (CONNECT, "init_process_group")
+        is_vote = not op.is_p2p and op.kind not in (CONNECT, "init_process_group", "new_comm")
         if not is_vote or not all(ranks[rank].has_finished for rank in gone):
             return _Votes(callers=1)
         callers = len(self.graph.partners(op)) - len(blocked.blockers)

@@ -10,6 +10,7 @@ from commsan.analysis.findings import at_most_likely, with_note
 from commsan.analysis.hangs.graph import WaitGraph
 from commsan.analysis.hangs.search import find_hangs
 from commsan.analysis.recordings.blocking import has_short_timeout
+from commsan.analysis.recordings.torchcomms import miscounted_fix
 from commsan.analysis.recordings.unmet_at_end import unmet_at_end
 from commsan.analysis.recordings.worlds import (
     RecordedWorld,
@@ -180,6 +181,7 @@ def _stall_warning(hang: Finding, waited_s: float, awaits_work: bool) -> Finding
 def _all_arrived(recorded: RecordedWorld, world: World, blocked: list[int]) -> Finding:
     op = world.ranks[blocked[0]].blocked_in[0]
     fix = "No rank is missing, so suspect the network or a device: run `commsan probe`."
+    fix = miscounted_fix(recorded, op) or fix
     if silent := [r for r, s in recorded.ranks.items() if not s.is_fresh and not s.ending]:
         fix = f"No Python runs on {name_ranks(silent)}: look there with py-spy dump --native."
     return Finding(

@@ -266,7 +266,7 @@ def lost_its_peers(summary: RankSummary) -> bool:
 
 def _outwaited_watchdog(summary: RankSummary) -> bool:
     """The counters do not show every wait, but the watchdog strikes just as a timeout runs out."""
-    watched = {lane.key.group for lane in summary.lanes if traits_of(lane.backend).connects_lazily}
+    watched = {lane.key.group for lane in summary.lanes if traits_of(lane.backend).has_watchdog}
     timeouts = (group.timeout_s for group in summary.groups if group.key in watched)
     return any(timeout and summary.quiet_s >= timeout - _WATCHDOG_SLACK_S for timeout in timeouts)
 

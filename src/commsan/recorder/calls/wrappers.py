@@ -44,24 +44,24 @@ on_hot_path: list[Wrapped] = []  # the methods for which the native recorder has
 def install() -> None:
     for name in vars(ProcessGroup).copy():
         if name.startswith(_ISSUING) or name in _BARRIERS:
-            _wrap(ProcessGroup, name, _issuing)
+            wrap(ProcessGroup, name, _issuing)
     for name in vars(Backend).copy():
         if name.startswith(_ISSUING) or name in _BARRIERS:
-            _wrap(Backend, name, _noting(_note_direct_call))
+            wrap(Backend, name, noting(_note_direct_call))
     for name, traffic in _UNFOLLOWED.items():
-        _wrap(ProcessGroup, name, _noting(partial(_note_unfollowed, traffic)))
-    _wrap(Backend, "eager_connect_single_device", _noting(_note_eager))
-    _wrap(ProcessGroup, "abort", _noting(_note_abort))
-    _wrap(ProcessGroup, "_start_coalescing", _starting_batch)
-    _wrap(ProcessGroup, "_end_coalescing", _ending_batch)
-    _wrap(Work, "wait", _waiting)
-    _wrap(Work, "is_completed", _polling)
+        wrap(ProcessGroup, name, noting(partial(_note_unfollowed, traffic)))
+    wrap(Backend, "eager_connect_single_device", noting(_note_eager))
+    wrap(ProcessGroup, "abort", noting(_note_abort))
+    wrap(ProcessGroup, "_start_coalescing", _starting_batch)
+    wrap(ProcessGroup, "_end_coalescing", _ending_batch)
+    wrap(Work, "wait", _waiting)
+    wrap(Work, "is_completed", _polling)
     for name in ("get_future", "get_future_result", "boxed", "block_current_stream", "synchronize"):
-        _wrap(Work, name, _handing_over)
+        wrap(Work, name, _handing_over)
     run_before_call()
 
 
-def _wrap(owner: type, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
+def wrap(owner: type, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
     original = getattr(owner, name, None)
     if original is None:  # in this release of torch
         return
@@ -77,7 +77,7 @@ def _wrap(owner: type, name: str, make: Callable[[Any], Callable[..., Any]]) -> 
         on_hot_path.append(Wrapped(owner, name, original, wrapper))
 
 
-def _noting(note: Callable[[Any], None]) -> Callable[[Any], Callable[..., Any]]:
+def noting(note: Callable[[Any], None]) -> Callable[[Any], Callable[..., Any]]:
     def make(original: Any) -> Callable[..., Any]:
         def noted(self: Any, *args: Any, **kwargs: Any) -> Any:
             if session.journal is not None:
@@ -152,8 +152,9 @@ def after_issue(journal: Journal, thread: ThreadState, group: Any, work: Any) ->
         thread.waiting = ()  # the native kernel leaves this to its wrapper
     if op is not None:
         thread.pending = None
-        # In a batch, nccl2 returns a handle that is complete already and stands for nothing.
-        is_deferred = work is None or (op.traits.runs_ahead and thread.batch_group == id(group))
+        # In a batch, nccl2 and TorchComms return a handle that is complete and stands for nothing.
+        defers = op.traits.runs_ahead or op.traits.defers_batches
+        is_deferred = work is None or (defers and thread.batch_group == id(group))
         if thread.batch is not None and is_deferred:
             thread.batch.append(op)
         else:

@@ -11,8 +11,9 @@ from ...model.backends import traits_of
 from ...model.ranks import runs_of
 from .. import format, identity
 from ..session import GROUPS, contained, session
+from ..subjects.serving import new_subject
 from ..writer import stacks
-from ..writer.journal import Journal, OpRef
+from ..writer.journal import Journal, OpRef, Subject
 from . import registry
 
 _Arguments = dict[str, Any]
@@ -30,7 +31,7 @@ def before_new_group(arguments: _Arguments) -> OpRef | None:
         return None if is_local else _issue(journal, "new_group", None)
     if not is_local:
         return _issue(journal, "new_group", ranks, awaits_all=_splits_world(journal, arguments))
-    return _issue_among(journal, "new_group", ranks)
+    return _issue_if_among(journal, "new_group", ranks)
 
 
 def _splits_world(journal: Journal, arguments: _Arguments) -> bool:
@@ -53,7 +54,8 @@ def before_split(arguments: _Arguments) -> OpRef | None:
     if parent is None:
         return None
     members = parent.ranks  # NCCL's split is a collective of the parent
-    if not _has_communicators(parent):  # while Gloo only connects each part
+    is_whole = any(traits_of(name).splits_whole_parent for name in parent.backends.values())
+    if not is_whole:  # while Gloo only connects each part
         try:
             parts = (
                 [parent.ranks[group_rank] for group_rank in part]
@@ -62,7 +64,15 @@ def before_split(arguments: _Arguments) -> OpRef | None:
             members = next((part for part in parts if parent.own_rank in part), [])
         except (LookupError, TypeError):
             return None  # torch refuses it
-    return _issue_among(journal, "split_group", sorted(members), parent.key)
+    if parent.communicators and members:
+        subject = making(arguments.get("group_desc") or "a group", parent.backends)
+        return issue_among(journal, "split_group", sorted(members), parent.key, subject)
+    return _issue_if_among(journal, "split_group", sorted(members), parent.key)
+
+
+def making(name: str, backends: dict[str, str]) -> Subject:
+    """Say what a call makes, where the job has several kinds of backend to choose from."""
+    return new_subject(f"{name} on {'/'.join(sorted(set(backends.values())))}")
 
 
 @contained(GROUPS)
@@ -74,7 +84,7 @@ def before_shrink(arguments: _Arguments) -> OpRef | None:
     if parent is None:
         return None
     staying = [rank for group_rank, rank in enumerate(parent.ranks) if group_rank not in excluded]
-    return _issue_among(journal, "shrink_group", sorted(staying), parent.key)
+    return _issue_if_among(journal, "shrink_group", sorted(staying), parent.key)
 
 
 @contained(GROUPS)
@@ -103,18 +113,29 @@ def _has_communicators(info: registry.GroupInfo) -> bool:
     return any(traits_of(name).connects_lazily for name in info.backends.values())
 
 
-def _issue_among(journal: Journal, kind: str, ranks: list[int], parent: str = "") -> OpRef | None:
+def _issue_if_among(
+    journal: Journal, kind: str, ranks: list[int], parent: str = ""
+) -> OpRef | None:
+    return issue_among(journal, kind, ranks, parent) if dist.get_rank() in ranks else None
+
+
+def issue_among(
+    journal: Journal, kind: str, ranks: list[int], parent: str, subject: Subject | None = None
+) -> OpRef:
     """Only these ranks make the call, so each set of them is a sequence of its own."""
-    if dist.get_rank() not in ranks:
-        return None
     scope = f"/{kind}/{parent}" if parent else ""
-    return _issue(journal, kind, ranks, f"{scope}/{runs_of(ranks)}")
+    return _issue(journal, kind, ranks, f"{scope}/{runs_of(ranks)}", subject=subject)
 
 
 def _issue(
-    journal: Journal, kind: str, ranks: list[int] | None, scope: str = "", awaits_all: bool = False
+    journal: Journal,
+    kind: str,
+    ranks: list[int] | None,
+    scope: str = "",
+    awaits_all: bool = False,
+    subject: Subject | None = None,
 ) -> OpRef:
     members = None if ranks is None else runs_of(ranks)
     group = format.CREATION_GROUP + scope
     call = journal.signature(group=group, kind=kind, members=members, awaits_all=awaits_all)
-    return journal.issue(call, stacks.here())
+    return journal.issue(call, stacks.here(), subject=subject)

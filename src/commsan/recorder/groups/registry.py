@@ -20,6 +20,12 @@ known_groups: dict[int, GroupInfo] = {}  # by the id of the Python object
 # Groups that were made beside the default one with a store of their own, and that store's port.
 store_ports: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 eager_uids: set[int] = set()  # of NCCL backends that were told to connect before their first call
+# By a TorchComms communicator: its `libraries.calls.Group`, and the timeout that the job has set
+# for calls that reach it through torch.
+library_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+wrapper_timeouts: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
+# Until then they have this one, whatever the communicator's own is and the wrapper's options say.
+_WRAPPER_TIMEOUT_S = 600.0
 _destroyed: Counter[str] = Counter()  # how many earlier groups had each key
 
 
@@ -39,6 +45,8 @@ class GroupInfo:
         self.spans_worlds = self._has_lazy_init = False
         self.backends: dict[str, str] = {}
         self.uids: dict[str, int | None] = {}
+        self.communicators: dict[str, Any] = {}  # TorchComms', which the group keeps alive anyway
+        self.library_name = ""  # of the communicator whose key it shares, if the job made that
         self.devices_used: set[str] = set()
         self.connected: set[str] = set()  # the communicators that have had their first call
         self.signatures: dict[tuple[Any, ...], Signature] = {}
@@ -69,6 +77,15 @@ class GroupInfo:
             self.backends[device] = _name(backend)
             self.uids[device] = getattr(_unwrapped(backend), "uid", None)
             self._has_lazy_init |= bool(_option(backend, "lazy_init"))
+            if (comm := _communicator(backend)) is not None:
+                self.communicators[device] = comm
+                self._share_with(library_groups.get(comm))
+
+    def _share_with(self, own: Any) -> None:
+        """Calls through torch and calls straight to its communicator form one sequence."""
+        if own and own.is_open and not own.torch_key:
+            self.key, self.library_name, self.spans_worlds = own.key, own.name, False
+            self.ranks, self.own_rank = own.ranks, own.own_rank  # a mesh only guesses them
 
     def key_on(self, device: str) -> str:
         """Each backend of a group orders its calls separately, which async checkpoints rely on."""
@@ -112,17 +129,24 @@ def record_group(group: Any, journal: Journal, device: str = "") -> None:
     info = info_of(group, journal)
     key = info.key_on(device)
     if info.key:
-        own_description = getattr(group, "group_desc", "").replace("undefined", "")
         journal.set_group(
             key,
-            name=info.name,
-            description=info.description or own_description,
+            name=info.library_name or info.name,
+            description=info.description or _description(group, info),
             implementations=info.implementations,
             ranks=runs_of(info.ranks),
             backends=info.backends if key == info.key else {device: info.backends.get(device, "")},
             timeout_s=max(filter(None, map(timeout_of, backends_of(group).values())), default=None),
             member=info.own_rank if info.spans_worlds else None,
         )
+
+
+def _description(group: Any, info: GroupInfo) -> str:
+    if not info.library_name:
+        return str(getattr(group, "group_desc", "")).replace("undefined", "")
+    # A mesh names each process group after its dimension.
+    names = {each.name for each in list(known_groups.values()) if each.key == info.key}
+    return ", ".join(sorted(names - {info.library_name})) or info.library_name
 
 
 def close_group(group: Any, journal: Journal) -> None:
@@ -145,6 +169,8 @@ def backends_of(group: Any) -> dict[str, Any]:
 
 
 def timeout_of(backend: Any) -> float | None:
+    if (comm := _communicator(backend)) is not None:
+        return wrapper_timeouts.get(comm, _WRAPPER_TIMEOUT_S)
     timeout = _option(backend, "_timeout")
     return None if timeout is None else float(timeout.total_seconds())
 
@@ -160,13 +186,16 @@ def _unwrapped(backend: Any) -> Any:
     return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it
 
 
+def _communicator(backend: Any) -> Any:
+    is_wrapper = type(backend).__name__.endswith("BackendWrapper")
+    return backend.get_comm() if is_wrapper and hasattr(backend, "get_comm") else None
+
+
 def _name(backend: Any) -> str:
     backend = _unwrapped(backend)
     if type(backend).__name__.endswith("BackendWrapper"):
-        try:
-            return f"torchcomms:{backend.get_comm().get_backend()}"
-        except AttributeError:
-            return "torchcomms"
+        comm = _communicator(backend)
+        return "torchcomms" if comm is None else f"torchcomms:{comm.get_backend()}"
     try:
         return str(backend.name()).lower()
     except RuntimeError:

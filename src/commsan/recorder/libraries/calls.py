@@ -44,20 +44,28 @@ class Group:
     """A group that is not torch's, within the world in which it was declared."""
 
     def __init__(
-        self, journal: Journal, name: str, ranks: list[int], own_rank: int, backends: dict[str, str]
+        self,
+        journal: Journal,
+        key: str,
+        name: str,
+        ranks: list[int],
+        own_rank: int,
+        backends: dict[str, str],
     ) -> None:
         self.journal: Journal | None = journal  # None once it is closed
         self.name, self.ranks, self.own_rank, self.backends = name, ranks, own_rank, backends
-        self.description = ""
+        self.key, self.group_rank, self.description = key, ranks.index(own_rank), ""
+        self.torch_key = ""  # of the process group that it stands for, if torch made it
         self.timeout_s: float | None = None
         self.signatures: dict[tuple[Any, ...], Signature] = {}
-        base = f"{name}/{zlib.crc32(repr(ranks).encode()):08x}"
-        _declared[base] += 1
-        self.key = f"{base}#{_declared[base]}"
 
     @property
     def is_open(self) -> bool:
         return self.journal is not None and self.journal is session.journal
+
+    @property
+    def is_from_earlier_world(self) -> bool:
+        return self.journal is not None and self.journal is not session.journal
 
 
 @contained(GROUPS)
@@ -67,15 +75,23 @@ def declare_group(
     own_rank: int,
     backends: dict[str, str],
     timeout_s: float | None = None,
+    scope: str = "",
+    description: str = "",
 ) -> Group | None:
     """Record a group, given its global ranks in its own order, and its backend for each device.
 
     Every member must declare it, and groups with the same name and ranks in the same order.
+    Where members may name it differently, `scope` takes the name's place in that.
+    Reports give groups with the same `description` one row.
     """
     if session.journal is None:
         return None
-    group = Group(session.journal, name, list(ranks), own_rank, backends)
-    group.timeout_s = timeout_s
+    base = f"{scope or name}/{zlib.crc32(repr(list(ranks)).encode()):08x}"
+    _declared[base] += 1
+    group = Group(
+        session.journal, f"{base}#{_declared[base]}", name, list(ranks), own_rank, backends
+    )
+    group.timeout_s, group.description = timeout_s, description
     record_group(group)
     return group
 
@@ -95,6 +111,14 @@ def record_group(group: Group) -> None:
 
 
 @contained(GROUPS)
+def withdraw_group(group: Group | None) -> None:
+    """The group could not be made. Another try gets its key, as on the ranks that need none."""
+    if group and group.is_open:
+        _declared[group.key.rpartition("#")[0]] -= 1
+        group.journal = None
+
+
+@contained(GROUPS)
 def close_group(group: Group | None) -> None:
     if group and group.journal and group.is_open:
         group.journal.close_group(group.key)
@@ -104,7 +128,10 @@ def close_group(group: Group | None) -> None:
 @contained(CALLS)
 def issue(group: Group | None, call: Call) -> OpRef | None:
     """Record a call that is about to be made. Return None for one that is not recorded."""
-    if group is None or group.journal is None or not group.is_open:
+    if group is None or group.journal is None:
+        return None
+    if group.is_from_earlier_world:
+        session.note_unseen("a library's group that outlived its world")
         return None
     tensors = (*call.inputs, *call.outputs)
     device = tensors[0].device.type if tensors else next(iter(group.backends))

@@ -21,7 +21,12 @@ class Adapter(NamedTuple):
     traffic: str  # what goes unseen without it, if anything
 
 
-ADAPTERS: dict[str, Adapter] = {}  # by the name of the library's module
+# By the name of the library's module.
+ADAPTERS = {
+    "torchcomms._comms": Adapter("torchcomms.adapter.adapt", "TorchComms used directly"),
+    "torchcomms._transport": Adapter("torchcomms.adapter.adapt_transport", "TorchComms' transport"),
+    "torchcomms.device_mesh": Adapter("torchcomms.adapter.adapt_meshes", ""),
+}
 ADAPTERS.update((module, Adapter(*row)) for module, row in SERVING_ADAPTERS.items())
 
 

@@ -7,7 +7,7 @@ import sys
 import time
 
 from .. import upkeep
-from ..session import ENDINGS, THREADS, contained, session
+from ..session import ENDINGS, contained, session
 from ..thread_state import thread_states
 from ..writer.journal import Journal
 from ..writer.ring import DumpRequests
@@ -16,11 +16,6 @@ from . import threads, unseen
 _PERIOD_S = 0.25
 _IDLE_SHARE = 0.01
 _TICKS_BEFORE_DEVICE = 4  # asking about the device takes milliseconds, too much for every step
-
-# Libraries that communicate between ranks without going through torch.distributed.
-_UNSEEN = {
-    "torchcomms": "TorchComms used directly",
-}
 
 
 class Sampler:
@@ -61,15 +56,8 @@ class Sampler:
                     self._tick(session.journal)
 
     def note_process_state(self, journal: Journal) -> None:
-        self._note_unseen()
         unseen.look()
         self._note_uncaught(journal)
-
-    @contained(THREADS)  # if this fails, sampling stops, so that no hang is proven without it
-    def _note_unseen(self) -> None:
-        for module, traffic in _UNSEEN.items():
-            if sys.modules.get(module):
-                session.note_unseen(traffic)
 
     @contained(ENDINGS)
     def _note_uncaught(self, journal: Journal) -> None:

@@ -1,0 +1,1 @@
+"""TorchComms: its communicators, their calls, and the meshes that are made of them."""

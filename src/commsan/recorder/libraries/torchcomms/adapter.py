@@ -1,0 +1,214 @@
+"""Wraps TorchComms' functions and methods, whose own hooks show neither reductions nor handles.
+
+A call through torch.distributed reaches its communicator in C++, and so passes none of these.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...calls.wrappers import noting, wrap
+from ...session import CALLS, GROUPS, contained, session, uncompiled
+from ...training.patching import observe
+from ...writer.journal import OpRef
+from .. import calls, handles
+from ..calls import Call, Group
+from . import communicators
+from .arguments import METHODS, NEW_COMM, SPLIT, Arguments, Method, bind, check_fit, parameters_of
+from .communicators import group_of
+
+# Methods that open a way round those that are recorded, and whether its calls take a place among
+# the communicator's collectives.
+_UNFOLLOWED = {
+    "new_window": ("one-sided windows", False),
+    "get_device_transport": ("TorchComms' device transport", False),
+    "all_gather_p_exec": ("TorchComms' persistent all-gather", True),
+    "reconfigure": ("a group that was reconfigured", True),
+}
+_NOT_WATCHED = "made direct calls to TorchComms, whose buffers are not watched or fingerprinted"
+
+_batches: weakref.WeakKeyDictionary[Any, Group | None] = weakref.WeakKeyDictionary()
+
+
+def adapt(module: Any) -> None:
+    """`module` is the extension, which torch itself imports if it is installed."""
+    comm, batch = module.TorchComm, module.BatchSendRecv
+    if "torchcomms.functional.collectives" in sys.modules:
+        raise RuntimeError("its operators for torch.compile were registered before the recorder")
+    methods = {name: method for name, method in METHODS.items() if hasattr(comm, name)}
+    check_fit(module.new_comm, NEW_COMM)
+    check_fit(comm.split, SPLIT)
+    check_fit(batch.issue, ("async_op", "options"))
+    for name, method in methods.items():
+        check_fit(getattr(comm, name), method.parameters)
+
+    _wrap_new_comm(module.new_comm)
+    for name, method in methods.items():
+        wrap(comm, name, partial(_issuing, method))
+    wrap(comm, "split", _splitting)
+    wrap(comm, "finalize", _ending)
+    wrap(comm, "abort", _ending)
+    wrap(comm, "batch_op_create", _creating_batch)
+    wrap(batch, "issue", _issuing_batch)
+    handles.follow_class(module.TorchWork, ("wait", "wait_blocking"), "is_completed")
+    for name, (traffic, is_counted) in _UNFOLLOWED.items():
+        wrap(comm, name, noting(partial(_note_unfollowed, traffic, is_counted)))
+    wrap(comm, "get_backend_impl", _exposing_backend)
+    wrap(comm, "unsafe_get_backend", _exposing_backend)
+    observe(comm, "set_timeout", after=communicators.after_timeout)
+    wrapper = getattr(module, "_BackendWrapper", None)
+    observe(wrapper, "_set_default_timeout", after=communicators.after_wrapper_timeout)
+
+
+def adapt_meshes(module: Any) -> None:
+    observe(module, "_create_torchcomm_process_group", after=communicators.after_process_group)
+
+
+def adapt_transport(module: Any) -> None:
+    note = contained(GROUPS)(lambda _: session.note_unseen("TorchComms' RDMA transport"))
+    wrap(module.RdmaTransport, "connect", noting(note))
+
+
+def _wrap_new_comm(original: Any) -> None:
+    """torch keeps the original, as the making of its groups is recorded already."""
+    names = parameters_of(original)
+
+    @uncompiled
+    def new_comm(*args: Any, **kwargs: Any) -> Any:
+        creation = communicators.before_new_comm(bind(names, args, kwargs))
+        return communicators.create(creation, original, *args, **kwargs)
+
+    new_comm.__module__, new_comm.__qualname__ = original.__module__, "new_comm"
+    new_comm.__doc__ = original.__doc__
+    for name, module in list(sys.modules.items()):
+        is_theirs = name.partition(".")[0] == "torchcomms"
+        if is_theirs and getattr(module, "__dict__", {}).get("new_comm") is original:
+            module.new_comm = new_comm  # type: ignore[attr-defined]
+
+
+def _splitting(original: Any) -> Callable[..., Any]:
+    def split(self: Any, *args: Any, **kwargs: Any) -> Any:
+        creation = communicators.before_split(self, bind(SPLIT, args, kwargs))
+        return communicators.create(creation, original, self, *args, **kwargs)
+
+    return split
+
+
+def _ending(original: Any) -> Callable[..., Any]:
+    def end(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)  # on a device, it waits for unfinished work
+        communicators.after_end(self)
+        return result
+
+    return end
+
+
+def _issuing(method: Method, original: Any) -> Callable[..., Any]:
+    def issue(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = bind(method.parameters, args, kwargs)
+        ref = _record(self, method, given) if session.journal else None
+        if ref is None:
+            return original(self, *args, **kwargs)
+        may_time_out = given.get("timeout") is not None
+        work = calls.start((ref,), may_time_out, original, self, *args, **kwargs)
+        handles.follow(work, (ref,), given["async_op"], may_time_out)
+        return work
+
+    # torch.compile must break its graph here, as it does at the original.
+    issue._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return issue
+
+
+@contained(CALLS)
+def _record(comm: Any, method: Method, given: Arguments) -> OpRef | None:
+    if (group := group_of(comm)) is None:
+        return None
+    try:
+        call = method.call(given, group.group_rank)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return None  # TorchComms refuses these arguments
+    tensors = (*call.inputs, *call.outputs)
+    if not all(isinstance(each, torch.Tensor) for each in tensors):
+        return None
+    if not group.signatures:
+        _note_options()
+    return calls.issue(group, call)
+
+
+def _note_options() -> None:
+    options = session.options
+    if options.fingerprint or options.strict or options.protect_bytes:
+        session.note_gap(_NOT_WATCHED)
+
+
+def _creating_batch(original: Any) -> Callable[..., Any]:
+    def create(self: Any) -> Any:
+        batch = original(self)
+        _remember_batch(batch, self)
+        return batch
+
+    return create
+
+
+@contained(CALLS)
+def _remember_batch(batch: Any, comm: Any) -> None:
+    _batches[batch] = group_of(comm)
+
+
+def _issuing_batch(original: Any) -> Callable[..., Any]:
+    def issue(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = bind(("async_op", "options"), args, kwargs)
+        refs = _record_batch(self)
+        if not refs:
+            return original(self, *args, **kwargs)
+        may_time_out = bool(getattr(given.get("options"), "timeout", None))
+        work = calls.start(refs, may_time_out, original, self, *args, **kwargs)
+        handles.follow(work, refs, given["async_op"], may_time_out)
+        return work
+
+    issue._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return issue
+
+
+@contained(CALLS)
+def _record_batch(batch: Any) -> tuple[OpRef, ...]:
+    messages = [
+        Call("send", inputs=[op.tensor], peer=op.peer)
+        if op.type.name == "SEND"
+        else Call("recv", outputs=[op.tensor], peer=op.peer)
+        for op in batch.ops
+    ]
+    group = _batches.get(batch)
+    refs = tuple(filter(None, [calls.issue(group, message) for message in messages]))
+    if refs and session.journal:
+        session.journal.event("batch", ops=[ref.slot for ref in refs])
+    return refs
+
+
+def _exposing_backend(original: Any) -> Callable[..., Any]:
+    def expose(self: Any) -> Any:
+        backend = original(self)
+        _note_backend(self, backend)
+        return backend
+
+    return expose
+
+
+@contained(GROUPS)
+def _note_backend(comm: Any, backend: Any) -> None:
+    """NCCLX's object has collectives of its own, while Gloo's has no methods at all."""
+    if any(not name.startswith("_") for name in dir(backend)):
+        _note_unfollowed("calls straight to a backend object", True, comm)
+
+
+@contained(GROUPS)
+def _note_unfollowed(traffic: str, is_counted: bool, comm: Any) -> None:
+    session.note_unseen(traffic)
+    if is_counted and (group := group_of(comm)):
+        session.note_uncounted(group.key)
