@@ -1,5 +1,6 @@
 """Two ranks record a library of their own, as an adapter does. Its last call differs."""
 
+import sys
 import types
 from importlib import import_module
 
@@ -20,8 +21,13 @@ def refuse():
 
 
 adapters.apply(adapters.Adapter("calls.missing", "a new library"), types.ModuleType("newer"))
+extension = sys.modules["torchcomms._comms"] = types.ModuleType("torchcomms._comms")
+extension.new_comm = lambda: None  # and none of the classes
+adapters.apply(adapters.ADAPTERS[extension.__name__], extension)
 dist.init_process_group("gloo")
 rank = dist.get_rank()
+if rank:
+    extension.new_comm()
 group = calls.declare_group("tp", [1, 0], rank, {"cpu": "mpi"}, timeout_s=30)
 all_reduce(torch.ones(4))
 if rank:

@@ -31,3 +31,9 @@ def test_an_adapter_that_does_not_fit_is_a_gap(job):
 
     assert "cannot follow this version of newer (AttributeError" in gaps
     assert "a new library" in gaps
+
+
+def test_a_torchcomms_that_does_not_fit_is_a_gap_only_where_it_is_used(job):
+    gaps = [gap for gap in job.report["gaps"] if "torchcomms" in gap["summary"].lower()]
+
+    assert [gap["ranks"] for gap in gaps] == [[1], [1]]

@@ -113,10 +113,13 @@ def test_gloos_counting_is_not_blamed_on_the_network(launch, tmp_path, fault, ad
 
 def test_the_manual_shows_real_output(launch, tmp_path):
     page = (ROOT / "docs" / "walkthroughs.md").read_text()
-    (shown,) = re.findall(r"(?s)```text\n(error\[group.creation-mismatch\].*?)```", page)
+    (shown,) = re.findall(r"(?s)examples/torchcomms_mesh.py\n(.*?)```", page)
 
-    job = sanitize(launch(4, ROOT / "examples" / "torchcomms_mesh.py"), tmp_path)
+    job = sanitize(launch(4, ROOT / "examples" / "torchcomms_mesh.py"), tmp_path, *UNTIL_STALLED)
 
-    printed = job.stderr.replace(f"{ROOT}/", "").split()
+    def plain(text):
+        """Any of the groups may be a row's example."""
+        return " ".join(re.sub(r"such as [\d, -]+", "", text.replace(f"{ROOT}/", "")).split())
+
     for line in set(shown.splitlines()) - {"..."}:
-        assert " ".join(line.split()) in " ".join(printed), job.stderr
+        assert plain(line) in plain(job.stderr), job.stderr

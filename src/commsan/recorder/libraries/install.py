@@ -42,12 +42,16 @@ def apply(adapter: Adapter, module: ModuleType) -> None:
     try:
         getattr(import_module(f".{file}", __package__), function)(module)
     except Exception as error:
-        summary = f"cannot follow this version of {module.__name__}"
-        session.note_gap(
-            f"{summary} ({type(error).__name__}: {error})",
-            "Please report this, with the library's version.",
-        )
-        if adapter.traffic:
-            note = partial(session.note_unseen, adapter.traffic)
-            note()
-            hooks.on_new_world.append(note)
+        note_misfit(module.__name__, f"{type(error).__name__}: {error}", adapter.traffic)
+
+
+@contained(None)
+def note_misfit(module: str, reason: str, traffic: str) -> None:
+    summary = f"cannot follow this version of {module} ({reason})"
+    if summary in session.gaps:
+        return
+    session.note_gap(summary, "Please report this, with the library's version.")
+    if traffic:
+        note = partial(session.note_unseen, traffic)
+        note()
+        hooks.on_new_world.append(note)

@@ -19,9 +19,10 @@ from ...training.patching import observe
 from ...writer.journal import OpRef
 from .. import calls, handles
 from ..calls import Call, Group
+from ..install import ADAPTERS, note_misfit
 from . import communicators
 from .arguments import METHODS, NEW_COMM, SPLIT, Arguments, Method, bind, check_fit, parameters_of
-from .communicators import group_of
+from .communicators import Creation, group_of
 
 # Methods that open a way round those that are recorded, and whether its calls take a place among
 # the communicator's collectives.
@@ -37,7 +38,26 @@ _batches: weakref.WeakKeyDictionary[Any, Group | None] = weakref.WeakKeyDictiona
 
 
 def adapt(module: Any) -> None:
-    """`module` is the extension, which torch itself imports if it is installed."""
+    """torch imports this extension whenever it is installed, so only its use can be a gap."""
+    original = module.new_comm
+    try:
+        _wrap_classes(module)
+        before = partial(_before_new_comm, parameters_of(original))
+    except (AttributeError, RuntimeError, TypeError) as error:
+        before = partial(_note_misfit, module.__name__, f"{type(error).__name__}: {error}")
+    _wrap_new_comm(original, before)
+
+
+def _before_new_comm(names: list[str], args: tuple[Any, ...], kwargs: Arguments) -> Creation | None:
+    return communicators.before_new_comm(bind(names, args, kwargs))
+
+
+def _note_misfit(module: str, reason: str, *_: object) -> Creation | None:
+    note_misfit(module, reason, ADAPTERS[module].traffic)
+    return None
+
+
+def _wrap_classes(module: Any) -> None:
     comm, batch = module.TorchComm, module.BatchSendRecv
     if "torchcomms.functional.collectives" in sys.modules:
         raise RuntimeError("its operators for torch.compile were registered before the recorder")
@@ -48,7 +68,6 @@ def adapt(module: Any) -> None:
     for name, method in methods.items():
         check_fit(getattr(comm, name), method.parameters)
 
-    _wrap_new_comm(module.new_comm)
     for name, method in methods.items():
         wrap(comm, name, partial(_issuing, method))
     wrap(comm, "split", _splitting)
@@ -75,14 +94,12 @@ def adapt_transport(module: Any) -> None:
     wrap(module.RdmaTransport, "connect", noting(note))
 
 
-def _wrap_new_comm(original: Any) -> None:
+def _wrap_new_comm(original: Any, before: Callable[..., Creation | None]) -> None:
     """torch keeps the original, as the making of its groups is recorded already."""
-    names = parameters_of(original)
 
     @uncompiled
     def new_comm(*args: Any, **kwargs: Any) -> Any:
-        creation = communicators.before_new_comm(bind(names, args, kwargs))
-        return communicators.create(creation, original, *args, **kwargs)
+        return communicators.create(before(args, kwargs), original, *args, **kwargs)
 
     new_comm.__module__, new_comm.__qualname__ = original.__module__, "new_comm"
     new_comm.__doc__ = original.__doc__
