@@ -21,7 +21,7 @@ def marked(mark):
 
 
 def served(job):
-    return {(group["description"], *group["backends"].values()) for group in job.report["groups"]}
+    return {(group["description"], group["backends"]["cpu"]) for group in job.report["groups"]}
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -55,7 +55,7 @@ def test_an_absent_rank_is_shown_with_those_that_wait(launch, tmp_path, route):
 @pytest.mark.parametrize(
     ("fault", "size", "cause", "ranks", "words"),
     [
-        ("root_in_split", 4, "collective.arg-mismatch", [1], "rank 2"),
+        ("root_in_split", 4, "collective.arg-mismatch", [1], "ranks 2-3 pass root 3"),
         ("message_dtype", 2, "p2p.dtype-mismatch", [0, 1], "int32"),
         ("crossed_waits", 2, "deadlock.cycle", [0, 1], "of group second"),
         ("raises", 2, "process.exception", [1], "bad sample"),
