@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,8 @@ from . import communicators
 from .arguments import METHODS, NEW_COMM, SPLIT, Arguments, Method, bind, check_fit, parameters_of
 from .communicators import Creation, group_of
 
+_Refs = tuple[OpRef, ...]
+
 # Methods that open a way round those that are recorded, and whether its calls take a place among
 # the communicator's collectives.
 _UNFOLLOWED = {
@@ -32,6 +34,7 @@ _UNFOLLOWED = {
     "all_gather_p_exec": ("TorchComms' persistent all-gather", True),
     "reconfigure": ("a group that was reconfigured", True),
 }
+_ISSUE = ("async_op", "options")  # the parameters with which a batch is issued
 _NOT_WATCHED = "made direct calls to TorchComms, whose buffers are not watched or fingerprinted"
 
 _batches: weakref.WeakKeyDictionary[Any, Group | None] = weakref.WeakKeyDictionary()
@@ -64,17 +67,17 @@ def _wrap_classes(module: Any) -> None:
     methods = {name: method for name, method in METHODS.items() if hasattr(comm, name)}
     check_fit(module.new_comm, NEW_COMM)
     check_fit(comm.split, SPLIT)
-    check_fit(batch.issue, ("async_op", "options"))
+    check_fit(batch.issue, _ISSUE)
     for name, method in methods.items():
         check_fit(getattr(comm, name), method.parameters)
 
     for name, method in methods.items():
-        wrap(comm, name, partial(_issuing, method))
+        wrap(comm, name, partial(_issuing, method.parameters, partial(_record, method)))
     wrap(comm, "split", _splitting)
     wrap(comm, "finalize", _ending)
     wrap(comm, "abort", _ending)
     wrap(comm, "batch_op_create", _creating_batch)
-    wrap(batch, "issue", _issuing_batch)
+    wrap(batch, "issue", partial(_issuing, _ISSUE, _record_batch))
     handles.follow_class(module.TorchWork, ("wait", "wait_blocking"), "is_completed")
     for name, (traffic, is_counted) in _UNFOLLOWED.items():
         wrap(comm, name, noting(partial(_note_unfollowed, traffic, is_counted)))
@@ -126,15 +129,18 @@ def _ending(original: Any) -> Callable[..., Any]:
     return end
 
 
-def _issuing(method: Method, original: Any) -> Callable[..., Any]:
+def _issuing(
+    parameters: Sequence[str], record: Callable[[Any, Arguments], _Refs | None], original: Any
+) -> Callable[..., Any]:
     def issue(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = bind(method.parameters, args, kwargs)
-        ref = _record(self, method, given) if session.journal else None
-        if ref is None:
+        given = bind(parameters, args, kwargs)
+        refs = record(self, given) if session.journal else None
+        if not refs:
             return original(self, *args, **kwargs)
-        may_time_out = given.get("timeout") is not None
-        work = calls.start((ref,), may_time_out, original, self, *args, **kwargs)
-        handles.follow(work, (ref,), given["async_op"], may_time_out)
+        # A batch has its timeout among its options, where zero means none.
+        may_time_out = bool(given.get("timeout") or getattr(given.get("options"), "timeout", None))
+        work = calls.start(refs, may_time_out, original, self, *args, **kwargs)
+        handles.follow(work, refs, given["async_op"], may_time_out)
         return work
 
     # torch.compile must break its graph here, as it does at the original.
@@ -143,7 +149,7 @@ def _issuing(method: Method, original: Any) -> Callable[..., Any]:
 
 
 @contained(CALLS)
-def _record(comm: Any, method: Method, given: Arguments) -> OpRef | None:
+def _record(method: Method, comm: Any, given: Arguments) -> _Refs | None:
     if (group := group_of(comm)) is None:
         return None
     try:
@@ -155,7 +161,8 @@ def _record(comm: Any, method: Method, given: Arguments) -> OpRef | None:
         return None
     if not group.signatures:
         _note_options()
-    return calls.issue(group, call)
+    ref = calls.issue(group, call)
+    return None if ref is None else (ref,)
 
 
 def _note_options() -> None:
@@ -178,23 +185,8 @@ def _remember_batch(batch: Any, comm: Any) -> None:
     _batches[batch] = group_of(comm)
 
 
-def _issuing_batch(original: Any) -> Callable[..., Any]:
-    def issue(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = bind(("async_op", "options"), args, kwargs)
-        refs = _record_batch(self)
-        if not refs:
-            return original(self, *args, **kwargs)
-        may_time_out = bool(getattr(given.get("options"), "timeout", None))
-        work = calls.start(refs, may_time_out, original, self, *args, **kwargs)
-        handles.follow(work, refs, given["async_op"], may_time_out)
-        return work
-
-    issue._torchdynamo_disable = True  # type: ignore[attr-defined]
-    return issue
-
-
 @contained(CALLS)
-def _record_batch(batch: Any) -> tuple[OpRef, ...]:
+def _record_batch(batch: Any, _: Arguments) -> _Refs:
     messages = [
         Call("send", inputs=[op.tensor], peer=op.peer)
         if op.type.name == "SEND"
