@@ -11,7 +11,6 @@ from ...model.backends import traits_of
 from ...model.ranks import runs_of
 from .. import format, identity
 from ..session import GROUPS, contained, session
-from ..subjects.serving import new_subject
 from ..writer import stacks
 from ..writer.journal import Journal, OpRef, Subject
 from . import registry
@@ -72,7 +71,7 @@ def before_split(arguments: _Arguments) -> OpRef | None:
 
 def making(name: str, backends: dict[str, str]) -> Subject:
     """Say what a call makes, where the job has several kinds of backend to choose from."""
-    return new_subject(f"{name} on {'/'.join(sorted(set(backends.values())))}")
+    return Subject({"name": f"{name} on {'/'.join(sorted(set(backends.values())))}"})
 
 
 @contained(GROUPS)
