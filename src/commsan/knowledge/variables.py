@@ -23,6 +23,7 @@ _READERS = {
     "cuda": ("CUDA", "cuda", CUDA_VARIABLES),
 }
 
+OUR_PLUGINS_FOLDER = re.compile(r"nccl-plugin-[0-9a-f]{32}")
 _COMMUNICATION = re.compile(
     r"(NCCL|RCCL|GLOO|TORCH_(NCCL|GLOO|FR|DIST|DISTRIBUTED|INCLUDE)|PYTORCH_\w*ALLOC|FI|UCX)_"
     r"|CUDA_(VISIBLE_DEVICES|DEVICE_MAX_CONNECTIONS|LAUNCH_BLOCKING)$"
@@ -139,7 +140,9 @@ def settings_that_agree(level: Literal["must", "should"]) -> frozenset[str]:
 def communication_settings(environ: Mapping[str, str]) -> dict[str, str]:
     """Return what may be recorded of an environment."""
     names = sorted(name for name in environ if name.isascii() and _COMMUNICATION.match(name))
-    return known_values_only({name: environ[name] for name in names})
+    # Where NCCL is to find our plugin is no setting of the job's.
+    own = (name for name in names if not OUR_PLUGINS_FOLDER.search(environ[name]))
+    return known_values_only({name: environ[name] for name in own})
 
 
 def known_values_only(variables: Mapping[str, str]) -> dict[str, str]:

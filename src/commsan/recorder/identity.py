@@ -11,7 +11,6 @@ from urllib.parse import SplitResult, parse_qs, urlsplit
 
 from ..knowledge.variables import communication_settings
 from ..model.secrets import is_secret_name
-from .nccl.setup import withdraw
 
 _PACKAGES = {
     "megatron.core": "megatron-core",
@@ -84,10 +83,8 @@ def _address(store: Any, url: SplitResult) -> str:
 def settings() -> dict[str, object]:
     config = getattr(sys.modules.get("torch.distributed"), "config", None)
     asked = os.environ.get("TORCH_DISTRIBUTED_USE_TORCHCOMMS") == "1"
-    environ = dict(os.environ)
-    withdraw(environ)  # where to find our plugin is no setting of the job's
     return {
-        "variables": communication_settings(environ),
+        "variables": communication_settings(os.environ),
         "versions": _versions(),
         "arguments": _arguments(),
         "wants_torchcomms": asked or bool(getattr(config, "use_torchcomms", False)),

@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from ...knowledge.variables import OUR_PLUGINS_FOLDER
 from ..native import cache
 from ..native.target import Unavailable, build_environment, key_of
 
@@ -20,7 +21,6 @@ SOURCE = Path(__file__).parent / "c" / "plugin.c"
 FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread")
 LINKING = ("-ldl", f"-Wl,-soname,{FILE}")
 
-_OUR_FOLDER = re.compile(r"nccl-plugin-[0-9a-f]{32}")
 _SPECIAL_IN_A_SEARCH_PATH = re.compile(r"[:;$]")
 
 
@@ -49,7 +49,7 @@ def of_this_machine() -> PluginTarget:
 
 def is_our_folder(path: str) -> bool:
     """Any release's counts, since one `run` may be inside another."""
-    return bool(_OUR_FOLDER.fullmatch(os.path.basename(path)))
+    return bool(OUR_PLUGINS_FOLDER.fullmatch(os.path.basename(path)))
 
 
 def is_ours(path: str) -> bool:
