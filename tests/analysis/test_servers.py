@@ -138,6 +138,24 @@ def test_a_killed_worker_fails_a_server_that_exits_well():
     assert verdicts(also_killed, killed, status=0) == []
 
 
+def test_an_exception_that_the_server_outlived_does_not_explain_a_crash():
+    crashed = worker(1, ending=Ending(how="crashed", time_ns=1, detail="Segmentation fault"))
+    ranks = worker(0, dismissed=True, **LEFT), crashed
+    (root,) = with_output(traceback("KeyError: 'no such adapter'"), *ranks, status=1).findings
+
+    assert (root.cause, root.ranks) == ("process.crash", (1,))
+
+
+def test_an_ipc_error_that_names_no_rank_is_that_of_the_worker_that_vanished():
+    printed = "Failed: Cuda error /workspace/csrc/custom_all_reduce.cuh:455 'invalid argument'\n"
+    versions = {"vllm": "0.28.0"}
+    ranks = worker(0, dismissed=True, versions=versions, **LEFT), worker(1, ending=KILLED)
+    (root,) = with_output(printed, *ranks, status=1).findings
+
+    assert (root.cause, root.ranks, root.certainty) == ("device.ipc", (1,), "likely")
+    assert "--disable-custom-all-reduce" in root.fix[0] and "0.6.4" not in str(root.fix)
+
+
 def test_a_worker_that_raised_is_the_cause_and_the_job_is_not_stopped():
     failure = RecordedException(type="KeyError", message="1", frames=(MODEL,), from_peers=False)
     ranks = worker(0, busy_s=300.0), worker(1, failure=failure)

@@ -33,6 +33,14 @@ def test_each_call_is_recorded_once_in_the_implementation_that_made_it(tmp_path)
     assert re.search(r"tp +ranks 0-1 +gloo \+ custom-all-reduce", job.stderr)
 
 
+def test_vllms_other_kernels_are_recorded_when_they_take_a_call(tmp_path):
+    job = run("vllm", "other_kernels", tmp_path)
+
+    assert_is_clean(job)
+    others = dict.fromkeys(("symmetric-memory", "quick-reduce", "flashinfer"), 1)
+    assert ways_of(job, "tp") == {"gloo": 0, "custom-all-reduce": 2, **others}
+
+
 def test_the_cpus_shared_memory_is_recorded(tmp_path):
     job = run("vllm", "cpu", tmp_path)
 

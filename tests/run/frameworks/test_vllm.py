@@ -60,7 +60,7 @@ def test_a_stopped_worker_that_only_the_engine_waits_for(tmp_path):
 
     root = only_error(job, "process.frozen", [1])
     assert root["fallout"][0] == {"summary": "idle, with no request from the engine", "ranks": [0]}
-    assert "timed out" in fallout_of(root)
+    assert "no such adapter" not in str(job.report["findings"])
 
 
 @pytest.mark.parametrize(
@@ -128,6 +128,7 @@ def test_an_idle_server_is_quiet_and_so_is_ctrl_c(tmp_path):
     job = Outcome(server.returncode, "", log.read_text(), tmp_path / "out")
     assert "commsan" not in said and grown < 50_000
     assert (job.errors, job.report["gaps"]) == ([], []), job.stderr
+    assert {each["cause"] for each in job.report["findings"]} <= {"process.slow"}  # at start-up
 
 
 def recorded_bytes(folder):

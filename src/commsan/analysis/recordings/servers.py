@@ -14,7 +14,7 @@ from commsan.analysis.hangs.absences import frozen_fix
 from commsan.analysis.hangs.search import hang_fallout
 from commsan.analysis.recordings.waiting import Waiting
 from commsan.analysis.recordings.worlds import RecordedWorld, has_failed, main_stack
-from commsan.model.finding import Fallout, Finding, Site
+from commsan.model.finding import Fallout, Finding, Side, Site
 from commsan.model.frames import sites_of
 from commsan.model.ops import World
 from commsan.model.ranks import name_ranks
@@ -168,6 +168,7 @@ def _holding_up(recorded: RecordedWorld, world: World, late: Sequence[RankSummar
     (summary,) = late
     worker, ranks = _of(summary), (summary.rank,)
     frames = worker.dismissed_in if worker.is_dismissed else main_stack(summary)
+    sites = sites_of(frames, summary.rank, "is here")
     doubt = "It may itself be waiting for its device, and so for another rank's."
     return Finding(
         cause="process.slow",
@@ -178,7 +179,8 @@ def _holding_up(recorded: RecordedWorld, world: World, late: Sequence[RankSummar
         context=(doubt,) if recorded.runs_ahead else (),
         ranks=ranks,
         hosts=hosts_of(world, ranks),
-        sites=sites_of(frames, summary.rank, "is here"),
+        sites=sites,
+        sides=(Side(ranks=ranks, action="at the request", site=sites[0] if sites else None),),
         fix=(
             f"Find what holds rank {summary.rank} at the line shown. If that work is meant to take "
             "so long, raise VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS.",

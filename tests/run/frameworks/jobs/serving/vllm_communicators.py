@@ -5,6 +5,7 @@ import sys
 import time
 from importlib import import_module
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import ipc_stand_in
 import torch
@@ -72,6 +73,39 @@ def sound(group):
     print(f"total {total.sum()}\n", end="")
     for name in ("all2all", "aiter_custom_all_reduce"):
         import_module(f"{COMMUNICATORS}.{name}")
+
+
+def other_kernels(group):
+    """These kernels do nothing. Each communicator gets one call that it takes."""
+    half, device = torch.ones(4, 8, dtype=torch.bfloat16), torch.device("cpu")
+    custom = import_module(f"{COMMUNICATORS}.custom_all_reduce")
+    platform = custom.current_platform
+    platform.is_cuda = lambda: True
+    platform.get_device_capability = lambda: SimpleNamespace(as_version_str=lambda: "9.0")
+    ops.custom_all_gather = ops.custom_reduce_scatter = Mock()
+    for tensor in (half, torch.ones(4, 8, dtype=torch.int32)):  # it declines the second
+        group.device_communicator.custom_all_gather(tensor)
+        group.device_communicator.custom_reduce_scatter(tensor)
+
+    symmetric = import_module(f"{COMMUNICATORS}.symm_mem")
+    symmetric.current_platform, symmetric.torch_symm_mem = platform, Mock(empty=torch.empty)
+    torch.accelerator.set_device_index = torch.ops.symm_mem.two_shot_all_reduce_ = Mock()
+    communicator = symmetric.SymmMemCommunicator(group.cpu_group, device)
+    communicator.all_reduce(inp=half)
+    communicator.all_reduce(half.float())
+
+    quick = import_module(f"{COMMUNICATORS}.quick_all_reduce")
+    os.environ["VLLM_ROCM_QUICK_REDUCE_QUANTIZATION"] = "FP"
+    quick.current_platform, quick.quick_ar = platform, True
+    quick.ops = Mock(qr_max_size=lambda: 1 << 20, qr_get_handle=lambda _: b"")
+    quick.QuickAllReduce._rocm_arch_available = lambda _: True
+    quick.QuickAllReduce(group.cpu_group, device).quick_all_reduce(half)
+
+    flashinfer = import_module(f"{COMMUNICATORS}.flashinfer_all_reduce")
+    flashinfer.current_platform, flashinfer.fi_ar_available = platform, True
+    flashinfer.flashinfer_comm = flashinfer.get_fi_ar_workspace = Mock()
+    flashinfer.PassConfig = Mock(default_fi_allreduce_fusion_max_size_mb=lambda: {2: 1})
+    flashinfer.FlashInferAllReduce(group.cpu_group, device).all_reduce(half)
 
 
 def captured(group):
