@@ -32,7 +32,8 @@ def with_engines_errors(
     may_have_raised = root.kind is Kind.EXCEPTION or ("crashed", "Aborted") in endings_of
     for each in logged:
         is_unplaced = each.is_error and not each.finding.ranks
-        if is_unplaced and has_vanished and each.finding.cause == "device.ipc":
+        is_theirs = each.is_error and set(each.finding.ranks) <= set(root.finding.ranks)
+        if is_theirs and has_vanished and each.finding.cause == "device.ipc":
             found[place] = replace(found[place], finding=_exited_over(each.finding, root.finding))
         elif is_unplaced and is_worker and each.kind in SYMPTOM:
             found[place] = with_effect(found[place], each, Fold.SUMMARY)
@@ -48,7 +49,7 @@ def _exited_over(printed: Finding, crash: Finding) -> Finding:
         crash,
         cause=printed.cause,
         certainty="likely",
-        summary=f"{who} exited as the custom all-reduce failed to share GPU memory by CUDA IPC",
+        summary=f"{who} exited on failing to share GPU memory through CUDA IPC",
         evidence=printed.evidence,
         fix=printed.fix,
     )

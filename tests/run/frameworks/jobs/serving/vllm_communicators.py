@@ -108,11 +108,17 @@ def other_kernels(group):
     flashinfer.FlashInferAllReduce(group.cpu_group, device).all_reduce(half)
 
 
+class OnDevice(torch.Tensor):
+    device = torch.device("cuda")
+
+
 def captured(group):
-    layer(torch.ones(8))
+    custom = group.device_communicator.ca_comm
+    torch._C._cuda_isCurrentStreamCapturing = lambda: False
+    custom.custom_all_reduce(torch.ones(8).as_subclass(OnDevice))
     torch._C._cuda_isCurrentStreamCapturing = torch.cuda.is_current_stream_capturing = lambda: True
-    with group.device_communicator.ca_comm.capture():
-        layer(torch.ones(8))
+    with custom.capture():
+        custom.custom_all_reduce(torch.ones(8).as_subclass(OnDevice))
 
 
 def cpu(group):
