@@ -1,5 +1,6 @@
 """vLLM's own engine, with two workers on the CPU."""
 
+import contextlib
 import os
 import re
 import signal
@@ -102,33 +103,48 @@ def test_an_idle_server_is_quiet_and_so_is_ctrl_c(tmp_path):
         *("--skip-tokenizer-init", "--enforce-eager", "--kv-cache-memory-bytes=16777216"),
         '--compilation-config={"custom_ops": ["none"]}',
     ]
-    log = tmp_path / "log"
-    with (
-        log.open("w") as output,
-        subprocess.Popen(
-            isolated(sanitized(command, "--stall-after", "4")),
-            cwd=tmp_path,
-            env={**os.environ, **QUIET, **ENVIRONMENT},
-            stdout=output,
-            stderr=output,
-        ) as server,
-    ):
-        try:
-            while "Application startup complete" not in log.read_text():
-                assert server.poll() is None, log.read_text()
-                time.sleep(0.5)
-            start_up, before = len(log.read_text()), recorded_bytes(tmp_path)
-            time.sleep(20)
-            said, grown = log.read_text()[start_up:], recorded_bytes(tmp_path) - before
-            supervisor = psutil.Process(server.pid).children()[0].children()[0]
-            supervisor.send_signal(signal.SIGINT)
-            server.wait(120)
-        finally:
-            server.kill()
-    job = Outcome(server.returncode, "", log.read_text(), tmp_path / "out")
-    assert "commsan" not in said and grown < 50_000
-    assert (job.errors, job.report["gaps"]) == ([], []), job.stderr
+    with interrupted(command, tmp_path, "Application startup complete", "--stall-after=4") as job:
+        start_up, before = len(output_in(tmp_path)), recorded_bytes(tmp_path)
+        time.sleep(20)
+        assert "commsan" not in output_in(tmp_path)[start_up:]
+        assert recorded_bytes(tmp_path) - before < 50_000
+
+    assert (job.errors, job.report["gaps"]) == ([], []), output_in(tmp_path)
     assert {each["cause"] for each in job.report["findings"]} <= {"process.slow"}  # at start-up
+
+
+@pytest.mark.parametrize("parallelism", ["tensor", "pipeline"])
+def test_ctrl_c_in_the_middle_of_a_step_is_no_fault(parallelism, tmp_path):
+    with interrupted(generate(parallelism, "--endless"), tmp_path, "tokens [") as job:
+        pass
+
+    assert "KeyboardInterrupt" in output_in(tmp_path)
+    assert job.report["findings"] == [], output_in(tmp_path)
+
+
+@contextlib.contextmanager
+def interrupted(command, folder, ready, *flags):
+    """Yield once a job has printed `ready`. Then press Ctrl-C, and wait for the report."""
+    options = {"cwd": folder, "env": {**os.environ, **QUIET, **ENVIRONMENT}}
+    with (folder / "log").open("w") as log:
+        server = subprocess.Popen(
+            isolated(sanitized(command, *flags)), stdout=log, stderr=log, **options
+        )
+    try:
+        while ready not in output_in(folder):
+            assert server.poll() is None, output_in(folder)
+            time.sleep(0.5)
+        yield Outcome(0, "", "", folder / "out")
+        shell = psutil.Process(server.pid).children()[0]
+        shell.children()[0].send_signal(signal.SIGINT)
+        server.wait(120)
+    finally:
+        server.kill()
+        server.wait()
+
+
+def output_in(folder):
+    return (folder / "log").read_text(errors="replace")
 
 
 def recorded_bytes(folder):

@@ -22,6 +22,7 @@ def main():
     parser.add_argument("--place", choices=["layer", "input", "last", "idle"], default="layer")
     parser.add_argument("--refuse", action="store_true", help="a failure that the engine outlives")
     parser.add_argument("--exit-well", action="store_true", help="as a server does after a fault")
+    parser.add_argument("--endless", action="store_true")
     options = parser.parse_args()
     llm = LLM(
         str(Path(__file__).parent / "tiny_llama"),
@@ -38,6 +39,8 @@ def main():
         **{f"{options.parallelism}_parallel_size": 2},
     )
     generate(llm)
+    while options.endless:
+        generate(llm)
     if options.refuse:
         with contextlib.suppress(Exception):
             llm.collective_rpc("refuse")
