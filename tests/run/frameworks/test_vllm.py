@@ -1,4 +1,4 @@
-"""vLLM's own engine, with two workers on the CPU."""
+"""vLLM's own engine, with its workers on the CPU."""
 
 import contextlib
 import os
@@ -44,6 +44,15 @@ def test_the_same_tokens_and_no_alarm(parallelism, group, tmp_path):
     assert tokens[0] == tokens[1] and len(tokens[0]) == 2
     assert_is_clean(job)
     assert ways_of(job, group)["gloo"] > 16
+
+
+def test_a_stopped_worker_among_four(tmp_path):
+    command = generate("tensor", "pipeline", "--fault", "stop")
+    job = serve(sanitized(command), tmp_path, {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "30"})
+
+    root = only_error(job, "process.frozen", [1])
+    assert "tokens [" in job.stdout and job.report["findings"] == [root]
+    assert {rank for row in root["fallout"] for rank in row["ranks"]} == {0, 2, 3}
 
 
 def test_a_stopped_worker_that_another_waits_for_in_a_collective(tmp_path):

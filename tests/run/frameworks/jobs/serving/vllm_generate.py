@@ -1,4 +1,4 @@
-"""Generates with a tiny Llama on two vLLM workers, and again after planting a fault in rank 1."""
+"""Generates with a tiny Llama on vLLM's workers, and again after planting a fault in rank 1."""
 
 import argparse
 import contextlib
@@ -17,7 +17,7 @@ def generate(llm):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("parallelism", choices=["tensor", "pipeline"])
+    parser.add_argument("parallelism", nargs="+", choices=["tensor", "pipeline"])
     parser.add_argument("--fault", choices=["stop", "crash", "kill", "fail", "sleep", "ipc"])
     parser.add_argument("--place", choices=["layer", "input", "last", "idle"], default="layer")
     parser.add_argument("--refuse", action="store_true", help="a failure that the engine outlives")
@@ -36,7 +36,7 @@ def main():
         max_num_batched_tokens=128,
         kv_cache_memory_bytes=1 << 24,
         compilation_config={"custom_ops": ["none"]},
-        **{f"{options.parallelism}_parallel_size": 2},
+        **{f"{each}_parallel_size": 2 for each in options.parallelism},
     )
     generate(llm)
     while options.endless:
