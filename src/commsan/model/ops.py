@@ -110,6 +110,11 @@ class Op(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
         return SHARED_TAG if self.shares_lane else self.tag
 
     @property
+    def awaits_work(self) -> bool:
+        """Tell whether it only receives, as a server's workers do between requests."""
+        return self.kind == "recv" or (self.kind == "broadcast" and self.peer != self.rank)
+
+    @property
     def is_p2p(self) -> bool:
         return self.kind in ("send", "recv")
 

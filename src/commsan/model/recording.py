@@ -73,6 +73,7 @@ class Communicator(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
     size: int
     name: str = ""
     is_torchs: bool = False  # calls have come through torch, which the plugin leaves uncounted
+    counts_torchs: bool = False  # no Python recorder ran when it was made, so all calls count
     group: str = ""  # the key of the group that made those calls, where that is known
     is_busy: bool = False  # the rank is quiet, and the device has begun a kernel and not ended it
     is_closed: bool = False

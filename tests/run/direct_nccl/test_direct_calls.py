@@ -1,6 +1,7 @@
 """Jobs that call the real libnccl themselves, recorded by the plugin."""
 
 import shutil
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from ports import free_port
 import commsan
 
 PROGRAMS = Path(__file__).with_name("programs.py")
+LOOKALIKES = Path(__file__).with_name("lookalikes.py")
 DEVICE = ("--nccl-plugin", "device")
 STOP = ("--on-hang", "stop")
 LIMIT = ("--stall-limit", "3")
@@ -44,8 +46,8 @@ def groups_of(job):
     return [(g["description"], g["ranks"], g["ops"]) for g in job.report["groups"]]
 
 
-def like_torchs_library(tmp_path, release="nccl"):
-    library = tmp_path / "libtorch_cuda.so"
+def like_torchs_library(tmp_path, release="nccl", name="libtorch_cuda.so"):
+    library = tmp_path / name
     headers = Path(real_nccl.__file__).with_name("c")
     nccl = real_nccl.environment(release)["REAL_NCCL_LIBRARY"]
     source = PROGRAMS.with_name("backend.c")
@@ -280,3 +282,74 @@ def test_members_on_several_nodes_are_brought_together(tmp_path):
         "proven",
     )
     assert [each["summary"] for each in nodes[0].errors] == [error.summary]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize(
+    ("program", "bare"),
+    [
+        ("overlapping_pairs", False),
+        pytest.param("overlapping_pairs", True, marks=longer),
+        ("shrunk_in_turns", False),
+    ],
+)
+def test_communicators_with_one_id_are_not_taken_for_one(run, program, bare, release):
+    env = {"NCCL_COMM_ID": f"127.0.0.1:{free_port()}"} if program == "overlapping_pairs" else {}
+    job = run([PYTHON, LOOKALIKES, program], 3, release=release, bare=bare, env=env)
+
+    assert_unharmed(job)
+    assert any("communicators that share an id" in gap for gap in gaps_of(job))
+    assert groups_of(job) == ([] if env else [("", [0, 1, 2], 1)])
+
+
+def test_a_second_communicator_does_not_change_what_counts_in_the_first(run, tmp_path):
+    job = run([PYTHON, LOOKALIKES, "unregistered_group", like_torchs_library(tmp_path)], 3)
+
+    assert_unharmed(job)
+    assert (groups_of(job), gaps_of(job)) == ([("", [0, 1, 2], 1)], [])
+
+
+@pytest.mark.parametrize(
+    "name", ["libtorch_cuda.so", pytest.param("libtorch_hip.so", marks=longer)]
+)
+def test_calls_that_only_one_member_counts_are_a_gap(run, tmp_path, name):
+    library = like_torchs_library(tmp_path, name=name)
+    job = run([PYTHON, LOOKALIKES, "group_of_trainer_and_engine", library], 2)
+
+    assert_unharmed(job)
+    assert any("only some members record" in gap for gap in gaps_of(job))
+
+
+def test_ranks_may_recognise_a_third_partys_backend_at_different_times(run):
+    assert_unharmed(run([PYTHON, LOOKALIKES, "third_partys_backend"], 3))
+
+
+def test_broadcasts_that_nccl_merges_in_a_graph_are_not_missed_calls(run):
+    assert_unharmed(run([PYTHON, LOOKALIKES, "merged_broadcasts"], 2, *DEVICE))
+
+
+def test_a_receive_that_is_left_at_a_good_end_is_only_a_warning(run):
+    job = run([PYTHON, LOOKALIKES, "idle_worker"], 2)
+
+    assert job.status == 0
+    assert [each["severity"] for each in job.having("p2p.unmatched")] == ["warning"]
+
+
+def test_a_signal_to_a_process_with_several_devices_is_no_crash(run):
+    job = run([PYTHON, LOOKALIKES, "ended_on_several_devices"], 0)
+
+    assert (job.status, job.having("process.crash")) == (128 + signal.SIGTERM, [])
+
+
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=longer)])
+def test_workers_do_not_take_the_rank_that_they_inherit(run, method):
+    job = run([PYTHON, LOOKALIKES, "mismatch_among_workers", method], 2)
+
+    assert only_error(job, "collective.shape-mismatch", [0, 1])["certainty"] == "proven"
+    assert gaps_of(job) == []
+
+
+def test_a_message_that_nccl_drops_does_not_end_the_checks(run):
+    job = run([PYTHON, LOOKALIKES, "mismatch_after_a_dropped_message"], 2)
+
+    assert only_error(job, "collective.shape-mismatch", [0, 1])["certainty"] == "proven"

@@ -188,6 +188,14 @@ class Communicator:
         self.nccl.call("ncclCommSplit", self.handle, color, key, byref(child), _Config.naming(name))
         return Communicator(self.nccl, child) if child else None
 
+    def shrink(self, without):
+        """Return a communicator of the other ranks. Only they call this."""
+        child = c_void_p()
+        self.nccl.call(
+            "ncclCommShrink", self.handle, byref(c_int(without)), 1, byref(child), None, 0
+        )
+        return Communicator(self.nccl, child)
+
     def destroy(self):
         self.nccl.call("ncclCommDestroy", self.handle)
 

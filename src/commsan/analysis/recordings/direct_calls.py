@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from commsan.analysis.findings import at_most_likely, with_note
 from commsan.analysis.recordings.comparison import Fetch
+from commsan.analysis.recordings.unmatchable import unmatchable, with_unseen
 from commsan.analysis.recordings.worlds import RecordedWorld, members_in, recorded_worlds
 from commsan.model.backends import LIBNCCL
 from commsan.model.finding import Finding
@@ -43,6 +44,9 @@ def with_direct_calls(nodes: Sequence[NodeState]) -> Sequence[NodeState]:
     used = {key for summary in summaries if summary.nccl for key in summary.nccl.used}
     if not used:
         return nodes
+    if traffic := unmatchable(summaries, used):
+        used -= traffic.keys()
+        nodes = [replace(n, ranks=tuple(with_unseen(s, traffic) for s in n.ranks)) for n in nodes]
     groups: dict[tuple[str, str], list[RecordedGroup]] = {}
     for recorded in recorded_worlds(nodes):
         places: dict[str, dict[int, int]] = defaultdict(dict)

@@ -35,7 +35,10 @@ def _never_joined(recorded: RecordedWorld, world: World) -> list[Finding]:
     # A job that tolerates faults aborts its communicator on purpose.
     if all(_is_closed(recorded.ranks[rank], op) for rank, op in left.items()):
         return [with_note(at_most_warning(at_most_likely(hang)), _CLOSED) for hang in hangs]
-    return [with_note(at_most_likely(hang), _NEVER_WAITED) for hang in hangs]
+    found = [with_note(at_most_likely(hang), _NEVER_WAITED) for hang in hangs]
+    # A server's worker may have posted the receive for a request that never came.
+    is_idle = all(op.awaits_work for op in left.values())
+    return [at_most_warning(each) if is_idle else each for each in found]
 
 
 def _first_unmet(recorded: RecordedWorld, summary: RankSummary) -> Op | None:

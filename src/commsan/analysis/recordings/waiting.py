@@ -71,11 +71,7 @@ def review_waiting(
     if not hangs and is_stalled and not has_failed and not explained:
         hangs = [_all_arrived(recorded, world, blocked)]
     # A server's workers wait for their next request for ever, and are stopped while they do.
-    awaits_work = all(
-        op.kind == "recv" or (op.kind == "broadcast" and op.peer != rank)
-        for rank in blocked
-        for op in world.ranks[rank].blocked_in
-    )
+    awaits_work = all(op.awaits_work for rank in blocked for op in world.ranks[rank].blocked_in)
     ended_stalled = is_stalled and not awaits_work and any(s.ending for s in summaries)
     is_dismissed = awaits_work and (recorded.signal or not has_failed) and not was_stopped
     stuck = WaitGraph(world).deadlocked(certain=True) if hangs else set()

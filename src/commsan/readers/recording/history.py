@@ -54,7 +54,7 @@ class _Signature(Struct, frozen=True, gc=False):
     subject_hash: int = 0
 
 
-class _Call(Struct, frozen=True, gc=False):
+class Call(Struct, frozen=True, gc=False):
     """What is the same for every call of one signature from one stack."""
 
     signature: _Signature
@@ -71,7 +71,7 @@ class History:
         self.name = name
         self.facts = RankFacts(self.decoder)
         self._signatures: dict[int, _Signature] = {}
-        self._calls: dict[tuple[int, int], _Call] = {}  # by signature and stack
+        self._calls: dict[tuple[int, int], Call] = {}  # by signature and stack
         self._line_hashes: dict[int, int] = {}  # by stack
         self._totals: dict[LaneKey, LaneTotals] = {}
         self._groups: dict[str, RecordedGroup] = {}
@@ -132,7 +132,7 @@ class History:
             if key.tag == ANY_TAG:
                 totals.is_unordered = True
 
-    def _define_call(self, signature: int, stack: int) -> _Call | None:
+    def _define_call(self, signature: int, stack: int) -> Call | None:
         known = self._signatures.get(signature) or self._define(signature)
         if known is None:
             return None
@@ -140,7 +140,7 @@ class History:
         lines = self._line_hashes.get(stack) if known.has_site else 0
         if lines is None:
             lines = self._line_hashes[stack] = digest.lines_hash(frames)
-        call = self._calls[signature, stack] = _Call(known, frames, lines, is_ddps_own(frames))
+        call = self._calls[signature, stack] = Call(known, frames, lines, is_ddps_own(frames))
         return call
 
     def _define(self, signature: int) -> _Signature | None:
@@ -179,7 +179,7 @@ class History:
         )
         return self._signatures[signature]
 
-    def _issue(self, call: _Call, issue: Issue, is_native: bool) -> None:
+    def _issue(self, call: Call, issue: Issue, is_native: bool) -> None:
         signature = call.signature
         op, totals, order = signature.template, signature.totals, signature.tag_order
         self._recent.append(issue)

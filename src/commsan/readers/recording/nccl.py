@@ -12,7 +12,8 @@ from commsan.model.ops import ANY_SOURCE
 from commsan.model.ranks import expand_runs
 from commsan.model.recording import Communicator, NcclCalls, RankSummary, RecordedGroup
 from commsan.readers.recording import limits
-from commsan.readers.recording.history import History
+from commsan.readers.recording.history import Call, History
+from commsan.readers.recording.lanes import Issue
 from commsan.readers.recording.slots import Event
 from commsan.recorder import format
 
@@ -30,6 +31,7 @@ class _CommunicatorEvent(Struct, frozen=True):
     made_ns: int
     torch_ns: int  # of its first call that came through torch, or 0
     hides_graphs: bool = False
+    counts_torchs: bool = False
 
 
 class NcclHistory(History):
@@ -50,6 +52,12 @@ class NcclHistory(History):
         elif event["event"] == "world":
             self.is_extra = event["is_extra"]
         super()._on_event(event)
+
+    def _issue(self, call: Call, issue: Issue, is_native: bool) -> None:
+        # NCCL takes a call once the last is launched, and drops a message to oneself in one buffer.
+        for slot in [slot for slot, key in self._unlaunched.items() if key == issue.template.group]:
+            self._finish(format.DONE, slot, issue.time)
+        super()._issue(call, issue, is_native)
 
     def _finish(self, kind: int, slot: int, time: int) -> None:
         if kind == format.HANDED_OVER and slot in self._open:
@@ -80,6 +88,7 @@ class NcclHistory(History):
                     rank=each.rank,
                     size=each.size,
                     is_torchs=bool(each.torch_ns),
+                    counts_torchs=each.counts_torchs,
                     hides_graphs=each.hides_graphs,
                     is_closed=key in closed,
                     is_busy=is_quiet and key not in closed and self._is_busy(each),

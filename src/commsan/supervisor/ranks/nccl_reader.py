@@ -43,6 +43,10 @@ class NcclReader(RankReader):
         self.history.busy_bits = self._ring.busy_bits
         return super().drain(is_over)
 
+    def update_ending(self, is_over: bool, in_teardown: bool) -> None:
+        # Only the first of a process's ranks can tell how it ended, and the others go with it.
+        super().update_ending(is_over, in_teardown or self.history.is_extra)
+
     def added_to(self, host: RankReader) -> RankSummary:
         summary, own = host.summary(), self.summary()
         if own.broken:

@@ -17,8 +17,8 @@ typedef struct {
 } Search;
 
 static bool is_recorded_library(const char* path) {
-  return strstr(path, "/libtorch_cuda.so") || strstr(path, "/torchcomms/") ||
-         strstr(path, "/libtorchcomms");
+  return strstr(path, "/libtorch_cuda") || strstr(path, "/libtorch_hip") ||
+         strstr(path, "/torchcomms/") || strstr(path, "/libtorchcomms");
 }
 
 static _Unwind_Reason_Code take_frame(struct _Unwind_Context* context, void* argument) {

@@ -11,7 +11,7 @@ static struct {
   Journal* own;       // the process's, which stays open
   int journal_count;
   bool is_several_ranks, has_python_recorder;
-  // With NCCL_COMM_ID set, all communicators have the same id.
+  // With NCCL_COMM_ID set, all communicators have the same id, as have all shrinks of one.
   struct {
     uint64_t id;
     unsigned times;
@@ -75,17 +75,20 @@ static void close_journal(Journal* journal) {
   free(journal);
 }
 
-// Returns another member of the same communicator that lives in this process.
+// Returns another member of the same communicator that lives in this process. No member can be
+// called before all are made, so one that has been only shares the id.
 static const Communicator* sibling_of(const Communicator* communicator) {
   for (Journal* journal = process.journals; journal; journal = journal->next) {
     for (Communicator* each = journal->communicators; each; each = each->next) {
-      if (each->id == communicator->id && each->rank != communicator->rank) return each;
+      bool is_alike = each->id == communicator->id && each->size == communicator->size;
+      bool is_new = !each->has_direct_calls && !each->torch_ns;
+      if (is_alike && is_new && each->rank != communicator->rank) return each;
     }
   }
   return NULL;
 }
 
-// The key is the same on every member.
+// The key is the same on every member, if the same processes made each communicator with its id.
 static void choose_key(Communicator* communicator) {
   unsigned index = 0;
   while (index < IDS_KEPT && process.ids[index].id != communicator->id) index++;
@@ -114,12 +117,12 @@ static Journal* journal_for(Communicator* communicator) {
   if (process.is_several_ranks) return open_journal(world, true);
   bool is_first = false;
   if (!process.own) {
-    find_launchers_world(&world, communicator->size);
+    find_launchers_world(&world, communicator->size, process.spool);
     process.own = open_journal(world, false);
     is_first = process.own != NULL;
   }
   if (process.own && !process.has_python_recorder) {
-    process.has_python_recorder = has_python_ring(process.spool);
+    process.has_python_recorder = has_python_ring(process.spool, getpid());
     if (is_first && !process.has_python_recorder) start_python_recorder(&process.own->world);
   }
   return process.own;
@@ -150,6 +153,7 @@ static Communicator* open_communicator(uint64_t id, const char* name, int size, 
   communicator->name_address = name;
   if (!is_inherited) copy_name(communicator->name, sizeof communicator->name, name);
   communicator->made_ns = nanoseconds(CLOCK_MONOTONIC);
+  communicator->counts_torchs = !process.has_python_recorder;
   communicator->sent = counts;
   communicator->received = counts + size;
   communicator->busy_bit = ~journal->bits_taken ? __builtin_ctzll(~journal->bits_taken) : NO_BIT;

@@ -39,6 +39,7 @@ typedef struct {
 
 static struct {
   int (*is_initialized)(void);
+  int (*call_later)(int (*)(void*), void*);
   void* (*own_thread)(void);
   int (*line_at)(const void* code, int offset);
   ssize_t (*length)(const void* text);
@@ -67,10 +68,12 @@ static ssize_t code_member(const char* name) {
 
 static bool python_runs(void) { return python.is_initialized && python.is_initialized(); }
 
+// It takes the loader's lock, so the caller must not hold ours.
 static void find_python(void) {
   const char* (*platform)(void);
   if (python.is_initialized || !FIND(platform, "Py_GetPlatform")) return;
   FIND(python.is_initialized, "Py_IsInitialized");
+  FIND(python.call_later, "Py_AddPendingCall");
   python.is_unreadable =
       !(FIND(python.own_thread, "PyGILState_GetThisThreadState") &&
         FIND(python.line_at, "PyCode_Addr2Line") && FIND(python.length, "PyUnicode_GetLength") &&

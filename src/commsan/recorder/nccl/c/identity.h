@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "cpython.h"
 #include "ring.h"
@@ -32,24 +33,9 @@ static World world_of_communicator(const char* key, int rank, int size) {
   return world;
 }
 
-// A launcher that started fewer processes than a communicator has members did not start these.
-static bool find_launchers_world(World* world, int least_size) {
-  for (size_t i = 0; i < sizeof kLaunchers / sizeof *kLaunchers; i++) {
-    int rank = number_in(kLaunchers[i][0], -1), size = number_in(kLaunchers[i][1], 0);
-    if (rank < 0 || rank >= size || size < least_size) continue;
-    char host[96], job[48];
-    copy_text(host, sizeof host, getenv("MASTER_ADDR"));
-    copy_text(job, sizeof job, getenv(kLaunchers[i][2]));
-    *world = (World){.rank = rank, .size = size};
-    snprintf(world->address, sizeof world->address, "%s:%s", host, job);
-    return true;
-  }
-  return false;
-}
-
-static bool has_python_ring(const char* spool) {
+static bool has_python_ring(const char* spool, pid_t pid) {
   char ending[32];
-  snprintf(ending, sizeof ending, "-%d.ring", getpid());
+  snprintf(ending, sizeof ending, "-%d.ring", pid);
   DIR* folder = opendir(spool);
   bool found = false;
   for (struct dirent* each; folder && !found && (each = readdir(folder));) {
@@ -58,6 +44,54 @@ static bool has_python_ring(const char* spool) {
   }
   if (folder) closedir(folder);
   return found;
+}
+
+// Tells whether the parent was started with the value that this process has for a variable.
+static bool parent_shares(const char* variable) {
+  char path[32], *entry = NULL;
+  snprintf(path, sizeof path, "/proc/%d/environ", getppid());
+  const char* own = getenv(variable);
+  FILE* file = own ? fopen(path, "re") : NULL;
+  size_t room = 0, length = strlen(variable);
+  bool found = false;
+  while (file && !found && getdelim(&entry, &room, 0, file) > 0) {
+    found = !strncmp(entry, variable, length) && entry[length] == '=' &&
+            !strcmp(entry + length + 1, own);
+  }
+  if (file) fclose(file);
+  free(entry);
+  return found;
+}
+
+static bool parent_runs_same_program(void) {
+  char path[32];
+  snprintf(path, sizeof path, "/proc/%d/exe", getppid());
+  struct stat own, parents;
+  return !stat("/proc/self/exe", &own) && !stat(path, &parents) && own.st_dev == parents.st_dev &&
+         own.st_ino == parents.st_ino;
+}
+
+// A rank's workers inherit its variables. So does a rank from a shell, or from the supervisor.
+static bool is_parents_rank(const char* const launcher[], const char* spool) {
+  return has_python_ring(spool, getppid()) ||
+         (parent_runs_same_program() && parent_shares("COMMSAN_NCCL_SPOOL") &&
+          parent_shares(launcher[0]) && parent_shares(launcher[1]));
+}
+
+// A launcher that started fewer processes than a communicator has members did not start these.
+static bool find_launchers_world(World* world, int least_size, const char* spool) {
+  for (size_t i = 0; i < sizeof kLaunchers / sizeof *kLaunchers; i++) {
+    int rank = number_in(kLaunchers[i][0], -1), size = number_in(kLaunchers[i][1], 0);
+    if (rank < 0 || rank >= size || size < least_size) continue;
+    if (is_parents_rank(kLaunchers[i], spool)) return false;
+    char host[96], job[48];
+    copy_text(host, sizeof host, getenv("MASTER_ADDR"));
+    copy_text(job, sizeof job, getenv(kLaunchers[i][2]));
+    *world = (World){.rank = rank, .size = size};
+    snprintf(world->address, sizeof world->address, "%s:%s", host, job);
+    return true;
+  }
+  return false;
 }
 
 // The interpreter calls this on its main thread, with the GIL.
@@ -85,8 +119,5 @@ static int call_python_recorder(void* argument) {
 
 // Has the Python recorder follow this process's threads and its end. `world` must outlive this.
 static void start_python_recorder(World* world) {
-  int (*add_pending_call)(int (*)(void*), void*);
-  if (python_runs() && FIND(add_pending_call, "Py_AddPendingCall")) {
-    add_pending_call(call_python_recorder, world);
-  }
+  if (python_runs() && python.call_later) python.call_later(call_python_recorder, world);
 }

@@ -77,8 +77,9 @@ typedef struct Communicator {
   uint64_t numbers[KINDS];                 // NCCL's own count of each function, plus one
   // The record that stands for messages whose peers NCCL has yet to tell, plus one.
   uint64_t unlaunched;
-  uint16_t batch;     // the last group of calls that had such a message
-  bool hides_graphs;  // NCCL does not say which calls are captured, nor tell of their replays
+  uint16_t batch;      // the last group of calls that had such a message
+  bool hides_graphs;   // NCCL does not say which calls are captured, nor tell of their replays
+  bool counts_torchs;  // the process had no Python recorder when this was made
   bool has_direct_calls, has_graphs, is_uncounted, has_unseen_replays, is_all_torchs;
   // For each stack, a bit for whether its calls have been traced, and one for if they are torch's.
   uint8_t traced[MOST_STACKS / 8], torchs[MOST_STACKS / 8];
@@ -136,6 +137,7 @@ static void write_communicator(const Communicator* communicator) {
                (unsigned long long)communicator->made_ns,
                (unsigned long long)communicator->torch_ns);
   if (communicator->hides_graphs) event_append(ring, ",\"hides_graphs\":true");
+  if (communicator->counts_torchs) event_append(ring, ",\"counts_torchs\":true");
   event_end(ring);
   if (communicator->is_uncounted) write_group_event(communicator, "uncounted");
   if (communicator->has_unseen_replays) {

@@ -91,7 +91,7 @@ static uint32_t find_caller(Communicator* communicator) {
 
 // Tells whether the Python recorder has counted a call. It may release the lock for a while.
 static bool is_torchs(Communicator* communicator, uint32_t stack, bool is_on_callers_thread) {
-  if (!process.has_python_recorder) return false;
+  if (communicator->counts_torchs) return false;
   if (communicator->is_all_torchs) return true;
   if (!has_bit(communicator->traced, stack)) {
     release_lock();
@@ -101,7 +101,10 @@ static bool is_torchs(Communicator* communicator, uint32_t stack, bool is_on_cal
     const char* file = stack && stacks[stack].depth ? lines[stacks[stack].lines[0]].file : "";
     bool is_calling = search.is_calling && !strstr(file, "/torch/cuda/nccl.py");
     // A backend of somebody else's also makes DDP's calls, which no Python frame would show.
-    communicator->is_all_torchs |= !is_calling && stacks[stack].is_in_c10d;
+    if (!is_calling && stacks[stack].is_in_c10d) {
+      communicator->is_all_torchs = true;
+      note_uncounted(communicator);  // other members may not have learnt that yet
+    }
     bool is_unknown = search.is_loaded && !stack && !is_on_callers_thread;
     if (is_calling || is_unknown || communicator->is_all_torchs) {
       set_bit(communicator->torchs, stack);
@@ -130,6 +133,12 @@ static bool on_captured(Communicator* communicator, bool is_through_torch) {
   return true;
 }
 
+// From 2.29, broadcasts may be merged into another function. The others come as collectives only
+// where a copy engine runs them, with no kernel.
+static bool may_launch_unseen(Kind kind) {
+  return kind == BROADCAST || kind == ALL_TO_ALL || kind == GATHER || kind == SCATTER;
+}
+
 static Handle on_called(Communicator* communicator, Call call, bool is_captured) {
   call.stack = find_caller(communicator);
   bool is_through_torch = is_torchs(communicator, call.stack, true);
@@ -150,6 +159,7 @@ static Handle on_called(Communicator* communicator, Call call, bool is_captured)
   } else {
     issue_in(&called, communicator, &call);
   }
+  if (handle.awaits_launch && may_launch_unseen(call.kind)) note_uncounted(communicator);
   handle.type = HANDLE_CALL;
   handle.dtype = call.dtype;
   handle.stack = call.stack;
