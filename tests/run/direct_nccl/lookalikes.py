@@ -1,4 +1,4 @@
-"""Jobs whose records of the real libnccl could be misread. All but the last two are correct."""
+"""Jobs whose records of the real libnccl could be misread. Those without a mismatch are correct."""
 
 import ctypes
 import multiprocessing
@@ -128,6 +128,13 @@ def mismatch_after_a_dropped_message():
         world.send(2, rank)
         world.recv(2, rank)
     world.all_reduce(4 + rank)
+    meet("done")
+
+
+def mismatch_long_before_the_end():
+    _, world = join()
+    for step in range(60):
+        world.broadcast(4 + (rank == step == 1), 1)
     meet("done")
 
 

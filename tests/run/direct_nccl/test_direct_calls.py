@@ -11,9 +11,13 @@ import pytest
 import real_nccl
 from fault_suite import PYTHON
 from jobs import assert_unharmed, marked_lines, only_error, sanitize
+from msgspec.structs import force_setattr
 from ports import free_port
 
 import commsan
+from commsan.model.recording import NodeState
+from commsan.readers.recording import limits, stored
+from commsan.readers.source import Unreadable
 
 PROGRAMS = Path(__file__).with_name("programs.py")
 LOOKALIKES = Path(__file__).with_name("lookalikes.py")
@@ -353,3 +357,18 @@ def test_a_message_that_nccl_drops_does_not_end_the_checks(run):
     job = run([PYTHON, LOOKALIKES, "mismatch_after_a_dropped_message"], 2)
 
     assert only_error(job, "collective.shape-mismatch", [0, 1])["certainty"] == "proven"
+
+
+def test_damage_to_the_plugins_records_gives_no_traceback(run):
+    job = run([PYTHON, LOOKALIKES, "mismatch_long_before_the_end"], 2)
+    only_error(job, "collective.shape-mismatch", [0, 1])
+
+    for segment in job.out.rglob("*.segment"):
+        segment.write_bytes(segment.read_bytes().replace(b'"peer":1', b'"peer":9'))
+    assert all(9 not in each.ranks for each in commsan.diagnose([job.out]).findings)
+
+    (path,) = job.out.rglob(stored.STATE_FILE)
+    state = stored.decode(path.read_bytes(), NodeState)
+    force_setattr(state.ranks[0].nccl.lanes[0].last, "group", "libnccl/1")
+    with pytest.raises(Unreadable, match="another communicator"):
+        limits.check_state(state)

@@ -85,6 +85,8 @@ def fetching_direct_calls(fetch: Fetch) -> Fetch:
             if key.group in members
         }
         direct, ended = fetch(node, replace(summary, recording=summary.nccl.recording), wanted)
+        # A damaged segment may name any peer. The caller sees which calls are missing.
+        direct = [op for op in direct if ANY_SOURCE <= (op.peer or 0) < len(members[op.group])]
         finished |= {_FIRST_INDEX + slot: _FIRST_INDEX + end for slot, end in ended.items()}
         return [*ops, *(_renumbered(op, summary, members) for op in direct)], finished
 

@@ -68,6 +68,8 @@ def _check_nccl(calls: NcclCalls) -> None:
         check(peer, sizes.get(group, MAX_RANK) - 1, "a peer")
     for lane in calls.lanes:
         check(lane.count, MAX_COUNT, "an operation count")
+        if lane.last and lane.last.group != lane.key.group:
+            raise Unreadable("is damaged: a call is listed under another communicator")
 
 
 def check_message(message: LeaderMessage) -> None:
