@@ -276,8 +276,8 @@ def through_torch(library):
 
 def past_the_recorder(library):
     nccl, world = join()
-    world.split(0, rank)  # by now the process has a recording of its own
-    assert not ctypes.CDLL(library).all_reduce(world.handle, nccl.buffer, 4)
+    second = world.split(0, rank)  # by now the process has a recording of its own
+    assert not ctypes.CDLL(library).all_reduce(second.handle, nccl.buffer, 4)
 
 
 def named_by_an_adapter():

@@ -294,7 +294,7 @@ def test_members_on_several_nodes_are_brought_together(tmp_path):
     [
         ("overlapping_pairs", False),
         pytest.param("overlapping_pairs", True, marks=longer),
-        ("shrunk_in_turns", False),
+        pytest.param("shrunk_in_turns", False, marks=longer),
     ],
 )
 def test_communicators_with_one_id_are_not_taken_for_one(run, program, bare, release):
