@@ -43,6 +43,15 @@ def test_a_recording_with_steps_and_hashes_of_weights_gives_its_verdict():
     assert (root.sites[0].file, root.sites[0].line) == ("/job/train.py", 14)
 
 
+def test_a_recording_of_direct_calls_to_nccl_gives_its_verdict():
+    report = commsan.diagnose(HERE / "recording-0.1.0-nccl.tar.gz")
+    root = report.root_cause
+
+    assert (root.cause, root.ranks, root.certainty) == ("collective.shape-mismatch", (0,), "proven")
+    assert (root.sites[0].file, root.sites[0].line) == ("/job/train.py", 7)
+    assert [(group.ranks, group.ops) for group in report.groups] == [((0, 1, 2), 5), ((2, 1, 0), 4)]
+
+
 def test_a_report_of_schema_1_opens_whole():
     path = HERE / "report-0.1.0.json"
 
