@@ -261,3 +261,16 @@ def test_a_nameless_communicator_of_every_rank_is_the_world():
 def test_a_hosts_short_and_whole_names_are_one_node():
     log = prefixed("gpu2: ", f"[default1]:{OOM}\n{table(8, 0, -15, host='gpu2.cluster')}")
     assert verdict(log) == ("process.device-oom", (9,))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Failed: Cuda error /src/csrc/custom_all_reduce.cuh:455 'invalid argument'",
+        "/src/nvshmem/src/host/topo/topo.cpp:469: [GPU 1] Peer GPU 8 is not accessible, exiting",
+    ],
+)
+def test_what_cpp_prints_as_it_exits_takes_no_frames_from_an_earlier_traceback(line):
+    earlier = traceback("ModuleNotFoundError: No module named 'extras'", top="load_plugins")
+    root = report(f"{earlier}Loading the model\n{line}\n").root_cause
+    assert root.cause.startswith("device.") and root.sites == ()

@@ -36,6 +36,8 @@ _EXIT_CUES, _FACT_CUES, _RESTART_CUES, _ANALYSER_CUES = (
 )
 _DEFAULT_GROUP = re.compile(r"\(default_pg\) Rank (\d{1,7})\]|\[TC\]\[rank=(\d{1,7})\]\[name=0\]")
 _UNRELATED = re.compile(r'Traceback|File "|Error:|Exception raised|NCCL (?:INFO|WARN)|\.py:\d')
+# A library prints these itself as it ends the process, so they continue no exception's message.
+_PRINTED_BY_CPP = re.compile(r"Failed: \w+ error |DeepEP |\S+\.(?:cu|cpp|cc|h):")
 _NEW_MESSAGE = re.compile(r"\s*(?:\[|\w+: |frame #|[-=*]{3})|.*%\|")
 _IDENTIFYING = ("rank", "group_rank", "group", "op", "culprits", "type", "gpu", "pid", "host")
 
@@ -181,6 +183,8 @@ class EventReader:
                 self.parts[-1].events[signature] = [event]
             return
         traceback = raised if raised and raised.chain else self._tracebacks.continued(line)
+        if signature.final and not (raised or line.hooked) and _PRINTED_BY_CPP.match(line.body):
+            traceback = None
         if raised:
             fields = {"type": raised.name, "message": mask(raised.message)[:300]} | fields
         if "Fatal Python error" in line.body:
