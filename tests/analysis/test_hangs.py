@@ -109,6 +109,13 @@ def test_fallout_reaches_those_who_wait_with_a_culprit_and_behind_them():
     assert {rank for each in hang_fallout(world, [1]) for rank in each.ranks} == {0, 2}
 
 
+@pytest.mark.parametrize(("culprit", "waiting_in"), [(0, "broadcast"), (1, "all_reduce")])
+def test_fallout_names_the_call_that_the_waiter_itself_made(culprit, waiting_in):
+    world = Job([[call("all_reduce")], [call("broadcast", peer=0)]], clashes_hang=True).recording()
+    (row,) = hang_fallout(world, [culprit])
+    assert row.summary == f"waits for rank {culprit} in {waiting_in} #1"
+
+
 def test_ranks_that_wait_for_a_skipped_collective_have_not_skipped_their_send():
     layer = call("all_reduce", "tp")
     programs = [[recv(1), BARRIER], [layer, send(0), BARRIER], [BARRIER], [layer, BARRIER]]

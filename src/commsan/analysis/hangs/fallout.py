@@ -40,7 +40,11 @@ def fallout(graph: WaitGraph, culprits: Collection[int]) -> tuple[Fallout, ...]:
     result: list[Fallout] = []
     blockers = name_ranks(culprits)
     for layer in _layers(graph, culprits):
-        ops = [blocked.op for blocked in distinct(layer.values())]
+        # Where ranks make different calls at one place, the first part need not be a waiter's.
+        ops = [
+            next((op for op in blocked.ops if op.rank in layer), blocked.op)
+            for blocked in distinct(layer.values())
+        ]
         names = distinct(map(operation, ops))
         if len(names) > 2 or any(op.is_p2p for op in ops):
             names = distinct(op.kind for op in ops)[:4]
