@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 calls = import_module("_commsan.recorder.libraries.calls")
+handles = import_module("_commsan.recorder.libraries.handles")
 adapters = import_module("_commsan.recorder.libraries.install")
 
 
@@ -20,6 +21,17 @@ def refuse():
     raise ValueError("not contiguous")
 
 
+class Handle:
+    """A later release may take arguments that the adapter has never seen."""
+
+    def wait(self, timeout=None):
+        return timeout
+
+    def poll(self, is_strict=False):
+        return is_strict
+
+
+handles.follow_class(Handle, ["wait"], "poll")
 adapters.apply(adapters.Adapter("calls.missing", "a new library"), types.ModuleType("newer"))
 extension = sys.modules["torchcomms._comms"] = types.ModuleType("torchcomms._comms")
 extension.new_comm = lambda: None  # and none of the classes
@@ -36,6 +48,9 @@ if rank:
         all_reduce(torch.ones(7), refuse)
     except ValueError:
         print("refused")
+handle = Handle()
+handles.follow(handle, (calls.issue(group, calls.Call("barrier")),), True, False)
+assert (handle.wait(timeout=3), handle.wait(4), handle.poll(True)) == (3, 4, True)
 all_reduce(torch.ones(4))
 all_reduce(torch.ones(5 + rank))
 calls.close_group(group)

@@ -147,6 +147,7 @@ def classes_and_hooks():
             return super().wait()
 
     comm, seen = torchcomms.new_comm("gloo", CPU, name="hooks"), []
+    comm.get_backend_impl()  # Gloo's has no methods, so this is no gap
     comm.register_pre_hook(lambda name, number, args: seen.append(name.name))
     comm.register_post_hook(lambda number, args: seen.append(type(args).__name__))
     handle = torchcomms.TorchComm.all_reduce(copy.deepcopy(comm), own(), ReduceOp.SUM, True)
@@ -293,6 +294,19 @@ def window():
     with contextlib.suppress(RuntimeError):  # Gloo has none
         comm.new_window()
     comm.finalize()
+
+
+def device_transport():
+    comm = torchcomms.new_comm("gloo", CPU, name="transport")
+    with contextlib.suppress(RuntimeError):  # Gloo has none
+        comm.get_device_transport()
+    comm.finalize()
+
+
+def backend_object():
+    world = like_ncclx.connect()
+    world.get_backend_impl()
+    world.finalize()
 
 
 def ranks_of_its_own():

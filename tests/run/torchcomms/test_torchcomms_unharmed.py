@@ -90,6 +90,8 @@ def test_a_correct_job_is_quiet_counted_once_and_unchanged(launch, tmp_path, nam
     ("function", "flags", "gap", "ranks"),
     [
         ("window", (), "one-sided windows", [0, 1, 2]),
+        ("device_transport", (), "device transport", [0, 1, 2]),
+        ("backend_object", (), "straight to a backend object", [0, 1, 2]),
         ("ranks_of_its_own", (), "whose ranks are not known", [0, 1, 2]),
         ("renumbered", (), "whose ranks are not known", [1, 2]),
         ("outlives_its_world", (), "outlived its world", [0, 1, 2]),

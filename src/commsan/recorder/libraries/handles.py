@@ -57,19 +57,20 @@ def _finish(key: int, kind: int) -> None:
 
 
 def _waiting(original: Any) -> Callable[..., Any]:
-    def wait(self: Any) -> Any:
+    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         found = _take(id(self))
         if found is None:
-            return original(self)
-        return wait_for(found.journal, found.refs, found.may_time_out, original, self)
+            return original(self, *args, **kwargs)
+        may_time_out = found.may_time_out or bool(args or kwargs)
+        return wait_for(found.journal, found.refs, may_time_out, original, self, *args, **kwargs)
 
     wait._torchdynamo_disable = True  # type: ignore[attr-defined]
     return wait
 
 
 def _polling(original: Any) -> Callable[..., Any]:
-    def poll(self: Any) -> Any:
-        is_done = original(self)
+    def poll(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_done = original(self, *args, **kwargs)
         if is_done:
             _finish(id(self), format.DONE)
         return is_done

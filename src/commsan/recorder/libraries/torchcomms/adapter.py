@@ -74,15 +74,15 @@ def _wrap_classes(module: Any) -> None:
     for name, method in methods.items():
         wrap(comm, name, partial(_issuing, method.parameters, partial(_record, method)))
     wrap(comm, "split", _splitting)
-    wrap(comm, "finalize", _ending)
-    wrap(comm, "abort", _ending)
-    wrap(comm, "batch_op_create", _creating_batch)
+    for name in ("finalize", "abort"):  # on a device, they wait for unfinished work
+        wrap(comm, name, partial(_then, communicators.after_end))
+    wrap(comm, "batch_op_create", partial(_then, _remember_batch))
     wrap(batch, "issue", partial(_issuing, _ISSUE, _record_batch))
     handles.follow_class(module.TorchWork, ("wait", "wait_blocking"), "is_completed")
     for name, (traffic, is_counted) in _UNFOLLOWED.items():
         wrap(comm, name, noting(partial(_note_unfollowed, traffic, is_counted)))
-    wrap(comm, "get_backend_impl", _exposing_backend)
-    wrap(comm, "unsafe_get_backend", _exposing_backend)
+    for name in ("get_backend_impl", "unsafe_get_backend"):
+        wrap(comm, name, partial(_then, _note_backend))
     observe(comm, "set_timeout", after=communicators.after_timeout)
     wrapper = getattr(module, "_BackendWrapper", None)
     observe(wrapper, "_set_default_timeout", after=communicators.after_wrapper_timeout)
@@ -120,15 +120,6 @@ def _splitting(original: Any) -> Callable[..., Any]:
     return split
 
 
-def _ending(original: Any) -> Callable[..., Any]:
-    def end(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(self, *args, **kwargs)  # on a device, it waits for unfinished work
-        communicators.after_end(self)
-        return result
-
-    return end
-
-
 def _issuing(
     parameters: Sequence[str], record: Callable[[Any, Arguments], _Refs | None], original: Any
 ) -> Callable[..., Any]:
@@ -140,7 +131,7 @@ def _issuing(
         # A batch has its timeout among its options, where zero means none.
         may_time_out = bool(given.get("timeout") or getattr(given.get("options"), "timeout", None))
         work = calls.start(refs, may_time_out, original, self, *args, **kwargs)
-        handles.follow(work, refs, given["async_op"], may_time_out)
+        handles.follow(work, refs, given.get("async_op", False), may_time_out)
         return work
 
     # torch.compile must break its graph here, as it does at the original.
@@ -171,17 +162,19 @@ def _note_options() -> None:
         session.note_gap(_NOT_WATCHED)
 
 
-def _creating_batch(original: Any) -> Callable[..., Any]:
-    def create(self: Any) -> Any:
-        batch = original(self)
-        _remember_batch(batch, self)
-        return batch
+def _then(note: Callable[[Any, Any], None], original: Any) -> Callable[..., Any]:
+    """Give `note` the communicator and the method's result."""
 
-    return create
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        note(self, result)
+        return result
+
+    return method
 
 
 @contained(CALLS)
-def _remember_batch(batch: Any, comm: Any) -> None:
+def _remember_batch(comm: Any, batch: Any) -> None:
     _batches[batch] = group_of(comm)
 
 
@@ -198,15 +191,6 @@ def _record_batch(batch: Any, _: Arguments) -> _Refs:
     if refs and session.journal:
         session.journal.event("batch", ops=[ref.slot for ref in refs])
     return refs
-
-
-def _exposing_backend(original: Any) -> Callable[..., Any]:
-    def expose(self: Any) -> Any:
-        backend = original(self)
-        _note_backend(self, backend)
-        return backend
-
-    return expose
 
 
 @contained(GROUPS)

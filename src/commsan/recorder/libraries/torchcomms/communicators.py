@@ -169,7 +169,7 @@ def _adopt(comm: Any, group: Group) -> None:
 
 
 @contained(GROUPS)
-def after_end(comm: Any) -> None:
+def after_end(comm: Any, _: object) -> None:
     group = library_groups.get(comm)
     if group and group.is_open and not group.torch_key:
         calls.close_group(group)
