@@ -48,6 +48,17 @@ def test_the_cpus_shared_memory_is_recorded(tmp_path):
     assert totals(job) == ["32.0"] * 2 and ways_of(job, "tp")["cpu-shm"] == 3
 
 
+def test_a_model_that_is_compiled_for_a_cpu_holds_none_of_our_code(tmp_path):
+    job = run("vllm", "cpu_compiled", tmp_path)
+
+    assert_unharmed(job)
+    traced = re.findall(r"traced (.*)", job.stdout)
+    assert totals(job) == ["24.0"] * 2
+    assert all("cpu_communicator.py" in each and "/recorder/" not in each for each in traced)
+    (gap,) = job.report["gaps"]
+    assert "cpu-shm in a compiled model" in gap["summary"] and len(traced) == 2
+
+
 def test_a_captured_call_is_left_alone(tmp_path):
     job = run("vllm", "captured", tmp_path)
 

@@ -46,6 +46,17 @@ def test_the_same_tokens_and_no_alarm(parallelism, group, tmp_path):
     assert ways_of(job, group)["gloo"] > 16
 
 
+def test_a_compiled_model_is_traced_through_the_same_files(tmp_path):
+    """They are part of the key under which vLLM keeps what it has compiled."""
+    command, env = generate("tensor", "--compiled"), {"VLLM_CPU_CI_ENV": "1"}  # Dynamo alone
+    plain, job = serve(command, tmp_path, env), serve(sanitized(command), tmp_path, env)
+
+    printed = [re.findall(r"^(?:tokens|traced) .*", each.stdout, re.M) for each in (plain, job)]
+    assert printed[0] == printed[1] and "parallel_state.py" in printed[0][1]
+    assert_is_clean(job)
+    assert ways_of(job, "tp")["gloo"] > 16
+
+
 def test_a_stopped_worker_among_four(tmp_path):
     command = generate("tensor", "pipeline", "--fault", "stop")
     job = serve(sanitized(command), tmp_path, {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "30"})

@@ -28,6 +28,7 @@ CPU_SHM = "cpu-shm"
 Describe = Callable[..., "Call | None"]
 
 _groups: weakref.WeakKeyDictionary[Any, calls.Group] = weakref.WeakKeyDictionary()
+_wrappers: set[Any] = set()
 _in_call: set[int] = set()  # the threads inside a call that is accounted for
 
 
@@ -74,13 +75,24 @@ def follow(
     wrappers = {name: _recording(getattr(owner, name), backend, d) for name, d in methods.items()}
     for name, wrapper in wrappers.items():
         setattr(owner, name, wrapper)
+        _wrappers.add(wrapper)
 
     @contained(SERVERS)
-    def declare(_: None, communicator: Any, *args: Any, **kwargs: Any) -> None:
+    def declare(_: None, communicator: Any, /, *args: Any, **kwargs: Any) -> None:
         if is_enabled(communicator):
             _declare(communicator, backend, (*args, *kwargs.values()))
 
     observe(owner, "__init__", _before_making, declare)
+
+
+def stop_following(owner: type, backend: str, *names: str) -> None:
+    """Give a class its own methods back, and report a gap if a group uses it."""
+    for name in names:
+        method = getattr(owner, name)
+        if method in _wrappers:  # the job may have put its own around ours
+            setattr(owner, name, method.__wrapped__)
+    if any(group.is_open and backend in group.backends.values() for group in _groups.values()):
+        session.note_unseen(f"{backend} in a compiled model")
 
 
 def present(owner: type, **methods: Describe) -> dict[str, Describe]:
@@ -126,9 +138,8 @@ def _declare(communicator: Any, backend: str, arguments: tuple[Any, ...]) -> Non
         return
     name, device = info.description.removesuffix(":cpu"), "cpu" if backend == CPU_SHM else "cuda"
     unique = f"{name or info.name}:{backend}"
-    if group := calls.declare_group(unique, info.ranks, info.own_rank, {device: backend}):
-        group.description = name
-        calls.record_group(group)
+    backends = {device: backend}
+    if group := calls.declare_group(unique, info.ranks, info.own_rank, backends, description=name):
         _groups[communicator] = group
         serving_groups.note_implementation(backend)
 

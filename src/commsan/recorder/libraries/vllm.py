@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import inspect
+from functools import partial
 from types import ModuleType
 from typing import Any
 
+from ..session import SERVERS, contained
+from ..training.patching import observe, when_imported
 from . import serving_groups
 from .calls import Call
 from .serving_calls import (
@@ -18,10 +21,13 @@ from .serving_calls import (
     only_if,
     present,
     reduce_scatter,
+    stop_following,
 )
 
 # These send the experts' traffic through the group's own communicator.
 _RECORDED_MANAGERS = ("AgRsAll2AllManager", "NaiveAll2AllManager")
+# The base class of a compiled model, in newer and in older releases.
+_COMPILERS = ("TorchCompileWithNoGuardsWrapper", "TorchCompileWrapperWithCustomDispatcher")
 
 
 def follow_pynccl(module: ModuleType) -> None:
@@ -73,6 +79,24 @@ def follow_cpu(module: ModuleType) -> None:
         gather=_gather,
         **messages,
     )
+    when_imported("vllm.compilation.wrapper", partial(_follow_compiling, owner))
+
+
+@contained(SERVERS)
+def _follow_compiling(owner: type, module: ModuleType) -> None:
+    """Only on a CPU does torch.compile trace a communicator, as the others are behind operators.
+
+    vLLM saves the compiled model with the names of the modules that were traced. With ours among
+    them, a later run without the recorder could not load it.
+    """
+
+    @contained(SERVERS)
+    def before_compiling(*args: Any, **kwargs: Any) -> None:
+        stop_following(owner, CPU_SHM, "all_reduce", "all_gather_into_tensor", "gather")
+
+    for name in _COMPILERS:
+        if hasattr(module, name):
+            observe(getattr(module, name), "__init__", before_compiling)
 
 
 def follow_experts(module: ModuleType) -> None:

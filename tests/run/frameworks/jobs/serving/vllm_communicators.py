@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import ipc_stand_in
 import torch
 from vllm import _custom_ops as ops
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config import CompilationMode, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state, tensor_model_parallel_all_reduce
 from vllm.platforms import current_platform
 
@@ -127,6 +127,34 @@ def cpu(group):
     group.gather(torch.ones(8), dst=1)
 
 
+def cpu_compiled(group):
+    from vllm.compilation.decorators import support_torch_compile
+
+    @support_torch_compile
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+
+        def forward(self, tensor: torch.Tensor):
+            return layer(tensor)
+
+    kernel = torch.library.custom_op(
+        "stand_in::double", double, mutates_args=["tensor"], schema="(Tensor(a!) tensor) -> ()"
+    )
+    torch.ops._C.shm_allreduce = lambda _, tensor: kernel(tensor)
+    group.device_communicator.dist_module.handle = 0
+    config = VllmConfig()
+    config.compilation_config.mode = CompilationMode.DYNAMO_TRACE_ONCE
+    config.compilation_config.backend = "eager"
+    with set_current_vllm_config(config):
+        total = Model()(torch.ones(8)).sum()
+    print(f"total {total}\ntraced {config.compilation_config.traced_files}\n", end="")
+
+
+def double(tensor):
+    tensor *= 2
+
+
 def mismatch(group):
     layer(torch.ones(8 if RANK else 16))
 
@@ -146,7 +174,7 @@ def exits_in_set_up(group):
         pass
 
 
-if CASE == "cpu":
+if CASE.startswith("cpu"):
     use_cpu_kernels()
 else:
     use_cuda_communicator()

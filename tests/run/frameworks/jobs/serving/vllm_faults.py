@@ -41,5 +41,8 @@ class Worker(vllm_cpu_kernels.Worker):
         if self.rank == 1:  # the engine reads no reply after one that failed
             raise KeyError("no such adapter")
 
+    def traced_files(self):
+        return sorted(self.vllm_config.compilation_config.traced_files)
+
     def pid(self):
         return os.getpid()

@@ -23,6 +23,7 @@ def main():
     parser.add_argument("--refuse", action="store_true", help="a failure that the engine outlives")
     parser.add_argument("--exit-well", action="store_true", help="as a server does after a fault")
     parser.add_argument("--endless", action="store_true")
+    parser.add_argument("--compiled", action="store_true")
     options = parser.parse_args()
     llm = LLM(
         str(Path(__file__).parent / "tiny_llama"),
@@ -30,7 +31,7 @@ def main():
         load_format="dummy",
         dtype="float32",
         skip_tokenizer_init=True,
-        enforce_eager=True,
+        enforce_eager=not options.compiled,
         max_model_len=128,
         max_num_seqs=4,
         max_num_batched_tokens=128,
@@ -39,6 +40,8 @@ def main():
         **{f"{each}_parallel_size": 2 for each in options.parallelism},
     )
     generate(llm)
+    if options.compiled:
+        print("traced", llm.collective_rpc("traced_files"), flush=True)
     while options.endless:
         generate(llm)
     if options.refuse:
