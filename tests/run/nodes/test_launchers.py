@@ -43,7 +43,8 @@ def test_spawn_passes_on_its_status_and_the_exception_is_traced(stage):
 
 
 def test_forked_loader_workers_are_not_ranks(stage):
-    outcome = stage.run(forked("loading"))
+    # The workers make a socket under TMPDIR, and the stage's path can be too long for one.
+    outcome = stage.run(forked("loading"), env={"TMPDIR": tempfile.gettempdir()})
     assert (outcome.status, verdict(outcome.report), outcome.report["gaps"]) == (0, [], [])
     assert len(list(outcome.out.rglob("*.segment"))) == 2
 

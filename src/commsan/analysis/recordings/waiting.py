@@ -77,8 +77,10 @@ def review_waiting(
     stuck = WaitGraph(world).deadlocked(certain=True) if hangs else set()
     for hang in hangs:
         culprits = [recorded.ranks.get(rank) for rank in hang.ranks]
+        is_deadlock = hang.cause == "deadlock.cycle" and hang.certainty == "proven"
         if (
             is_dismissed
+            and not is_deadlock  # no request could ever have reached these ranks
             and all(s.ending for s in summaries)
             and all(s and s.ending for s in culprits)
         ):
