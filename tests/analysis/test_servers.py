@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from commsan.analysis.recordings.analyzer import Analyzer
 from commsan.analysis.recordings.final import FinalAnalysis
 from commsan.model.frames import Frame, user_frames
+from commsan.model.ops import Op
 from commsan.model.python_source import no_python
 from commsan.model.recording import (
     Ending,
@@ -14,6 +15,7 @@ from commsan.model.recording import (
     NodeState,
     RankSummary,
     RecordedException,
+    RecordedGroup,
     RecordedThread,
     Worker,
 )
@@ -144,6 +146,17 @@ def test_an_exception_that_the_server_outlived_does_not_explain_a_crash():
     (root,) = with_output(traceback("KeyError: 'no such adapter'"), *ranks, status=1).findings
 
     assert (root.cause, root.ranks) == ("process.crash", (1,))
+
+
+def test_a_call_that_failed_because_a_worker_crashed_is_only_fallout():
+    fields = {"name": "tp", "description": "", "backends": {"cpu": "gloo"}, "timeout_s": 1800}
+    groups = (RecordedGroup(key="tp", ranks=((0, 2, 1),), **fields),)
+    call = Op(rank=0, index=1, group="tp", kind="all_reduce", seq=1, backend="gloo", state="failed")
+    crash = Ending(how="crashed", time_ns=1, detail="Segmentation fault")
+    survivor = worker(0, dismissed=True, groups=groups, recent=(call,), **LEFT)
+    (root,) = examine(survivor, worker(1, groups=groups, ending=crash), status=0)[0].report.findings
+
+    assert (root.cause, root.ranks, root.fallout[0].ranks) == ("process.crash", (1,), (0,))
 
 
 def test_an_ipc_error_that_names_no_rank_is_that_of_the_worker_that_vanished():

@@ -8,9 +8,13 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 
 from real_nccl.library import Nccl, place
+
+# The ranks share a log, and Python writes a traceback in pieces, which would mix theirs.
+sys.excepthook = lambda *error: os.write(2, "".join(traceback.format_exception(*error)).encode())
 
 fault = sys.argv[1]
 rank, size = place()

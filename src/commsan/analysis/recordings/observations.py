@@ -61,7 +61,13 @@ def observe_world(
         *_own_failures(recorded, world, found, final, succeeded),
     ]
     blamed = {rank for each in observations if each.is_error for rank in each.finding.ranks}
-    observations += (observe(each, Kind.HANG) for each in found.waits)
+    # A call that failed because a rank died is that death's fallout, even if the job caught it.
+    dead = {rank for rank in blamed if rank in world.ranks and world.ranks[rank].status == "died"}
+    observations += (
+        observe(each, Kind.HANG)
+        for each in found.waits
+        if each.severity == "error" or not (each.ranks and dead.issuperset(each.ranks))
+    )
     if final and not succeeded and not servers.was_asked_to_end(recorded):
         observations += _last_resorts(recorded, world, comparison)
     kept = without_covered_warnings(fold_effects(in_order(observations)))
