@@ -114,6 +114,7 @@ def imports_torch_later():
     except LookupError as first_offered:
         set_compiler(None)
         print(first_offered)
+    dist.destroy_process_group()  # or Gloo's thread may free the tensor at shutdown, and abort
 
 
 globals()[sys.argv[1]]()
