@@ -164,7 +164,8 @@ def test_a_terminal_stays_a_terminal_and_follows_its_window(stage, terminal):
     job = """
 import os, signal
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])
-print([os.isatty(n) for n in range(3)], tuple(os.get_terminal_size(1)))
+# One write, or the echo of what is typed could land inside the line.
+os.write(1, f"{[os.isatty(n) for n in range(3)]} {tuple(os.get_terminal_size(1))}\\n".encode())
 open("ready", "w").close()
 while signal.sigwait([signal.SIGWINCH]) and os.get_terminal_size(1).columns != 90:
     pass
