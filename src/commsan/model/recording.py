@@ -239,6 +239,10 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return world_name(self.address, self.nth)
 
     @property
+    def communicators(self) -> tuple[Communicator, ...]:
+        return self.nccl.communicators if self.nccl else ()
+
+    @property
     def progress(self) -> int:
         """Grows with every call, whichever recording it is in."""
         return self.position + (self.nccl.position if self.nccl else 0)

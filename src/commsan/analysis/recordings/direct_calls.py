@@ -100,8 +100,7 @@ def allowing_for_graphs(
     hiding = {
         each.key
         for rank in differing.ranks
-        if (calls := recorded.ranks[rank].nccl)
-        for each in calls.communicators
+        for each in recorded.ranks[rank].communicators
         if each.hides_graphs
     }
     if hiding.isdisjoint(op.group for state in differing.ranks.values() for op in state.ops):
@@ -110,11 +109,11 @@ def allowing_for_graphs(
 
 
 def _communicators(summary: RankSummary, used: set[str]) -> list[Communicator]:
-    return [each for each in summary.nccl.communicators if each.key in used] if summary.nccl else []
+    return [each for each in summary.communicators if each.key in used]
 
 
 def _may_have_forgotten(summary: RankSummary) -> bool:
-    return summary.nccl is not None and len(summary.nccl.communicators) >= CLOSED_GROUPS_KEPT
+    return len(summary.communicators) >= CLOSED_GROUPS_KEPT
 
 
 def _group(
@@ -175,9 +174,9 @@ def _renumbered(op: Op, summary: RankSummary, members: _Members) -> Op:
     ranks, peer = members[op.group], op.peer
     if peer is not None and peer != ANY_SOURCE:
         peer = ranks[peer]
-    elif peer is not None and len(ranks) == 2 and summary.nccl:
+    elif peer is not None and len(ranks) == 2:
         # NCCL has not told a first message's peer yet, but only one is to be connected.
-        own = next(each.rank for each in summary.nccl.communicators if each.key == op.group)
+        own = next(each.rank for each in summary.communicators if each.key == op.group)
         peer = ranks[1 - own]
     batch = None if op.batch is None else _FIRST_INDEX + op.batch
     index, frames = _FIRST_INDEX + op.index, _outside_binding(op.frames)

@@ -16,7 +16,7 @@ def unmatchable(summaries: Iterable[RankSummary], used: Container[str]) -> dict[
     """Return those that are among the `used` keys, each with the name of its traffic."""
     by_key: dict[str, list[Communicator]] = defaultdict(list)
     for summary in summaries:
-        for each in summary.nccl.communicators if summary.nccl else ():
+        for each in summary.communicators:
             by_key[each.key].append(each)
     # A process numbers those with one id as it makes them. Once two numberings differ, all may.
     shared = {members[0].id for members in by_key.values() if _are_of_several(members)}
@@ -28,8 +28,7 @@ def unmatchable(summaries: Iterable[RankSummary], used: Container[str]) -> dict[
 
 
 def with_unseen(summary: RankSummary, traffic: Mapping[str, str]) -> RankSummary:
-    own = summary.nccl.communicators if summary.nccl else ()
-    names = (traffic[each.key] for each in own if each.key in traffic)
+    names = (traffic[each.key] for each in summary.communicators if each.key in traffic)
     return replace(summary, unseen=distinct((*summary.unseen, *names)))
 
 

@@ -53,8 +53,7 @@ def _first_unmet(recorded: RecordedWorld, summary: RankSummary) -> Op | None:
 
 
 def _is_closed(summary: RankSummary, op: Op) -> bool:
-    communicators = summary.nccl.communicators if summary.nccl else ()
-    return any(each.key == op.group and each.is_closed for each in communicators)
+    return any(each.key == op.group and each.is_closed for each in summary.communicators)
 
 
 def _never_received(recorded: RecordedWorld, world: World) -> list[Finding]:

@@ -58,7 +58,7 @@ class RecordedWorld:
                 ops[group] += sum(counts) if direction else max(counts)
         ids: dict[str, set[str]] = defaultdict(set)
         for summary in self.ranks.values():
-            for each in summary.nccl.communicators if summary.nccl else ():
+            for each in summary.communicators:
                 for key in (each.key, each.group):
                     ids[key].add(f"0x{each.id}")
         return {

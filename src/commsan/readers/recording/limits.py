@@ -54,7 +54,7 @@ def check_state(state: NodeState) -> None:
 
 
 def _communicator_sizes(state: NodeState) -> set[int]:
-    return {each.size for s in state.ranks if s.nccl for each in s.nccl.communicators}
+    return {each.size for summary in state.ranks for each in summary.communicators}
 
 
 def _check_nccl(calls: NcclCalls) -> None:
