@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from commsan.model.timing import Slowness
+
 Severity = Literal["error", "warning", "note"]
 Certainty = Literal["proven", "likely", "possible"]
 
@@ -79,3 +81,4 @@ class Finding(Struct, frozen=True, kw_only=True):
     suppressed: str = ""  # the reason, where a suppression lowered the finding to a note
     # The training step, from 1, in or just after which the fault first showed.
     step: int | None = None
+    slowness: Slowness | None = None  # where `process.slow` was found from step times

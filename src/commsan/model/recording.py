@@ -10,6 +10,7 @@ from commsan.model.frames import Frame
 from commsan.model.lanes import LaneKey
 from commsan.model.misuses import Misuse
 from commsan.model.ops import Op
+from commsan.model.pace import Pace
 from commsan.model.replicas import ReplicaSummary
 from commsan.model.steps import StepSummary
 
@@ -233,6 +234,7 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     recorder_reason: str = ""
     nccl: NcclCalls | None = None  # what the NCCL plugin recorded in its process
     worker: Worker | None = None
+    pace: Pace | None = None
 
     @property
     def world_name(self) -> str:

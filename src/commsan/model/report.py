@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from commsan.model.finding import Finding, Gap, Site
+from commsan.model.timing import Timing
 
 SCHEMA = 1
 
@@ -120,6 +121,7 @@ class Report(Struct, frozen=True, kw_only=True):
     links: tuple[Link, ...] = ()
     recorder: RecorderKind | None = None  # None where no calls of torch's were recorded
     recorder_reason: str = ""  # why it was not the native one
+    timing: Timing | None = None  # None where no steps were timed
 
     @property
     def root_cause(self) -> Finding | None:

@@ -38,6 +38,16 @@ REFUSED = 7  # torch raised instead of issuing it, so its sequence number is use
 TEXT_START = 8
 TEXT_MORE = 9
 TEXT_END = 10  # an event that fits one slot is a TEXT_START and an empty TEXT_END
+# These only tell the time. They are not the rank's activity, and refer to no operation.
+STEP_ENDED = 11  # value: its number
+BACKWARD_ENDED = 12  # so have the calls that DDP and its hooks issued in it
+BUFFERS_SYNCED = 13  # DDP's broadcasts before a forward pass have ended
+SAMPLE = 14  # the main thread's stack; value: its nanoseconds without a processor, in all
+COLLECTED = 1  # in a sample's signature: a full garbage collection has ended since the last
+
+# In place of a stack, DONE has the wait's microseconds plus one, or 0 if it began with the issue.
+LONGEST_WAIT = 0xFFFFFFFF
+NO_WAIT = 1
 
 # The letters in the "marks" of a fingerprint event.
 PICKLED = "p"  # the bytes are those of a Python object

@@ -57,6 +57,7 @@ def merge_reports(parts: Sequence[SourceReport | Report]) -> Report:
         links=tuple(link for part in overviews for link in part.links),
         recorder=recorded.recorder,
         recorder_reason=recorded.recorder_reason,
+        timing=next((part.timing for part in overviews if part.timing), None),
     )
 
 

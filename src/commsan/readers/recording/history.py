@@ -30,10 +30,12 @@ from commsan.readers.recording.fingerprints.log import FingerprintLog
 from commsan.readers.recording.handlers import handler_of
 from commsan.readers.recording.lanes import Issue, LaneTotals
 from commsan.readers.recording.misuses.log import MisuseLog
+from commsan.readers.recording.pace import PaceReader
 from commsan.readers.recording.replicas import ReplicaLog
 from commsan.readers.recording.slots import Decoder, Event, lane_counts
 from commsan.readers.recording.steps import StepLog
 from commsan.readers.recording.unreduced import is_ddps_own
+from commsan.readers.recording.waits import wait_began
 from commsan.readers.recording.workers import WorkerLog
 from commsan.recorder import format
 
@@ -67,7 +69,7 @@ class History:
     """Turns a rank's slots, as they arrive, into the RankSummary that its node publishes."""
 
     def __init__(self, name: str, read_source: bool = False) -> None:
-        self.decoder = Decoder(self._on_event, read_source)
+        self.decoder = Decoder(self._on_event, read_source, self._on_time)
         self.name = name
         self.facts = RankFacts(self.decoder)
         self._signatures: dict[int, _Signature] = {}
@@ -89,6 +91,7 @@ class History:
         self._fingerprints = FingerprintLog()
         self._replicas = ReplicaLog()
         self._steps = StepLog(self.decoder)
+        self._pace = PaceReader(self.decoder)
         self._worker = WorkerLog(self.decoder)
         self._sample: Event = {}
         self._threads: tuple[RecordedThread, ...] = ()
@@ -110,6 +113,8 @@ class History:
                     cache.clear()
                 self.active_at, self.began_at = self.active_at or time, self.began_at or time
                 continue
+            if kind == format.DONE:
+                self._pace.log.add_wait(time - wait_began(stack, self.active_at, time))
             self._position, self.active_at = slot, time
             if kind > format.ISSUE_NATIVE:
                 self._finish(kind, value, time)
@@ -183,7 +188,9 @@ class History:
         signature = call.signature
         op, totals, order = signature.template, signature.totals, signature.tag_order
         self._recent.append(issue)
-        if not (is_native and call.is_in_ddp):
+        if is_native and call.is_in_ddp:
+            self._pace.unseen.is_pending = True
+        else:
             self._steps.unreduced.on_call(op, signature.elements)
         self._open[issue.slot] = issue, totals
         already_open = self._open_in[op.group]
@@ -210,6 +217,7 @@ class History:
         if issue is None:
             return
         if kind == format.HANDED_OVER:
+            self._pace.unseen.is_pending = True
             if totals and totals.last is issue:
                 totals.last_is_unwatched = True
             if totals and not totals.with_future:
@@ -237,11 +245,16 @@ class History:
                 totals.with_future = 0
             if op.kind == CONNECT and issue in self._recent:
                 self._recent.remove(issue)  # the job did not call it itself
-            if op.kind in SYNCHRONISING or op.group == format.INIT_GROUP:
+            if op.kind in SYNCHRONISING or op.kind == CONNECT or op.group == format.INIT_GROUP:
                 totals.departure = seq, time + self.decoder.clock_offset_ns
+
+    def _on_time(self, kind: int, flags: int, stack: int, value: int, time: int) -> None:
+        self._pace.take_time(kind, flags, stack, value, time, self.active_at)
 
     def _on_event(self, event: Event) -> None:
         if event["event"] in ("step", "mark"):
+            if event.get("kind") == "backward":
+                self._pace.unseen.begin_backward()
             self._steps.take(event)
             return
         if event["event"] == "request":
@@ -260,6 +273,8 @@ class History:
                 self._replicas.take(event)
             case "worker" | "dismissed":
                 self._worker.take(event)
+            case "world":
+                self._pace.set_world_size(event["size"])
             case "group":
                 self._groups[event["key"]] = msgspec.convert(event, RecordedGroup)
             case "closed":
@@ -390,6 +405,7 @@ class History:
             replicas=self._replicas.summary(),
             steps=self._steps.summary(),
             worker=self._worker.summary(now_ns),
+            pace=self._pace.summary(),
         )
 
     def _still_open(self, ops: tuple[Op, ...]) -> list[Op]:

@@ -14,11 +14,13 @@ from commsan.model.ops import Identity, Op, TensorMeta
 from commsan.model.python_source import quoted
 from commsan.model.ranks import expand_runs
 from commsan.model.recording import RecordedException
+from commsan.model.tracks import Sample
 from commsan.readers.recording import limits
 from commsan.recorder import format
 
 Event = dict[str, Any]
 Record = tuple[int, int, int, int, int, int]  # slot, kind, signature, stack, value, time
+OnTime = Callable[[int, int, int, int, int], None]  # gets a record without its slot
 
 _FRAMES_KEPT = 24
 _ID_BITS = 32
@@ -52,8 +54,13 @@ class Decoder:
     It keeps the definitions of the last two segments, which is all that any record refers to.
     """
 
-    def __init__(self, on_event: Callable[[Event], None], read_source: bool = False) -> None:
-        self._on_event = on_event
+    def __init__(
+        self,
+        on_event: Callable[[Event], None],
+        read_source: bool = False,
+        on_time: OnTime = lambda *record: None,
+    ) -> None:
+        self._on_event, self._on_time = on_event, on_time
         self._read_source = read_source
         self._text: list[bytes] | None = None
         self._defined: dict[int, Any] = {}
@@ -64,7 +71,10 @@ class Decoder:
         self.step = Step()
 
     def records(self, first_slot: int, data: bytes) -> Iterator[Record]:
-        """Yield the fixed records. Events go to `on_event` as their last slot is passed."""
+        """Yield the records of segments and operations.
+
+        Events go to `on_event` as their last slot is passed, and records of the time to `on_time`.
+        """
         size, mask, text_start = format.SLOT.size, format.STAMP_MASK, format.TEXT_START
         whole = memoryview(data)[: len(data) - len(data) % size]
         numbered = enumerate(format.SLOT.iter_unpack(whole), first_slot)
@@ -78,6 +88,8 @@ class Decoder:
                 if subject:
                     signature |= subject << _ID_BITS
                 yield slot, kind, signature, stack, value, time
+            elif kind > format.TEXT_END:
+                self._on_time(kind, signature, stack, value, time)
             elif kind == text_start or self._text is not None:
                 _, length, part, _ = format.TEXT.unpack_from(data, (slot - first_slot) * size)
                 text = self._text = [] if kind == text_start else self._text or []
@@ -103,6 +115,9 @@ class Decoder:
     def whole_stack(self, stack: int) -> tuple[Frame, ...]:
         """Return every frame, where `frames` returns a shortened stack."""
         return self.frames(-stack)
+
+    def sample(self, flags: int, stack: int, starved_ns: int, time: int) -> Sample:
+        return Sample(time, self.frames(stack), starved_ns, bool(flags & format.COLLECTED))
 
     def op(
         self,

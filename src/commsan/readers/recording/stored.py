@@ -99,15 +99,30 @@ def segments_from(segments: Sequence[Stored], after: Mapping[LaneKey, int]) -> S
     return segments
 
 
-def _opening_counts(segment: Stored) -> dict[LaneKey, int] | None:
-    events: list[Event] = []
+def opening_step(segment: Stored) -> int:
+    """Return the training step in which a segment begins, or 0."""
     with suppress(*DAMAGE):
-        for _ in Decoder(events.append).records(*slots_of(segment)):
-            for event in events:
-                if event["event"] == "counts":
-                    return lane_counts(event)
-            events.clear()
+        return int(_opening_events(segment)["step"]["step"])
+    return 0
+
+
+def _opening_counts(segment: Stored) -> dict[LaneKey, int] | None:
+    with suppress(*DAMAGE):
+        return lane_counts(_opening_events(segment)["counts"])
     return None
+
+
+def _opening_events(segment: Stored) -> dict[str, Event]:
+    """Return the first event of each name, up to the counts with which a segment's opening ends."""
+    events: dict[str, Event] = {}
+
+    def take(event: Event) -> None:
+        events.setdefault(event["event"], event)
+
+    for _ in Decoder(take).records(*slots_of(segment)):
+        if "counts" in events:
+            break
+    return events
 
 
 def read_ops(

@@ -126,7 +126,8 @@ def release(work: Any, finished: bool) -> None:
     for op in handles.pop(id(work), []):
         untrack(op)
         if session.journal:
-            session.journal.finish(op.ref, format.DONE if finished else format.HANDED_OVER)
+            kind = format.DONE if finished else format.HANDED_OVER
+            session.journal.finish(op.ref, kind, format.NO_WAIT * finished)
 
 
 @contained(BUFFERS)

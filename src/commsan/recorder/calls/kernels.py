@@ -10,6 +10,7 @@ import contextlib
 import sys
 from _thread import get_ident
 from collections.abc import Callable
+from time import monotonic_ns
 from typing import Any
 
 import torch
@@ -278,6 +279,7 @@ def wait_for(
     """Call `wait`, showing the sampler meanwhile what this thread is blocked in."""
     thread = thread_states[get_ident()]
     thread.waiting, thread.may_time_out = refs, may_time_out
+    began = monotonic_ns()
     try:
         result = wait(*args, **kwargs)
     except Exception:
@@ -285,8 +287,9 @@ def wait_for(
         raise
     finally:
         thread.waiting = ()
+    waited = min((monotonic_ns() - began) // 1000 + 1, format.LONGEST_WAIT)
     for ref in refs:
-        journal.finish(ref)
+        journal.finish(ref, format.DONE, waited)
     return result
 
 

@@ -53,7 +53,7 @@ def _take(key: int) -> _Unfinished | None:
 def _finish(key: int, kind: int) -> None:
     if found := _take(key):
         for ref in found.refs:
-            found.journal.finish(ref, kind)
+            found.journal.finish(ref, kind, format.NO_WAIT * (kind == format.DONE))
 
 
 def _waiting(original: Any) -> Callable[..., Any]:

@@ -1,19 +1,23 @@
-"""A thread that wakes four times a second and, when the rank is quiet, says where it is."""
+"""A thread that wakes four times a second and says where the rank is."""
 
 from __future__ import annotations
 
 import _thread
+import itertools
 import sys
 import time
 
+from ...model.sampling import SAMPLE_PERIOD_S
 from .. import upkeep
 from ..session import ENDINGS, contained, session
 from ..thread_state import thread_states
 from ..writer.journal import Journal
 from ..writer.ring import DumpRequests
 from . import threads, unseen
+from .position import PositionSampler
 
-_PERIOD_S = 0.25
+# Uneven, so that the samples do not keep time with the steps. The job's `random` is not touched.
+_PERIOD_SHARES = (1.0, 0.83, 1.19, 0.91, 1.13, 0.77, 1.07, 1.23, 0.97, 0.87, 1.03)
 _IDLE_SHARE = 0.01
 _TICKS_BEFORE_DEVICE = 4  # asking about the device takes milliseconds, too much for every step
 
@@ -41,6 +45,7 @@ class Sampler:
         self._dumps_made = DumpRequests()
         self._device: dict[str, object] = {}
         self._last_error: BaseException | None = None
+        self._positions = PositionSampler()
         _thread.start_new_thread(self._run, ())  # not a Thread, so that the job never lists it
 
     def stop(self) -> None:
@@ -49,8 +54,9 @@ class Sampler:
             self._working.release()
 
     def _run(self) -> None:
+        shares = itertools.cycle(_PERIOD_SHARES)
         while not self._stopped and not session.broken:
-            time.sleep(_PERIOD_S)
+            time.sleep(SAMPLE_PERIOD_S * next(shares))
             with self._working:
                 if session.journal and not self._stopped:
                     self._tick(session.journal)
@@ -69,6 +75,7 @@ class Sampler:
 
     @contained(None)
     def _tick(self, journal: Journal) -> None:
+        self._positions.take(journal, self._quiet_ticks)  # first, while a pause is still in sight
         self.note_process_state(journal)
         upkeep.current.on_tick(journal)
         position = journal.last_activity

@@ -23,6 +23,7 @@ on_new_world: list[Observer] = []  # (): forget all that is known of the last on
 on_ddp_created: list[Observer] = []  # (ddp)
 # (model, args, kwargs), for DDP and for the outermost FSDP unit; not for recomputation in backward.
 before_forward: list[Observer] = []
+after_buffers_synced: list[Observer] = []  # (), once DDP has broadcast them
 before_backward: list[Observer] = []  # (roots); not for a backward inside another
 after_backward: list[Observer] = []  # ()
 after_grad: list[Observer] = []  # (inputs), for torch.autograd.grad
@@ -45,6 +46,7 @@ def install() -> None:
     observe(torch.amp.GradScaler, "step", _before_scaler_step, _after_scaler_step)
     observe(DistributedDataParallel, "__init__", after=_after_ddp_init)
     observe(DistributedDataParallel, "_pre_forward", _before_ddp_forward)
+    observe(DistributedDataParallel, "_sync_module_buffers", after=_after_buffers_synced)
     for module in (torch.autograd, torch.autograd.graph):  # the job may have replaced either
         observe(module, "_engine_run_backward", _before_engine, _after_engine)
     observe(_BaseDataLoaderIter, "__next__", after=_after_next, on_error=_on_next_error)
@@ -97,6 +99,11 @@ def _after_ddp_init(result: None, ddp: Any, /, *_: Any, **__: Any) -> None:
 @contained(TRAINING)
 def _before_ddp_forward(ddp: Any, /, *args: Any, **kwargs: Any) -> None:
     _before_forward(ddp, args, kwargs)
+
+
+@contained(TRAINING)
+def _after_buffers_synced(*_: Any, **__: Any) -> None:
+    notify(after_buffers_synced)
 
 
 @contained(TRAINING)

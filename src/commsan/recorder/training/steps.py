@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .. import format
 from ..session import TRAINING, contained, session
 from ..writer import stacks
 from . import hooks
@@ -42,6 +43,8 @@ def install() -> None:
     hooks.on_loader_end.append(_on_loader_end)
     hooks.before_forward.append(_before_forward)
     hooks.before_backward.append(_before_backward)
+    hooks.after_backward.append(lambda: _note_time(format.BACKWARD_ENDED))
+    hooks.after_buffers_synced.append(lambda: _note_time(format.BUFFERS_SYNCED))
     hooks.before_optimizer_step.append(_before_optimizer_step)
     hooks.after_optimizer_step.append(_after_optimizer_step)
     hooks.before_scaler_step.append(lambda scaler, optimizer: _before_optimizer_step(optimizer))
@@ -128,6 +131,12 @@ def _set_step(step: int, is_over: bool) -> None:
     if session.journal and (step, is_over) != (progress.step, progress.is_over):
         progress.step, progress.is_over = step, is_over
         session.journal.set_step(step, is_over)
+
+
+def _note_time(kind: int) -> None:
+    """DDP waits for its calls in C++, where no wait is seen."""
+    if session.journal:
+        session.journal.ring.put(kind)
 
 
 def _mark(kind: str, stack: stacks.Stack, batches: int = 0) -> None:

@@ -135,8 +135,8 @@ class Journal:
         ref.slot = self.last_activity = self.ring.put(kind, seq, signature.id, stack.id, served)
         return ref
 
-    def finish(self, ref: OpRef, kind: int = format.DONE) -> None:
-        self.last_activity = self.ring.put(kind, ref.slot)
+    def finish(self, ref: OpRef, kind: int = format.DONE, waited: int = 0) -> None:
+        self.last_activity = self.ring.put(kind, ref.slot, 0, waited)
         if self.on_finish is not None:
             self.on_finish(self, ref, kind)
 
@@ -173,10 +173,17 @@ class Journal:
         if self.ring.put_json(event) >= self._segment_end:
             self._start_segment()
 
+    def sample(self, stack: Stack | None, starved_ns: int, has_collected: bool) -> None:
+        number, flags = self.stack_id(stack) if stack else 0, format.COLLECTED * has_collected
+        if self.ring.put(format.SAMPLE, starved_ns, flags, number) >= self._segment_end:
+            self._start_segment()
+
     def set_step(self, step: int, is_over: bool) -> None:
         self._sticky["step"] = {"event": "step", "step": step, "over": is_over}
         over = "true" if is_over else "false"
         self.ring.put_json(f'{{"event":"step","step":{step},"over":{over}}}')
+        if is_over:
+            self.ring.put(format.STEP_ENDED, step)
 
     def set_sticky(self, key: object, name: str, /, **fields: object) -> None:
         """Write an event that every later segment repeats, until another takes its key."""

@@ -51,7 +51,9 @@ class Stack:
         self.lookups_left = LOOKUPS  # how many more may turn out to serve no module or parameter
 
 
-_cache: dict[tuple[int, ...] | int, Stack] = {}
+Cache = dict[tuple[int, ...] | int, Stack]
+
+_cache: Cache = {}
 key_of_own_stack: Callable[[], int] | None = None  # the native recorder's, which makes no frames
 
 
@@ -71,14 +73,14 @@ def of_any_thread(innermost: FrameType | None) -> Stack:
     return of_positions(frames.positions(innermost))
 
 
-def of_positions(positions: list[tuple[CodeType, int]]) -> Stack:
+def of_positions(positions: list[tuple[CodeType, int]], cache: Cache = _cache) -> Stack:
     key = tuple([part for code, offset in positions for part in (id(code), offset)])
-    found = _cache.get(key)
+    found = cache.get(key)
     if found is None:
-        if len(_cache) >= _CACHE_LIMIT:
-            _cache.clear()
+        if len(cache) >= _CACHE_LIMIT:
+            cache.clear()
         lines = _lines([(code, _line_at(code, offset)) for code, offset in positions])
-        found = _cache[key] = Stack(lines, tuple([code for code, _ in positions]))
+        found = cache[key] = Stack(lines, tuple([code for code, _ in positions]))
     return found
 
 

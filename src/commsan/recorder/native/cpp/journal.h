@@ -49,10 +49,13 @@ inline Ref fill_slot(PyObject* ring, const void* content) {
   return slot;
 }
 
-inline Ref put(PyObject* journal, Record record) {
+inline uint64_t monotonic_ns() {
   timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
-  record.time = now.tv_sec * 1'000'000'000ULL + now.tv_nsec;
+  return now.tv_sec * 1'000'000'000ULL + now.tv_nsec;
+}
+
+inline Ref put(PyObject* journal, const Record& record) {
   Ref slot = fill_slot(Journal::ring.of(journal), &record);
   Journal::last_activity.set(journal, slot);
   return slot;
@@ -94,6 +97,7 @@ inline Ref issue(PyObject* journal, PyObject* signature, PyObject* stack, Kind k
   record.signature = Signature::id.int_of(signature);
   record.stack = Stack::id.int_of(stack);
   record.value = LaneCounter::count.int_of(lane) + 1;
+  record.time = monotonic_ns();
   const Ref seq = new_int(record.value);
   OpRef::slot.set(ref, put(journal, record));
   LaneCounter::count.set(lane, seq);
@@ -103,9 +107,14 @@ inline Ref issue(PyObject* journal, PyObject* signature, PyObject* stack, Kind k
   return ref;
 }
 
-inline void finish(PyObject* journal, PyObject* ref, Kind kind) {
+// `wait_began` is 0 where the wait began with the issue.
+inline void finish(PyObject* journal, PyObject* ref, Kind kind, uint64_t wait_began = 0) {
   Record record;
   record.kind = kind;
+  record.time = monotonic_ns();
+  if (wait_began != 0) {
+    record.stack = std::min<uint64_t>((record.time - wait_began) / 1000 + 1, UINT32_MAX);
+  }
   record.value = OpRef::slot.int_of(ref);
   put(journal, record);
   if (!Journal::on_finish.is_none(journal)) {

@@ -225,12 +225,13 @@ inline void wait_tensor_kernel(const c10::OperatorHandle& op, c10::DispatchKeySe
       begin_waiting(this_thread(), new_tuple(ref), false);
     });
   }
+  const uint64_t began = monotonic_ns();
   const auto end = [&](Kind kind) {
     if (wait == nullptr) return;
     with_python([&] {
       const Ref owned = Ref::of(wait);
       end_waiting(this_thread());
-      finish(PyTuple_GET_ITEM(wait, 0), PyTuple_GET_ITEM(wait, 1), kind);
+      finish(PyTuple_GET_ITEM(wait, 0), PyTuple_GET_ITEM(wait, 1), kind, kind == kDone ? began : 0);
     });
   };
   try {

@@ -72,10 +72,11 @@ inline PyObject* issuing(PyObject* pair, PyObject* const* values, Py_ssize_t cou
 }
 
 inline Ref wait_for(PyObject* journal, PyObject* thread, PyObject* ref, PyObject* wait,
-                    const Arguments& arguments) {
+                    const Arguments& arguments, bool is_blocking) {
   const bool may_time_out = arguments.count > 1 || arguments.keywords != nullptr;
   const Ref refs = new_tuple(ref);
   begin_waiting(thread, refs, may_time_out);
+  const uint64_t began = is_blocking ? 0 : monotonic_ns();
   PyObject* result = arguments.pass_to(wait);
   end_waiting(thread);
   if (result == nullptr && PyErr_ExceptionMatches(PyExc_Exception)) {
@@ -84,7 +85,7 @@ inline Ref wait_for(PyObject* journal, PyObject* thread, PyObject* ref, PyObject
     error.restore();
   }
   Ref returned = Ref::of(result);
-  finish(journal, ref, kDone);
+  finish(journal, ref, kDone, began);
   on_completed(ref);
   return returned;
 }
@@ -112,7 +113,7 @@ inline PyObject* waiting(PyObject* pair, PyObject* const* values, Py_ssize_t cou
     }
     ThreadState::blocking.set(thread, Py_None);
     if (op != nullptr) untrack(key, op);
-    return wait_for(journal, thread, ref, original, arguments);
+    return wait_for(journal, thread, ref, original, arguments, op == nullptr);
   });
 }
 

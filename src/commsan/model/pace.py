@@ -1,0 +1,53 @@
+"""What a rank publishes about the time that its steps take. Fields are only added."""
+
+import struct
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from commsan.model.frames import Frame
+
+PACKED = struct.Struct("<5f")
+
+
+class StepTimes(NamedTuple):
+    """Seconds, summed over some steps."""
+
+    steps: float
+    took: float
+    blocked: float  # in calls: for other ranks, and for the transfer
+    paused: float  # beyond the usual, in steps that stood out from their neighbours
+    starved: float  # ready to run, without a processor
+
+    @property
+    def work(self) -> float:
+        return self.took - self.blocked
+
+
+class Pause(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A step in which a rank's own work took far longer than in those around it."""
+
+    step: int
+    extra_s: float
+    frames: tuple[Frame, ...] = ()  # where it spent that time, innermost first
+    branch: Frame | None = None  # the outermost of them that an ordinary step does not stay in
+    has_collected: bool = False  # a full garbage collection fell in it, and few other steps had one
+
+
+class Pace(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Its size is bounded however long the job runs."""
+
+    step: int = 0  # the last that has ended
+    ended_ns: int = 0
+    first_step: int = 0  # the first that was timed: a step lasts from the end of the one before
+    stride: int = 1
+    totals: bytes = b""  # `StepTimes` for each `stride` steps from `first_step` on
+    recent: bytes = b""  # the same for each of the last few steps
+    pauses: tuple[Pause, ...] = ()
+    long_waits_s: float = 0.0  # all waits that were longer than a quick transfer
+    hides_waits: bool = False  # futures have stood for calls outside the backward pass
+
+
+def unpacked(packed: bytes) -> list[StepTimes]:
+    whole = len(packed) - len(packed) % PACKED.size
+    return list(map(StepTimes._make, PACKED.iter_unpack(packed[:whole])))

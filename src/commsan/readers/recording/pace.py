@@ -1,0 +1,40 @@
+"""Times a rank's steps and waits as its records arrive."""
+
+from commsan.model.pace import Pace
+from commsan.model.pace_log import PaceLog
+from commsan.readers.recording.slots import Decoder
+from commsan.readers.recording.waits import UnseenWaits
+from commsan.recorder import format
+
+_LARGE_WORLD, _ENTRIES_IF_LARGE = 512, 32
+_SETTING_UP = 3  # until this step, DDP broadcasts its parameters and the order of its buckets
+
+
+class PaceReader:
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self.log = PaceLog()
+        self.unseen = UnseenWaits()
+
+    def take_time(
+        self, kind: int, flags: int, stack: int, value: int, time: int, active_at: int
+    ) -> None:
+        """`active_at` is the time of the rank's last issue or completion."""
+        if kind == format.SAMPLE:
+            self.log.add_sample(self._decoder.sample(flags, stack, value, time))
+            return
+        if self.unseen.end(kind):
+            self.log.add_wait(time - active_at)
+        if kind == format.STEP_ENDED:
+            self.log.end_step(value, time)
+            if value <= _SETTING_UP:
+                self.unseen.is_misplaced = False
+
+    def set_world_size(self, size: int) -> None:
+        """One supervisor reads what every rank publishes."""
+        if size > _LARGE_WORLD:
+            self.log.entries = _ENTRIES_IF_LARGE
+
+    def summary(self) -> Pace:
+        self.log.hides_waits = self.unseen.is_misplaced
+        return self.log.summary(self._decoder.clock_offset_ns)
