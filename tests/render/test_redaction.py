@@ -9,6 +9,7 @@ from commsan import render_report
 from commsan.model.finding import Gap
 from commsan.model.report import Report
 from commsan.model.strings import map_strings
+from commsan.model.timing import Slowness, Timing
 from commsan.render.formats import FORMATS
 from commsan.render.redaction import Redactor
 
@@ -91,3 +92,13 @@ def test_no_field_leaks(report, format):
     assert "jsmith" in render_report(leaky, format)
     shared = render_report(leaky, format, redact=True)
     assert not any(secret in shared for secret in ("jsmith", "10.1.2.3", "node000"))
+
+
+@pytest.mark.parametrize("name", ["device", "stage", "native"])
+def test_a_host_named_like_one_of_our_words_leaves_the_json_valid(name):
+    finding = replace(MISMATCH, hosts=(name,), slowness=Slowness(kind="stage", gain=2, step_s=1))
+    timing = Timing(source="device", step=2, latest_step_s=1, first_step=2, steps=(2,), step_s=(1,))
+    shared = Redactor().redact(Report(findings=(finding,), timing=timing, recorder="native"))
+    assert shared.findings[0].hosts == ("host-1",)
+    assert shared.findings[0].slowness == finding.slowness
+    assert (shared.timing, shared.recorder) == (timing, "native")

@@ -1,14 +1,15 @@
 """Visits every piece of free text in a report, whichever fields the model has."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from functools import cache
+from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 T = TypeVar("T")
 
-# Identifiers of ours, which readers of a report match on.
-_VOCABULARY = frozenset(["cause", "severity", "certainty", "role", "status", "command"])
+# Identifiers of ours, which readers of a report match on. So is every `Literal`.
+_VOCABULARY = frozenset(["cause", "command"])
 
 
 def map_strings(record: T, change: Callable[[str], str]) -> T:
@@ -16,12 +17,22 @@ def map_strings(record: T, change: Callable[[str], str]) -> T:
     return cast(T, _mapped(record, change))
 
 
+@cache
+def _free_fields(record: type[Struct]) -> frozenset[str]:
+    return frozenset(
+        field.name
+        for field in structs.fields(record)
+        if field.name not in _VOCABULARY
+        and all(get_origin(each) is not Literal for each in (field.type, *get_args(field.type)))
+    )
+
+
 def _mapped(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value) if value else value
     if isinstance(value, Struct):
         fields = {name: getattr(value, name) for name in value.__struct_fields__}
-        free = fields.keys() - _VOCABULARY - ({"action"} if "schema" in fields else set())
+        free = _free_fields(type(value))
         return type(value)(
             **{name: _mapped(old, change) if name in free else old for name, old in fields.items()}
         )
