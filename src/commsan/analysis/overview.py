@@ -1,6 +1,6 @@
 """The overview of a job that goes with its findings: who did what, and who waits for whom."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from commsan.analysis import describe
 from commsan.analysis.describe import is_setup
@@ -12,15 +12,22 @@ from commsan.analysis.rank_sets import RankRole, rank_sets, with_culprits
 from commsan.analysis.vote import parties_by
 from commsan.model.finding import Finding, Gap
 from commsan.model.frames import Frame
-from commsan.model.ops import Op, RankState, World
+from commsan.model.ops import Op, OpState, RankState, World
 from commsan.model.report import Call, RankSet, Report, Role, StackGroup, Wait
 from commsan.model.words import counted
 
 TIMELINE_RANKS, TIMELINE_CALLS, WAITS, STACKS = 8, 12, 64, 16
 
 
-def overview(world: World, findings: Sequence[Finding]) -> Report:
-    """Return a report of `findings` with the world's groups, ranks, waits, timeline and stacks."""
+def overview(
+    world: World,
+    findings: Sequence[Finding],
+    state_of: Callable[[Op], OpState] = lambda op: op.state,
+) -> Report:
+    """Return a report of `findings` with the world's groups, ranks, waits, timeline and stacks.
+
+    `state_of` gives the timeline's states, where a source does not see every call end.
+    """
     root = next(iter(errors_in(findings)), None)
     graph = WaitGraph(world)
     silent = tuple(rank for rank in range(world.size or 0) if rank not in world.ranks)
@@ -33,7 +40,7 @@ def overview(world: World, findings: Sequence[Finding]) -> Report:
         scope=f"{counted(len(world.ranks), 'rank')}, " + counted(len(groups), "group"),
         ranks=with_culprits(_rank_sets(world, silent), root.ranks if root else ()),
         waits=_waits(graph, root),
-        timeline=_timeline(world, root),
+        timeline=_timeline(world, root, state_of),
         stacks=group_stacks({rank: state.stack for rank, state in world.ranks.items()}),
     )
 
@@ -96,7 +103,9 @@ def _in_group(world: World, op: Op) -> str:
     return f" in {name}" if name else ""
 
 
-def _timeline(world: World, root: Finding | None) -> tuple[Call, ...]:
+def _timeline(
+    world: World, root: Finding | None, state_of: Callable[[Op], OpState]
+) -> tuple[Call, ...]:
     mismatched_at: dict[int, tuple[int, int]] = {}
     if root and root.cause.endswith("-mismatch") and (faults := find_faults(world)):
         mismatched_at = {op.rank: op.turn for op in faults[0][0].ops}
@@ -111,11 +120,11 @@ def _timeline(world: World, root: Finding | None) -> tuple[Call, ...]:
         focus = mismatched_at.get(rank, max((op.turn for op in state.blocked_in), default=None))
         end = len(ops) if focus is None else sum(op.turn <= focus for op in ops) + 2
         for op in ops[:end][-TIMELINE_CALLS:]:
-            calls.append(_call(world, op, op.turn == mismatched_at.get(rank)))
+            calls.append(_call(world, op, state_of(op), op.turn == mismatched_at.get(rank)))
     return tuple(calls)
 
 
-def _call(world: World, op: Op, mismatched: bool) -> Call:
+def _call(world: World, op: Op, state: OpState, mismatched: bool) -> Call:
     group = world.groups.get(op.group)
     return Call(
         rank=op.rank,
@@ -124,7 +133,7 @@ def _call(world: World, op: Op, mismatched: bool) -> Call:
         seq=op.seq,
         peer=op.peer,
         payload=describe.payload(op),
-        state=op.state,
+        state=state,
         site=describe.site_of(op),
         mismatched=mismatched,
         subject=op.subject,

@@ -12,3 +12,10 @@ def listed(names: Iterable[str], limit: int = 4) -> str:
     distinct = list(dict.fromkeys(names))
     rest = len(distinct) - limit
     return ", ".join(distinct[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def duration(seconds: float) -> str:
+    """Return "4.2 ms", "0.30 s" or "12.5 s"."""
+    if seconds >= 0.0995 or not seconds:
+        return f"{seconds:,.{2 if 0 < seconds < 10 else 1 if 10 <= seconds < 100 else 0}f} s"
+    return f"{seconds * 1000:.2g} ms"

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from commsan.analysis.describe import distinct
 from commsan.analysis.findings import at_most_warning
 from commsan.analysis.overview import overview
+from commsan.analysis.recordings.call_states import CallStates
 from commsan.analysis.recordings.recorders import with_recorder
 from commsan.analysis.recordings.worlds import RecordedWorld, former_ranks
 from commsan.analysis.settings.review import review_settings
@@ -59,7 +60,8 @@ def report_on(
     ordered = sorted(
         [*spanning, *once.values(), *settings], key=lambda e: SEVERITIES.index(e.finding.severity)
     )
-    report = with_recorder(overview(world, findings_of(ordered)), recorded.ranks.values())
+    drawn = overview(world, findings_of(ordered), CallStates(recorded, world).of)
+    report = with_recorder(drawn, recorded.ranks.values())
     return ordered, replace(report, versions=first.versions, settings=first.variables)
 
 
