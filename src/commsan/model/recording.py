@@ -86,6 +86,14 @@ class Communicator(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
         return self.key.partition("/")[2].partition("/")[0]
 
 
+class KernelTimes(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the plugin has recorded of when a process's kernels ran, torch's too."""
+
+    recording: str
+    clock_offset_ns: int = 0  # from the host's monotonic clock to its wall clock
+    pace: Pace | None = None  # the device's, where its kernels can be told apart by step
+
+
 class NcclCalls(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A process's direct calls to NCCL. Their peers count within their communicators."""
 
@@ -95,6 +103,7 @@ class NcclCalls(Struct, frozen=True, kw_only=True, omit_defaults=True):
     lanes: tuple[Lane, ...] = ()
     recent: tuple[Op, ...] = ()
     uncounted: dict[str, int] = field(default_factory=dict)
+    kernels: KernelTimes | None = None  # only with --nccl-plugin device
 
     @property
     def used(self) -> set[str]:

@@ -6,6 +6,7 @@ VERSION = 1
 RING_MAGIC = b"commsanR"
 RING_SUFFIX = ".ring"
 NCCL_SUFFIX = ".nccl"  # the NCCL plugin's ring
+KERNELS_SUFFIX = ".kernels"  # its second ring, with the times of kernels
 FAULT_SUFFIX = ".fault"  # faulthandler's output, beside the ring
 TERM_SUFFIX = ".term"  # the stack at which SIGTERM found the rank
 BROKEN_SUFFIX = ".broken"  # why a process has no ring
@@ -44,6 +45,12 @@ BACKWARD_ENDED = 12  # so have the calls that DDP and its hooks issued in it
 BUFFERS_SYNCED = 13  # DDP's broadcasts before a forward pass have ended
 SAMPLE = 14  # the main thread's stack; value: its nanoseconds without a processor, in all
 COLLECTED = 1  # in a sample's signature: a full garbage collection has ended since the last
+# These two follow each other as an operation's kernel ends, in a ring of their own.
+KERNEL_LAUNCHED = 15  # like ISSUE, but numbered among all of its communicator's launches
+# value and time: its start and end by the GPU's timer; signature: the host's microseconds from the
+# launch until NCCL told of the end
+KERNEL_RAN = 16
+MAY_BE_REPLAYED = 1  # in place of its stack: CUDA may have told of the launch, long after the call
 
 # In place of a stack, DONE has the wait's microseconds plus one, or 0 if it began with the issue.
 LONGEST_WAIT = 0xFFFFFFFF

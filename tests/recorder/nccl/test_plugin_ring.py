@@ -3,11 +3,13 @@
 import os
 import shutil
 import subprocess
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
 
+from commsan.model.recording import lane_of
+from commsan.readers.recording.device_kernels import KernelDecoder
 from commsan.readers.recording.nccl import NcclHistory
 from commsan.readers.recording.ring import RingReader
 from commsan.recorder import format
@@ -51,13 +53,23 @@ def counts_in(first_slot, data):
     return checkpoints, calls, counts
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_every_call_is_counted_and_each_segment_can_be_read_alone(built, tmp_path, seed):
+def drive(built, spool, seed, **variables):
     driver, plugin = built
-    env = {**os.environ, "COMMSAN_NCCL_SPOOL": str(tmp_path), "ASAN_OPTIONS": "detect_leaks=0"}
+    env = {**os.environ, "COMMSAN_NCCL_SPOOL": str(spool), "ASAN_OPTIONS": "detect_leaks=0"}
     # The sanitizers of older compilers fail where addresses are randomised widely.
     command = ["setarch", os.uname().machine, "-R"] * _may_fix_addresses()
-    printed = subprocess.check_output([*command, driver, str(seed), plugin], env=env, text=True)
+    command += [driver, str(seed), plugin]
+    return subprocess.check_output(command, env=env | variables, text=True)
+
+
+def kernels_in(first_slot, data):
+    decoder = KernelDecoder()
+    return decoder.feed(first_slot, data), list(decoder.kernels)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_every_call_is_counted_and_each_segment_can_be_read_alone(built, tmp_path, seed):
+    printed = drive(built, tmp_path, seed)
 
     (ring,) = tmp_path.iterdir()
     data = slots_of(ring)
@@ -71,6 +83,31 @@ def test_every_call_is_counted_and_each_segment_can_be_read_alone(built, tmp_pat
         )
     assert {each.name for each in calls.communicators} == {'a "name\\', ""}
     assert sum(each.is_closed for each in calls.communicators) == 100
+
+
+def test_each_operation_is_timed_once_over_its_channels_and_apart_from_the_calls(built, tmp_path):
+    printed = drive(built, tmp_path, 0, COMMSAN_NCCL_DEVICE_EVENTS="1")
+
+    (calls,), (ring,) = (
+        tmp_path.glob(f"*{suffix}") for suffix in (format.NCCL_SUFFIX, format.KERNELS_SUFFIX)
+    )
+    data, counts = slots_of(ring), counts_in(0, slots_of(calls))[2]
+    checkpoints, kernels = kernels_in(0, data)
+    _, from_last = kernels_in(checkpoints[-1], data[checkpoints[-1] * format.SLOT.size :])
+    assert from_last and from_last == kernels[-len(from_last) :] != kernels
+    assert format.KERNEL_RAN not in slots_of(calls)[:: format.SLOT.size]
+    odd = [(k.op.inputs[0].numel, k.seq, k.began, k.ended) for k in kernels if not k.op.is_p2p]
+    assert odd == [(2, 2, 20, 29), (3, 20_007, 30, 39), (1, 1, 10, 90)]
+    numbers, timed = defaultdict(list), Counter()
+    for kernel in (each for each in kernels if each.op.is_p2p):
+        count = (kernel.op.inputs or kernel.op.outputs)[0].numel
+        assert (kernel.began, kernel.ended) == (100 * count, 1000 * count)
+        numbers[lane_of(kernel.op)].append(kernel.seq)
+        timed[kernel.op.group, kernel.op.kind] += 1
+    assert all(each == list(range(1, len(each) + 1)) for each in numbers.values())
+    for number, _, *made in map(str.split, printed.splitlines()):
+        keys = [(f"libnccl/{number}", direction) for direction in ("send", "recv")]
+        assert [timed[key] for key in keys] == [counts[key] for key in keys] == [*map(int, made)]
 
 
 def _may_fix_addresses():

@@ -120,6 +120,10 @@ class Nccl:
         """
         self.stand_in.stand_in_set_kernels(c_uint64(started), c_uint64(completed))
 
+    def time_kernel(self, number, started_ns, completed_ns):
+        """Say when a kernel runs, before it is launched. NCCL keeps the last 64 kernels' times."""
+        self.stand_in.stand_in_time_kernel(*map(c_uint64, (number, started_ns, completed_ns)))
+
 
 class Graph:
     def __init__(self, stand_in, handle):

@@ -125,6 +125,10 @@ class History:
         return checkpoints
 
     @property
+    def pace(self) -> PaceReader:
+        return self._pace
+
+    @property
     def _began_ns(self) -> int:
         return self.began_at and self.began_at + self.decoder.clock_offset_ns
 

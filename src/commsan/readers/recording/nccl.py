@@ -32,6 +32,7 @@ class _CommunicatorEvent(Struct, frozen=True):
     torch_ns: int  # of its first call that came through torch, or 0
     hides_graphs: bool = False
     counts_torchs: bool = False
+    is_timed: bool = False
 
 
 class NcclHistory(History):
@@ -42,6 +43,7 @@ class NcclHistory(History):
         self.communicators: dict[str, _CommunicatorEvent] = {}
         self.is_extra = False  # it is one of several ranks in its process
         self.busy_bits = 0
+        self.has_kernel_ring = False
         self._unlaunched: dict[int, str] = {}  # the groups of messages left to another thread
 
     def _on_event(self, event: Event) -> None:
@@ -49,6 +51,7 @@ class NcclHistory(History):
             made = msgspec.convert(event, _CommunicatorEvent)
             limits.check_world(made.rank, made.size)
             self.communicators[made.key] = made
+            self.has_kernel_ring |= made.is_timed
         elif event["event"] == "world":
             self.is_extra = event["is_extra"]
         super()._on_event(event)

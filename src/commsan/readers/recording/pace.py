@@ -1,5 +1,7 @@
 """Times a rank's steps and waits as its records arrive."""
 
+from collections import deque
+
 from commsan.model.pace import Pace
 from commsan.model.pace_log import PaceLog
 from commsan.readers.recording.slots import Decoder
@@ -7,6 +9,7 @@ from commsan.readers.recording.waits import UnseenWaits
 from commsan.recorder import format
 
 _LARGE_WORLD, _ENTRIES_IF_LARGE = 512, 32
+_STEPS_AHEAD = 1024  # of the device
 _SETTING_UP = 3  # until this step, DDP broadcasts its parameters and the order of its buckets
 
 
@@ -15,6 +18,7 @@ class PaceReader:
         self._decoder = decoder
         self.log = PaceLog()
         self.unseen = UnseenWaits()
+        self.step_ends: deque[tuple[int, int]] = deque(maxlen=_STEPS_AHEAD)
 
     def take_time(
         self, kind: int, flags: int, stack: int, value: int, time: int, active_at: int
@@ -27,6 +31,7 @@ class PaceReader:
             self.log.add_wait(time - active_at)
         if kind == format.STEP_ENDED:
             self.log.end_step(value, time)
+            self.step_ends.append((value, time))
             if value <= _SETTING_UP:
                 self.unseen.is_misplaced = False
 

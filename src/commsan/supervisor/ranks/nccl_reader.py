@@ -7,7 +7,9 @@ from msgspec.structs import replace
 from commsan.model.finding import Gap
 from commsan.model.recording import RankSummary
 from commsan.readers.recording.nccl import NcclHistory, joined
+from commsan.recorder import format
 from commsan.supervisor.ranks.cpu_idle import is_stopped
+from commsan.supervisor.ranks.kernel_reader import KernelReader
 from commsan.supervisor.ranks.rank_reader import Piece, RankReader
 
 
@@ -17,6 +19,7 @@ class NcclReader(RankReader):
     history: NcclHistory
     _history_type = NcclHistory
     host: RankReader | None = None  # the newest of its process's own recordings
+    _kernels: KernelReader | None = None
 
     @property
     def is_rank(self) -> bool:
@@ -39,9 +42,26 @@ class NcclReader(RankReader):
             # The two were measured apart, and their difference would reorder the rank's calls.
             self.history.decoder.clock_offset_ns = self.host.history.decoder.clock_offset_ns
 
+    def has_unread(self, slots: int) -> bool:
+        return super().has_unread(slots) or bool(self._kernels and self._kernels.has_unread(slots))
+
     def drain(self, is_over: bool) -> list[Piece]:
         self.history.busy_bits = self._ring.busy_bits
-        return super().drain(is_over)
+        pieces = super().drain(is_over)
+        if self.history.has_kernel_ring and not self._kernels:
+            self._kernels = KernelReader(self._ring.path.with_suffix(format.KERNELS_SUFFIX))
+        return [*pieces, *self._kernels.drain(is_over)] if self._kernels else pieces
+
+    def time_steps(self) -> None:
+        if self._kernels:
+            self._kernels.time_steps(self.host)
+
+    def summary(self) -> RankSummary:
+        summary = super().summary()
+        if self.final or not summary.nccl or not self._kernels:
+            return summary
+        kernels = self._kernels.summary(self.history.decoder.clock_offset_ns)
+        return replace(summary, nccl=replace(summary.nccl, kernels=kernels))
 
     def update_ending(self, is_over: bool, in_teardown: bool) -> None:
         # Only the first of a process's ranks can tell how it ended, and the others go with it.

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import psutil
 from msgspec.structs import replace
@@ -37,6 +37,14 @@ class Piece(NamedTuple):
     first_slot: int
     data: bytes
     starts_segment: bool
+
+
+class SlotTaker(Protocol):
+    """What a ring is drained into. `feed` returns the slots that start a segment."""
+
+    def feed(self, first_slot: int, data: bytes) -> list[int]: ...
+
+    def note_loss(self, slots: int) -> None: ...
 
 
 class RankReader:
@@ -77,18 +85,8 @@ class RankReader:
 
     def drain(self, is_over: bool) -> list[Piece]:
         """Read what is new, and return it for the archive."""
-        pieces: list[Piece] = []
         self.read_at, self._heartbeat = time.monotonic_ns(), self._ring.heartbeat_ns
-        # A bound on the rounds keeps one busy rank from starving the others.
-        for _ in range(2 + format.RING_SLOTS // format.SEGMENT_SLOTS):
-            lost, first, data = self._ring.read(is_over)
-            if lost:
-                self.history.note_loss(lost)
-            if not data:
-                break
-            pieces += _split(self.name, first, data, self.history.feed(first, data))
-            if not is_over and len(data) < _CAUGHT_UP_SLOTS * format.SLOT.size:
-                break
+        pieces = drain_ring(self._ring, self.name, self.history, is_over)
         self._watch_process(is_over)
         return pieces
 
@@ -187,6 +185,21 @@ class RankReader:
         for suffix in (self._ring.path.suffix, format.FAULT_SUFFIX, format.TERM_SUFFIX):
             with contextlib.suppress(OSError):
                 self._ring.path.with_suffix(suffix).unlink()
+
+
+def drain_ring(ring: RingReader, name: str, taker: SlotTaker, is_over: bool) -> list[Piece]:
+    pieces: list[Piece] = []
+    # A bound on the rounds keeps one busy rank from starving the others.
+    for _ in range(2 + format.RING_SLOTS // format.SEGMENT_SLOTS):
+        lost, first, data = ring.read(is_over)
+        if lost:
+            taker.note_loss(lost)
+        if not data:
+            break
+        pieces += _split(name, first, data, taker.feed(first, data))
+        if not is_over and len(data) < _CAUGHT_UP_SLOTS * format.SLOT.size:
+            break
+    return pieces
 
 
 def _split(name: str, first: int, data: bytes, checkpoints: list[int]) -> list[Piece]:

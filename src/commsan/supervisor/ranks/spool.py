@@ -194,9 +194,10 @@ class Spool:
     def _drain_one(self, reader: RankReader) -> int:
         now = time.monotonic()
         is_over = reader.is_over
-        drained = self._queue(reader, reader.drain(is_over))
+        drained = self._queue(reader.drain(is_over))
         if isinstance(reader, NcclReader):
             reader.find_host(self._readers.values())
+            reader.time_steps()
         if not reader.is_rank:
             reader.update_ending(is_over, in_teardown=False)
             return drained
@@ -224,15 +225,15 @@ class Spool:
                     each.facts.uncounted = {EVERY_GROUP: -1}
                     self._problems[_DUPLICATE] = None
 
-    def _queue(self, reader: RankReader, pieces: list[Piece]) -> int:
+    def _queue(self, pieces: list[Piece]) -> int:
         """Past the limit, leave the rest of a segment out of the archive. Digests stay whole."""
         for piece in pieces:
             if piece.starts_segment:
-                self._skipping.discard(reader.name)
+                self._skipping.discard(piece.recording)
             if self._backlog_bytes > _BACKLOG_BYTES:
-                self._skipping.add(reader.name)
+                self._skipping.add(piece.recording)
                 self._problems["--out was too slow to keep every record"] = None
-            if reader.name not in self._skipping:
+            if piece.recording not in self._skipping:
                 self._backlog.append(piece)
                 self._backlog_bytes += len(piece.data)
         return sum(len(piece.data) for piece in pieces)

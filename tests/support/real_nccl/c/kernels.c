@@ -10,7 +10,7 @@
 
 #include "stand_in.h"
 
-enum { kMarks = 64 * 64 };
+enum { kMarksOfAChannel = 64, kMarks = 64 * kMarksOfAChannel };
 
 struct Mark {
   uint64_t kernel, time;
@@ -59,6 +59,16 @@ int host_cudaLaunchKernel(void) { return launch_kernel(); }
 int host_cudaGetFuncBySymbol(void** function, void* symbol) {
   *function = symbol;
   return kSuccess;
+}
+
+void stand_in_time_kernel(uint64_t number, uint64_t started, uint64_t completed) {
+  pthread_mutex_lock(&lock);
+  for (struct Array* array = arrays; array; array = array->next) {
+    for (int i = (int)(number % kMarksOfAChannel); i < kMarks; i += kMarksOfAChannel) {
+      array->marks[i].time = array->of_completed ? completed : started;
+    }
+  }
+  pthread_mutex_unlock(&lock);
 }
 
 void stand_in_set_kernels(uint64_t started, uint64_t completed) {

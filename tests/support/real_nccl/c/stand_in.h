@@ -14,6 +14,9 @@ void stand_in_use_device(int device);
 // Says how many of each channel's kernels the profiler sees start and complete.
 void stand_in_set_kernels(uint64_t started, uint64_t completed);
 
+// Says what the GPU's timer shows for a kernel, and for every 64th from it.
+void stand_in_time_kernel(uint64_t number, uint64_t started, uint64_t completed);
+
 struct Graph;
 struct Graph* stand_in_begin_capture(void);
 void stand_in_end_capture(void);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "journal.h"
+#include "kernel_times.h"
 
 enum { MOST_JOURNALS = 64, IDS_KEPT = 256, BUSY_BITS = 64 };
 
@@ -10,7 +11,7 @@ static struct {
   Journal* journals;  // the newest first
   Journal* own;       // the process's, which stays open
   int journal_count;
-  bool is_several_ranks, has_python_recorder;
+  bool is_several_ranks, has_python_recorder, wants_device_events;
   // With NCCL_COMM_ID set, all communicators have the same id, as have all shrinks of one.
   struct {
     uint64_t id;
@@ -41,7 +42,8 @@ static Journal* open_journal(World world, bool is_extra) {
     return NULL;
   }
   Journal* journal = calloc(1, sizeof *journal);
-  int error = journal ? ring_open(&journal->ring, process.spool) : ENOMEM;
+  uint64_t now = nanoseconds(CLOCK_MONOTONIC);
+  int error = journal ? ring_open(&journal->ring, process.spool, now, ".nccl") : ENOMEM;
   if (error) {
     note_unrecorded(strerror(error));
     free(journal);
@@ -50,6 +52,7 @@ static Journal* open_journal(World world, bool is_extra) {
   journal->world = world;
   journal->is_extra = is_extra;
   journal->clock_offset_ns = (int64_t)(nanoseconds(CLOCK_REALTIME) - nanoseconds(CLOCK_MONOTONIC));
+  if (process.wants_device_events) open_kernel_journal(journal, process.spool, now);
   journal->next = process.journals;
   process.journals = journal;
   process.journal_count++;
@@ -71,6 +74,7 @@ static void close_journal(Journal* journal) {
   *link = journal->next;
   process.journal_count--;
   write_exit(journal, 0);
+  close_kernel_journal(journal);
   ring_close(&journal->ring);
   free(journal);
 }
@@ -131,7 +135,7 @@ static Journal* journal_for(Communicator* communicator) {
 // Returns NULL if it cannot be recorded.
 static Communicator* open_communicator(uint64_t id, const char* name, int size, int rank) {
   Communicator* communicator = calloc(1, sizeof *communicator);
-  uint64_t* counts = calloc(2 * (size_t)size, sizeof *counts);
+  uint64_t* counts = calloc((process.wants_device_events ? 4 : 2) * (size_t)size, sizeof *counts);
   if (communicator && counts) {
     communicator->id = id;
     communicator->rank = rank;
@@ -154,8 +158,10 @@ static Communicator* open_communicator(uint64_t id, const char* name, int size, 
   if (!is_inherited) copy_name(communicator->name, sizeof communicator->name, name);
   communicator->made_ns = nanoseconds(CLOCK_MONOTONIC);
   communicator->counts_torchs = !process.has_python_recorder;
-  communicator->sent = counts;
-  communicator->received = counts + size;
+  communicator->calls = (Counts){0, counts, counts + size};
+  if (journal->kernels) {
+    communicator->launches = (Counts){0, counts + 2 * (size_t)size, counts + 3 * (size_t)size};
+  }
   communicator->busy_bit = ~journal->bits_taken ? __builtin_ctzll(~journal->bits_taken) : NO_BIT;
   if (communicator->busy_bit != NO_BIT) journal->bits_taken |= 1ULL << communicator->busy_bit;
   communicator->next = journal->communicators;
@@ -193,12 +199,13 @@ static void close_communicator(Communicator* communicator) {
   Communicator** link = &journal->communicators;
   while (*link != communicator) link = &(*link)->next;
   *link = communicator->next;
+  if (journal->kernels) forget_launches(communicator);
   communicator->kernels_running = 0;
   show_if_busy(communicator);
   if (communicator->busy_bit != NO_BIT) journal->bits_taken &= ~(1ULL << communicator->busy_bit);
   write_group_event(communicator, "closed");
   if (journal->is_extra) close_journal(journal);
-  free(communicator->sent);
+  free(communicator->calls.sent);
   free(communicator);
 }
 
@@ -206,7 +213,9 @@ static void close_communicator(Communicator* communicator) {
 static void forget_parents_journals(void) {
   for (Journal* journal = process.journals; journal; journal = journal->next) {
     for (Communicator* each = journal->communicators; each; each = each->next) each->journal = NULL;
+    close_kernel_journal(journal);
     ring_close(&journal->ring);
   }
-  process = (__typeof__(process)){.spool = process.spool};
+  process = (__typeof__(process)){.spool = process.spool,
+                                  .wants_device_events = process.wants_device_events};
 }

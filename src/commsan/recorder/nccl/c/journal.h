@@ -64,6 +64,10 @@ typedef struct {
   uint32_t stack;
 } Call;
 
+typedef struct {
+  uint64_t collectives, *sent, *received;  // the last two by peer
+} Counts;
+
 typedef struct Communicator {
   struct Communicator* next;
   struct Journal* journal;
@@ -73,8 +77,8 @@ typedef struct Communicator {
   const char* name_address;
   int rank, size;
   int busy_bit, kernels_running;
-  uint64_t collectives, *sent, *received;  // the last two by peer
-  uint64_t numbers[KINDS];                 // NCCL's own count of each function, plus one
+  Counts calls, launches;   // the second has torch's too
+  uint64_t numbers[KINDS];  // NCCL's own count of each function, plus one
   // The record that stands for messages whose peers NCCL has yet to tell, plus one.
   uint64_t unlaunched;
   uint16_t batch;      // the last group of calls that had such a message
@@ -87,6 +91,7 @@ typedef struct Communicator {
 
 typedef struct Journal {
   struct Journal* next;
+  struct Journal* kernels;  // the one with the times of its kernels, if they are recorded
   Ring ring;
   World world;
   Communicator* communicators;
@@ -137,6 +142,7 @@ static void write_communicator(const Communicator* communicator) {
                (unsigned long long)communicator->made_ns,
                (unsigned long long)communicator->torch_ns);
   if (communicator->hides_graphs) event_append(ring, ",\"hides_graphs\":true");
+  if (communicator->journal->kernels) event_append(ring, ",\"is_timed\":true");
   if (communicator->counts_torchs) event_append(ring, ",\"counts_torchs\":true");
   event_end(ring);
   if (communicator->is_uncounted) write_group_event(communicator, "uncounted");
@@ -180,7 +186,7 @@ static void write_counts(Journal* journal) {
   event_append(ring, ",\"lanes\":[");
   for (Communicator* each = journal->communicators; each; each = each->next) {
     const char* directions[] = {"", "send", "recv"};
-    const uint64_t* counts[] = {&each->collectives, each->sent, each->received};
+    const uint64_t* counts[] = {&each->calls.collectives, each->calls.sent, each->calls.received};
     for (int i = 0; i < 3 && each->has_direct_calls; i++) {
       for (int peer = 0; peer < (i ? each->size : 1); peer++) {
         if (!counts[i][peer]) continue;
@@ -238,8 +244,8 @@ static bool has_peer(Kind kind) {
   return kind != ALL_REDUCE && kind != ALL_GATHER && kind != REDUCE_SCATTER && kind != ALL_TO_ALL;
 }
 
-static void write_signature(const Communicator* communicator, const Call* call, uint32_t id) {
-  Ring* ring = &communicator->journal->ring;
+static void write_signature(Ring* ring, const Communicator* communicator, const Call* call,
+                            uint32_t id) {
   Kind kind = call->kind;
   size_t whole = call->count * (size_t)communicator->size;
   const char* dtype = kDtypes[call->dtype].name;
@@ -258,30 +264,32 @@ static void write_signature(const Communicator* communicator, const Call* call, 
   event_end(ring);
 }
 
-static uint32_t signature_id(const Communicator* communicator, const Call* call) {
-  Journal* journal = communicator->journal;
+static uint32_t signature_id(Journal* journal, const Communicator* communicator, const Call* call) {
   uint64_t peer = has_peer(call->kind) ? (uint32_t)call->peer : 0;
   uint64_t hash = mix(mix((uintptr_t)communicator, communicator->made_ns), call->count);
   hash = mix(hash, peer << 16U | (uint64_t)call->dtype << 8U | call->kind);
   Entry* entry = &journal->defined.signatures[hash % SIGNATURES_KEPT];
   if (!entry->number || entry->hash != hash) {
     *entry = (Entry){hash, FIRST_SIGNATURE_ID + journal->next_signature++ % (1U << 30U)};
-    write_signature(communicator, call, entry->number);
+    write_signature(&journal->ring, communicator, call, entry->number);
   }
   return entry->number;
 }
 
-// Records a call, and returns its slot. A message with an unknown peer has no place in a lane.
+// Returns the call's place in its lane. A message with an unknown peer has none.
+static uint64_t count_call(Counts* counts, const Call* call) {
+  if (!is_message(call->kind)) return ++counts->collectives;
+  if (call->peer == UNKNOWN_PEER) return 0;
+  return ++(call->kind == SEND ? counts->sent : counts->received)[call->peer];
+}
+
+// Records a call, and returns its slot.
 static uint64_t issue(Communicator* communicator, const Call* call) {
   Journal* journal = communicator->journal;
   start_segment_if_due(journal);
-  uint32_t signature = signature_id(communicator, call), stack = stack_id(journal, call->stack);
-  uint64_t number = 0;
-  if (!is_message(call->kind)) {
-    number = ++communicator->collectives;
-  } else if (call->peer != UNKNOWN_PEER) {
-    number = ++(call->kind == SEND ? communicator->sent : communicator->received)[call->peer];
-  }
+  uint32_t signature = signature_id(journal, communicator, call);
+  uint32_t stack = stack_id(journal, call->stack);
+  uint64_t number = count_call(&communicator->calls, call);
   communicator->has_direct_calls = true;
   return ring_put(&journal->ring, ISSUE, number, signature, stack);
 }

@@ -17,14 +17,24 @@
 
 enum { BATCH_LIMIT = 64 };
 
-// The handle of a kernel is its communicator's address. No other handle is an address, so nothing
-// is allocated for a call, and NCCL may hand one back at any later time.
-enum { HANDLE_KERNEL, HANDLE_GROUP, HANDLE_LAUNCH, HANDLE_CALL };
+// The handle of a kernel that is not timed is its communicator's address. No other handle is an
+// address, so nothing is allocated for a call, and NCCL may hand one back at any later time.
+enum {
+  HANDLE_KERNEL,
+  HANDLE_GROUP,
+  HANDLE_LAUNCH,
+  HANDLE_CALL,
+  HANDLE_TIMED_CALL,
+  HANDLE_TIMED_KERNEL
+};
 typedef union {
   void* opaque;
   struct {
     uint64_t type : 3, awaits_launch : 1, dtype : 8, stack : 16, batch : 16;
   };
+  struct {
+    uint64_t type : 3, number : 61;  // of a launch
+  } timed;
 } Handle;
 
 // Calls that progress together, and are finished in one place.
@@ -39,7 +49,6 @@ typedef struct {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;  // never held while the job's code runs
 static __thread Batch called, launched;
-static bool wants_device_events;
 
 static void take_lock(void) { pthread_mutex_lock(&lock); }
 static void release_lock(void) { pthread_mutex_unlock(&lock); }
@@ -123,7 +132,7 @@ static void note_torchs_call(Communicator* communicator) {
 
 // Returns whether its replays are to be recorded.
 static bool on_captured(Communicator* communicator, bool is_through_torch) {
-  if (!wants_device_events) {
+  if (!process.wants_device_events) {
     if (!is_through_torch) note_unseen_replays(communicator);
     return false;
   }
@@ -167,7 +176,6 @@ static Handle on_called(Communicator* communicator, Call call, bool is_captured)
 }
 
 static void on_launched(Communicator* communicator, Call call, Handle origin) {
-  call.stack = origin.stack;
   if (is_message(call.kind)) {
     if (communicator->unlaunched && origin.batch == communicator->batch) {
       ring_put(&communicator->journal->ring, DONE, communicator->unlaunched - 1, 0, 0);
@@ -185,7 +193,6 @@ static void on_launched(Communicator* communicator, Call call, Handle origin) {
 
 // Version 4 tells of a call only at its launch, and not whether it is captured or replayed.
 static void on_launched_v4(Communicator* communicator, Call call, const Event* event) {
-  call.stack = find_caller(communicator);
   if (is_torchs(communicator, call.stack, false)) {
     note_torchs_call(communicator);
     if (communicator->has_direct_calls && !call.stack) note_uncounted(communicator);
@@ -224,10 +231,38 @@ static Call call_of(const Communicator* communicator, uint64_t type, const Event
 }
 
 static void count_kernel(Communicator* communicator, int change) {
-  take_lock();
   if (is_open_communicator(communicator) && communicator->kernels_running + change >= 0) {
     communicator->kernels_running += change;
     show_if_busy(communicator);
+  }
+}
+
+static Handle timed_launch(Communicator* communicator, const Call* call, const Event* event) {
+  int channels = is_message(call->kind) ? event->message_launched.channels
+                                        : event->collective_launched.channels;
+  return (Handle){.timed = {HANDLE_TIMED_CALL, note_launch(communicator, call, channels)}};
+}
+
+static void* start_kernel(Communicator* communicator, const Event* event) {
+  Handle origin = {.opaque = event->parent}, handle = {.opaque = communicator};
+  take_lock();
+  count_kernel(communicator, 1);
+  Launch* launch = origin.type == HANDLE_TIMED_CALL ? launch_numbered(origin.timed.number) : NULL;
+  if (launch && launch->communicator == communicator) {
+    start_channel(launch, event->kernel.began);
+    handle = (Handle){.timed = {HANDLE_TIMED_KERNEL, launch->number}};
+  }
+  release_lock();
+  return handle.opaque;
+}
+
+static void stop_kernel(Handle handle) {
+  take_lock();
+  Launch* launch = handle.type == HANDLE_KERNEL ? NULL : launch_numbered(handle.timed.number);
+  if (handle.type == HANDLE_KERNEL) count_kernel(handle.opaque, -1);
+  if (launch && launch->communicator->journal) {
+    count_kernel(launch->communicator, -1);
+    stop_channel(launch);
   }
   release_lock();
 }
@@ -235,14 +270,12 @@ static void count_kernel(Communicator* communicator, int change) {
 static void* start(Communicator* communicator, uint64_t type, const Event* event, int version) {
   if (type == EVENT_GROUP) return (Handle){.type = HANDLE_GROUP}.opaque;
   if (type == EVENT_LAUNCH) return (Handle){.type = HANDLE_LAUNCH}.opaque;
-  if (type == EVENT_KERNEL) {
-    count_kernel(communicator, 1);
-    return communicator;
-  }
+  if (type == EVENT_KERNEL) return start_kernel(communicator, event);
   Handle handle = {.type = HANDLE_CALL}, origin = {.opaque = event->parent};
   bool is_launch = type == EVENT_COLLECTIVE_LAUNCHED || type == EVENT_MESSAGE_LAUNCHED;
   if (!communicator || !communicator->journal) return NULL;
-  if (is_launch && version > 4 && !origin.awaits_launch) return handle.opaque;
+  bool is_timed = is_launch && communicator->journal->kernels;
+  if (is_launch && version > 4 && !origin.awaits_launch && !is_timed) return handle.opaque;
   Call call = call_of(communicator, type, event);
   if (call.kind == KINDS) return handle.opaque;
   int jobs_errno = errno;
@@ -252,10 +285,13 @@ static void* start(Communicator* communicator, uint64_t type, const Event* event
                                                     : event->collective_called.is_captured;
     handle = on_called(communicator, call, is_captured);
   } else if (version > 4) {
-    on_launched(communicator, call, origin);
+    call.stack = origin.stack;
+    if (origin.awaits_launch) on_launched(communicator, call, origin);
   } else {
+    call.stack = find_caller(communicator);
     on_launched_v4(communicator, call, event);
   }
+  if (is_timed) handle = timed_launch(communicator, &call, event);
   release_lock();
   errno = jobs_errno;
   return handle.opaque;
@@ -271,11 +307,21 @@ static int start_v5(void* context, void** handle, const Event* event) {
   return 0;
 }
 
+static int change(void* opaque, int state, void* details) {
+  Handle handle = {.opaque = opaque};
+  if (handle.type != HANDLE_TIMED_KERNEL || state != KERNEL_ENDED || !details) return 0;
+  take_lock();
+  Launch* launch = launch_numbered(handle.timed.number);
+  if (launch) time_channel(launch, *(const uint64_t*)details);
+  release_lock();
+  return 0;
+}
+
 static int stop(void* opaque) {
   Handle handle = {.opaque = opaque};
-  if (handle.type == HANDLE_CALL) return 0;
-  if (handle.type == HANDLE_KERNEL) {
-    count_kernel(opaque, -1);
+  if (handle.type == HANDLE_CALL || handle.type == HANDLE_TIMED_CALL) return 0;
+  if (handle.type == HANDLE_KERNEL || handle.type == HANDLE_TIMED_KERNEL) {
+    stop_kernel(handle);
     return 0;
   }
   Batch* batch = handle.type == HANDLE_GROUP ? &called : &launched;
@@ -323,7 +369,7 @@ static void start_once(void) {
   // NCCL unloads the plugin with its last communicator, but the ring must last as the process does.
   if (!spool || !dladdr(&lock, &own) || !dlopen(own.dli_fname, RTLD_NOW | RTLD_NODELETE)) return;
   process.spool = strdup(spool);
-  wants_device_events = number_in("COMMSAN_NCCL_DEVICE_EVENTS", 0);
+  process.wants_device_events = number_in("COMMSAN_NCCL_DEVICE_EVENTS", 0);
   find_python();
   pthread_atfork(take_lock, release_lock, after_fork_in_child);
 #ifdef __GLIBC__
@@ -342,7 +388,7 @@ static Communicator* init(int* mask, int events, uint64_t id, const char* name, 
   release_lock();
   if (communicator) {
     events |= EVENT_LAUNCH | EVENT_MESSAGE_LAUNCHED;
-    if (wants_device_events) events |= EVENT_COLLECTIVE_LAUNCHED | EVENT_KERNEL;
+    if (process.wants_device_events) events |= EVENT_COLLECTIVE_LAUNCHED | EVENT_KERNEL;
     __atomic_store_n(mask, events, __ATOMIC_RELAXED);
   }
   return communicator;
@@ -353,7 +399,7 @@ static int init_v4(void** context, int* mask, const char* name, uint64_t id, int
   (void)logger;
   Communicator* communicator = *context =
       init(mask, EVENT_COLLECTIVE_LAUNCHED, id, name, size, rank);
-  if (!communicator || wants_device_events) return 0;
+  if (!communicator || process.wants_device_events) return 0;
   take_lock();
   communicator->hides_graphs = true;
   // Between nodes, some ranks tell of a graph's calls when it is captured, and some at each replay.
@@ -397,8 +443,8 @@ static int ignore(void* unused) {
 
 // Returns the interface of one version, or NULL. NCCL asks for each from the newest that it knows.
 static void* profiler_for(int version) {
-  static ProfilerV5 v5 = {"commsan", init_v5, start_v5, stop, ignore_change, finalize};
-  static ProfilerV4 v4 = {"commsan", init_v4, start_v4, stop, ignore_change, finalize};
+  static ProfilerV5 v5 = {"commsan", init_v5, start_v5, stop, change, finalize};
+  static ProfilerV4 v4 = {"commsan", init_v4, start_v4, stop, change, finalize};
   static OldProfiler old = {"commsan", init_too_old, ignore_start, ignore, ignore_change, ignore};
   static OtherPlugin other;
   static int newest;

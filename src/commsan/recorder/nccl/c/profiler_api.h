@@ -47,6 +47,7 @@ typedef struct {
       size_t count;
       int root;
       const char* dtype;
+      uint8_t channels;
     } collective_launched;
     struct {
       const char* function;
@@ -54,9 +55,16 @@ typedef struct {
       const char* dtype;
       size_t count;
       int peer;
+      uint8_t channels;
     } message_launched;
+    struct {
+      uint8_t channel;
+      uint64_t began;  // nanoseconds, by the GPU's own timer
+    } kernel;
   };
 } Event;
+
+enum { KERNEL_ENDED = 22 };  // a change of state, whose details are the GPU's time
 
 typedef struct {
   const char* name;

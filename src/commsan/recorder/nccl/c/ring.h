@@ -15,6 +15,7 @@
 
 enum { RING_SLOTS = 1 << 17, SEGMENT_SLOTS = 1 << 14, TEXT_BYTES = 26, FORMAT_VERSION = 1 };
 enum { CHECKPOINT = 1, ISSUE = 2, DONE = 4, HANDED_OVER = 6, TEXT_START = 8, TEXT_MORE, TEXT_END };
+enum { KERNEL_LAUNCHED = 15, KERNEL_RAN, MAY_BE_REPLAYED = 1 };
 
 typedef struct {
   char magic[8];
@@ -79,10 +80,10 @@ static void ring_close(Ring* ring) {
 }
 
 // Returns 0, or the number of the error.
-static int ring_open(Ring* ring, const char* spool) {
+static int ring_open(Ring* ring, const char* spool, uint64_t made_ns, const char* suffix) {
   char path[PATH_MAX], unfinished[PATH_MAX + 8];
-  snprintf(path, sizeof path, "%s/%020llu-%d.nccl", spool,
-           (unsigned long long)nanoseconds(CLOCK_MONOTONIC), getpid());
+  snprintf(path, sizeof path, "%s/%020llu-%d%s", spool, (unsigned long long)made_ns, getpid(),
+           suffix);
   snprintf(unfinished, sizeof unfinished, "%s.new", path);
   ring->descriptor = open(unfinished, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
   if (ring->descriptor < 0) return errno;
