@@ -25,7 +25,9 @@ def wait_at(gate):
 
 
 def announce(news):
-    Path(f"{news}{dist.get_rank()}").write_text(str(os.getpid()))
+    draft = Path(f"draft{os.getpid()}")
+    draft.write_text(str(os.getpid()))
+    draft.replace(f"{news}{dist.get_rank()}")
 
 
 def healthy(rank):

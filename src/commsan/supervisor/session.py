@@ -22,7 +22,7 @@ from commsan.recorder import flight_recorder, options
 from commsan.recorder.flight_recorder import FlightRecorderConfig
 from commsan.supervisor.job.output import Output
 from commsan.supervisor.job.process import JobProcess
-from commsan.supervisor.job.signals import Signals
+from commsan.supervisor.job.signals import ENDING, Signals
 from commsan.supervisor.native.requests import serving_builds
 from commsan.supervisor.nodes.joining import new_node_name
 from commsan.supervisor.notifier import HOOK_DEADLINE_S, Notifier
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 LAST_BEAT_S = 20.0
 _CONCLUSION_S = 100.0
 _HURRIED_S = 2.0
+_LAST_SIGNALS_S = 1.0
 
 
 def supervise(
@@ -76,7 +77,7 @@ def supervise(
         from commsan.supervisor.ranks.spool import Spool
 
         prepare_formats()
-        spool = Spool(folder, lambda: bool(signals.ending))
+        spool = Spool(folder, lambda: signals.first_ending_ns)
         report = SupervisorThreads(Node(name, run, spool, job), spool, signals).until(
             job.wait, dumps
         )
@@ -111,6 +112,10 @@ class SupervisorThreads:
         finally:
             self._done.set()
         self._endings = self._signals.endings
+        is_signalled = not node.was_stopped and (status or 0) - 128 in ENDING
+        if is_signalled or self._endings:
+            self._endings = self._endings or 1  # the signal that ended the job does not hurry us
+            self._wait_for(self._start(self._await_last_signals), LAST_BEAT_S)
 
         def finish() -> None:
             self._reports.append(node.finish())
@@ -135,6 +140,13 @@ class SupervisorThreads:
         node.notifier.end_pager()
         report = next(iter(self._reports), Report(command="run", gaps=tuple(self._gaps)))
         return replace(report, job_status=status)
+
+    def _await_last_signals(self) -> None:
+        """A scheduler may signal the command before its ranks, or before us."""
+        deadline = time.monotonic() + _LAST_SIGNALS_S
+        while time.monotonic() < deadline and (not self._signals.ending or self._spool.has_writers):
+            time.sleep(0.05)
+            self._spool.drain()
 
     def _wait_for(self, thread: threading.Thread, seconds: float) -> bool:
         """Return whether it has ended. A signal that comes after the job's end hurries us."""

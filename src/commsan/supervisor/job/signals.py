@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from commsan.supervisor.job import relay
 
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _ROUND_S = 0.1  # a scheduler signals processes one by one
 
 
@@ -19,6 +19,7 @@ class Signals:
     def __init__(self) -> None:
         self.ending = ""  # the name of the latest that asked the job to end
         self.endings = 0
+        self.first_ending_ns: int | None = None
         self.so_far: set[int] = set()
         self._caught: queue.SimpleQueue[int | None] = queue.SimpleQueue()
 
@@ -43,7 +44,8 @@ class Signals:
         threading.Thread(target=self._pass_on, args=[deliver], daemon=True).start()
 
     def _catch(self, number: int, _: object) -> None:
-        if number in _ENDING:
+        if number in ENDING:
+            self.first_ending_ns = self.first_ending_ns or time.monotonic_ns()
             self.ending, self.endings = signal.Signals(number).name, self.endings + 1
         self.so_far.add(number)
         self._caught.put(number)

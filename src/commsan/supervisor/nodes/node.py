@@ -61,6 +61,11 @@ class Node:
         self._findings = 0
         self._was_stalled = self._has_told_settings = False
 
+    @property
+    def was_stopped(self) -> bool:
+        """Tell whether it was we who ended the job."""
+        return bool(self._job and self._job.was_stopped)
+
     def watch(self, done: threading.Event) -> None:
         pause, calm_until = _SHORTEST_BEAT_S, 0.0
         while not done.wait(pause):
@@ -78,9 +83,8 @@ class Node:
         state = self.publisher.state
         if status is None:
             status = _likely_status(state.ranks)
-        was_stopped = self._job and self._job.was_stopped
         self.publisher.state = replace(
-            state, is_finished=True, status=None if was_stopped else status
+            state, is_finished=True, status=None if self.was_stopped else status
         )
 
     def finish(self) -> Report:

@@ -1,4 +1,4 @@
-"""Tells a deadlocked process from one that holds the GIL because it is busy."""
+"""Tells a stopped or deadlocked process from one that holds the GIL because it is busy."""
 
 import psutil
 
@@ -6,11 +6,25 @@ _WINDOW_NS = 1_000_000_000
 _IDLE_SHARE = 0.1  # threads that want the GIL wake every 5 ms to ask for it
 
 
-def is_stopped(pid: int) -> bool:
+def _is_stopped(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
     except psutil.Error:
         return False
+
+
+class StoppedWatch:
+    """Tells a process that was stopped alone from one that is resumed a moment after us."""
+
+    def __init__(self) -> None:
+        self._since: int | None = None
+
+    def reset(self) -> None:
+        self._since = None
+
+    def stays_stopped(self, pid: int, now_ns: int) -> bool:
+        self._since = (self._since or now_ns) if _is_stopped(pid) else None
+        return self._since is not None and now_ns - self._since >= _WINDOW_NS
 
 
 class CpuIdleWatch:

@@ -8,7 +8,6 @@ from commsan.model.finding import Gap
 from commsan.model.recording import RankSummary
 from commsan.readers.recording.nccl import NcclHistory, joined
 from commsan.recorder import format
-from commsan.supervisor.ranks.cpu_idle import is_stopped
 from commsan.supervisor.ranks.kernel_reader import KernelReader
 from commsan.supervisor.ranks.rank_reader import Piece, RankReader
 
@@ -79,6 +78,10 @@ class NcclReader(RankReader):
         return True  # the plugin has no thread, and so no heartbeat
 
     def _watch_process(self, is_over: bool) -> None:
-        if not is_over:
-            is_suspect = self.is_rank and not self.is_active
-            self._is_stopped = is_suspect and is_stopped(self.facts.process.pid)
+        if is_over:
+            return
+        if self.is_rank and not self.is_active:
+            self._is_stopped = self._stopped.stays_stopped(self.facts.process.pid, self.read_at)
+        else:
+            self._stopped.reset()
+            self._is_stopped = False

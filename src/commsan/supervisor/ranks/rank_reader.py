@@ -9,12 +9,13 @@ from typing import Literal, NamedTuple, Protocol
 import psutil
 from msgspec.structs import replace
 
+from commsan.model.frames import Frame
 from commsan.model.recording import Ending, RankSummary, StopReason
 from commsan.readers.recording.history import History
 from commsan.readers.recording.ring import Fault, RingReader, read_fault
 from commsan.readers.recording.slots import shorten_stack
 from commsan.recorder import format
-from commsan.supervisor.ranks.cpu_idle import CpuIdleWatch, is_stopped
+from commsan.supervisor.ranks.cpu_idle import CpuIdleWatch, StoppedWatch
 
 _SILENT_NS, _FRESH_NS = 1_000_000_000, 3_000_000_000
 _ACTIVE_NS = 200_000_000  # the sampler says nothing of a rank that has been quiet for less
@@ -60,11 +61,12 @@ class RankReader:
         self.final: RankSummary | None = None  # once it has ended, or been stopped
         self.is_closed = False
         self._ring = RingReader(path)
-        self._failed_early = False
+        self._raised_at: int | None = None  # when it was seen to fail and live, before any teardown
         self._pauses = pauses
         self.read_at = self._heartbeat = 0
         self._cpu_idle = CpuIdleWatch()
         self._frozen_s = 0.0
+        self._stopped = StoppedWatch()
         self._is_stopped = False
 
     @property
@@ -92,11 +94,23 @@ class RankReader:
 
     def update_ending(self, is_over: bool, in_teardown: bool) -> None:
         """`in_teardown` says that a signal, or the failure of another rank, came earlier."""
-        self._failed_early |= self.facts.failure is not None and not in_teardown
+        if self.facts.failure and not in_teardown and not is_over:
+            self._raised_at = self._raised_at or self.read_at
         if is_over:
             if self.final is None and self.facts.has_rank:
                 self.final = replace(self.summary(), ending=self._ending(in_teardown))
             self._close()
+
+    def count_as_teardown(self, since_ns: int) -> None:
+        """Put down to a signal, of which we have only now heard, what befell the rank since then.
+
+        A rank that raised, and then had the time to end, is more likely the reason for the signal.
+        """
+        if self._raised_at:
+            if self._raised_at >= since_ns and not self.is_closed and not self.is_over:
+                self._raised_at = None
+        elif self.final and self.final.ending and self.read_at >= since_ns:
+            self.final = replace(self.final, ending=replace(self.final.ending, in_teardown=True))
 
     def summary(self) -> RankSummary:
         if self.final:
@@ -139,10 +153,11 @@ class RankReader:
         is_silent = self.read_at - self._heartbeat > _SILENT_NS
         if not is_silent or not has_sampler or not pid:
             self._cpu_idle.reset()
+            self._stopped.reset()
             self._frozen_s, self._is_stopped = 0.0, False
         elif not is_over:
             self._frozen_s = self._cpu_idle.seconds(pid, self.read_at)
-            self._is_stopped = is_stopped(pid)
+            self._is_stopped = self._stopped.stays_stopped(pid, self.read_at)
 
     def _less_pauses(self, seconds: float) -> float:
         """A job that was suspended along with us, by Ctrl-Z or a scheduler, was not waiting."""
@@ -165,6 +180,9 @@ class RankReader:
         elif self.facts.is_superseded or self.facts.has_exited:
             how = "moved-on" if self.facts.is_superseded else "exited"
         fault = crash or stop or Fault("", ())
+        # Any thread of a stopped process may take the signal, and another's stack says nothing.
+        if not crash and any(map(_starts_thread, fault.frames[-1:])):
+            fault = Fault("", ())
         frames = [
             self.history.decoder.frame(frame.file, frame.line, frame.function)
             for frame in fault.frames
@@ -175,7 +193,7 @@ class RankReader:
             time_ns=time.time_ns(),
             detail=fault.name,
             frames=shorten_stack(frames),
-            in_teardown=in_teardown and not self._failed_early,
+            in_teardown=in_teardown and not self._raised_at,
             at_shutdown=bool(crash) and self.facts.has_exited,
         )
 
@@ -200,6 +218,10 @@ def drain_ring(ring: RingReader, name: str, taker: SlotTaker, is_over: bool) -> 
         if not is_over and len(data) < _CAUGHT_UP_SLOTS * format.SLOT.size:
             break
     return pieces
+
+
+def _starts_thread(frame: Frame) -> bool:
+    return frame.function == "_bootstrap" and frame.file.endswith("/threading.py")
 
 
 def _split(name: str, first: int, data: bytes, checkpoints: list[int]) -> list[Piece]:

@@ -25,15 +25,19 @@ _PAUSE_NS = 5_000_000_000
 _BACKLOG_BYTES = 64 << 20
 _WORLDS_KEPT = 512
 _TEARDOWN_AFTER_S = 0.5
+# A scheduler may reach the ranks before us, and Python may run our handler half a second late.
+_SIGNALLING_NS = 2_000_000_000
 _DUPLICATE = "two worlds meet at one address and cannot be told apart, so they are not checked"
 
 
 class Spool:
     """Finds this node's rings, and holds their summaries and their unarchived records."""
 
-    def __init__(self, folder: Path, is_signalled: Callable[[], bool] = lambda: False) -> None:
+    def __init__(self, folder: Path, signalled_at: Callable[[], int | None] = lambda: None) -> None:
+        """`signalled_at` gives the monotonic time at which a signal first asked the job to end."""
         self.folder = folder
-        self._is_signalled = is_signalled
+        self._signalled_at = signalled_at
+        self._is_signalled = False
         self._lock = threading.Lock()
         self._readers: dict[str, RankReader] = {}
         self._backlog: list[Piece] = []
@@ -76,6 +80,7 @@ class Spool:
             if now - self._drained_at > _PAUSE_NS:
                 self._pauses.append(Pause(self._drained_at, now))
             self._discover()
+            self._notice_signal()
             most, news_before = 0, self._news
             # The plugin's rings come last, so that their processes' own are known by then.
             for reader in sorted(self._open(), key=lambda each: isinstance(each, NcclReader)):
@@ -178,6 +183,12 @@ class Spool:
             except (OSError, ValueError) as error:
                 self._problems[f"a recording cannot be opened: {error}"] = None
 
+    def _notice_signal(self) -> None:
+        if not self._is_signalled and (at := self._signalled_at()) is not None:
+            self._is_signalled = True
+            for reader in self._ranks():
+                reader.count_as_teardown(since_ns=at - _SIGNALLING_NS)
+
     def _give_generation(self, reader: RankReader) -> None:
         # A process may have been taken for a rank by its variables, before it chose its address.
         world = reader.facts.world.name
@@ -206,7 +217,7 @@ class Spool:
             self._checked.add(reader.name)
             self._check_for_duplicate(reader)
         since_failure = now - self._first_failure.get(_world_of(reader), now)
-        reader.update_ending(is_over, self._is_signalled() or since_failure > _TEARDOWN_AFTER_S)
+        reader.update_ending(is_over, self._is_signalled or since_failure > _TEARDOWN_AFTER_S)
         final = reader.final
         if reader.is_closed and final and (has_failed(final) or is_victim(final)):
             self._first_failure.setdefault(_world_of(reader), now)
