@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -15,9 +16,11 @@ import pytest
 from ports import free_port
 from simulated_dumps import Recorder
 from simulated_jobs import Job, call
+from supervised import eventually
 
 from commsan import InputError, diagnose, snapshot
 from commsan.collect.snapshot import deadline, discovery, gpus, spy, watch
+from commsan.supervisor.job.process import is_alive
 
 pytestmark = pytest.mark.skipif(not spy.find_spy(), reason="needs py-spy")
 
@@ -49,6 +52,13 @@ def short_watch(monkeypatch):
         monkeypatch.setattr(f"commsan.analysis.inspections.{module}.STUCK_S", 0.1)
 
 
+def has_settled(note, role):
+    """Tell whether a rank has come as far as it will. After its note, it only sleeps or exits."""
+    if not (pid := note.exists() and note.read_text()):
+        return False
+    return role == "exit" or psutil.Process(int(pid)).status() == psutil.STATUS_SLEEPING
+
+
 @pytest.fixture
 def start(tmp_path):
     launchers = []
@@ -56,9 +66,12 @@ def start(tmp_path):
     def start(*roles, **variables):
         command = [sys.executable, Path(__file__).with_name("stand_in.py"), "launch", *roles]
         launchers.append(subprocess.Popen(command, cwd=tmp_path, env=os.environ | variables))
-        while len(list(tmp_path.glob("ready*"))) < len(roles):
-            time.sleep(0.05)
-        time.sleep(0.3)
+        for rank, role in enumerate(roles):
+            eventually(partial(has_settled, tmp_path / f"ready{rank}", role))
+        launcher = psutil.Process(launchers[-1].pid)
+        eventually(
+            lambda: sum(map(is_alive, launcher.children())) == len(roles) - roles.count("exit")
+        )
         return launchers[-1].pid
 
     yield start

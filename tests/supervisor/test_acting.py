@@ -42,15 +42,19 @@ RankReader.freeze = freeze
 def test_a_job_that_fails_while_it_is_being_stopped_counts_as_stopped(stage):
     """Its ranks lose their peers if another node obeys the same order sooner."""
     loses_a_rank = """
-import threading
-from commsan.supervisor.nodes.node import Node
+import threading, time
+from commsan.supervisor.job.process import JobProcess
 from commsan.supervisor.ranks.spool import Spool
 Spool.holds_whole_world = False
-stop = Node._stop
-def stop_as_a_rank_dies(self, job, *arguments):
-    threading.Timer(0.8, job.processes()[-1].kill).start()
-    stop(self, job, *arguments)
-Node._stop = stop_as_a_rank_dies
+stop = JobProcess.stop
+def kill_once_stopping(job, rank):
+    while not job.was_stopped:
+        time.sleep(0.01)
+    rank.kill()
+def stop_as_a_rank_dies(job, delay_s):
+    threading.Thread(target=kill_once_stopping, args=(job, job.processes()[-1])).start()
+    stop(job, delay_s)
+JobProcess.stop = stop_as_a_rank_dies
 """
     outcome = stage.run(forked("cycle"), commsan=commsan_with(loses_a_rank))
     assert (outcome.status, verdict(outcome.report)) == (1, CYCLE)
@@ -176,7 +180,6 @@ def test_a_launcher_that_waits_for_another_node(stage):
 def test_a_job_ended_from_outside_is_not_blamed(stage):
     running = stage.start(forked("looping"))
     stage.reached("ready0", "ready1")
-    running.process.send_signal(signal.SIGTERM)
     running.signal_all(signal.SIGTERM)
     outcome = running.finish()
     assert outcome.status == 128 + signal.SIGTERM

@@ -98,7 +98,12 @@ def test_no_room_for_the_rings_is_a_gap(stage):
 def test_an_out_that_never_answers_does_not_keep_the_job_from_ending(stage):
     hang = """
 import sys, time, commsan.supervisor.session as session
-session.LAST_BEAT_S = 3
+session.LAST_BEAT_S = 1
+note = session.SupervisorThreads._note
+def note_and_be_patient(*arguments):
+    session.LAST_BEAT_S = 600  # for the report from memory
+    note(*arguments)
+session.SupervisorThreads._note = note_and_be_patient
 def block(name, arguments):
     if name == "open" and "/stuck/" in str(arguments[0]):
         print("the disk hangs", file=sys.stderr, flush=True)

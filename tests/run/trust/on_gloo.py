@@ -14,6 +14,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import torch
@@ -32,11 +33,16 @@ def pool_busy_in_c(rank):
 
 
 def thread_has_no_frame(rank):
-    steps = partial(time.sleep, LONG_ENOUGH_S), partial(dist.send, torch.ones(2), 1 - rank)
+    sent = SimpleQueue()
+    steps = (
+        partial(time.sleep, LONG_ENOUGH_S),
+        partial(dist.send, torch.ones(2), 1 - rank),
+        partial(sent.put, None),
+    )
     _thread.start_new_thread(list, (map(partial.__call__, steps),))
     dist.recv(torch.zeros(2), 1 - rank)
     dist.barrier()
-    time.sleep(1)  # Python does not wait for such a thread
+    sent.get()  # Python does not wait for such a thread
 
 
 def pool_is_idle(rank):
@@ -167,9 +173,9 @@ def extra_call_at_the_end(rank):
 
 def stopped_in_a_collective(rank):
     if rank == 1:
-        subprocess.Popen(["sh", "-c", f"sleep 1; kill -STOP {os.getpid()}"])
-    else:
-        time.sleep(2)
+        subprocess.Popen(["sh", "-c", f"sleep 1; kill -STOP {os.getpid()}; touch stopped"])
+    while rank != 1 and not os.path.exists("stopped"):
+        time.sleep(0.05)
     dist.all_reduce(torch.ones(4))
 
 

@@ -93,7 +93,7 @@ def test_the_minority_that_makes_an_extra_call_is_at_fault(job):
     assert {root["sites"][0]["line"]} == marked_lines(PROGRAM, "extra")
 
 
-@runs("stopped_in_a_collective", 3, "--stall-limit", "4")
+@runs("stopped_in_a_collective", 3, "--stall-limit", "7")
 def test_a_stopped_rank_is_named_instead_of_the_network(job):
     assert "is stopped" in " ".join(only_error(job, "process.frozen", [1])["context"])
     assert "network" not in job.stderr
