@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from commsan.api.probe import probe
     from commsan.api.run import run
     from commsan.api.snapshot import snapshot
+    from commsan.api.status import status
     from commsan.model.errors import InputError
     from commsan.model.finding import Finding
     from commsan.model.report import Report
@@ -35,6 +36,7 @@ __all__ = [
     "render_report",
     "run",
     "snapshot",
+    "status",
 ]
 
 # Loaded on first use: a job that only calls attach() must not import our dependencies.
@@ -54,6 +56,7 @@ _MODULES = {
     "render_report": "render.formats",
     "run": "api.run",
     "snapshot": "api.snapshot",
+    "status": "api.status",
 }
 
 if not TYPE_CHECKING:

@@ -84,10 +84,10 @@ def _waits(graph: WaitGraph, root: Finding | None) -> tuple[Wait, ...]:
     edges = [blocked for blocked in graph.blocked_ops if blocked.blockers]
     edges.sort(key=lambda blocked: distances.get(blocked.op.rank, len(distances)))
     merged = list(grouped_by(edges, key).values())
-    return tuple(_wait(graph.world, alike) for alike in merged[:WAITS])
+    return tuple(merged_wait(graph.world, alike) for alike in merged[:WAITS])
 
 
-def _wait(world: World, alike: Sequence[BlockedOp]) -> Wait:
+def merged_wait(world: World, alike: Sequence[BlockedOp]) -> Wait:
     op = alike[0].op
     name = op.kind if len(alike) > 1 or op.is_p2p else describe.operation(op)
     return Wait(

@@ -33,7 +33,8 @@ def diagnose_each(
 
 def _verdicts(path: str, progress: Progress | None, eager: bool) -> Iterator[Report]:
     try:
-        gathered = Gathered([path], progress, eager)
+        # To watch each of the day's killed jobs would take too long.
+        gathered = Gathered([path], progress, eager, live_within_s=60)
     except InputError as error:
         yield _unreadable(path, error)
         return

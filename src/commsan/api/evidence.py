@@ -69,10 +69,20 @@ class _RecordReaders:
 
 
 class Gathered:
-    """`jobs` has the newest first. `eager` parts what may be one job, for a user who says not."""
+    """`jobs` has the newest first. `eager` parts what may be one job, for a user who says not.
 
-    def __init__(self, names: list[str], progress: Progress | None, eager: bool = False) -> None:
-        self._names = names
+    A recording that seems to have been written within `live_within_s` is watched for changes.
+    Clocks may differ by hours.
+    """
+
+    def __init__(
+        self,
+        names: list[str],
+        progress: Progress | None,
+        eager: bool = False,
+        live_within_s: float = 86_400.0,
+    ) -> None:
+        self._names, self._live_within_s = names, live_within_s
         self._logs, readers = LogReader(), _RecordReaders()
         self._gaps: list[Gap] = []
         others = []
@@ -110,7 +120,7 @@ class Gathered:
         gaps = [*own, *later_gaps]
         logged = self._logs.finish(gaps, job.logs)
         parts: list[SourceReport | Report] = [
-            *([_conclude(recorded)] if recorded else []),
+            *([_conclude(recorded, self._live_within_s)] if recorded else []),
             *([explain_dumps(dumped, inspected)] if dumped else []),
             *([explain_inspections(inspected)] if inspected else []),
             *([explain_logs(logged)] if logged else []),
@@ -185,10 +195,22 @@ def _doubts(job: Job) -> list[Gap]:
     return gaps + [Gap(file=name, summary=summary, remedy=remedy) for name in job.guessed]
 
 
-def _conclude(recorded: Recorded) -> Report:
-    from commsan.supervisor.final_report import final_report  # only recordings need so much loaded
+def _conclude(recorded: Recorded, live_within_s: float) -> Report:
+    """The final analysis would take the nodes of a job that still runs for lost."""
+    # Only recordings need so much loaded.
+    from commsan.analysis.recordings.status import has_ended
+    from commsan.api.status import status_if_changing
+    from commsan.supervisor.final_report import final_report
 
-    return final_report(recorded)
+    report = status_if_changing(recorded, live_within_s)
+    if report is None:
+        return final_report(recorded)
+    gap = Gap(
+        file=str(recorded.folder),
+        summary="is still being recorded, so this is what has been found so far",
+        remedy="commsan status shows how the job stands.",
+    )
+    return report if has_ended(report) else replace(report, gaps=(gap, *report.gaps))
 
 
 def _nothing_readable(names: list[str], gaps: list[Gap]) -> str:

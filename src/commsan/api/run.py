@@ -12,7 +12,7 @@ from commsan.model.report import Report
 from commsan.readers.config import use_config
 from commsan.recorder.flight_recorder import FlightRecorderConfig
 from commsan.recorder.nccl.setup import Mode, choose_mode
-from commsan.recorder.options import PROTECT_BYTES, Options, Recorder, choose_recorder
+from commsan.recorder.options import DEFAULT_OUT, PROTECT_BYTES, Options, Recorder, choose_recorder
 from commsan.supervisor.native.nccl_plugin import prepare_plugin
 from commsan.supervisor.options import RunOptions
 from commsan.supervisor.session import supervise
@@ -21,7 +21,7 @@ from commsan.supervisor.session import supervise
 def run(
     command: Sequence[StrPath],
     *,
-    out: StrPath = "commsan-out",
+    out: StrPath = DEFAULT_OUT,
     run_id: str | None = None,
     on_hang: Literal["stop", "report"] | None = None,
     halt: bool = False,

@@ -7,7 +7,17 @@ import click
 from commsan.model.errors import InputError
 from commsan.version import __version__
 
-COMMANDS = ("diagnose", "run", "check", "probe", "compare", "snapshot", "explain", "build")
+COMMANDS = (
+    "diagnose",
+    "run",
+    "status",
+    "check",
+    "probe",
+    "compare",
+    "snapshot",
+    "explain",
+    "build",
+)
 
 
 class Commands(click.Group):

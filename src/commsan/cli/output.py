@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,7 +12,7 @@ from commsan.analysis.verdict.suppressions import suppress
 from commsan.model.errors import InputError
 from commsan.model.report import Report
 from commsan.readers.config import use_config
-from commsan.render.formats import FORMATS, Format, render_report
+from commsan.render.formats import FORMATS, AnyFormat, render_report
 from commsan.render.plain import terminal_width, wants_colour, write_line
 from commsan.render.text import render_text
 
@@ -27,7 +27,7 @@ config_option = click.option(
 class Output:
     """What --format, --redact and --config ask for."""
 
-    def __init__(self, format: Format, redact: bool, config: Path | None) -> None:
+    def __init__(self, format: AnyFormat, redact: bool, config: Path | None) -> None:
         self.format = format
         self.config = use_config(config)
         self._redact: Callable[[Report], Report] | None = None
@@ -41,29 +41,34 @@ class Output:
         report = suppress(report, self.config.suppressions)
         return self._redact(report) if self._redact else report
 
-    def write(self, text: str) -> None:
+    def write(self, text: str) -> bool:
         """Print text for a terminal in its encoding, and any other format as UTF-8."""
         try:
-            write_line(text, sys.stdout, None if self.format == "text" else "utf-8")
+            return write_line(text, sys.stdout, None if self.format == "text" else "utf-8")
         except OSError as error:
             raise InputError(f"cannot write the report: {error.strerror}") from None
+
+    def rendered(self, report: Report) -> str:
+        """Return a prepared report as stdout is to get it."""
+        if self.format == "text":
+            return render_text(report, wants_colour(sys.stdout), terminal_width(sys.stdout))
+        return render_report(report, self.format)
 
     def finish(self, report: Report) -> NoReturn:
         """Prepare and print a report, and exit with its status."""
         report = self.prepare(report)
-        if self.format == "text":
-            self.write(render_text(report, wants_colour(sys.stdout), terminal_width(sys.stdout)))
-        else:
-            self.write(render_report(report, self.format))
+        self.write(self.rendered(report))
         sys.exit(1 if report.root_cause else 0)
 
 
-def takes_output(run: Callable[..., None]) -> Callable[..., None]:
+def takes_output(
+    run: Callable[..., None], formats: Sequence[AnyFormat] = FORMATS
+) -> Callable[..., None]:
     """Give a command the shared options, and pass them to it as `output: Output`."""
 
     @click.option(
         "--format",
-        type=click.Choice(FORMATS),
+        type=click.Choice(formats),
         default="text",
         show_default=True,
         help="markdown suits a bug report; html is one self-contained page.",
@@ -73,7 +78,7 @@ def takes_output(run: Callable[..., None]) -> Callable[..., None]:
     )
     @config_option
     @functools.wraps(run)
-    def command(format: Format, redact: bool, config: Path | None, **options: Any) -> None:
+    def command(format: AnyFormat, redact: bool, config: Path | None, **options: Any) -> None:
         run(output=Output(format, redact, config), **options)
 
     return command

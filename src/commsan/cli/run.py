@@ -11,7 +11,7 @@ from commsan.api.run import run
 from commsan.cli.output import config_option
 from commsan.recorder.flight_recorder import VARIABLES, FlightRecorderConfig
 from commsan.recorder.nccl.setup import DEVICE_COST, MODES
-from commsan.recorder.options import DEFAULT_VARIABLE, PROTECT_BYTES, RECORDERS
+from commsan.recorder.options import DEFAULT_OUT, DEFAULT_VARIABLE, PROTECT_BYTES, RECORDERS
 
 _SECONDS = click.FloatRange(min=0, min_open=True)
 _SWITCHES = {
@@ -54,7 +54,7 @@ def _words(context: click.Context, option: click.Parameter, text: str | None) ->
 @click.argument("job", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.option(
     "--out",
-    default="commsan-out",
+    default=DEFAULT_OUT,
     show_default=True,
     metavar="DIR",
     help="Where the report and the recordings go. Give every node the same.",

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from commsan.model.finding import Finding, Gap, Site
+from commsan.model.progress import Progress
 from commsan.model.timing import Timing
 
 SCHEMA = 1
@@ -122,6 +123,7 @@ class Report(Struct, frozen=True, kw_only=True):
     recorder: RecorderKind | None = None  # None where no calls of torch's were recorded
     recorder_reason: str = ""  # why it was not the native one
     timing: Timing | None = None  # None where no steps were timed
+    progress: Progress | None = None  # from `commsan.status`
 
     @property
     def root_cause(self) -> Finding | None:

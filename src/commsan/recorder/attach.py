@@ -11,11 +11,11 @@ import tempfile
 from .delegation import prepare_plugin, supervisor_command
 from .install import install
 from .nccl import setup
-from .options import PROTECT_BYTES, Options, Recorder, choose_recorder
+from .options import DEFAULT_OUT, PROTECT_BYTES, Options, Recorder, choose_recorder
 
 
 def attach(
-    out: str | os.PathLike[str] = "commsan-out",
+    out: str | os.PathLike[str] = DEFAULT_OUT,
     *,
     run_id: str | None = None,
     strict: bool = False,

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, cast, get_args
 from ..model.errors import InputError
 
 VARIABLE = "COMMSAN_RECORDER"
+DEFAULT_OUT = "commsan-out"
 PROTECT_BYTES = 2048 << 20
 BOOT_FOLDER = Path(__file__).parent / "boot"
 

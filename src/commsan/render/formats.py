@@ -7,12 +7,13 @@ from commsan.model.report import Report
 
 Format = Literal["text", "json", "markdown", "html"]
 FORMATS: tuple[Format, ...] = get_args(Format)
+AnyFormat = Format | Literal["prometheus"]  # which suits only `status`
 
 
-def render_report(report: Report, format: Format = "text", *, redact: bool = False) -> str:
+def render_report(report: Report, format: AnyFormat = "text", *, redact: bool = False) -> str:
     """Return a report as "text" without colour, "json", "markdown" or one page of "html".
 
-    Credentials are always masked.
+    "prometheus" gives the metrics of a report from `status`. Credentials are always masked.
     `redact` replaces user names, host names, addresses and home paths with aliases.
     """
     report = masked(report)
@@ -37,4 +38,8 @@ def render_report(report: Report, format: Format = "text", *, redact: bool = Fal
         from commsan.render.html.page import render_html
 
         return render_html(report)
+    if format == "prometheus":
+        from commsan.render.prometheus import render_prometheus
+
+        return render_prometheus(report)
     raise ValueError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")

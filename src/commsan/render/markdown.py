@@ -10,6 +10,7 @@ from commsan.model.words import counted
 from commsan.render import phrases
 from commsan.render.curves import by_metric, difference_table
 from commsan.render.plain import clip, printable
+from commsan.render.progress import progress_rows, state_phrase
 
 # These keep a report well under GitHub's limit of 65,536 characters for an issue.
 _ROWS = 8
@@ -24,7 +25,9 @@ _LINKING = re.compile(r"(?<!\S)(\S*(?:@\w|#\d|://|www\.)\S*?)(?=[,.;:]?(?:\s|$))
 
 def render_markdown(report: Report) -> str:
     findings = phrases.by_importance(report)
-    blocks = []
+    blocks = [f"**Status:** {_prose(state_phrase(report))}"] if report.progress else []
+    states = progress_rows(report, _ROWS)
+    blocks.append(_bullets((f"{label}: {_prose(t)}" for label, texts in states for t in texts), 24))
     if report.root_cause is None:
         headline = phrases.no_error_headline(report).capitalize()
         blocks.append(f"## {headline}{phrases.caveats(report)}")

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from commsan.model.finding import Evidence, Fallout, Finding, Gap, Side, Site
 from commsan.model.grades import SEVERITIES
+from commsan.model.progress import ENDED
 from commsan.model.ranks import name_ranks, rank_ranges
 from commsan.model.report import Group, Report
 from commsan.model.words import counted, listed
@@ -51,6 +52,8 @@ def count_by_severity(findings: Iterable[Finding]) -> str:
 
 def no_error_headline(report: Report) -> str:
     """Return the headline of a report without an error. A snapshot only collects evidence."""
+    if report.progress and report.progress.phase not in ENDED:
+        return "no error found so far"
     return (
         "evidence saved for commsan diagnose" if report.command == "snapshot" else "no error found"
     )

@@ -42,10 +42,10 @@ def terminal_width(stream: TextIO | None) -> int | None:
         return None
 
 
-def write_line(text: str, stream: TextIO | None, encoding: str | None = None) -> None:
-    """Write a line, escaping what the encoding lacks. A closed pipe is not an error."""
+def write_line(text: str, stream: TextIO | None, encoding: str | None = None) -> bool:
+    """Write a line, escaping what the encoding lacks. Return False where nobody reads any more."""
     if stream is None:  # started with the descriptor closed
-        return
+        return False
     try:
         stream.flush()
         if hasattr(stream, "buffer"):
@@ -57,3 +57,5 @@ def write_line(text: str, stream: TextIO | None, encoding: str | None = None) ->
         # Python flushes again at exit, and would then complain and change the exit status.
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
+        return False
+    return True

@@ -7,12 +7,14 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from commsan.model.finding import Evidence, Finding, Side, Site
+from commsan.model.progress import Progress
 from commsan.model.ranks import name_ranks
 from commsan.model.report import Report, Stage
 from commsan.model.words import counted
 from commsan.render import phrases
 from commsan.render.curves import by_metric, difference_table
 from commsan.render.plain import clip, printable
+from commsan.render.progress import progress_rows, state_phrase
 from commsan.render.terminal import GUTTER, NO_LABEL, Span, TerminalPage, aligned
 
 T = TypeVar("T")
@@ -22,6 +24,7 @@ SCREEN_LINES = 44
 _SIDE_STYLES = ("strong", "", "strong", "", "location", "")
 _LOCATION, _CODE, _ALL_CELLS = 4, 5, 6
 _LEAST_CODE = 30  # characters of a line on a side's path
+_PHASE_STYLES = {"running": "good", "finished": "good", "stalled": "warning", "failed": "error"}
 _STAGE_STYLES = {"passed": "good", "failed": "error", "skipped": "warning"}
 
 
@@ -113,6 +116,10 @@ class _ReportWriter:
 
     def report(self, report: Report) -> None:
         findings = phrases.by_importance(report)
+        if report.progress:
+            self._progress(report, report.progress)
+            if not report.progress.run and not findings:
+                return  # nothing has been examined
         if report.root_cause is None:
             self._no_error(report)
         else:
@@ -185,6 +192,12 @@ class _ReportWriter:
 
     def _characters(self, lines: int) -> int:
         return lines * (max(self.page.width, 80) - GUTTER - 8)
+
+    def _progress(self, report: Report, progress: Progress) -> None:
+        self._title((state_phrase(report), _PHASE_STYLES.get(progress.phase, "strong")))
+        for label, texts in progress_rows(report, self.limits.rows):
+            self._list((label, "strong"), texts, lines=2)
+        self.page.blank()
 
     def _no_error(self, report: Report) -> None:
         spans = [(phrases.no_error_headline(report), "good"), (phrases.caveats(report), "strong")]

@@ -80,7 +80,7 @@ class Sanitizer:
     def _start(self) -> DaemonClient:
         self._nccl = prepare_plugin(self._nccl.mode)
         settings = Settings(
-            out=str(self._config.invocation_params.dir / "commsan-out"),
+            out=str(self._config.invocation_params.dir / options.DEFAULT_OUT),
             stall_limit_s=self._config.getoption("commsan_stall_limit"),
             suppressions=self._suppressions,
             recorder=self._recorder,

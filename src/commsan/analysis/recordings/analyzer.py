@@ -166,7 +166,7 @@ class Analyzer:
                 result.survived_errors |= first_error(found) is not None
                 found = [_survived(each) if each.is_error else each for each in found]
             analysed.append(AnalysedWorld(recorded, world, found))
-        gaps = recording_gaps(nodes, worlds, stale, running)
+        gaps = recording_gaps(nodes, worlds, stale, running, final)
         for recorded in worlds:
             state = self._states[recorded.name]
             gaps += [*state.comparison.gaps(recorded), *state.fingerprints.gaps(recorded)]

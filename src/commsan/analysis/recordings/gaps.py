@@ -10,6 +10,8 @@ from commsan.model.finding import Gap
 from commsan.model.recording import Limits, NodeState
 
 _FIRST_UNTESTED_TORCH = "2.17"
+_CUT_SHORT = "had no supervisor to the end, so the records stop early"
+_LATE = "sent no news for a while, so the latest calls are not checked"
 
 
 def recording_gaps(
@@ -17,6 +19,7 @@ def recording_gaps(
     worlds: Sequence[RecordedWorld],
     stale: Collection[str],
     running: Collection[NodeState],
+    final: bool = True,
 ) -> list[Gap]:
     """The `running` nodes outlast the report, and so are stale without being lost."""
     alive = {summary.rank for node in running for summary in node.ranks}
@@ -46,7 +49,7 @@ def recording_gaps(
                 reason = summary.broken.splitlines()[-1]
                 ranks[f"stopped recording: {reason}", "Please report this as a bug."].add(rank)
             if recorded.nodes[rank].node in stale and not summary.ending and rank not in alive:
-                ranks["had no supervisor to the end, so the records stop early", ""].add(rank)
+                ranks[_CUT_SHORT if final else _LATE, ""].add(rank)
             torch = summary.versions.get("torch", "")
             if torch and in_range(torch, _FIRST_UNTESTED_TORCH):
                 ranks[f"ran torch {torch}, newer than any that commsan was tested on", ""].add(rank)

@@ -28,6 +28,7 @@ class Recorded:
     nodes: list[NodeState]
     verdicts: list[LeaderMessage]
     files: stored.Files
+    folder: PurePath | None = None  # as it was named, where it was read from files
 
 
 class RecordingReader:
@@ -46,18 +47,15 @@ class RecordingReader:
 
     def read(self, source: Source) -> None:
         path = PurePath(source.name)
-        if source.head.startswith(BIRTH_MAGIC) or path.suffix == ".part":
+        if source.head.startswith(BIRTH_MAGIC) or path.suffix in (".part", stored.STARTING_SUFFIX):
             return
         self._first_name = self._first_name or source.name
         if source.head.startswith(stored.VERDICT_MAGIC):
-            verdict = stored.decode(source.read_whole(LIMIT_MIB), LeaderMessage)
-            limits.check_message(verdict)
+            verdict = checked_message(source.read_whole(LIMIT_MIB))
             self._verdicts[path.parent].append(verdict)
         elif path.name == stored.STATE_FILE or source.head.startswith(stored.STATE_MAGIC):
-            state = stored.decode(source.read_whole(LIMIT_MIB), NodeState)
-            limits.check_state(state)
-            ranks = tuple(map(_without_secrets, state.ranks))
-            self._states[path.parent.parent].append(replace(state, ranks=ranks))
+            state = checked_state(source.read_whole(LIMIT_MIB))
+            self._states[path.parent.parent].append(state)
         else:
             kept = source.path or stored.Unpacked(source.read_whole(LIMIT_MIB), source.name)
             self._files[path.parent.stem][path.name] = kept
@@ -79,7 +77,7 @@ class RecordingReader:
         states = sorted((s for f in folders for s in self._states[f]), key=lambda s: s.beat)
         nodes = {state.node: state for state in states}  # of two copies, the later
         verdicts = [verdict for folder in folders for verdict in self._verdicts[folder]]
-        return Recorded(list(nodes.values()), verdicts, self._files_of)
+        return Recorded(list(nodes.values()), verdicts, self._files_of, folders[0])
 
     def _files_of(self, node: str) -> Mapping[str, stored.Stored]:
         return self._files.get(node, {})
@@ -106,6 +104,18 @@ class RecordingReader:
                 chosen.append(folder)
                 holders.update(theirs)
         return chosen
+
+
+def checked_message(data: bytes) -> LeaderMessage:
+    message = stored.decode(data, LeaderMessage)
+    limits.check_message(message)
+    return message
+
+
+def checked_state(data: bytes) -> NodeState:
+    state = stored.decode(data, NodeState)
+    limits.check_state(state)
+    return replace(state, ranks=tuple(map(_without_secrets, state.ranks)))
 
 
 def _without_secrets(summary: RankSummary) -> RankSummary:

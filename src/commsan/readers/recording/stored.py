@@ -21,6 +21,7 @@ from commsan.recorder import format
 
 NODE_SUFFIX = ".commsan"  # of the folder that holds one supervisor's files
 VERDICT_SUFFIX = ".verdict"
+STARTING_SUFFIX = ".starting"  # of the verdict of a node that has no rank yet, and so no run
 STATE_FILE, OUTPUT_FILE = "state", "output.log"
 FLIGHT_FOLDER = "flight"
 

@@ -12,7 +12,7 @@ from commsan.knowledge.causes.catalogue import CAUSES
 from commsan.model import frames
 from commsan.model.ranks import name_ranks, rank_ranges
 from commsan.model.report import Report
-from commsan.render import phrases
+from commsan.render import phrases, progress
 from commsan.render.curves import by_metric
 from commsan.render.html.chart import chart
 from commsan.render.html.links import link_matrix
@@ -70,7 +70,7 @@ def _environment() -> Environment:
         role=lambda rank, roles: roles.get(rank, "unknown"),
         ranges=lambda ranks: Markup(rank_ranges(ranks, None).replace(" ", "")),
     )
-    environment.globals.update(phrases=phrases, causes=CAUSES)
+    environment.globals.update(phrases=phrases, progress=progress, causes=CAUSES)
     environment.tests["library_frame"] = lambda site: frames.owner(site.file) >= frames.TORCH
     return environment
 

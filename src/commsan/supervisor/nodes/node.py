@@ -172,6 +172,7 @@ class Node:
             self._rendezvous_due = now + _RENDEZVOUS_EVERY_S
             wait = self._rendezvous.poll(self._job.processes())
             message = self._leader.tick_without_ranks(wait, now)
+            self.publisher.publish_start(message)
             if message.stop:
                 self._stop(self._job, "stall", [], message)
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from commsan.model.finding import Gap
 from commsan.model.frames import user_frames
-from commsan.model.recording import ANY_TAG, NodeState, RankSummary
+from commsan.model.recording import ANY_TAG, LeaderMessage, NodeState, RankSummary
 from commsan.readers.recording import stored
 from commsan.recorder.files import write_atomically
 from commsan.supervisor.job.masker import OutputMasker
@@ -71,7 +71,7 @@ class Publisher:
         self._started = time.monotonic()
         self._output_due = self._started + _OUTPUT_EVERY_S
         self._failing_since: float | None = None
-        self._has_moved = False
+        self._has_moved = self._has_start_file = False
 
     def note(self, gap: Gap) -> None:
         if gap not in self._gaps:
@@ -107,6 +107,19 @@ class Publisher:
             signal=self._job.signals.ending if self._job else "",
         )
 
+    def publish_start(self, message: LeaderMessage) -> None:
+        """Show a job that has no rank yet, lest the run before it be taken for the newest.
+
+        This does not make --out, which the job may be about to make or to find missing.
+        """
+        with contextlib.suppress(OSError):
+            write_atomically(self._start_file, stored.encode(message), self.state.node)
+            self._has_start_file = True
+
+    @property
+    def _start_file(self) -> Path:
+        return self.out / f".{self.state.node}{stored.STARTING_SUFFIX}"
+
     def publish(self, with_output: bool = False) -> bool:
         """Return False during an outage, when the state is ahead of the records behind it."""
         try:
@@ -121,6 +134,10 @@ class Publisher:
                 self._move(error)
             elif self._has_moved:
                 self._spool.discard_records()  # those that not even the new folder took
+        if self._has_start_file:
+            self._has_start_file = False
+            with contextlib.suppress(OSError):
+                self._start_file.unlink()
         return self._has_moved or self._failing_since is None
 
     def _move(self, error: OSError) -> None:

@@ -1,21 +1,14 @@
 """A run's folder under --out, through which its supervisors hear of each other."""
 
-import contextlib
-import os
-from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeVar
 
 from commsan.model.errors import InputError
 from commsan.model.recording import LeaderMessage, NodeState
 from commsan.model.report import Report
 from commsan.readers.recording import stored
-from commsan.readers.recording.reader import BIRTH_FILE
+from commsan.readers.recording.published import PublishedFiles, births, listing, node_files
 from commsan.readers.report import load_report
-from commsan.readers.source import Unreadable
 from commsan.recorder.files import write_atomically
-
-_Published = TypeVar("_Published", NodeState, LeaderMessage)
 
 
 class RunFolder:
@@ -24,8 +17,14 @@ class RunFolder:
     def __init__(self, path: Path, node: str) -> None:
         self.path, self.node = path, node
         self.own = self._folder_of(node)
-        self.last_written = 0.0  # of all that has been read, by the file system's clock
-        self._cache: dict[Path, tuple[tuple[int, int, int], NodeState | LeaderMessage]] = {}
+        self._states = PublishedFiles(lambda data: stored.decode(data, NodeState))
+        self._messages = PublishedFiles(lambda data: stored.decode(data, LeaderMessage))
+
+    @property
+    def last_written(self) -> float:
+        """Of all that has been read, by the file system's clock."""
+        versions = (*self._states.versions.values(), *self._messages.versions.values())
+        return max((version.written for version in versions), default=0.0)
 
     def publish(self, published: NodeState | LeaderMessage) -> None:
         path = self.own / stored.STATE_FILE
@@ -45,50 +44,24 @@ class RunFolder:
 
     def other_states(self) -> list[NodeState]:
         folders = map(self._folder_of, self._others(stored.NODE_SUFFIX))
-        return list(self._read((each / stored.STATE_FILE for each in folders), NodeState).values())
+        return [s for each in folders if (s := self._states.read(each / stored.STATE_FILE))]
 
     def other_messages(self, only: str | None = None) -> dict[str, LeaderMessage]:
         """Return them by their nodes. Naming `only` one spares a listing of the folder."""
         nodes = [only] if only else self._others(stored.VERDICT_SUFFIX)
         paths = (self.path / f"{node}{stored.VERDICT_SUFFIX}" for node in nodes)
-        return {path.stem: message for path, message in self._read(paths, LeaderMessage).items()}
+        return {path.stem: message for path in paths if (message := self._messages.read(path))}
 
     def files(self, node: str) -> dict[str, stored.Stored]:
-        own = self._folder_of(node)
-        folders = (own, self.path.parent / stored.FLIGHT_FOLDER / own.name)
-        return {name: folder / name for folder in folders for name in _listing(folder)}
+        return node_files(self.path, node)
 
     def _folder_of(self, node: str) -> Path:
         return self.path / f"{node}{stored.NODE_SUFFIX}"
 
     def _others(self, suffix: str) -> list[str]:
-        nodes = (name.removesuffix(suffix) for name in _listing(self.path) if name.endswith(suffix))
+        nodes = (name.removesuffix(suffix) for name in listing(self.path) if name.endswith(suffix))
         return [node for node in nodes if node != self.node]
 
     def _is_newest(self) -> bool:
-        births = {}
-        for name in _listing(self.path.parent):
-            with contextlib.suppress(OSError):
-                births[name] = (self.path.parent / name / BIRTH_FILE).stat().st_mtime_ns
-        return births.get(self.path.name, 0) == max(births.values(), default=0)
-
-    def _read(self, paths: Iterable[Path], kind: type[_Published]) -> dict[Path, _Published]:
-        found = {}
-        for path in paths:
-            # Opened each time, since only that makes NFS look afresh.
-            with contextlib.suppress(OSError, Unreadable), path.open("rb") as file:
-                status = os.fstat(file.fileno())
-                stamp = status.st_mtime_ns, status.st_ino, status.st_size
-                self.last_written = max(self.last_written, status.st_mtime)
-                if self._cache.get(path, (None,))[0] != stamp:
-                    self._cache[path] = stamp, stored.decode(file.read(), kind)
-            if path in self._cache and isinstance(latest := self._cache[path][1], kind):
-                found[path] = latest
-        return found
-
-
-def _listing(folder: Path) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))
-    except OSError:
-        return []
+        began = births(self.path.parent)
+        return began.get(self.path, 0) == max(began.values(), default=0)
