@@ -16,6 +16,8 @@ from commsan.model.digest import SITE_DIGESTS, hash_of
 from commsan.model.frames import Frame
 from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op, TensorMeta
+from commsan.model.pace import Pace
+from commsan.model.pace_log import PaceLog
 from commsan.model.recording import (
     ANY_TAG,
     Lane,
@@ -42,7 +44,7 @@ LOADER = (Frame("/job/data.py", 88, "__next__", "return self.queue.get()"), *STA
 def lane_after(calls: int) -> Lane:
     totals = LaneTotals()
     for seq in range(1, calls + 1):
-        totals.add(seq, hash_of("the same everywhere"), 0, 10**18 + seq * 10**6, 12345, 67890)
+        totals.add(seq, hash_of("the same everywhere"), 0, 12345, 67890)
     marks = {mark.seq: mark for mark in totals.marks()}.values()
     return Lane(
         key=LaneKey(""),
@@ -50,12 +52,18 @@ def lane_after(calls: int) -> Lane:
         finished=calls,
         digests={mark.seq: mark.digest for mark in marks},
         sites=b"".join(SITE_DIGESTS.pack(mark.lines, mark.subjects) for mark in marks),
-        arrivals={mark.seq: mark.time for mark in totals.dense},
         backend="nccl",
     )
 
 
-DONE, ISSUED = lane_after(CALLS), lane_after(CALLS + 1)
+def pace_after(steps: int) -> Pace:
+    log = PaceLog(entries=32)
+    for step in range(1, steps + 1):
+        log.end_step(step, step * 10**9)
+    return log.summary()
+
+
+DONE, ISSUED, PACE = lane_after(CALLS), lane_after(CALLS + 1), pace_after(1000)
 
 
 def summary(rank: int, size: int, stalled: int | None) -> RankSummary:
@@ -84,8 +92,7 @@ def summary(rank: int, size: int, stalled: int | None) -> RankSummary:
     lanes = {key: replace(DONE, key=key) for key in keys}
     for key in keys:
         if key.direction or key.group.startswith("@"):
-            arrivals = {} if key.direction else DONE.arrivals
-            lanes[key] = replace(DONE, key=key, arrivals=arrivals, sites=b"")
+            lanes[key] = replace(DONE, key=key, sites=b"")
     done = Op(rank=rank, index=0, group=tensor, kind="all_reduce", seq=0, inputs=BUFFER)
     done = replace(done, outputs=BUFFER, backend="nccl", state="completed", frames=STACK)
     recent = [replace(done, index=n, seq=CALLS - 11 + n) for n in range(12)]
@@ -128,6 +135,7 @@ def summary(rank: int, size: int, stalled: int | None) -> RankSummary:
         threads=(RecordedThread(is_main=True, frames=LOADER if rank == stalled else STACK),),
         device_busy=busy,
         versions={"torch": "2.13.0"},
+        pace=PACE,
     )
 
 

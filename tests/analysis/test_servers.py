@@ -51,7 +51,7 @@ def examine(*ranks, status=None, signal="", limit=None):
     limits, final = Limits(stall_limit_s=limit), status is not None
     fields = {"limits": limits, "is_finished": final, "status": status, "signal": signal}
     nodes = [NodeState(node="a", run="", started_ns=0, ranks=ranks, **fields)]
-    analyzer = Analyzer(lambda *_: ([], {}), None, None, no_python)
+    analyzer = Analyzer(lambda *_: ([], {}), None, None, no_python, None)
     return analyzer.examine(nodes, now=0.0, final=final), nodes
 
 

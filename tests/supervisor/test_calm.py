@@ -7,7 +7,6 @@ import pytest
 from jobs import only_error, sanitize, torchrun
 
 from commsan.readers.recording.history import History
-from commsan.readers.recording.lanes import LaneTotals
 from commsan.readers.recording.ring import RingReader
 from commsan.readers.recording.slots import Decoder
 from commsan.recorder import format
@@ -105,15 +104,6 @@ def test_handlers_are_looked_for_only_in_a_rank_that_may_wait(journal, reader, i
     history = History("rank")
     history.feed(*reader.read(is_over=False)[1:])
     assert [each.handler for each in history.summary(time.monotonic_ns()).threads] == [handler]
-
-
-def test_a_small_world_keeps_its_late_arrivals_between_two_rare_beats():
-    totals = LaneTotals()
-    for seq in range(1, 1001):
-        totals.add(seq, 1, 0, time=seq // 20 * 40_000_000)
-    late = set(range(20, 1001, 20))
-    assert late <= {mark.seq for mark in totals.timed_marks(world_size=2)}
-    assert len(late & {mark.seq for mark in totals.timed_marks(world_size=1024)}) == 8
 
 
 def test_a_hang_after_a_calm_is_proven_and_stopped(tmp_path):

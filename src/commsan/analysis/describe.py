@@ -144,13 +144,19 @@ def _item_bytes(dtype: str | None) -> int | None:
     return max(int(bits[0]) // 8, 1) if bits else 1 if dtype == "bool" else None
 
 
-def size(op: Op) -> str:
-    """Return "80 bytes", or nothing where a dtype is unknown."""
+def byte_count(op: Op) -> int | None:
+    """Return the size of this rank's own part, unless a dtype is unknown."""
     tensors = own_tensors(op)
     widths = [_item_bytes(each.dtype) for each in tensors]
     if not tensors or None in widths:
-        return ""
-    return counted(sum(t.numel * (w or 0) for t, w in zip(tensors, widths, strict=True)), "byte")
+        return None
+    return sum(t.numel * (w or 0) for t, w in zip(tensors, widths, strict=True))
+
+
+def size(op: Op) -> str:
+    """Return "80 bytes", or nothing where a dtype is unknown."""
+    count = byte_count(op)
+    return "" if count is None else counted(count, "byte")
 
 
 def site_of(op: Op, label: str = "") -> Site | None:

@@ -30,9 +30,13 @@ def connection_key(group: str, scope: str) -> str:
     return f"{_CONNECTION}{group}/{scope}"
 
 
+def is_connection(key: str) -> bool:
+    return key.startswith(_CONNECTION)
+
+
 def owning_group(key: str) -> str:
     """Return the group that a connection belongs to. Any other key is returned as it is."""
-    return key[len(_CONNECTION) :].rpartition("/")[0] if key.startswith(_CONNECTION) else key
+    return key[len(_CONNECTION) :].rpartition("/")[0] if is_connection(key) else key
 
 
 def is_communicator(key: str) -> bool:

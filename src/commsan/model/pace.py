@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from commsan.model.frames import Frame
 
+PAUSES_OF_A_KIND = 8  # the last ones are kept
 PACKED = struct.Struct("<5f")
 
 
@@ -44,6 +45,7 @@ class Pace(Struct, frozen=True, kw_only=True, omit_defaults=True):
     totals: bytes = b""  # `StepTimes` for each `stride` steps from `first_step` on
     recent: bytes = b""  # the same for each of the last few steps
     pauses: tuple[Pause, ...] = ()
+    active_s: float = 0.0  # from its first record to its last call
     long_waits_s: float = 0.0  # all waits that were longer than a quick transfer
     hides_waits: bool = False  # futures have stood for calls outside the backward pass
 

@@ -5,7 +5,7 @@ from operator import add
 from typing import NamedTuple
 
 from commsan.model.hot_lines import Stack, hot_line, own_frames
-from commsan.model.pace import PACKED, Pace, Pause, StepTimes
+from commsan.model.pace import PACKED, PAUSES_OF_A_KIND, Pace, Pause, StepTimes
 from commsan.model.sampling import SAMPLE_PERIOD_S
 from commsan.model.tracks import Sample
 
@@ -14,7 +14,7 @@ _RECENT = 16
 _NEIGHBOURS = 4  # on each side: a step is a pause only if those after it are quick again
 _LEAST_PAUSE_S, _LEAST_PAUSE_SHARE = 0.1, 0.25
 _SAMPLES_IN_A_STEP, _USUAL_SAMPLES = 4096, 32
-_KINDS_OF_PAUSE, _PAUSES_OF_A_KIND = 6, 8
+_KINDS_OF_PAUSE = 6
 _PAUSED = StepTimes._fields.index("paused")
 
 
@@ -116,14 +116,14 @@ class PaceLog:
     def _keep(self, pause: Pause) -> None:
         """Frequent short pauses must not push out the rare long ones."""
         kind = pause.has_collected or pause.branch
-        self._pauses.setdefault(kind, deque(maxlen=_PAUSES_OF_A_KIND)).append(pause)
+        self._pauses.setdefault(kind, deque(maxlen=PAUSES_OF_A_KIND)).append(pause)
         if len(self._pauses) > _KINDS_OF_PAUSE:
             del self._pauses[min(self._pauses, key=self._cost_of)]
 
     def _cost_of(self, kind: object) -> float:
         return sum(pause.extra_s for pause in self._pauses[kind])
 
-    def summary(self, clock_offset_ns: int = 0) -> Pace:
+    def summary(self, clock_offset_ns: int = 0, active_ns: int = 0) -> Pace:
         return Pace(
             step=self._step,
             ended_ns=self._ended and self._ended + clock_offset_ns,
@@ -132,6 +132,7 @@ class PaceLog:
             totals=b"".join([PACKED.pack(*total) for total in self._totals]),
             recent=b"".join([PACKED.pack(*step.times) for step in self._recent]),
             pauses=tuple(pause for alike in self._pauses.values() for pause in alike),
+            active_s=active_ns / 1e9,
             long_waits_s=self._long_waits / 1e9,
             hides_waits=self.hides_waits,
         )

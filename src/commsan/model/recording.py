@@ -40,8 +40,7 @@ class Lane(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     digests: dict[int, int] = field(default_factory=dict)  # by the last call that each covers
     balances: dict[int, int] = field(default_factory=dict)  # of all_to_all; see digest.balance
     sites: bytes = b""  # digest.SITE_DIGESTS for each of `digests`, in their order
-    arrivals: dict[int, int] = field(default_factory=dict)  # nanoseconds, by sequence number
-    # The sequence number of the last synchronising collective, and when this rank left it.
+    # In a lane of connections: the last one's sequence number, and when it was made.
     departure: tuple[int, int] | None = None
     backend: str = ""
     last: Op | None = None  # unless it is known to have finished

@@ -19,7 +19,7 @@ class Slowness(Struct, frozen=True, kw_only=True):
 
 
 class RankTiming(Struct, frozen=True, kw_only=True):
-    """The average step of one rank, or of several neighbours in a large world.
+    """The average step of one rank. In a large world, of the one among several that waits least.
 
     Waiting is None where it cannot be seen. Where transfer is None, waiting includes it.
     """

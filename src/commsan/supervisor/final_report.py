@@ -13,6 +13,7 @@ from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op
 from commsan.model.recording import NodeState, RankSummary
 from commsan.model.report import Report
+from commsan.model.tracks import Track
 from commsan.readers.dumps.reader import DumpReader
 from commsan.readers.logs.reader import LogReader
 from commsan.readers.python_source import read_python
@@ -20,6 +21,7 @@ from commsan.readers.recording import stored
 from commsan.readers.recording.fingerprints.log import fingerprint_fetcher
 from commsan.readers.recording.reader import Recorded
 from commsan.readers.recording.replicas import ReplicaRecords
+from commsan.readers.recording.tracks import last_track
 from commsan.readers.source import HEAD_BYTES, Reader, Source, Unreadable
 
 
@@ -30,8 +32,15 @@ def analyzer_for(files: stored.Files, read_source: bool = False) -> Analyzer:
         segments = stored.segments_of(files(node.node), summary.recording)
         return stored.read_ops(segments, after, read_source)
 
-    records = ReplicaRecords(files, read_source)
-    return Analyzer(fetch, fingerprint_fetcher(files, read_source), records, read_python)
+    def fetch_track(node: NodeState, summary: RankSummary, first_step: int) -> Track | None:
+        segments = stored.segments_of(files(node.node), summary.recording)
+        return last_track(segments, first_step, read_source)
+
+    records, fingerprints = (
+        ReplicaRecords(files, read_source),
+        fingerprint_fetcher(files, read_source),
+    )
+    return Analyzer(fetch, fingerprints, records, read_python, fetch_track)
 
 
 def final_report(

@@ -61,7 +61,7 @@ def test_a_file_that_was_edited_before_the_last_calls_is_not_read(job, is_edited
     node = stored.decode(next(Path(job.out).rglob("state")).read_bytes(), NodeState)
     recorded = recorded_worlds([node])[0]
     recorded.read_python = read_python
-    first_ns = min(time for lane in recorded.ranks[0].lanes for time in lane.arrivals.values())
+    first_ns = min(op.time_ns for op in recorded.ranks[0].recent)
     script = shutil.copy(SCRIPT, tmp_path)
     os.utime(script, ns=(0, first_ns - 1 if is_edited else node.started_ns + 1))
 

@@ -32,10 +32,10 @@ from commsan.analysis.recordings.replicas.review import ReplicaReview
 from commsan.analysis.recordings.report import AnalysedWorld, report_on
 from commsan.analysis.recordings.servers import review_workers
 from commsan.analysis.recordings.sites import SiteReview
+from commsan.analysis.recordings.slowness import FetchTrack, SlownessReview
 from commsan.analysis.recordings.states import world_of
 from commsan.analysis.recordings.steps.uneven import with_uneven_steps
 from commsan.analysis.recordings.steps.unreduced import unreduced_gradients
-from commsan.analysis.recordings.stragglers import Stragglers
 from commsan.analysis.recordings.waiting import is_stuck, review_waiting
 from commsan.analysis.recordings.worlds import (
     RecordedWorld,
@@ -95,14 +95,18 @@ class _WorldState:
     """What is remembered of one world between two rounds."""
 
     def __init__(
-        self, fetch: Fetch, fetch_fingerprints: FetchFingerprints, records: Records
+        self,
+        fetch: Fetch,
+        fetch_fingerprints: FetchFingerprints,
+        records: Records,
+        fetch_track: FetchTrack,
     ) -> None:
         self.comparison = Comparison(fetch)
         self.sites = SiteReview(fetch)
         self.hazards = HazardReview(fetch)
         self.fingerprints = FingerprintReview(fetch_fingerprints)
         self.replicas = ReplicaReview(records)
-        self.stragglers = Stragglers()
+        self.slowness = SlownessReview(fetch_track)
         self.positions: dict[int, int] = {}
         self.beats: dict[str, int] = {}
         self.first_death: float | None = None
@@ -118,8 +122,9 @@ class Analyzer:
         fetch_fingerprints: FetchFingerprints,
         records: Records,
         read_python: ReadPython,
+        fetch_track: FetchTrack,
     ) -> None:
-        self._fetchers = fetching_direct_calls(fetch), fetch_fingerprints, records
+        self._fetchers = fetching_direct_calls(fetch), fetch_fingerprints, records, fetch_track
         self._read_python = read_python
         self._states: dict[str, _WorldState] = {}
         self._beats: dict[str, int] = {}
@@ -165,7 +170,8 @@ class Analyzer:
             if succeeded and (lost_a_node or _was_restarted(recorded, worlds)):
                 result.survived_errors |= first_error(found) is not None
                 found = [_survived(each) if each.is_error else each for each in found]
-            analysed.append(AnalysedWorld(recorded, world, found))
+            timing = self._states[recorded.name].slowness.timing
+            analysed.append(AnalysedWorld(recorded, world, found, timing))
         gaps = recording_gaps(nodes, worlds, stale, running, final)
         for recorded in worlds:
             state = self._states[recorded.name]
@@ -235,7 +241,7 @@ def _analyse(state: _WorldState, recorded: RecordedWorld, this: _Round) -> _Anal
         *map(observe, state.replicas.findings(recorded, world, misuse, this.final)),
         *map(observe, review_backends(recorded, this.limits)),
         *observed[len(errors) :],
-        *map(observe, state.stragglers.update(recorded)),
+        *map(observe, state.slowness.update(recorded, this.now, this.final, bool(errors))),
     ]
 
     this.result.is_stalled |= waiting.is_stalled

@@ -19,12 +19,14 @@ from commsan.model.grades import SEVERITIES
 from commsan.model.ops import World
 from commsan.model.ranks import name_ranks
 from commsan.model.report import Report
+from commsan.model.timing import Timing
 
 
 class AnalysedWorld(NamedTuple):
     recorded: RecordedWorld
     world: World
     observations: list[Observation]
+    timing: Timing | None
 
 
 def report_on(
@@ -38,7 +40,9 @@ def report_on(
         return [], Report(scope="no ranks")
     latest_first = sorted(analysed, key=lambda each: -each.recorded.attempt)
     widest = max(latest_first, key=lambda each: (each.recorded.attempt, each.recorded.size))
-    recorded, world, _ = next((e for e in latest_first if first_error(e.observations)), widest)
+    recorded, world, _, timing = next(
+        (e for e in latest_first if first_error(e.observations)), widest
+    )
     first = recorded.ranks[min(recorded.ranks)]
     config = JobConfig(
         variables={name: Setting(value) for name, value in first.variables.items()},
@@ -62,7 +66,9 @@ def report_on(
     )
     drawn = overview(world, findings_of(ordered), CallStates(recorded, world).of)
     report = with_recorder(drawn, recorded.ranks.values())
-    return ordered, replace(report, versions=first.versions, settings=first.variables)
+    return ordered, replace(
+        report, versions=first.versions, settings=first.variables, timing=timing
+    )
 
 
 def _with_former_ranks(seen: Observation, recorded: RecordedWorld) -> Observation:

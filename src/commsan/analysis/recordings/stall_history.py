@@ -55,8 +55,9 @@ def has_ended(stall: Finding) -> bool:
 
 
 def _is_stall(finding: Finding) -> bool:
-    return finding.severity == "warning" and finding.cause in _CAUSES
+    return finding.severity == "warning" and finding.cause in _CAUSES and not finding.slowness
 
 
 def stall_key(finding: Finding) -> object:
-    return finding.cause, finding.ranks, finding.attempt, bool(finding.sides)
+    kind = finding.slowness and finding.slowness.kind
+    return finding.cause, finding.ranks, finding.attempt, bool(finding.sides), kind

@@ -10,7 +10,7 @@ from commsan.model import digest
 from commsan.model.backends import LIBNCCL, traits_of
 from commsan.model.frames import Frame
 from commsan.model.lanes import BATCH_TAG, CONNECT, LaneKey, owning_group
-from commsan.model.ops import ANY_SOURCE, CARRYING, SYNCHRONISING, Op, OpState
+from commsan.model.ops import ANY_SOURCE, CARRYING, Op, OpState
 from commsan.model.python_source import as_of
 from commsan.model.ranks import expand_runs
 from commsan.model.recording import (
@@ -207,12 +207,12 @@ class History:
             self._first_any_source = self._first_any_source or self.decoder.op(*astuple(issue))
             return
         subject = signature.subject_hash
-        totals.add(issue.seq, signature.hash, signature.balance, issue.time, call.lines, subject)
+        totals.add(issue.seq, signature.hash, signature.balance, call.lines, subject)
         totals.last, totals.last_is_unwatched, totals.last_state = issue, is_native, "issued"
         if issue.seq == 1:
             totals.began = issue.time
         if order:
-            order.add(order.count + 1, 0 if op.tag == BATCH_TAG else op.tag, 0, 0)
+            order.add(order.count + 1, 0 if op.tag == BATCH_TAG else op.tag, 0)
             if self._any_source and op.kind == "recv" and op.backend != LIBNCCL:
                 totals.is_unordered = True
 
@@ -249,7 +249,7 @@ class History:
                 totals.with_future = 0
             if op.kind == CONNECT and issue in self._recent:
                 self._recent.remove(issue)  # the job did not call it itself
-            if op.kind in SYNCHRONISING or op.kind == CONNECT or op.group == format.INIT_GROUP:
+            if op.kind == CONNECT:
                 totals.departure = seq, time + self.decoder.clock_offset_ns
 
     def _on_time(self, kind: int, flags: int, stack: int, value: int, time: int) -> None:
@@ -409,7 +409,7 @@ class History:
             replicas=self._replicas.summary(),
             steps=self._steps.summary(),
             worker=self._worker.summary(now_ns),
-            pace=self._pace.summary(),
+            pace=self._pace.summary(self.active_at - self.began_at),
         )
 
     def _still_open(self, ops: tuple[Op, ...]) -> list[Op]:
@@ -427,9 +427,8 @@ class History:
         )
 
     def _lane(self, key: LaneKey, totals: LaneTotals) -> Lane:
-        marks, offset, last = totals.marks(), self.decoder.clock_offset_ns, totals.last
+        marks, last = totals.marks(), totals.last
         has_finished = totals.last_state == "completed" and not traits_of(totals.backend).runs_ahead
-        timed = () if key.direction else totals.timed_marks(self.facts.world.size)
         sites = {mark.seq: (mark.lines, mark.subjects) for mark in marks}.values()
         packed = b"".join(digest.SITE_DIGESTS.pack(*each) for each in sites)
         return Lane(
@@ -439,7 +438,6 @@ class History:
             digests={mark.seq: mark.digest for mark in marks},
             balances={mark.seq: mark.balance for mark in marks if mark.balance},
             sites=packed if any(packed) else b"",
-            arrivals={mark.seq: mark.time + offset for mark in timed},
             departure=totals.departure,
             backend=totals.backend,
             last=self._op(last) if last and not has_finished else None,

@@ -9,11 +9,8 @@ from commsan.model.frames import Frame
 from commsan.model.ops import Op
 from commsan.readers.recording.slots import Step
 
-SMALL_WORLD = 16
 _DENSE_MARKS, _SPARSE_MARKS = 24, 6
 _NEAR_STRIDE, _FAR_STRIDE = 64, 4096
-_PAUSE_NS, _PAUSE_MARKS = 20_000_000, 16
-_PAUSE_MARKS_IF_SMALL = 112  # as many for each second, where the state is published less often
 
 
 class Issue(Struct, frozen=True, gc=False):
@@ -33,7 +30,6 @@ class Mark(Struct, frozen=True, gc=False):
     seq: int
     digest: int = 0
     balance: int = 0
-    time: int = 0
     lines: int = 0
     subjects: int = 0
 
@@ -59,7 +55,6 @@ class LaneTotals:
         self._lines = self._subjects = 0
         self._base = Mark(count)
         self.dense: deque[Mark] = deque(maxlen=_DENSE_MARKS)
-        self._around_pauses: deque[Mark] = deque(maxlen=_PAUSE_MARKS_IF_SMALL)
         self._near: deque[Mark] = deque(maxlen=_SPARSE_MARKS)
         self._far: deque[Mark] = deque(maxlen=_SPARSE_MARKS)
 
@@ -68,7 +63,6 @@ class LaneTotals:
         seq: int,
         signature_hash: int,
         balance: int,
-        time: int,
         lines: int = 0,
         subject: int = 0,
     ) -> None:
@@ -83,11 +77,8 @@ class LaneTotals:
             self._lines = (self._lines + lines * factor) % SITE_MODULUS
         if subject:
             self._subjects = (self._subjects + subject * factor) % SITE_MODULUS
-        mark = Mark(seq, self.digest, self.balance, time, self._lines, self._subjects)
-        dense = self.dense
-        if dense and time - dense[-1].time > _PAUSE_NS:
-            self._around_pauses.extend((dense[-1], mark))
-        dense.append(mark)
+        mark = Mark(seq, self.digest, self.balance, self._lines, self._subjects)
+        self.dense.append(mark)
         if not seq % _NEAR_STRIDE:
             self._near.append(mark)
             if not seq % _FAR_STRIDE:
@@ -104,11 +95,6 @@ class LaneTotals:
             self._lines, self._subjects = previous.lines, previous.subjects
         else:
             self.restart(self.count - 1)
-
-    def timed_marks(self, world_size: int) -> list[Mark]:
-        """Return the latest, and those at which the rank may have been late."""
-        kept = _PAUSE_MARKS_IF_SMALL if world_size <= SMALL_WORLD else _PAUSE_MARKS
-        return [*list(self._around_pauses)[-kept:], *self.dense]
 
     def marks(self) -> list[Mark]:
         return [self._base, *self._far, *self._near, *self.dense]

@@ -40,6 +40,6 @@ class PaceReader:
         if size > _LARGE_WORLD:
             self.log.entries = _ENTRIES_IF_LARGE
 
-    def summary(self) -> Pace:
+    def summary(self, active_ns: int) -> Pace:
         self.log.hides_waits = self.unseen.is_misplaced
-        return self.log.summary(self._decoder.clock_offset_ns)
+        return self.log.summary(self._decoder.clock_offset_ns, active_ns)

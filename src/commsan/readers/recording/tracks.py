@@ -12,6 +12,7 @@ from commsan.readers.recording.unreduced import is_ddps_own
 from commsan.readers.recording.waits import UnseenWaits, wait_began
 from commsan.recorder import format
 
+_MOST_SEGMENTS, _SEGMENTS_WITHOUT_STEPS = 8, 2
 _Call = tuple[Op, tuple[Frame, ...], bool, bool]  # with: from a background thread, from DDP
 
 
@@ -35,10 +36,11 @@ def read_tracks(
 
 
 def last_track(
-    segments: Sequence[stored.Stored], first_step: int, most: int, read_source: bool = False
+    segments: Sequence[stored.Stored], first_step: int, read_source: bool = False
 ) -> Track | None:
-    """Return the latest track, from as few segments as hold `first_step`, and at most `most`."""
-    start = len(segments) - 1
+    """Return the latest track, from as few segments as reach back to `first_step`."""
+    most = _MOST_SEGMENTS if first_step else _SEGMENTS_WITHOUT_STEPS
+    start = max(len(segments) - 1, 0)
     while start > max(len(segments) - most, 0):
         if first_step and 0 < stored.opening_step(segments[start]) < first_step - 1:
             break

@@ -10,7 +10,6 @@ from commsan.analysis.recordings.worlds import has_caught_its_error
 from commsan.model.backends import traits_of
 from commsan.model.recording import LeaderMessage, NodeState, RankSummary, StopReason
 from commsan.model.report import Report
-from commsan.readers.recording.lanes import SMALL_WORLD
 from commsan.readers.recording.reader import Recorded
 from commsan.recorder import flight_recorder
 from commsan.supervisor.job.process import JobProcess
@@ -25,6 +24,7 @@ from commsan.supervisor.ranks.spool import Spool
 
 _SHORTEST_BEAT_S, _LONGEST_BEAT_S = 0.3, 2.0
 _CALM_BEAT_S = 1.8
+_SMALL_WORLD = 16
 _RENDEZVOUS_EVERY_S = 1.0
 _DUMP_S = 1.0
 _OTHERS_FINISH_S = 8.0
@@ -130,7 +130,7 @@ class Node:
         living = [summary for summary in self.publisher.state.ranks if not summary.ending]
         return (
             not self._options.halt
-            and self._size <= SMALL_WORLD
+            and self._size <= _SMALL_WORLD
             and self._spool.holds_whole_world
             and self._leader.is_at_rest(now)
             and not any(summary.waited_s for summary in living)

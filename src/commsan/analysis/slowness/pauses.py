@@ -1,0 +1,114 @@
+"""Pauses that come again and again: checkpoints, evaluation and garbage collection."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping
+from itertools import pairwise
+from statistics import fmean, median_low
+
+from commsan.analysis.slowness.cause import Cause
+from commsan.analysis.slowness.lines import awaits_device
+from commsan.model.frames import path_of
+from commsan.model.hot_lines import Stack
+from commsan.model.pace import PAUSES_OF_A_KIND, Pace, Pause
+from commsan.model.timing import TimeSource
+
+_Seen = list[tuple[int, Pause]]  # by rank
+_COLLECTOR = "garbage collection"
+_ACTIVITIES = {
+    _COLLECTOR: re.compile(r"\bgc\.collect\("),
+    "checkpoint": re.compile(r"save|ckpt|(?<!activation_)checkpoint(?!ed|_wrapper)", re.IGNORECASE),
+    "evaluation": re.compile(r"(?<![a-z])(eval|valid|test_(step|loop))", re.IGNORECASE),
+}
+_LONG_S = 1.0  # two pauses this long at one line are no accident
+_PERIOD_ERROR = 0.15
+
+
+def activity_of(frames: Stack) -> str:
+    """Tell from their names what some frames are doing, if that is a usual reason to pause."""
+    texts = [f"{frame.function} {frame.code.partition('#')[0]}" for frame in reversed(frames)]
+    found = (name for text in texts for name, words in _ACTIVITIES.items() if words.search(text))
+    return next(found, "")
+
+
+def repeated_pauses(paces: Mapping[int, Pace], source: TimeSource) -> list[Cause]:
+    causes: list[Cause] = []
+    explained: set[int] = set()
+    found = [(seen, _cause(seen, paces, source)) for seen in _by_line(paces)]
+    # On a host that runs ahead, the ranks that wait for a pause seem to have one of their own.
+    ranked = sorted(
+        ((seen, cause) for seen, cause in found if cause),
+        key=lambda each: (len(each[1].ranks) * (source == "launch"), -each[1].saved_s),
+    )
+    for seen, cause in ranked:
+        steps = {pause.step for _, pause in seen}
+        if len(steps & explained) <= len(steps) / 2:
+            causes.append(cause)
+            explained |= steps
+    return causes
+
+
+def _by_line(paces: Mapping[int, Pace]) -> list[_Seen]:
+    alike: dict[Hashable, _Seen] = defaultdict(list)
+    for rank, pace in paces.items():
+        for pause in pace.pauses:
+            alike[pause.has_collected or path_of(_own(pause))[:1]].append((rank, pause))
+    # A short pause can fall between two samples, and a collection that has just missed one too.
+    unsampled = alike.pop((), [])
+    for rank, pause in unsampled:
+        like = (
+            seen
+            for seen in alike.values()
+            if any(r == rank and 0.5 < each.extra_s / pause.extra_s < 2 for r, each in seen)
+        )
+        (max(like, key=len, default=None) or alike[()]).append((rank, pause))
+    return list(alike.values())
+
+
+def _own(pause: Pause) -> Stack:
+    frames = pause.frames
+    return frames[: frames.index(pause.branch) + 1] if pause.branch in frames else ()
+
+
+def _cause(seen: _Seen, paces: Mapping[int, Pace], source: TimeSource) -> Cause | None:
+    costs: dict[int, float] = defaultdict(float)
+    for _, pause in seen:
+        costs[pause.step] = max(costs[pause.step], pause.extra_s)
+    steps = sorted(costs)
+    if len(steps) < 2:
+        return None
+    often = Counter(rank for rank, _ in seen)
+    regulars = tuple(sorted(rank for rank, count in often.items() if count >= 0.7 * len(steps)))
+    frames = Counter(_own(pause) for _, pause in seen if pause.branch).most_common(1)
+    line = frames[0][0] if frames else ()
+    is_collector = seen[0][1].has_collected or activity_of(line) == _COLLECTOR
+    gaps = [later - earlier for earlier, later in pairwise(steps)]
+    period, extra = median_low(gaps), fmean(costs.values())
+    is_periodic = sum(abs(gap - period) <= _PERIOD_ERROR * period for gap in gaps) > 0.7 * len(gaps)
+    is_minority = 0 < len(regulars) <= len(paces) / 2
+    if len(steps) == 2:
+        counts = bool(regulars and line) and min(costs.values()) >= _LONG_S and period > 2
+    else:
+        has_one_source = is_minority and bool(line) and len(steps) > 3
+        counts = is_collector or (is_periodic and bool(regulars)) or has_one_source
+    # A host that runs ahead catches up with its device wherever the job reads a value.
+    if source == "launch" and not is_collector and not activity_of(line):
+        counts = counts and is_minority and bool(line) and not awaits_device(line)
+    if not counts:
+        return None
+    now = max(pace.step for pace in paces.values())
+    is_cut = max(often.values()) >= PAUSES_OF_A_KIND
+    since = steps[0] if is_cut else min(pace.first_step for pace in paces.values())
+    rate = min(1 / fmean(gaps), (len(steps) + 1) / max(now - since, 1))
+    return Cause(
+        "pause",
+        tuple(sorted(often)) if is_collector else regulars,
+        extra * rate,
+        extra_s=extra,
+        frames=line,
+        is_collector=is_collector,
+        is_estimate=source == "launch",
+        period=period if is_periodic else 0,
+        count=len(steps),
+        step=None if is_cut else steps[0],
+    )

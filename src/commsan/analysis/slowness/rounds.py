@@ -1,0 +1,68 @@
+"""Steps for a job whose optimizer was not seen: the rounds in which its calls repeat."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+
+from commsan.model.frames import path_of
+from commsan.model.ops import SYNCHRONISING
+from commsan.model.tracks import TimedCall, Timeline, Track
+
+LEAST_STEPS = 5
+
+
+def inferred_step_ends(timeline: Timeline, offsets: dict[int, int]) -> dict[int, dict[int, int]]:
+    """Return each rank's ends of steps, numbered alike. A rank whose calls do not repeat has none.
+
+    `offsets` are those of the ranks' clocks.
+    """
+    ends = {rank: _round_ends(track, timeline) for rank, track in timeline.tracks.items()}
+    ends = {rank: times for rank, times in ends.items() if times}
+    if not ends:
+        return {}
+    first = min(ends)
+    reference = [time - offsets[first] for time in ends[first]]
+    numbered = {}
+    for rank, times in ends.items():
+        shifts = Counter(
+            _nearest(reference, time - offsets[rank]) - at for at, time in enumerate(times)
+        )
+        shift, agreeing = shifts.most_common(1)[0]
+        # A host that runs ahead can be several rounds early, so equal counts say more than times.
+        if len(times) == len(reference) and timeline.source == "launch":
+            shift = 0
+        elif agreeing < min(len(times), len(reference)) / 2:
+            continue
+        numbered[rank] = {at: time for at, time in enumerate(times, shift + 1) if at > 0}
+    return numbered
+
+
+def _round_ends(track: Track, timeline: Timeline) -> list[int]:
+    """Most calls of a loop come once in each round. Ranks that are alike choose the same one."""
+    alike: dict[Hashable, list[TimedCall]] = defaultdict(list)
+    for call in track.calls:
+        op = call.op
+        alike[op.kind, op.group, op.peer, op.inputs, op.outputs, call.frames].append(call)
+    repeated = [calls for calls in alike.values() if len(calls) > LEAST_STEPS]
+    if not repeated:  # sizes may differ in every round
+        alike.clear()
+        for call in track.calls:
+            alike[call.op.kind, call.op.group, call.op.peer, call.frames].append(call)
+        repeated = [calls for calls in alike.values() if len(calls) > LEAST_STEPS]
+    if not repeated:
+        return []
+    fewest = min(map(len, repeated))
+
+    def preference(calls: list[TimedCall]) -> tuple[bool, int, str]:
+        op = calls[0].op
+        name = repr((op.kind, path_of(calls[0].frames), op.inputs))
+        return op.kind in SYNCHRONISING, len(timeline.groups.get(op.group, ())), name
+
+    chosen = max((calls for calls in repeated if len(calls) <= fewest + 1), key=preference)
+    return sorted(call.ended or call.issued for call in chosen)
+
+
+def _nearest(times: list[int], time: int) -> int:
+    after = bisect_left(times, time)
+    around = range(max(after - 1, 0), min(after + 1, len(times)))
+    return min(around, key=lambda at: abs(times[at] - time))

@@ -1,0 +1,117 @@
+"""The replayed steps of a job, with each rank's work in them."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cached_property
+from statistics import fmean, median_low
+
+from commsan.analysis.slowness.replay import END, Event, Replay
+from commsan.analysis.slowness.stages import by_stage, stage_numbers
+from commsan.model.hot_lines import Stack
+from commsan.model.tracks import Sample, Timeline
+
+Average = Callable[[list[float]], float]
+
+_OUTLIERS, _FEW_STEPS = 2, 8
+
+
+class Window:
+    """`pauses` are the lengths of the known pauses. Steps that have one are not ordinary."""
+
+    def __init__(self, timeline: Timeline, replay: Replay, pauses: Sequence[float]) -> None:
+        self.timeline, self.replay, self.events = timeline, replay, replay.events
+        self.recorded = replay.step_times()
+        # A replay begins with the ranks as far apart as they were, which only its first step shows.
+        steps = replay.steps[1:]
+        usual = median_low(self.recorded[step] for step in steps)
+        self.paused = [s for s in steps if pauses and self.recorded[s] > usual + min(pauses) / 2]
+        rest = sorted(set(steps) - set(self.paused), key=self.recorded.__getitem__)
+        longest = rest[-_OUTLIERS:] if len(rest) >= _FEW_STEPS else []
+        self.steps = sorted(set(rest) - {s for s in longest if self.recorded[s] > 2 * usual})
+        self.step_s = fmean(self.recorded[step] for step in self.steps)
+
+    @cached_property
+    def stage_of(self) -> dict[int, int]:
+        """It has the ranks without a track too."""
+        timeline = self.timeline
+        ranks = {*timeline.hosts, *timeline.tracks}
+        places = defaultdict(set)
+        for event in self.events:
+            places[event.rank].add(event.place)
+        # A pipeline's ends differ from its middle. Ranks that pass messages round a ring do not.
+        is_ring = len(set(map(frozenset, places.values()))) == 1 and self._all_send_first()
+        return stage_numbers(ranks, () if is_ring else timeline.messages)
+
+    def _all_send_first(self) -> bool:
+        """A pipeline's later stages have nothing to send until they have received."""
+        first: dict[int, str] = {}
+        for event in self.events:
+            kind = event.call.op.kind if event.call else ""
+            if kind == "send" or (kind == "recv" and event.kind == END):
+                first.setdefault(event.rank, kind)
+        return "recv" not in first.values()
+
+    @cached_property
+    def stages(self) -> dict[int, list[int]]:
+        return by_stage(self.stage_of, self.timeline.tracks)
+
+    @cached_property
+    def work(self) -> dict[int, dict[int, float]]:
+        """By rank and step."""
+        work = {rank: dict.fromkeys(self.replay.steps, 0.0) for rank in self.timeline.tracks}
+        for event in self.events:
+            work[event.rank][event.step] += event.work
+        return work
+
+    def mean_work(self, rank: int) -> float:
+        return fmean(map(self.work[rank].__getitem__, self.steps))
+
+    @cached_property
+    def ordinary_events(self) -> list[Event]:
+        steps = set(self.steps)
+        return [event for event in self.events if event.step in steps]
+
+    def mean_by_place(
+        self, sets: dict[int, int], average: Average = fmean
+    ) -> dict[tuple[int, int], float]:
+        """Return the mean work before each place, for each numbered set of ranks."""
+        seen = defaultdict(list)
+        for event in self.ordinary_events:
+            if event.rank in sets:
+                seen[sets[event.rank], event.place].append(event.work)
+        return {key: average(works) for key, works in seen.items()}
+
+    def saved(
+        self, work: Sequence[float] | None = None, lags: Sequence[float] | None = None
+    ) -> tuple[float, float]:
+        """Return how much shorter an ordinary step would be, and one with a pause."""
+        times = self.replay.step_times(work, lags)
+        ordinary = fmean(self.recorded[step] - times[step] for step in self.steps)
+        paused = [self.recorded[step] - times[step] for step in self.paused]
+        return ordinary, fmean(paused or [ordinary])
+
+    def samples(self, rank: int, steps: Collection[int] = ()) -> list[Sample]:
+        """A device's clock is not its host's, so there all samples count."""
+        track = self.timeline.tracks[rank]
+        if self.timeline.source == "device":
+            return [] if steps else track.samples
+        times, ends = [sample.time for sample in track.samples], track.step_ends
+        return [
+            sample
+            for step in steps or self.steps
+            for sample in track.samples[
+                bisect_left(times, ends[step - 1]) : bisect_left(times, ends[step])
+            ]
+        ]
+
+    def stacks(self, ranks: Iterable[int]) -> list[Stack]:
+        return [sample.frames for rank in ranks for sample in self.samples(rank)]
+
+    def starved_s(self, rank: int) -> float:
+        """Return how long a rank is without a processor in an ordinary step."""
+        samples = self.samples(rank)
+        if len(samples) < 2 or samples[-1].time <= samples[0].time:
+            return 0.0
+        first, last = samples[0], samples[-1]
+        return self.step_s * (last.starved_ns - first.starved_ns) / (last.time - first.time)
