@@ -6,11 +6,12 @@ pytest.importorskip("selenium")
 
 from browser import CHROMIUM, DRIVER, chromium, show
 from msgspec.structs import replace
-from sample_reports import comparison, flood, pipeline, probed
+from sample_reports import comparison, flood, pipeline, probed, slowed
 
 from commsan import render_report
 from commsan.model.report import RankSet, Report
 from commsan.model.strings import map_strings
+from commsan.render.html.standings import STANDINGS
 from commsan.render.phrases import ROLES
 
 pytestmark = pytest.mark.skipif(not (CHROMIUM and DRIVER), reason="needs chromium and chromedriver")
@@ -31,6 +32,17 @@ return Math.min(...[...document.querySelectorAll("main *")]
   .filter((node) => node.offsetParent && hasText(node))
   .map((node) => light(getComputedStyle(node).color) / light(behind(node)))
   .map((ratio) => Math.max(ratio, 1 / ratio)));
+"""
+OVERLAPPING = """
+const labels = [...document.querySelectorAll("#timing :is(.plot, .steps) :is(span, b)")];
+const meet = (a, b) => a.left < b.right && b.left < a.right && Math.abs(a.top - b.top) < 11;
+const box = (label) => {
+  const range = document.createRange();
+  range.selectNodeContents(label);
+  return range.getBoundingClientRect();
+};
+return labels.filter((a) => labels.some((b) => a !== b && meet(box(a), box(b))))
+  .map((label) => label.textContent);
 """
 
 
@@ -81,12 +93,56 @@ def test_every_one_of_4096_ranks_can_be_selected(visit):
 
 
 def test_roles_differ_in_shape(visit, browser):
-    visit(Report(ranks=tuple(RankSet(ranks=(n,), role=role) for n, role in enumerate(ROLES))))
+    ranks = tuple(RankSet(ranks=(n,), role=role) for n, role in enumerate([*ROLES, "finished"]))
+    visit(Report(ranks=ranks, findings=slowed().findings))
     shapes = browser.execute_script(
         "return [...document.querySelectorAll('#map i')]"
         ".map((cell) => getComputedStyle(cell, '::before').clipPath)"
     )
-    assert len(set(shapes) - {"none"}) == len(ROLES)
+    assert len(set(shapes) - {"none"}) == len(STANDINGS)
+
+
+@pytest.mark.parametrize("size", [8, 1024])
+def test_a_slow_rank_stands_out_without_being_at_fault(visit, size):
+    find = visit(slowed(size))
+    (slow,), healthy = find("#map i.warned"), find("#map i.finished")[0]
+    assert slow.get_attribute("textContent") == str(size * 5 // 8)
+    colour = "background-color"
+    assert slow.value_of_css_property(colour) != healthy.value_of_css_property(colour)
+    assert "named in a warning" in find("#panel")[0].text
+    assert "finished" in find("#panel")[0].text
+    assert "at fault" not in find("main")[0].text
+
+
+def test_the_slow_ranks_row_waits_least_from_the_marked_step_on(visit, browser):
+    find = visit(slowed())
+    mark, row = find("#step-times .at")[0], find("#heat .names .slow")[0]
+    assert (mark.find_element("tag name", "b").text, row.get_attribute("textContent")) == (
+        "step 51",
+        " rank 5",
+    )
+
+    def shade(right, down):
+        return browser.execute_script(
+            "return +document.elementsFromPoint(...arguments)"
+            ".find((node) => node.matches('path')).style.getPropertyValue('--shade')",
+            mark.rect["x"] + right,
+            row.rect["y"] + row.rect["height"] * (0.5 + down),
+        )
+
+    assert [shade(-20, 0), shade(-20, 1), shade(20, 0), shade(20, 1)] == [2, 2, 1, 6]
+    bar = find("#average .bars .slow")[0]
+    assert bar.rect["y"] == row.rect["y"]
+    assert bar.get_attribute("title").startswith("rank 5: own work 0.55 s, waiting")
+
+
+@pytest.mark.parametrize(("size", "steps"), [(2, 2), (40, 9000), (16_384, 1_000_000)])
+def test_no_labels_overlap_on_a_phone(visit, browser, size, steps):
+    report = slowed(size, steps, rows=128)
+    findings = tuple(replace(report.findings[0], step=step) for step in (1, steps - 1, steps))
+    visit(replace(report, findings=findings, ranks=()), width=360)
+    assert browser.execute_script(OVERLAPPING) == []
+    assert browser.execute_script("return document.documentElement.scrollWidth") <= 360
 
 
 def test_the_timeline_joins_a_send_to_its_receive_and_marks_them(visit):
@@ -115,6 +171,8 @@ def test_the_matrix_marks_bad_links(visit):
 def test_all_text_is_readable(visit, browser, scheme):
     visit(replace(pipeline(), links=probed().links, stages=probed().stages), scheme=scheme)
     assert browser.execute_script(WORST_CONTRAST) >= 4.5
+    visit(slowed(), scheme=scheme)
+    assert browser.execute_script(WORST_CONTRAST) >= 4.5
 
 
 def test_nothing_spills_off_a_phone(visit, browser):
@@ -125,6 +183,8 @@ def test_nothing_spills_off_a_phone(visit, browser):
 def test_text_from_a_job_stays_text(visit):
     markup = """"'></title></pre></script><u class="injected">`<u>`"""
     whole = replace(flood(4), curves=comparison().curves, stages=probed().stages)
+    whole = replace(whole, findings=whole.findings + slowed().findings, timing=slowed().timing)
     find = visit(map_strings(whole, lambda text: text + markup))
     assert find("u") == []
     assert '<u class="injected">' in find("h1")[0].text
+    assert '<u class="injected">' in find("#timing .notes")[0].text

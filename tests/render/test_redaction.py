@@ -3,7 +3,7 @@ import platform
 
 import pytest
 from msgspec.structs import replace
-from sample_reports import MISMATCH, comparison, pipeline, probed
+from sample_reports import MISMATCH, comparison, pipeline, probed, slowed
 
 from commsan import render_report
 from commsan.model.finding import Gap
@@ -86,7 +86,7 @@ def test_stand_ins_hold_across_reports():
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("report", [pipeline(), comparison(), probed()])
+@pytest.mark.parametrize("report", [pipeline(), comparison(), probed(), slowed()])
 def test_no_field_leaks(report, format):
     leaky = map_strings(report, lambda text: f"{text} /home/jsmith 10.1.2.3")
     assert "jsmith" in render_report(leaky, format)

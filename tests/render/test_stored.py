@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from sample_reports import comparison, pipeline, probed
+from sample_reports import comparison, pipeline, probed, slowed
 
 from commsan import InputError, load_report, render_report
 from commsan.model.finding import Gap
@@ -43,7 +43,7 @@ def test_generated_docs_are_current(name):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("report", [Report(), pipeline(), comparison(), probed()])
+@pytest.mark.parametrize("report", [Report(), pipeline(), comparison(), probed(), slowed()])
 def test_a_report_fits_the_schema_and_reads_back(tmp_path, report, encoding):
     text = render_report(report, "json")
     jsonschema.validate(json.loads(text), SCHEMA)

@@ -1,11 +1,13 @@
 """Reports of every shape, for testing how they are shown."""
 
 import math
+from statistics import fmean
 
 from msgspec.structs import replace
 
 from commsan.model.finding import Evidence, Fallout, Finding, Gap, Side, Site
 from commsan.model.report import Call, Curve, Group, Link, RankSet, Report, StackGroup, Stage, Wait
+from commsan.model.timing import RankTiming, Slowness, Timing
 
 SEND = Site(rank=0, file="train.py", line=26, function="main", code="dist.isend(tokens, 1)")
 RECV = Site(rank=1, file="train.py", line=36, function="main", code="dist.irecv(buffer, 0)")
@@ -123,6 +125,52 @@ def probed(size: int = 4) -> Report:
             for a in range(size)
             for b in range(size)
             if a != b
+        ),
+    )
+
+
+def slowed(size: int = 8, steps: int = 100, rows: int = 64, entries: int = 100) -> Report:
+    """From the middle of the run on, one rank works 0.8 s of each step and the others 0.3 s."""
+    slow, stride, across = size * 5 // 8, math.ceil(steps / entries), math.ceil(size / rows)
+    ends = (*range(stride, steps, stride), steps)
+    step_s = tuple(0.9 if end > steps // 2 else 0.4 for end in ends)
+
+    def row(ranks: range) -> RankTiming:
+        work = [took - 0.1 if slow in ranks else 0.3 for took in step_s]
+        return RankTiming(
+            ranks=tuple(ranks),
+            work_s=fmean(work),
+            waiting_s=fmean(step_s) - fmean(work) - 0.1,
+            transfer_s=0.1,
+            blocked=tuple(1 - own / took for own, took in zip(work, step_s, strict=True)),
+        )
+
+    finding = Finding(
+        cause="process.slow",
+        severity="warning",
+        certainty="likely",
+        summary=f"rank {slow} has worked 0.50 s longer in each step since step {steps // 2 + 1}",
+        ranks=(slow,),
+        step=steps // 2 + 1,
+        slowness=Slowness(kind="rank", gain=1.6, step_s=0.25),
+    )
+    return Report(
+        command="run",
+        scope=f"{size} ranks",
+        findings=(finding,),
+        ranks=tuple(
+            RankSet(ranks=tuple(range(size)[r : r + 8]), host=f"node{r // 8:03}", role="finished")
+            for r in range(0, size, 8)
+        ),
+        timing=Timing(
+            source="host",
+            step=steps,
+            latest_step_s=0.9,
+            first_step=1,
+            steps=ends,
+            step_s=step_s,
+            ranks=tuple(row(range(size)[r : r + across]) for r in range(0, size, across)),
+            slowdown=1.6,
         ),
     )
 

@@ -39,6 +39,8 @@ def render_markdown(report: Report) -> str:
         blocks.append(
             f"The JSON report also has {phrases.count_by_severity(findings[_FINDINGS:])}."
         )
+    if report.timing and not report.progress:
+        blocks.append(f"**Timing:** {phrases.timing_phrase(report.timing)}.")
     for runs in by_metric(report.curves)[:2]:
         if rows := difference_table(runs):
             blocks += _section(f"Values of {_prose(runs[0].metric)}", _table(rows[0], rows[1:]))

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -12,7 +13,8 @@ from commsan.model.grades import SEVERITIES
 from commsan.model.progress import ENDED
 from commsan.model.ranks import name_ranks, rank_ranges
 from commsan.model.report import Group, Report
-from commsan.model.words import counted, listed
+from commsan.model.timing import Timing
+from commsan.model.words import counted, duration, listed
 from commsan.render.plain import clip
 
 ROLES = {
@@ -24,6 +26,7 @@ ROLES = {
 }
 _PREFIXES = re.compile(r"^.{0,200}?(?: (?=NCCL (?:WARN|INFO) )|\.\w{1,3}:\d+\] )")
 _FEW_GROUPS = 6
+_NOTABLE_SLOWDOWN = 1.1
 _SHORT_RANGES = 16  # characters
 
 
@@ -137,6 +140,21 @@ def recorder_phrase(report: Report) -> str:
         return ""
     how = "by the native recorder" if report.recorder == "native" else "in Python"
     return f"Recorded {how}{report.recorder_reason and ': '}{report.recorder_reason}."
+
+
+def timing_phrase(timing: Timing) -> str:
+    """Return "60 steps of 0.44 s on average, 1.9 times as long as with the work spread evenly"."""
+    spans = [
+        max(last - before, 0) for before, last in pairwise((timing.first_step - 1, *timing.steps))
+    ]
+    timed = list(zip(spans, timing.step_s, strict=False))
+    count = sum(span for span, _ in timed)
+    mean = sum(span * seconds for span, seconds in timed) / count if count else timing.latest_step_s
+    steps = counted(timing.step, "round" if timing.is_inferred else "step")
+    phrase = f"{steps} of {duration(mean)} on average"
+    if timing.slowdown and timing.slowdown >= _NOTABLE_SLOWDOWN:
+        return f"{phrase}, {timing.slowdown:.1f} times as long as with the work spread evenly"
+    return phrase
 
 
 def gap_phrase(gap: Gap) -> str:

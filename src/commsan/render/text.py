@@ -58,6 +58,11 @@ def render_text(report: Report, colour: bool = False, width: int | None = None) 
         writer.report(report)
         if len(writer.page.lines) <= SCREEN_LINES:
             break
+    # The line never takes room from a finding, and a status has its own.
+    if report.timing and not report.progress:
+        timed = _ReportWriter(colour, width, limits)
+        timed.report(report, phrases.timing_phrase(report.timing))
+        writer = timed if len(timed.page.lines) <= SCREEN_LINES else writer
     return str(writer.page)
 
 
@@ -114,7 +119,7 @@ class _ReportWriter:
         self.limits = limits
         self.omitted: Counter[str] = Counter()
 
-    def report(self, report: Report) -> None:
+    def report(self, report: Report, timing: str = "") -> None:
         findings = phrases.by_importance(report)
         if report.progress:
             self._progress(report, report.progress)
@@ -133,6 +138,8 @@ class _ReportWriter:
         self.page.blank()
         self._stages(report.stages)
         self.page.blank()
+        if timing:
+            self.page.item(("timing", "strong"), (timing, ""))
         if report.command == "run" or any(f.cause.startswith("backend.") for f in report.findings):
             rows = phrases.brief_group_rows(report.groups)
             self._table("groups", self._take(rows, 2 * self.limits.rows, "group"))

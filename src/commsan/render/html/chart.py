@@ -39,20 +39,21 @@ class Chart(NamedTuple):
     table: list[list[str]]
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     """Maps values from `low` to `high` onto coordinates from `start` to `end`."""
 
     low: float
     high: float
     start: int
     end: int
+    digits: int = 1
 
     def position(self, value: float) -> float:
         share = (value - self.low) / (self.high - self.low) if self.high > self.low else 0.5
-        return round(self.start + share * (self.end - self.start), 1)
+        return round(self.start + share * (self.end - self.start), self.digits)
 
-    def ticks(self, finest: float) -> list[float]:
-        rough = max((self.high - self.low) / 6, finest)
+    def ticks(self, finest: float, most: int = 6) -> list[float]:
+        rough = max((self.high - self.low) / most, finest)
         unit = 10.0 ** math.floor(math.log10(rough))
         step = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)
         first, last = math.ceil(self.low / step), math.floor(self.high / step)
@@ -64,8 +65,8 @@ def chart(runs: Sequence[Curve]) -> Chart:
     parting = first_difference(runs)
     steps = [step for line in points for step, _ in line] + ([] if parting is None else [parting])
     values = [value for line in points for _, value in line if value is not None] or [0.0]
-    x = _Axis(min(steps), max(steps), LEFT, RIGHT)
-    y = _Axis(min(values), max(values), BOTTOM - 8, TOP + 8)
+    x = Axis(min(steps), max(steps), LEFT, RIGHT)
+    y = Axis(min(values), max(values), BOTTOM - 8, TOP + 8)
     finest = max(abs(y.low), abs(y.high), 1e-30) * 1e-5
     return Chart(
         metric=runs[0].metric,
@@ -93,7 +94,7 @@ def _thinned(run: Curve) -> list[Point]:
     return sorted(kept, key=lambda point: point.step)
 
 
-def _line(run: str, points: Sequence[Point], x: _Axis, y: _Axis) -> Line:
+def _line(run: str, points: Sequence[Point], x: Axis, y: Axis) -> Line:
     path, joined = [], False
     for step, value in points:
         if value is not None:  # "h0" makes a lone point visible

@@ -12,13 +12,16 @@ from commsan.knowledge.causes.catalogue import CAUSES
 from commsan.model import frames
 from commsan.model.ranks import name_ranks, rank_ranges
 from commsan.model.report import Report
+from commsan.model.words import duration
 from commsan.render import phrases, progress
 from commsan.render.curves import by_metric
 from commsan.render.html.chart import chart
 from commsan.render.html.links import link_matrix
 from commsan.render.html.rank_facts import rank_facts
 from commsan.render.html.rank_map import rank_map
+from commsan.render.html.standings import STANDINGS, standings
 from commsan.render.html.timeline import timeline
+from commsan.render.html.timing import SHADES, timing_view
 from commsan.render.html.wait_graph import wait_graph
 from commsan.render.plain import clip, printable
 
@@ -27,7 +30,7 @@ _MAX_TEXT_LENGTH = 1200
 
 def render_html(report: Report) -> str:
     script = _asset("select.js")
-    roles = {rank: each.role for each in report.ranks for rank in each.ranks}
+    roles = standings(report)
     findings = phrases.by_importance(report)
     return (
         _environment()
@@ -36,14 +39,15 @@ def render_html(report: Report) -> str:
             report=report,
             root=report.root_cause,
             other_findings=findings[1:] if report.root_cause else findings,
-            map=rank_map(report.ranks),
-            facts=rank_facts(report),
+            map=rank_map(report.ranks, roles),
+            facts=rank_facts(report, roles),
             graph=wait_graph(report.waits, roles),
             timeline=timeline(report),
+            timing=timing_view(report),
             charts=[chart(runs) for runs in by_metric(report.curves)[:4]],
             matrix=link_matrix(report.links),
             roles=roles,
-            style=Markup(_asset("page.css") + _asset("pictures.css")),
+            style=Markup("".join(map(_asset, ("page.css", "pictures.css", "timing.css")))),
             script=Markup(script),
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         )
@@ -66,11 +70,14 @@ def _environment() -> Environment:
     )
     environment.filters.update(
         prose=_prose,
+        duration=duration,
         named=name_ranks,
         role=lambda rank, roles: roles.get(rank, "unknown"),
         ranges=lambda ranks: Markup(rank_ranges(ranks, None).replace(" ", "")),
     )
-    environment.globals.update(phrases=phrases, progress=progress, causes=CAUSES)
+    environment.globals.update(
+        phrases=phrases, progress=progress, causes=CAUSES, standings=STANDINGS, shades=SHADES
+    )
     environment.tests["library_frame"] = lambda site: frames.owner(site.file) >= frames.TORCH
     return environment
 

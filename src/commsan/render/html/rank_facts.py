@@ -1,6 +1,6 @@
 """Everything that a report says about particular ranks, for the panel of the selected one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from commsan.model import frames
@@ -8,6 +8,7 @@ from commsan.model.finding import Finding
 from commsan.model.ranks import rank_ranges
 from commsan.model.report import Report
 from commsan.render import phrases
+from commsan.render.html.standings import Standing
 from commsan.render.plain import clip
 
 # With this, the page of a 4,096-rank job stays under 3 MB whatever its ranks logged.
@@ -25,9 +26,11 @@ class Fact(NamedTuple):
     quote: str = ""
 
 
-def rank_facts(report: Report) -> list[Fact]:
+def rank_facts(report: Report, roles: Mapping[int, Standing]) -> list[Fact]:
     states: dict[str, list[int]] = {}
     for each in sorted(report.ranks, key=lambda each: each.role != "culprit"):
+        if warned := [rank for rank in each.ranks if roles[rank] == "warned"]:
+            states.setdefault(phrases.ROLES[each.role], []).extend(warned)  # the map does not say
         if each.detail:
             states.setdefault(each.detail, []).extend(each.ranks)
     findings = (fact for found in phrases.by_importance(report) for fact in _of_finding(found))

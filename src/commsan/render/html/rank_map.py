@@ -3,12 +3,13 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from commsan.model.report import RankSet, Role
+from commsan.model.report import RankSet
+from commsan.render.html.standings import Standing
 
-Cell = tuple[int, Role]
+Cell = tuple[int, Standing]
 
 # For each size of cell: the largest job that uses it, its CSS class, and the cells in a row.
 _SCALES = ((64, "large", 8), (512, "medium", 32), (2048, "small", 64), (math.inf, "tiny", 64))
@@ -20,6 +21,7 @@ class Tile(NamedTuple):
     host: str
     cells: list[Cell]
     at_fault: bool
+    is_warned: bool
 
 
 class RankMap(NamedTuple):
@@ -28,31 +30,35 @@ class RankMap(NamedTuple):
     scale: str
     hosts: list[Tile]
     without_host: list[list[Cell]]  # in rows
-    counts: Counter[Role]
+    counts: Counter[Standing]
     selected: int
 
 
-def rank_map(rank_sets: Sequence[RankSet]) -> RankMap | None:
+def rank_map(rank_sets: Sequence[RankSet], roles: Mapping[int, Standing]) -> RankMap | None:
     by_rank = {rank: each for each in rank_sets for rank in each.ranks}
     if not by_rank:
         return None
     hosts: dict[str, list[Cell]] = {}
     for rank, each in sorted(by_rank.items()):
-        hosts.setdefault(each.host, []).append((rank, each.role))
+        hosts.setdefault(each.host, []).append((rank, roles[rank]))
     scale, row = next((name, row) for most, name, row in _SCALES if len(by_rank) <= most)
     without_host = hosts.pop("", [])
     return RankMap(
         scale=scale,
-        hosts=[
-            Tile(host, hosts[host], any(role == "culprit" for _, role in hosts[host]))
-            for host in sorted(hosts, key=_natural_order)
-        ],
+        hosts=[_tile(host, hosts[host]) for host in sorted(hosts, key=_natural_order)],
         without_host=[
             without_host[start : start + row] for start in range(0, len(without_host), row)
         ],
-        counts=Counter(each.role for each in by_rank.values()),
-        selected=min(by_rank, key=lambda rank: (by_rank[rank].role != "culprit", rank)),
+        counts=Counter(roles.values()),
+        selected=min(
+            by_rank, key=lambda rank: (roles[rank] != "culprit", roles[rank] != "warned", rank)
+        ),
     )
+
+
+def _tile(host: str, cells: list[Cell]) -> Tile:
+    roles = {role for _, role in cells}
+    return Tile(host, cells, "culprit" in roles, "warned" in roles)
 
 
 def _natural_order(host: str) -> str:

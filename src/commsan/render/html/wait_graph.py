@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from commsan.model.report import Role, Wait
+from commsan.model.report import Wait
+from commsan.render.html.standings import Standing
 
 WIDTH, HEIGHT, GAP_X, GAP_Y = 222, 104, 52, 16
 _MAX_COLUMNS, _MAX_ROWS, _MAX_WAITS = 12, 6, 128
@@ -13,7 +14,7 @@ class Node(NamedTuple):
     """One box: ranks with the same role and the same waits."""
 
     ranks: list[int]
-    role: Role
+    role: Standing
     waits: list[Wait]
     x: int
     y: int
@@ -32,12 +33,12 @@ class Graph(NamedTuple):
 class _NodeKey(NamedTuple):
     """What ranks must have in common to share a box. The numbers index the report's waits."""
 
-    role: Role
+    role: Standing
     waits_in: tuple[int, ...]
     blocks: tuple[int, ...]  # set only for ranks that wait for nobody
 
 
-def wait_graph(waits: Sequence[Wait], roles: Mapping[int, Role]) -> Graph | None:
+def wait_graph(waits: Sequence[Wait], roles: Mapping[int, Standing]) -> Graph | None:
     members = _similar_ranks(waits[:_MAX_WAITS], roles)
     if not members:
         return None
@@ -68,7 +69,9 @@ def wait_graph(waits: Sequence[Wait], roles: Mapping[int, Role]) -> Graph | None
     )
 
 
-def _similar_ranks(waits: Sequence[Wait], roles: Mapping[int, Role]) -> dict[_NodeKey, list[int]]:
+def _similar_ranks(
+    waits: Sequence[Wait], roles: Mapping[int, Standing]
+) -> dict[_NodeKey, list[int]]:
     waiting: dict[int, list[int]] = {}
     blocking: dict[int, list[int]] = {}
     for index, wait in enumerate(waits):
