@@ -31,6 +31,7 @@ SLOW = (
     "support/nccl_stand_in/tests/test_jobs.py",
     "support/real_nccl/",
     "testing/test_plugin.py",
+    "trace/test_real_jobs.py",
 )
 # Tests that share jobs through a fixture stay on one worker. These, like those for a GPU, have
 # none, and are many.

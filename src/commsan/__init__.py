@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from commsan.api.run import run
     from commsan.api.snapshot import snapshot
     from commsan.api.status import status
+    from commsan.api.trace import trace
     from commsan.model.errors import InputError
     from commsan.model.finding import Finding
     from commsan.model.report import Report
@@ -37,6 +38,7 @@ __all__ = [
     "run",
     "snapshot",
     "status",
+    "trace",
 ]
 
 # Loaded on first use: a job that only calls attach() must not import our dependencies.
@@ -57,6 +59,7 @@ _MODULES = {
     "run": "api.run",
     "snapshot": "api.snapshot",
     "status": "api.status",
+    "trace": "api.trace",
 }
 
 if not TYPE_CHECKING:

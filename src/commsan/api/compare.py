@@ -1,11 +1,8 @@
 """Find where two runs first differ."""
 
-import dataclasses
 import io
 import math
 import os
-import shutil
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -29,7 +26,7 @@ from commsan.readers.curves.reader import CurveReader
 from commsan.readers.inputs.files import STDIN, find_files, shown_name
 from commsan.readers.inputs.sources import open_sources
 from commsan.readers.recording import stored
-from commsan.readers.recording.reader import Recorded, RecordingReader
+from commsan.readers.recording.reader import Recorded, RecordingReader, on_disk, without_empty_files
 from commsan.readers.source import HEAD_BYTES, Source, Unreadable
 
 
@@ -102,7 +99,7 @@ def _read(
     for source in open_sources([given.path], gaps, progress, with_events=True):
         try:
             if recordings.accepts(source):
-                recordings.read(_on_disk(source, cleanup))
+                recordings.read(on_disk(source, cleanup))
             else:
                 curves.read(source)
         except Unreadable as damage:
@@ -110,22 +107,10 @@ def _read(
     recorded = recordings.finish(gaps)
     logged = curves.finish(gaps)
     if recorded:
-        # A run's folder holds files that are empty by design.
-        gaps = [gap for gap in gaps if gap.summary != "is empty" or gap.file.endswith(".segment")]
+        gaps = without_empty_files(gaps)
     if recorded and not logged.series:
         logged = _saved_output(name, recorded)
     return _Run(logged, recorded, gaps)
-
-
-def _on_disk(source: Source, cleanup: ExitStack) -> Source:
-    """Unpack an archive's segments, which would otherwise all be held in memory."""
-    if source.path or not source.head.startswith(stored.SEGMENT_MAGIC):
-        return source
-    descriptor, name = tempfile.mkstemp(prefix="commsan-")
-    cleanup.callback(os.unlink, name)
-    with open(descriptor, "wb") as file:
-        shutil.copyfileobj(source.stream, file)
-    return dataclasses.replace(source, path=Path(name))
 
 
 def _saved_output(name: str, recorded: Recorded) -> TrainingRun:

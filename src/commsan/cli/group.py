@@ -11,6 +11,7 @@ COMMANDS = (
     "diagnose",
     "run",
     "status",
+    "trace",
     "check",
     "probe",
     "compare",

@@ -41,6 +41,11 @@ class Output:
         report = suppress(report, self.config.suppressions)
         return self._redact(report) if self._redact else report
 
+    def take_redaction(self) -> bool:
+        """Tell whether --redact is given, and leave it to the caller, who has more to redact."""
+        redact, self._redact = self._redact, None
+        return redact is not None
+
     def write(self, text: str) -> bool:
         """Print text for a terminal in its encoding, and any other format as UTF-8."""
         try:

@@ -54,12 +54,11 @@ def count_by_severity(findings: Iterable[Finding]) -> str:
 
 
 def no_error_headline(report: Report) -> str:
-    """Return the headline of a report without an error. A snapshot only collects evidence."""
+    """Return the headline of a report without an error. Some commands look for none."""
     if report.progress and report.progress.phase not in ENDED:
         return "no error found so far"
-    return (
-        "evidence saved for commsan diagnose" if report.command == "snapshot" else "no error found"
-    )
+    done = {"snapshot": "evidence saved for commsan diagnose", "trace": "trace written"}
+    return done.get(report.command, "no error found")
 
 
 def caveats(report: Report) -> str:

@@ -42,6 +42,12 @@ class Redactor:
         replace = cache(self._replace)
         return map_strings(report, lambda text: text if text in versions else replace(text))
 
+    def redact_text(self, text: str) -> str:
+        """Redact text that goes with the reports redacted so far."""
+        for kind, name in names_in(text):
+            self._learn(kind, name)
+        return self._replace(text)
+
     def _learn_fields(self, report: Report) -> None:
         hosts = [rank_set.host for rank_set in report.ranks] + list(report.exclude)
         for finding in report.findings:

@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from commsan.analysis.recordings.analyzer import Analyzer
+from commsan.analysis.recordings.comparison import Fetch
 from commsan.analysis.recordings.final import FinalAnalysis
 from commsan.model.finding import Gap
 from commsan.model.lanes import LaneKey
@@ -25,13 +26,17 @@ from commsan.readers.recording.tracks import last_track
 from commsan.readers.source import HEAD_BYTES, Reader, Source, Unreadable
 
 
-def analyzer_for(files: stored.Files, read_source: bool = False) -> Analyzer:
+def op_fetcher(files: stored.Files, read_source: bool = False) -> Fetch:
     def fetch(
         node: NodeState, summary: RankSummary, after: Mapping[LaneKey, int]
     ) -> tuple[list[Op], dict[int, int]]:
         segments = stored.segments_of(files(node.node), summary.recording)
         return stored.read_ops(segments, after, read_source)
 
+    return fetch
+
+
+def analyzer_for(files: stored.Files, read_source: bool = False) -> Analyzer:
     def fetch_track(node: NodeState, summary: RankSummary, first_step: int) -> Track | None:
         segments = stored.segments_of(files(node.node), summary.recording)
         return last_track(segments, first_step, read_source)
@@ -40,7 +45,7 @@ def analyzer_for(files: stored.Files, read_source: bool = False) -> Analyzer:
         ReplicaRecords(files, read_source),
         fingerprint_fetcher(files, read_source),
     )
-    return Analyzer(fetch, fingerprints, records, read_python, fetch_track)
+    return Analyzer(op_fetcher(files, read_source), fingerprints, records, read_python, fetch_track)
 
 
 def final_report(

@@ -7,7 +7,7 @@ worlds, in which ranks keep their places.
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import dropwhile
 
 from msgspec.structs import replace
@@ -31,6 +31,7 @@ from commsan.model.recording import (
     RecordedGroup,
     RecordedThread,
 )
+from commsan.model.tracks import TimedCall
 
 _FIRST_INDEX = 1 << 48  # keeps the plugin's slots apart from those of the rank's own ring
 _BINDING = re.compile(r"nccl[^/]*(/[^/]+)?\.py$", re.IGNORECASE)  # its name, or its package's
@@ -91,6 +92,19 @@ def fetching_direct_calls(fetch: Fetch) -> Fetch:
         return [*ops, *(_renumbered(op, summary, members) for op in direct)], finished
 
     return fetch_from_both
+
+
+def with_global_ranks(calls: Iterable[TimedCall], summary: RankSummary) -> list[TimedCall]:
+    """Put calls from the plugin's recording in the terms of a summary that has been merged."""
+    members, found = _members_of(summary.groups), []
+    ops: dict[int, Op] = {}
+    for call in calls:
+        op = call.op
+        if op.group in members and ANY_SOURCE <= (op.peer or 0) < len(members[op.group]):
+            if id(op) not in ops:
+                ops[id(op)] = _renumbered(op, summary, members)
+            found.append(replace(call, op=ops[id(op)], frames=_outside_binding(call.frames)))
+    return found
 
 
 def allowing_for_graphs(

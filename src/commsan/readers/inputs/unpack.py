@@ -19,6 +19,7 @@ _CHECKPOINT = re.compile(rb"PK\x03\x04.{26}[^/]{1,255}/data\.pkl", re.DOTALL)
 _OTHER_ARCHIVES = {b"7z\xbc\xaf\x27\x1c": "7z", b"Rar!\x1a\x07": "RAR", b"\x04\x22\x4d\x18": "LZ4"}
 _OWN_REPORT = re.compile(
     rb'(\xef\xbb\xbf)?\s*(\{\s*"schema":\s*\d+,\s*"(findings|jobs)":'
+    rb'|\{\s*"otherData":\s*\{\s*"writer":\s*"commsan\b'
     rb"|<!doctype html>.{0,2000}<title>commsan\b|## .*\nWritten by `commsan\b)",
     re.DOTALL | re.IGNORECASE,
 )

@@ -1,11 +1,16 @@
 """Reads the folders that `commsan run` leaves, and picks the newest run among them."""
 
+import dataclasses
+import os
 import re
+import shutil
+import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from msgspec.structs import replace
 
@@ -116,6 +121,22 @@ def checked_state(data: bytes) -> NodeState:
     state = stored.decode(data, NodeState)
     limits.check_state(state)
     return replace(state, ranks=tuple(map(_without_secrets, state.ranks)))
+
+
+def on_disk(source: Source, cleanup: ExitStack) -> Source:
+    """Unpack an archive's segments, which would otherwise all be held in memory."""
+    if source.path or not source.head.startswith(stored.SEGMENT_MAGIC):
+        return source
+    descriptor, name = tempfile.mkstemp(prefix="commsan-")
+    cleanup.callback(os.unlink, name)
+    with open(descriptor, "wb") as file:
+        shutil.copyfileobj(source.stream, file)
+    return dataclasses.replace(source, path=Path(name))
+
+
+def without_empty_files(gaps: list[Gap]) -> list[Gap]:
+    """A run's folder holds files that are empty by design."""
+    return [gap for gap in gaps if gap.summary != "is empty" or gap.file.endswith(".segment")]
 
 
 def _without_secrets(summary: RankSummary) -> RankSummary:

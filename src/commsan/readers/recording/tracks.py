@@ -108,6 +108,8 @@ class _TrackReader:
             elif first and call.op.kind == "recv" and call.frames == first.frames:
                 first.op, first.seq = call.op, call.seq
                 self._left_out.add(id(call))
+        elif kind == format.FAILED:
+            call.failed = time
         elif kind == format.HANDED_OVER:
             self._leave_to_ddp(call)
         elif kind == format.REFUSED:

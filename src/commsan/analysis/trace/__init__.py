@@ -1,0 +1,1 @@
+"""Lays a recording out in time, for `commsan trace`."""
