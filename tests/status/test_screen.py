@@ -2,7 +2,7 @@
 
 import pytest
 from msgspec.structs import replace
-from written_runs import ERROR, ended, loading, rank, waiting
+from written_runs import ERROR, ended, loading, paced, rank, waiting
 
 import commsan
 from commsan.model.finding import Gap
@@ -29,6 +29,50 @@ def test_a_short_wait_is_shown_and_blames_no_one(run):
         "",
         "no error found so far (examined 4 ranks, 1 group)",
     ]
+
+
+def timed_rows(run):
+    return [line for line in screen(run).splitlines()[2:] if line.startswith(" ")]
+
+
+def straggling(size, slow):
+    """All is even for 100 steps, and then one rank makes each twice as long."""
+    steps = [(0.2, 0.02)] * 100
+    return [paced(n, size, steps + [(0.4, 0.02 if n == slow else 0.22)] * 20) for n in range(size)]
+
+
+def test_the_latest_steps_say_who_waits_and_who_does_not(run):
+    assert timed_rows(run.with_ranks(straggling(4, 2))) == [
+        "  step     0.40 s lately, and 0.20 s in most of the run",
+        "  waiting  ranks 0-1, 3 spend 55% of a step waiting",
+        "           rank 2 waits least: 5%",
+    ]
+    metrics = commsan.render_report(commsan.status(run.out), "prometheus")
+    assert 'ranks="least"} 0.05\n' in metrics and 'ranks="most"} 0.55\n' in metrics
+
+
+def test_in_a_large_world_the_neighbours_of_a_slow_rank_are_not_said_to_be_slow(run):
+    assert "some of ranks 70-71 wait least: 5%" in screen(run.with_ranks(straggling(128, 70)))
+
+
+def test_ranks_that_wait_alike_are_not_told_apart(run):
+    run.with_ranks([paced(n, 4, [(0.2, 0.02 + n / 500)] * 30) for n in range(4)])
+
+    assert timed_rows(run) == [
+        "  step     0.20 s lately",
+        "  waiting  ranks 0-3 spend 10 to 13% of a step in calls",
+    ]
+
+
+@pytest.mark.parametrize(("backend", "hides_waits"), [("nccl", False), ("gloo", True)])
+def test_ranks_whose_waits_are_unseen_are_not_said_to_wait_little(run, backend, hides_waits):
+    def unseen(each):
+        lane = replace(each.lanes[0], backend=backend)
+        return replace(each, lanes=(lane,), pace=replace(each.pace, hides_waits=hides_waits))
+
+    run.with_ranks([*map(unseen, straggling(4, 2))])
+
+    assert timed_rows(run)[1].startswith("  waiting  cannot be seen")
 
 
 def test_a_long_wait_is_a_stall(run):

@@ -9,6 +9,7 @@ from commsan.model.ranks import name_ranks
 from commsan.model.report import Report
 from commsan.model.timing import RankTiming, Timing
 from commsan.model.words import counted, duration, listed
+from commsan.render.phrases import few_ranks
 
 _WORTH_TELLING_S = 5.0  # without a call, or without news
 _RECENT_STEPS = 10
@@ -23,11 +24,11 @@ class Share(NamedTuple):
 
 
 def state_phrase(report: Report) -> str:
-    """Return "running: step 120, 0.35 s a step", or nothing unless the report is `status`'s."""
+    """Return "running, after step 120", or nothing unless the report is `status`'s."""
     progress = report.progress
     if progress is None:
         return ""
-    phase, reached = progress.phase, _reached(progress, report.timing)
+    phase, reached = progress.phase, _reached(progress)
     if phase == "absent":
         return f"waiting for a job: {progress.detail}"
     if phase == "unknown":
@@ -80,13 +81,10 @@ def elapsed(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h" if seconds < 2 * 86400 else f"{seconds / 86400:,.0f} days"
 
 
-def step_of(progress: Progress, timing: Timing | None) -> int | None:
-    return timing.step if timing and progress.step is None else progress.step
-
-
-def _reached(progress: Progress, timing: Timing | None) -> str:
-    if step := step_of(progress, timing):
-        return f"after step {step:,}"
+def _reached(progress: Progress) -> str:
+    """Steps that are inferred from repeating calls are counted too seldom to be shown here."""
+    if progress.step:
+        return f"after step {progress.step:,}"
     return f"after {counted(progress.calls, 'call')}" if progress.calls else ""
 
 
@@ -121,9 +119,7 @@ def _step_phrase(timing: Timing) -> str:
 def _share_phrases(timing: Timing) -> list[str]:
     shares = waiting_shares(timing)
     if not shares:
-        return ["cannot be seen, as the hosts run ahead of their devices"] * (
-            timing.source == "launch"
-        )
+        return ["cannot be seen: the ranks go on while their calls run"] if timing.ranks else []
     least = [each for each in shares if each.share < shares[0].share + _EVEN]
     rest = shares[len(least) :]
     if not rest:
@@ -163,9 +159,11 @@ def _percentages(shares: list[Share]) -> str:
 
 
 def _blocked_phrase(blocked: Blocked) -> str:
-    whom = f" for {name_ranks(blocked.blockers)}" if blocked.blockers else ""
-    start = f"{name_ranks(blocked.ranks, 'has', 'have')} waited {elapsed(blocked.waited_s)}{whom}"
-    return f"{start} in {blocked.operation}{_at(blocked.site)}"
+    whom = f" for {few_ranks(blocked.blockers)}" if blocked.blockers else ""
+    who = f"{few_ranks(blocked.ranks)} {'has' if len(blocked.ranks) == 1 else 'have'}"
+    return (
+        f"{who} waited {elapsed(blocked.waited_s)}{whom} in {blocked.operation}{_at(blocked.site)}"
+    )
 
 
 def _awaited_phrase(awaited: Awaited) -> str:
@@ -173,7 +171,7 @@ def _awaited_phrase(awaited: Awaited) -> str:
     site = awaited.site
     code = f": {site.code.strip()}" if site and site.code else ""
     detail = f", {awaited.detail}" if awaited.detail else ""
-    return f"{name_ranks(awaited.ranks)}{where}{detail}{_at(site)}{code}"
+    return f"{few_ranks(awaited.ranks)}{where}{detail}{_at(site)}{code}"
 
 
 def _at(site: Site | None) -> str:

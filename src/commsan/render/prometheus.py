@@ -12,7 +12,7 @@ from commsan.model.grades import SEVERITIES
 from commsan.model.progress import LIVE, Phase, Progress
 from commsan.model.report import Report
 from commsan.render.plain import printable
-from commsan.render.progress import step_of, waiting_shares
+from commsan.render.progress import waiting_shares
 
 _CAUSES = 16
 
@@ -54,9 +54,7 @@ def _job(report: Report, progress: Progress) -> Iterator[_Gauge]:
     yield _Gauge(
         "unheard_ranks", "Ranks whose nodes have not written lately.", len(progress.unheard)
     )
-    yield _Gauge(
-        "step", "The last step that every rank has ended.", step_of(progress, report.timing)
-    )
+    yield _Gauge("step", "The last step that every rank has ended.", progress.step)
     yield _Gauge("calls", "The most calls that one rank has made in this attempt.", progress.calls)
     if progress.phase in LIVE:
         blocked = {rank for each in progress.blocked for rank in each.ranks}

@@ -127,6 +127,17 @@ class SlownessReview:
         return timeline
 
 
+def latest_timing(recorded: RecordedWorld, judged: Timing | None) -> Timing | None:
+    """Bring an earlier timing up to date from the summaries, unless it needed the records."""
+    source = _source(recorded)
+    if judged and (judged.is_inferred or judged.source != source):
+        return judged
+    paces = {rank: summary.pace for rank, summary in recorded.ranks.items() if summary.pace}
+    hides_waits = any(pace.hides_waits for pace in paces.values())
+    timing = timing_of(paces, "launch" if hides_waits else source)
+    return timing and replace(timing, source=source, slowdown=judged.slowdown if judged else None)
+
+
 def meetings_of(summary: RankSummary) -> dict[str, int]:
     """Return when a rank finished connecting to each group, which all its members did at once."""
     return {

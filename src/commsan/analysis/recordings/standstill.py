@@ -44,11 +44,12 @@ def standstill(
     blocked = []
     for alike in grouped_by(sorted(current, key=distance), likeness).values():
         wait = merged_wait(world, alike)
+        names = {describe.group_name(world, each.op.group) for each in alike}
         blocked.append(
             Blocked(
                 ranks=wait.waiters,
                 blockers=wait.blockers,
-                operation=wait.operation,
+                operation=wait.operation if len(names) == 1 else alike[0].op.kind,
                 waited_s=max(recorded.ranks[rank].waited_s for rank in wait.waiters),
                 site=site(alike[0]),
             )

@@ -7,7 +7,9 @@ from msgspec.structs import replace
 from commsan.analysis.describe import distinct, is_setup
 from commsan.analysis.findings import errors_in, with_note
 from commsan.analysis.overview import overview
+from commsan.analysis.recordings.call_states import CallStates
 from commsan.analysis.recordings.direct_calls import with_direct_calls
+from commsan.analysis.recordings.slowness import latest_timing
 from commsan.analysis.recordings.standstill import standstill
 from commsan.analysis.recordings.states import world_of
 from commsan.analysis.recordings.waiting import is_stuck
@@ -47,7 +49,9 @@ def status_of(news: RunNews) -> Report:
         return replace(told, progress=replace(progress, phase=phase), gaps=gaps)
     world = world_of(recorded)
     own = [finding for finding in told.findings if finding.attempt == recorded.attempt]
-    seen = overview(world, own)
+    seen = overview(world, own, CallStates(recorded, world).of)
+    # The leader's report pictures the attempt that failed.
+    has_failed_before = not errors_in(own) and bool(errors_in(told.findings))
     # Ranks that have left no recording yet are told of in `progress`.
     missing = {gap.summary for gap in seen.gaps}
     gaps = distinct((*gaps, *(gap for gap in told.gaps if gap.summary not in missing)))
@@ -62,7 +66,7 @@ def status_of(news: RunNews) -> Report:
         settings=told.settings,
         recorder=told.recorder,
         recorder_reason=told.recorder_reason,
-        timing=told.timing,
+        timing=latest_timing(recorded, None if has_failed_before else told.timing),
         progress=_under_way(progress, news, recorded, world, own) if news.is_live else progress,
     )
 
