@@ -38,8 +38,10 @@ def keeps_nothing_alive():
     references = [weakref.ref(tensor), weakref.ref(handle)]
     del tensor, handle
     dist.barrier()
-    time.sleep(0.2)  # Gloo's own thread lets go a moment later
-    gc.collect()
+    deadline = time.monotonic() + 30  # Gloo's own thread lets go a moment later
+    while any(each() is not None for each in references) and time.monotonic() < deadline:
+        time.sleep(0.05)
+        gc.collect()
     return [reference() is None for reference in references]
 
 

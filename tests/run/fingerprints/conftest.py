@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from jobs import marked_lines, sanitize
 from msgspec.structs import replace
+from ports import free_port
 
 from commsan.model.recording import NodeState
 from commsan.readers.recording import stored
@@ -58,7 +59,8 @@ PLAIN = {
 
 
 def record(folder, worlds, *flags):
-    (folder / "worlds.json").write_text(json.dumps(worlds))
+    placed = {name: (*world, str(free_port())) for name, world in worlds.items()}
+    (folder / "worlds.json").write_text(json.dumps(placed))
     job = sanitize([sys.executable, str(PROGRAMS), "worlds.json"], folder, *flags)
     assert (folder / "pids.json").exists(), job.stderr
     (node,) = job.out.glob(f"*/*{stored.NODE_SUFFIX}")

@@ -1,12 +1,11 @@
 """Small jobs, one to a function, that each run in a world of their own.
 
-The first argument is a JSON file of names to [function, ranks, options]. Ranks are forked, so that
-torch is imported once for them all. With `--on-gpu FUNCTION OPTIONS`, this is one rank on NCCL.
+The first argument is a JSON file of names to [function, ranks, options, port]. Ranks are forked, so
+that torch is imported once. With `--on-gpu FUNCTION OPTIONS`, this is one rank on NCCL.
 """
 
 import json
 import os
-import socket
 import sys
 import time
 import traceback
@@ -164,15 +163,18 @@ def overtaken_send(rank):
 
 
 def result_overwritten(rank):
+    store = dist.distributed_c10d._get_default_store()
     for step in range(3):
         data = torch.ones(64)
         handle = dist.all_reduce(data, async_op=True)  # reduce
         if (rank, step) == (2, 1):
             while not bool((data == 3).all()):
                 time.sleep(0.01)
-            time.sleep(0.2)
+            store.wait(["done0", "done1"])  # or the change could still reach them
             data.numpy()[:2] = 2, 4
         handle.wait()
+        if step == 1:
+            store.set(f"done{rank}", "")
 
 
 def interleaved(rank, backwards=False):
@@ -227,10 +229,7 @@ def run_rank(function, options, backend="gloo"):
     dist.destroy_process_group()
 
 
-def fork_world(name, function, ranks, options):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
+def fork_world(name, function, ranks, options, port):
     children = []
     for rank in range(ranks):
         children.append(os.fork())

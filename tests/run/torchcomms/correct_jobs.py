@@ -228,6 +228,10 @@ def mesh():
 
 def init():
     dist.init_process_group("gloo")
+    # A rank that ends at once can make that call fail on the others.
+    Path(f"joined{RANK}").touch()
+    while len(list(Path().glob("joined*"))) < SIZE:
+        time.sleep(0.01)
 
 
 def init_in_between():
@@ -322,6 +326,7 @@ def renumbered():
     os.environ.update(TORCHCOMM_RANK=str(-RANK % SIZE), TORCHCOMM_SIZE=str(SIZE))
     comm, tensor = torchcomms.new_comm("gloo", CPU, name="renumbered"), own()
     comm.broadcast(tensor, 1, False)
+    comm.barrier(False)  # or one receiver could leave while the other is still connecting
     comm.finalize()
     return tensor
 

@@ -179,6 +179,13 @@ def stopped_in_a_collective(rank):
     dist.all_reduce(torch.ones(4))
 
 
+def meet_unseen():
+    """A rank that leaves at once can make init_process_group fail on the others."""
+    store = dist.distributed_c10d._get_default_store()
+    store.set(f"joined{dist.get_rank()}", "")
+    store.wait([f"joined{rank}" for rank in range(dist.get_world_size())])
+
+
 def leave_after_rank_1(rank):
     """Gloo refuses a receive from a rank that has left. A barrier would be a recorded call."""
     store = dist.distributed_c10d._get_default_store()
@@ -304,6 +311,7 @@ def prints_a_caught_traceback(rank):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
+    meet_unseen()
     globals()[sys.argv[1]](dist.get_rank())
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -89,8 +89,12 @@ def tags_differ(rank):
 
 
 def send_to_nobody(rank):
+    store = dist.distributed_c10d._get_default_store()
     if rank == 0:
+        store.set("joined", "")
         dist.send(torch.ones(4), 1)  # fault
+    else:
+        store.wait(["joined"])  # or its leaving could make init_process_group fail on rank 0
 
 
 def receive_dropped(rank):
