@@ -37,6 +37,7 @@ extension = sys.modules["torchcomms._comms"] = types.ModuleType("torchcomms._com
 extension.new_comm = lambda: None  # and none of the classes
 adapters.apply(adapters.ADAPTERS[extension.__name__], extension)
 dist.init_process_group("gloo")
+dist.barrier()  # nothing else keeps one rank from leaving while the other still connects
 rank = dist.get_rank()
 if rank:
     extension.new_comm()

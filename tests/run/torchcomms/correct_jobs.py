@@ -295,6 +295,7 @@ def ignored_timeout():
 
 def window():
     comm = torchcomms.new_comm("gloo", CPU, name="window")
+    comm.barrier(False)  # so that none leaves while another still connects
     with contextlib.suppress(RuntimeError):  # Gloo has none
         comm.new_window()
     comm.finalize()
@@ -302,6 +303,7 @@ def window():
 
 def device_transport():
     comm = torchcomms.new_comm("gloo", CPU, name="transport")
+    comm.barrier(False)  # so that none leaves while another still connects
     with contextlib.suppress(RuntimeError):  # Gloo has none
         comm.get_device_transport()
     comm.finalize()
