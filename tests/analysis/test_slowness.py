@@ -145,6 +145,17 @@ def test_a_cause_that_another_hides_is_listed_after_it():
     assert "once the other causes are gone, the job runs 1.6" in findings[1].summary
 
 
+def test_like_calls_in_a_burst_make_one_round():
+    class Buckets(Job):
+        def program(self, rank, step):
+            yield from (("forward", 0.1), *[("all_reduce", "world", None)] * 4, ("step", 0))
+
+    job = Buckets(has_optimizer=False, steps=12, extra=on({2}, "forward", 0.3))
+    (finding,) = judged(job)[0].findings
+    assert (finding.slowness.kind, finding.ranks) == ("rank", (2,))
+    assert finding.slowness.step_s == pytest.approx(0.3, rel=0.05)
+
+
 def test_a_slow_network_needs_no_other_route_to_compare_with():
     job = Job(data=2, on_a_host=1, elements=1 << 20, transfer_s=0.4, skew_s=50)
     (finding,) = judged(job)[0].findings

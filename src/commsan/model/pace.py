@@ -1,6 +1,9 @@
 """What a rank publishes about the time that its steps take. Fields are only added."""
 
 import struct
+import sys
+from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -50,6 +53,13 @@ class Pace(Struct, frozen=True, kw_only=True, omit_defaults=True):
     hides_waits: bool = False  # futures have stood for calls outside the backward pass
 
 
-def unpacked(packed: bytes) -> list[StepTimes]:
-    whole = len(packed) - len(packed) % PACKED.size
-    return list(map(StepTimes._make, PACKED.iter_unpack(packed[:whole])))
+def floats(packed: bytes) -> Sequence[float]:
+    values = array("f", packed[: len(packed) - len(packed) % PACKED.size])
+    if sys.byteorder == "big":
+        values.byteswap()
+    return values
+
+
+def column(packed: bytes, field: str) -> Sequence[float]:
+    """Return one field of packed `StepTimes`. Unpacking them all is too slow in a large world."""
+    return floats(packed)[StepTimes._fields.index(field) :: len(StepTimes._fields)]

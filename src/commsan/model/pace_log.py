@@ -58,7 +58,7 @@ class PaceLog:
             return  # another optimizer of the same step
         if self._step:
             self._first = self._first or self._step + 1
-            starved = self._starved - self._starved_before if self._starved_before else 0
+            starved = max(self._starved - self._starved_before, 0) if self._starved_before else 0
             took = max(time - self._ended, 1)
             blocked = min(max(self._blocked, 0), took)
             times = StepTimes(number - self._step, took / 1e9, blocked / 1e9, 0.0, starved / 1e9)
@@ -132,7 +132,7 @@ class PaceLog:
             totals=b"".join([PACKED.pack(*total) for total in self._totals]),
             recent=b"".join([PACKED.pack(*step.times) for step in self._recent]),
             pauses=tuple(pause for alike in self._pauses.values() for pause in alike),
-            active_s=active_ns / 1e9,
+            active_s=max(active_ns, 0) / 1e9,
             long_waits_s=self._long_waits / 1e9,
             hides_waits=self.hides_waits,
         )

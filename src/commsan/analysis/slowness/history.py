@@ -6,11 +6,10 @@ from functools import cached_property
 from operator import sub
 from sys import byteorder
 
-from commsan.model.pace import PACKED, Pace, StepTimes
+from commsan.model.pace import PACKED, Pace, column
 from commsan.model.pace_log import PaceLog
 from commsan.model.tracks import Track
 
-_FIELDS = len(StepTimes._fields)
 
 
 class StepHistory:
@@ -52,14 +51,6 @@ class StepHistory:
     @cached_property
     def _sample(self) -> list[int]:
         return list(self.paces)[:: len(self.paces) // 64 + 1]
-
-
-def column(packed: bytes, field: str) -> Sequence[float]:
-    """Return one field of packed `StepTimes`. Unpacking them all is too slow in a large world."""
-    values = array("f", packed[: len(packed) - len(packed) % PACKED.size])
-    if byteorder == "big":
-        values.byteswap()
-    return values[StepTimes._fields.index(field) :: _FIELDS]
 
 
 def _added(rows: Iterable[Sequence[float]]) -> list[float]:

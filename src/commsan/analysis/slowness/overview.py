@@ -49,7 +49,7 @@ def _row(
     """A mean would hide one slow rank among many, so the one that waits least stands for all."""
     rank = min(ranks, key=lambda each: history.per_step(each, "blocked"))
     took, blocked = history.per_step(rank, "took"), history.per_step(rank, "blocked")
-    if source == "launch":
+    if source == "launch" or history.paces[rank].hides_waits:
         return RankTiming(ranks=tuple(ranks), work_s=_rounded(took))
     transfer = min(transfers[rank], blocked) if rank in transfers else None
     shares = zip(history.sums(rank, "blocked"), history.sums(rank, "took"), strict=True)

@@ -51,10 +51,7 @@ def prepare(timeline: Timeline) -> Prepared:
     offsets = {rank: clocks[track.clock] for rank, track in tracks.items()}
     is_inferred = bool(tracks) and not any(len(track.step_ends) > 1 for track in tracks.values())
     if is_inferred:
-        # Ranks that only ever receive a broadcast are waiting for work, and nobody is late.
-        has_work = any(parties[0][1].op.kind != "broadcast" for parties in matched)
-        aligned = with_fields(timeline, tracks=tracks)
-        ends = inferred_step_ends(aligned, offsets) if has_work else {}
+        ends = inferred_step_ends(with_fields(timeline, tracks=tracks), offsets)
         tracks = {rank: replace(tracks[rank], step_ends=each) for rank, each in ends.items()}
     tracks = {rank: track for rank, track in tracks.items() if len(track.step_ends) > 1}
     if len(tracks) < len(timeline.tracks):

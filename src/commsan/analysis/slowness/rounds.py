@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from itertools import pairwise
+from statistics import fmean, median
 
 from commsan.model.frames import path_of
 from commsan.model.ops import SYNCHRONISING
@@ -34,7 +36,22 @@ def inferred_step_ends(timeline: Timeline, offsets: dict[int, int]) -> dict[int,
         elif agreeing < min(len(times), len(reference)) / 2:
             continue
         numbered[rank] = {at: time for at, time in enumerate(times, shift + 1) if at > 0}
-    return numbered
+    burst = _burst_length(reference)
+    return {
+        rank: {at // burst: time for at, time in times.items() if not at % burst}
+        for rank, times in numbered.items()
+    }
+
+
+def _burst_length(times: list[int]) -> int:
+    """Return how many like calls come one upon the other in each round, as a model's buckets do."""
+    gaps = [later - earlier for earlier, later in pairwise(times)]
+    mean = fmean(gaps)
+    long = [at for at, gap in enumerate(gaps) if gap > mean]
+    if len(long) <= LEAST_STEPS or median(gaps) > mean / 10:
+        return 1
+    length, count = Counter(b - a for a, b in pairwise(long)).most_common(1)[0]
+    return length if count >= 0.7 * len(long) else 1
 
 
 def _round_ends(track: Track, timeline: Timeline) -> list[int]:
@@ -42,14 +59,15 @@ def _round_ends(track: Track, timeline: Timeline) -> list[int]:
     alike: dict[Hashable, list[TimedCall]] = defaultdict(list)
     for call in track.calls:
         op = call.op
-        alike[op.kind, op.group, op.peer, op.inputs, op.outputs, call.frames].append(call)
+        alike[op.kind, op.group, op.peer, op.subject, op.inputs, op.outputs, call.frames].append(call)
     repeated = [calls for calls in alike.values() if len(calls) > LEAST_STEPS]
     if not repeated:  # sizes may differ in every round
         alike.clear()
         for call in track.calls:
             alike[call.op.kind, call.op.group, call.op.peer, call.frames].append(call)
         repeated = [calls for calls in alike.values() if len(calls) > LEAST_STEPS]
-    if not repeated:
+    # Ranks that only ever receive a broadcast are waiting for requests, and nobody is late.
+    if all(calls[0].op.kind == "broadcast" for calls in repeated):
         return []
     fewest = min(map(len, repeated))
 

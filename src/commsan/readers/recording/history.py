@@ -221,7 +221,7 @@ class History:
         if issue is None:
             return
         if kind == format.HANDED_OVER:
-            self._pace.unseen.is_pending = True
+            self._pace.unseen.add_future()
             if totals and totals.last is issue:
                 totals.last_is_unwatched = True
             if totals and not totals.with_future:
@@ -258,7 +258,7 @@ class History:
     def _on_event(self, event: Event) -> None:
         if event["event"] in ("step", "mark"):
             if event.get("kind") == "backward":
-                self._pace.unseen.begin_backward()
+                self._pace.unseen.drop()
             self._steps.take(event)
             return
         if event["event"] == "request":

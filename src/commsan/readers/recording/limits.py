@@ -1,8 +1,10 @@
 """Bounds on the numbers in a recording, since the analysis allocates memory by them."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from commsan.model.ranks import MAX_RANK
+from commsan.model.pace import Pace, floats
 from commsan.model.recording import LeaderMessage, NcclCalls, NodeState
 from commsan.readers.source import Unreadable
 
@@ -44,6 +46,8 @@ def check_state(state: NodeState) -> None:
         check(max(summary.generation, summary.restart), MAX_ATTEMPTS, "an attempt")
         for lane in summary.lanes:
             check(lane.count, MAX_COUNT, "an operation count")
+        if summary.pace:
+            _check_pace(summary.pace)
         if summary.nccl:
             _check_nccl(summary.nccl)
     groups |= {((0, size, 1),) for size in _communicator_sizes(state)}
@@ -51,6 +55,15 @@ def check_state(state: NodeState) -> None:
     check(members, MAX_MEMBERS, "a total membership")
     for runs in groups:
         _check_ranks(rank for first, n, step in runs for rank in (first, first + (n - 1) * step))
+
+
+def _check_pace(pace: Pace) -> None:
+    for number in (pace.step, pace.first_step, pace.stride):
+        check(number, MAX_COUNT, "a step")
+    times = [*floats(pace.totals), *floats(pace.recent), pace.active_s, pace.long_waits_s]
+    are_times = math.isfinite(sum(times)) and min(times) >= 0
+    if not are_times or pace.stride < 1 or not all(0 < p.extra_s < math.inf for p in pace.pauses):
+        raise Unreadable("is damaged: its step times are impossible")
 
 
 def _communicator_sizes(state: NodeState) -> set[int]:

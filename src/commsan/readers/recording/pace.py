@@ -10,7 +10,6 @@ from commsan.recorder import format
 
 _LARGE_WORLD, _ENTRIES_IF_LARGE = 512, 32
 _STEPS_AHEAD = 1024  # of the device
-_SETTING_UP = 3  # until this step, DDP broadcasts its parameters and the order of its buckets
 
 
 class PaceReader:
@@ -18,6 +17,7 @@ class PaceReader:
         self._decoder = decoder
         self.log = PaceLog()
         self.unseen = UnseenWaits()
+        self._trains = False
         self.step_ends: deque[tuple[int, int]] = deque(maxlen=_STEPS_AHEAD)
 
     def take_time(
@@ -27,13 +27,12 @@ class PaceReader:
         if kind == format.SAMPLE:
             self.log.add_sample(self._decoder.sample(flags, stack, value, time))
             return
+        self._trains = True
         if self.unseen.end(kind):
             self.log.add_wait(time - active_at)
         if kind == format.STEP_ENDED:
             self.log.end_step(value, time)
             self.step_ends.append((value, time))
-            if value <= _SETTING_UP:
-                self.unseen.is_misplaced = False
 
     def set_world_size(self, size: int) -> None:
         """One supervisor reads what every rank publishes."""
@@ -41,5 +40,5 @@ class PaceReader:
             self.log.entries = _ENTRIES_IF_LARGE
 
     def summary(self, active_ns: int) -> Pace:
-        self.log.hides_waits = self.unseen.is_misplaced
+        self.log.hides_waits = self.unseen.is_misplaced or (self.unseen.has_future and not self._trains)
         return self.log.summary(self._decoder.clock_offset_ns, active_ns)

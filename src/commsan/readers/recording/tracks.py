@@ -123,7 +123,7 @@ class _TrackReader:
 
     def _on_event(self, event: Event) -> None:
         if event["event"] == "mark" and event["kind"] == "backward":
-            self._unseen.begin_backward()
+            self._unseen.drop()
 
     def _on_time(self, kind: int, flags: int, stack: int, value: int, time: int) -> None:
         track, time = self._track, time + self._decoder.clock_offset_ns

@@ -16,14 +16,20 @@ class UnseenWaits:
 
     def __init__(self) -> None:
         self.is_pending = False  # such a call has been issued, and has not ended
-        self.is_misplaced = False  # one has outlasted its pass, so its wait looks like work
+        self.has_future = False
+        self.is_misplaced = False  # a future was made outside a pass, so its wait looks like work
+
+    def add_future(self) -> None:
+        self.is_pending = self.has_future = True
 
     def end(self, kind: int) -> bool:
         """Take a record of the time, and tell whether the rank has waited since its last call."""
-        was_pending, self.is_pending = self.is_pending, False
-        self.is_misplaced |= was_pending and kind == format.STEP_ENDED
-        return was_pending and kind != format.STEP_ENDED
+        has_waited = self.is_pending and kind != format.STEP_ENDED
+        self.has_future &= not has_waited
+        self.drop()
+        return has_waited
 
-    def begin_backward(self) -> None:
-        self.is_misplaced |= self.is_pending
-        self.is_pending = False
+    def drop(self) -> None:
+        """What is pending as a step ends or a backward pass begins was waited for elsewhere."""
+        self.is_misplaced |= self.has_future
+        self.is_pending = self.has_future = False
