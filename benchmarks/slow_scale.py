@@ -25,7 +25,9 @@ def main() -> None:
     size = parser.parse_args().ranks
     culprit = size * 5 // 8 + 3
     healthy = Job(data=size // 64, stages=8, tensor=8, microbatches=8, steps=16, skew_s=300)
-    job = replace(healthy, extra=lambda rank, _, part: 0.3 * (rank == culprit and part == "forward"))
+    job = replace(
+        healthy, extra=lambda rank, _, part: 0.3 * (rank == culprit and part == "forward")
+    )
     timeline, slow_s = job.run()
     calls = sum(len(track.calls) for track in timeline.tracks.values())
     with tempfile.TemporaryDirectory() as out:

@@ -1,6 +1,5 @@
 """Slowness from stored recordings of simulated jobs that are too large or too long to run."""
 
-import random
 
 import pytest
 from hypothesis import given, settings
@@ -33,7 +32,10 @@ def test_one_rank_among_more_than_are_replayed(tmp_path):
     job = Job(data=40, stages=2, tensor=2, microbatches=2, steps=12, skew_s=300, extra=slow(133))
     report = diagnosed(job, tmp_path)
     assert kinds(report) == [("rank", (133,))]
-    assert (report.findings[0].hosts, report.findings[0].sites[0].function) == (("node16",), "forward")
+    assert (report.findings[0].hosts, report.findings[0].sites[0].function) == (
+        ("node16",),
+        "forward",
+    )
     rows = report.timing.ranks
     assert len(rows) <= 64 and 133 in max(rows, key=lambda row: row.work_s).ranks
 

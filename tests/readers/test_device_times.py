@@ -6,7 +6,7 @@ import random
 import pytest
 
 from commsan.model.ops import Op
-from commsan.model.pace import unpacked
+from commsan.model.pace import PACKED
 from commsan.model.tracks import Sample, Track
 from commsan.readers.recording import stored
 from commsan.readers.recording.device_kernels import Kernel
@@ -96,7 +96,10 @@ def test_kernels_that_overlap_block_the_device_once(seed):
     pace = pace_of(twice, [*kernels, kernel(99, 700, 701)])
 
     assert (pace.first_step, pace.step, pace.ended_ns) == (2, 6, WALL + 601)
-    times = [(round(each.took * 1e9), round(each.blocked * 1e9)) for each in unpacked(pace.recent)]
+    times = [
+        (round(took * 1e9), round(blocked * 1e9))
+        for _, took, blocked, *_ in PACKED.iter_unpack(pace.recent)
+    ]
     assert times == [(100, each) for each in blocked]
 
 

@@ -67,7 +67,7 @@ def _slots(track, size, groups):
                 op = what.op
                 known = signature(op.kind, op.group, op.peer, op.inputs[0].numel)
                 issued = journal.issue(known, stack(what.frames))
-                now = what.ended  # noqa: PLW2901
+                now = what.ended
                 journal.finish(issued)
     return journal.ring.written()
 
@@ -88,5 +88,7 @@ def write_run(timeline, out):
             summary = history.summary(history.active_at)
             summaries.append(abridged(replace(summary, ending=Ending(how="exited", time_ns=0))))
         ranks = tuple(summaries)
-        state = NodeState(node=host, run="run", started_ns=0, ranks=ranks, is_finished=True, status=0)
+        state = NodeState(
+            node=host, run="run", started_ns=0, ranks=ranks, is_finished=True, status=0
+        )
         folder.publish(state)

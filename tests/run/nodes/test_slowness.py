@@ -57,7 +57,10 @@ def test_where_no_wait_is_seen_the_late_host_is_possible(stage, backend):
         outcome = stage.run(torchrun(2, PROGRAM, "through_futures"))
     else:
         command = torchrun(2, "-m", "nccl_stand_in", PROGRAM, "reading_results")
-        outcome = stage.run(command, env={"NCCL_STAND_IN": "nccl", "PYTHONPATH": os.pathsep.join([str(SUPPORT), *sys.path])})
+        outcome = stage.run(
+            command,
+            env={"NCCL_STAND_IN": "nccl", "PYTHONPATH": os.pathsep.join([str(SUPPORT), *sys.path])},
+        )
         assert outcome.report["timing"]["source"] == "launch"
     (finding,) = causes(outcome)
     assert (named(finding), finding["certainty"]) == (("rank", [1], *at("load")), "possible")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from commsan.analysis.recordings.stall_history import stall_key
 from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.analysis.slowness.choice import MOST_CALLS, MOST_RANKS, excess_work, ranks_to_replay
-from commsan.analysis.slowness.history import StepHistory, column, recent_work
+from commsan.analysis.slowness.history import StepHistory, recent_work
 from commsan.analysis.slowness.onset import slowed
 from commsan.analysis.slowness.overview import timing_of
 from commsan.analysis.slowness.slow_ranks import LEAST_EXCESS
@@ -16,7 +16,7 @@ from commsan.analysis.slowness.uneven import JITTER_S
 from commsan.analysis.slowness.verdict import LEAST_LOST_S, SlownessVerdict, explain_slowness
 from commsan.model.finding import Finding
 from commsan.model.lanes import is_connection
-from commsan.model.pace import Pace
+from commsan.model.pace import Pace, column
 from commsan.model.recording import ANY_TAG, NodeState, RankSummary
 from commsan.model.timing import TimeSource, Timing
 from commsan.model.tracks import Timeline, Track

@@ -1,15 +1,12 @@
 """The ranks' step times over the whole run, side by side."""
 
-from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from operator import sub
-from sys import byteorder
 
 from commsan.model.pace import PACKED, Pace, column
 from commsan.model.pace_log import PaceLog
 from commsan.model.tracks import Track
-
 
 
 class StepHistory:

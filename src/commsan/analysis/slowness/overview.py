@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from statistics import median
 
-from commsan.analysis.slowness.history import StepHistory, column
+from commsan.analysis.slowness.history import StepHistory
 from commsan.analysis.slowness.window import Window
-from commsan.model.pace import Pace
+from commsan.model.pace import Pace, column
 from commsan.model.timing import RankTiming, TimeSource, Timing
 
 _ROWS = 64

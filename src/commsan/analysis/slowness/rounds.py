@@ -59,7 +59,9 @@ def _round_ends(track: Track, timeline: Timeline) -> list[int]:
     alike: dict[Hashable, list[TimedCall]] = defaultdict(list)
     for call in track.calls:
         op = call.op
-        alike[op.kind, op.group, op.peer, op.subject, op.inputs, op.outputs, call.frames].append(call)
+        alike[op.kind, op.group, op.peer, op.subject, op.inputs, op.outputs, call.frames].append(
+            call
+        )
     repeated = [calls for calls in alike.values() if len(calls) > LEAST_STEPS]
     if not repeated:  # sizes may differ in every round
         alike.clear()

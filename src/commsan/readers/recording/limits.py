@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from commsan.model.ranks import MAX_RANK
 from commsan.model.pace import Pace, floats
+from commsan.model.ranks import MAX_RANK
 from commsan.model.recording import LeaderMessage, NcclCalls, NodeState
 from commsan.readers.source import Unreadable
 

@@ -40,5 +40,7 @@ class PaceReader:
             self.log.entries = _ENTRIES_IF_LARGE
 
     def summary(self, active_ns: int) -> Pace:
-        self.log.hides_waits = self.unseen.is_misplaced or (self.unseen.has_future and not self._trains)
+        self.log.hides_waits = self.unseen.is_misplaced or (
+            self.unseen.has_future and not self._trains
+        )
         return self.log.summary(self._decoder.clock_offset_ns, active_ns)
