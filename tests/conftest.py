@@ -21,6 +21,7 @@ SLOW = (
     "run/frameworks/",
     "run/nccl_setup/test_gaps.py",
     "run/nccl_setup/test_real_nccl.py",
+    "run/nccl_setup/test_timed_dumps_of_a_run.py",
     "run/nodes/",
     "run/test_generated.py",
     "run/torchcomms/",

@@ -36,9 +36,10 @@ def test_every_fault_gives_exactly_its_culprit(tmp_path, fault, layout, lookahea
     assert errors(tmp_path) == [(CAUSES[fault], (layout.get("culprit", 6),))]
 
 
-def test_a_healthy_job_has_no_finding_and_no_gap(tmp_path):
+def test_a_healthy_job_has_no_finding_and_lacks_only_timings(tmp_path):
     report = diagnose(generate(tmp_path, fault="none"))
-    assert (report.findings, report.gaps, len(report.groups)) == ((), (), 9)
+    assert (report.findings, len(report.groups)) == ((), 9)
+    assert [gap.remedy for gap in report.gaps] == ["Set TORCH_NCCL_ENABLE_TIMING=1."]
 
 
 def test_the_chain_and_the_lines_are_shown(tmp_path):

@@ -32,6 +32,8 @@ def test_a_healthy_job(dumps, suffix):
     report = diagnose(dumps / f"healthy{suffix}")
     assert report.findings == ()
     assert [(group.ranks, group.ops) for group in report.groups] == [((0, 1, 2), 5), ((1, 2), 1)]
+    assert report.timing is None
+    assert "slowness" in report.gaps[-1].summary
 
 
 @pytest.mark.parametrize(("scenario", "cause", "rank"), FAULTS)

@@ -9,19 +9,20 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from commsan.analysis.dump_times.slowness import with_slowness
 from commsan.analysis.dumps import explain_dumps
 from commsan.analysis.findings import at_most_likely
 from commsan.analysis.inspections.report import explain_inspections, with_pods
 from commsan.analysis.logs.report import explain_logs
 from commsan.analysis.verdict.action import with_action
-from commsan.analysis.verdict.merge import merge_reports
+from commsan.analysis.verdict.merge import latest_attempt, merge_reports
 from commsan.analysis.verdict.observation import SourceReport
 from commsan.knowledge.masking import without_secrets
 from commsan.model.collector import without_collector
+from commsan.model.dumped import Dumped
 from commsan.model.errors import InputError
 from commsan.model.finding import Finding, Gap
 from commsan.model.inspections import Inspections
-from commsan.model.ops import World
 from commsan.model.report import Report
 from commsan.model.words import listed
 from commsan.readers.dumps.reader import DumpReader
@@ -41,14 +42,14 @@ class _Records(NamedTuple):
     """What sources other than logs hold."""
 
     recorded: Recorded | None
-    dumped: list[World] | None
+    dumped: Dumped | None
     inspected: Inspections | None
     gaps: list[Gap]
 
     def time(self) -> float | None:
         if self.recorded:
             return max(node.started_ns for node in self.recorded.nodes) / 1e9
-        states = [state for world in (self.dumped or ())[:1] for state in world.ranks.values()]
+        states = self.dumped.worlds[0].ranks.values() if self.dumped else ()
         times = [op.time_ns for state in states for op in (*state.ops[-1:], *state.blocked_in)]
         return max(filter(None, times), default=0) / 1e9 or None
 
@@ -121,13 +122,15 @@ class Gathered:
         logged = self._logs.finish(gaps, job.logs)
         parts: list[SourceReport | Report] = [
             *([_conclude(recorded, self._live_within_s)] if recorded else []),
-            *([explain_dumps(dumped, inspected)] if dumped else []),
+            *([explain_dumps(dumped.worlds, inspected)] if dumped else []),
             *([explain_inspections(inspected)] if inspected else []),
             *([explain_logs(logged)] if logged else []),
         ]
         if not parts:
             raise InputError(_nothing_readable(self._names, gaps))
         report = merge_reports([*parts, Report(gaps=tuple(gaps))])
+        if dumped and not recorded:  # whose report has used the dumps that belong to it
+            report = with_slowness(report, dumped.times, latest_attempt(parts), len(parts) == 1)
         if inspected:
             report = with_pods(report, inspected)
         report = replace(

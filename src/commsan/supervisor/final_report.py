@@ -62,11 +62,11 @@ def final_report(
     result = (analyzer or analyzer_for(recorded.files)).examine(nodes, now, True, running)
     analysis = FinalAnalysis(result, nodes, recorded.verdicts)
     dumps, logs = DumpReader(), LogReader()
-    if analysis.needs_dumps():
+    if analysis.needs_dumps() or analysis.needs_device_times():
         _feed(dumps, recorded, nodes)
     _feed(logs, recorded, analysis.outputs_to_read(), only=stored.OUTPUT_FILE)
     gaps: list[Gap] = []
-    report = analysis.report(dumps.finish([]) or (), logs.finish(gaps), running)
+    report = analysis.report(dumps.finish([]), logs.finish(gaps), running)
     # A gap in one file does not matter, as these files only add to the recordings.
     return replace(report, gaps=(*report.gaps, *(gap for gap in gaps if not gap.file)))
 

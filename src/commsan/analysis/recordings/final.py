@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from commsan.analysis.crossings.wording import CAUSE as CROSSED
+from commsan.analysis.dump_times.slowness import with_slowness
 from commsan.analysis.dumps import explain_dumps
 from commsan.analysis.findings import errors_in, names_a_branch
 from commsan.analysis.logs.report import explain_logs
@@ -26,9 +27,9 @@ from commsan.analysis.verdict.observation import (
     observe,
 )
 from commsan.analysis.verdict.rules import SYMPTOM
+from commsan.model.dumped import Dumped
 from commsan.model.finding import Finding
 from commsan.model.logs import JobLogs
-from commsan.model.ops import World
 from commsan.model.recording import LeaderMessage, NodeState
 from commsan.model.report import Report
 
@@ -64,6 +65,14 @@ class FinalAnalysis:
         is_unexplained = self._root is not None and kind_of(self._root) in {Kind.HANG, *SYMPTOM}
         return self._result.uses_nccl and is_unexplained and _dumps_can_be_paired(self._nodes)
 
+    def needs_device_times(self) -> bool:
+        """After a restart, the dumps may be those of an attempt that is over."""
+        timing = self._result.report.timing
+        if not self._result.uses_nccl or (timing and timing.source != "launch"):
+            return False
+        has_restarted = any(recorded.attempt for recorded in recorded_worlds(self._nodes))
+        return not has_restarted and _dumps_can_be_paired(self._nodes)
+
     def outputs_to_read(self) -> list[NodeState]:
         """Return the nodes of the blamed ranks first, and then those that failed."""
         blamed = set(self._root.ranks if self._root else ())
@@ -75,9 +84,9 @@ class FinalAnalysis:
         return sorted(self._nodes, key=key)[:_OUTPUTS_READ]
 
     def report(
-        self, dumps: Sequence[World], output: JobLogs | None, running: Sequence[NodeState]
+        self, dumps: Dumped | None, output: JobLogs | None, running: Sequence[NodeState]
     ) -> Report:
-        added = [explain_dumps(dumps, None)] if dumps else []
+        added = [explain_dumps(dumps.worlds, None)] if dumps and self.needs_dumps() else []
         observations = self._observations
         if output:
             logged = explain_logs(output, self._result.report.versions)
@@ -89,7 +98,10 @@ class FinalAnalysis:
             each._replace(overview=replace(each.overview, gaps=(), scope="")) for each in added
         ]
         recorded = SourceReport(observations, self._result.found.overview)
-        return with_silent_nodes(merge_reports([recorded, *added]), self._nodes, running)
+        report = merge_reports([recorded, *added])
+        if dumps and self.needs_device_times():
+            report = with_slowness(report, dumps.times, attempt=0)
+        return with_silent_nodes(report, self._nodes, running)
 
     def _not_yet_known(self, logged: Sequence[Observation]) -> list[Observation]:
         """A job that succeeds may print errors that it got over, and the records know settings."""

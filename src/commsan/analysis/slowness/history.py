@@ -57,14 +57,16 @@ def _added(rows: Iterable[Sequence[float]]) -> list[float]:
 def pace_of(track: Track, with_samples: bool) -> Pace:
     """Sum up a track as its supervisor would have."""
     log = PaceLog()
-    waits = sorted(((c.ended, c.wait_began) for c in track.calls if c.ended), reverse=True)
+    waits, covered = [], 0
+    for began, ended in sorted((c.wait_began, c.ended) for c in track.calls if c.ended):
+        if ended > covered:  # one kernel may run within another
+            waits.append((ended, ended - max(began, covered)))
+            covered = ended
+    waits.reverse()
     samples = track.samples[::-1] if with_samples else []
-    covered = 0
     for step, time in track.step_ends.items():
         while waits and waits[-1][0] <= time:
-            ended, began = waits.pop()
-            log.add_wait(ended - max(began, covered))
-            covered = ended
+            log.add_wait(waits.pop()[1])
         while samples and samples[-1].time <= time:
             log.add_sample(samples.pop())
         log.end_step(step, time)

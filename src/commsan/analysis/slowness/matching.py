@@ -36,8 +36,9 @@ def was_held(call: TimedCall, is_buffered: bool = False) -> bool:
 
     What `is_buffered` may have arrived before the call was made.
     """
-    is_blocking = call.wait_began == call.issued and not is_buffered
-    return is_blocking or call.ended - call.wait_began > _HELD_NS
+    if is_buffered:  # copying it out takes a while too
+        return waited_long(call)
+    return call.wait_began == call.issued or call.ended - call.wait_began > _HELD_NS
 
 
 def waited_long(call: TimedCall) -> bool:

@@ -36,9 +36,12 @@ def inferred_step_ends(timeline: Timeline, offsets: dict[int, int]) -> dict[int,
         elif agreeing < min(len(times), len(reference)) / 2:
             continue
         numbered[rank] = {at: time for at, time in enumerate(times, shift + 1) if at > 0}
+    # Tracks begin at different calls, and their steps are compared from a common start.
+    starts = (min(times) for times in numbered.values() if times)
+    start = max((each for each in starts if each <= len(reference) / 2), default=0)
     burst = _burst_length(reference)
     return {
-        rank: {at // burst: time for at, time in times.items() if not at % burst}
+        rank: {at // burst: time for at, time in times.items() if at >= start and not at % burst}
         for rank, times in numbered.items()
     }
 

@@ -190,6 +190,8 @@ def _context(cause: Cause, setting: Setting) -> list[str]:
         lines.append(f"the gain assumes {USUAL_BYTES_PER_S / 1e9:g} GB/s")
     if setting.timeline.source == "launch":
         lines.append(_LAUNCH_TIMES)
+    elif setting.timeline.source == "device" and actual.kind in ("rank", "host", "stage", "uneven"):
+        lines.append("the gain is less if the others go on computing while their kernels wait")
     elif setting.hides_waits:
         lines.append("some calls are waited for through futures, and those waits look like work")
     return lines

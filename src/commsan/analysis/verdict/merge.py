@@ -31,10 +31,7 @@ def merge_reports(parts: Sequence[SourceReport | Report]) -> Report:
 
     A plain `Report` counts as a source that knows no more than its findings say.
     """
-    sources = [
-        SourceReport([*map(observe, part.findings)], part) if isinstance(part, Report) else part
-        for part in parts
-    ]
+    sources = list(map(_as_source, parts))
     ordered = sorted(_fold(_entries(sources)), key=_prominence)
     overviews = [source.overview for source in sources]
     sets = _rank_sets(overviews)
@@ -61,6 +58,10 @@ def merge_reports(parts: Sequence[SourceReport | Report]) -> Report:
     )
 
 
+def _as_source(part: SourceReport | Report) -> SourceReport:
+    return SourceReport([*map(observe, part.findings)], part) if isinstance(part, Report) else part
+
+
 def _prominence(seen: Observation) -> tuple[int, int, bool, tuple[int, int]]:
     """What ended the job comes before a wrong result, whichever source knows of it."""
     is_silent = seen.is_error and seen.kind is Kind.WRONG_RESULT
@@ -73,7 +74,7 @@ def _first(choices: Iterable[tuple[Row, ...]]) -> tuple[Row, ...]:
 
 def _entries(sources: Sequence[SourceReport]) -> list[_Entry]:
     """Number the attempts alike, and make one entry of a fault that several sources report."""
-    latest = _latest_attempt(sources)
+    latest = latest_attempt(sources)
     entries: list[_Entry] = []
     for number, source in enumerate(sources):
         earlier = list(entries)
@@ -90,10 +91,10 @@ def _entries(sources: Sequence[SourceReport]) -> list[_Entry]:
     return entries
 
 
-def _latest_attempt(sources: Sequence[SourceReport]) -> int:
+def latest_attempt(parts: Sequence[SourceReport | Report]) -> int:
     """Return the lowest number for the latest attempt that leaves room for every finding."""
     numbers = [0]
-    for observations, _, last in sources:
+    for observations, _, last in map(_as_source, parts):
         attempts = (each.finding.attempt for each in observations)
         numbers += attempts if last is None else (last - attempt for attempt in attempts)
     return max(numbers)

@@ -6,18 +6,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from commsan.model.backends import traits_of
+from commsan.model.dumped import Dumped, DumpTimes
 from commsan.model.finding import Gap
 from commsan.model.ops import OVERWRITTEN, World
 from commsan.readers.dumps.attempts import Attempt, split_attempts
 from commsan.readers.dumps.names import has_dump_name, ranks_in_name, series_of
 from commsan.readers.dumps.ranks import RankDump, align_counters, borrow_names, identify
+from commsan.readers.dumps.tracks import times_of
 from commsan.readers.dumps.workers import Digested
 from commsan.readers.dumps.worlds import build_world
 
 MAX_ATTEMPTS = 16
 
 
-def assemble(outcomes: Mapping[str, Digested], damaged: list[str], gaps: list[Gap]) -> list[World]:
+def assemble(
+    outcomes: Mapping[str, Digested], damaged: list[str], gaps: list[Gap]
+) -> Dumped | None:
     owners: list[RankDump] = []
     for name, outcome in outcomes.items():
         if isinstance(outcome, str):
@@ -38,6 +42,7 @@ def assemble(outcomes: Mapping[str, Digested], damaged: list[str], gaps: list[Ga
         for rank in ranks_in_name(name)[:1]
     }
     worlds: list[World] = []
+    times: dict[str, DumpTimes | Gap | None] = {}
     ages: Counter[str] = Counter()
     largest: Counter[str] = Counter()
     for attempt in split_attempts(owners):
@@ -52,7 +57,11 @@ def assemble(outcomes: Mapping[str, Digested], damaged: list[str], gaps: list[Ga
         lost = unreadable if ages[backend] == 1 else set()
         # Dumps cannot tell how many attempts were overwritten, so only the order means anything.
         worlds.append(_world(attempt, lost, MAX_ATTEMPTS - ages[backend], gaps))
-    return worlds
+        if ages[backend] == 1:
+            times[backend] = times_of(attempt.dumps, worlds[-1])
+    # Beside a device's backend, Gloo carries too little to show where the time goes.
+    main = max(times, key=lambda backend: traits_of(backend).runs_ahead, default="")
+    return Dumped(worlds, times[main]) if worlds else None
 
 
 def _world(attempt: Attempt, unreadable: set[int], number: int, gaps: list[Gap]) -> World:

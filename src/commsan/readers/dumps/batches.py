@@ -58,7 +58,7 @@ def resolve_batches(entries: list[Entry], status: Status, active_only: bool) -> 
     return resolved
 
 
-_OUTCOME = ("state", "retired", "time_discovered_completed_ns")
+_OUTCOME = ("state", "retired", "time_discovered_completed_ns", "duration_ms")
 # A ring may begin within a batch, so its members say neither what nor how much was sent.
 _UNSEEN = {"profiling_name": "nccl:coalesced", "input_sizes": None, "output_sizes": None}
 

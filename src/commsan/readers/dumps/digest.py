@@ -14,12 +14,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from commsan.model.backends import traits_of
 from commsan.model.collector import without_collector
 from commsan.model.ops import SYNCHRONISING
 from commsan.readers.dumps.batches import Entry, may_hold_batches, resolve_batches
 from commsan.readers.dumps.calls import FIELDS, MARK_BITS, DumpCall, GroupLabel, parse_call
 from commsan.readers.dumps.decode import load
 from commsan.readers.dumps.hooked import likely_batches, recorder_of, unconfirmed_tail
+from commsan.readers.dumps.timings import Timings, host_timings, kernel_timings
 from commsan.readers.source import Unreadable
 
 Key = TypeVar("Key", bound=Hashable)
@@ -81,6 +83,8 @@ class Dump:
     whole: bool  # holds every call since the job began
     active_only: bool
     timeout_ms: int
+    timings: Timings | None
+    has_untimed_messages: bool  # beside calls that have a duration
 
     def call(self, position: int) -> DumpCall:
         return parse_call(self.calls[self.call_column[position]])
@@ -142,6 +146,11 @@ def _digest(content: dict[str, Any]) -> Dump:
         batches = likely_batches(entries, unconfirmed)
     else:
         batches = {at: int(entries[at]["batch"]) for at in messages if "batch" in entries[at]}
+    if traits_of(backend).runs_ahead:
+        timings = kernel_timings(entries, pending)
+    else:
+        timings = host_timings(entries, pending) if hooked else None
+    ended = (entries[at] for at in messages if entries[at]["retired"])
     return Dump(
         library=str(content.get("comm_lib_version") or content.get("nccl_version") or ""),
         groups=_groups(content.get("pg_config") or {}),
@@ -167,6 +176,8 @@ def _digest(content: dict[str, Any]) -> Dump:
         whole=bool(all_records) and all_records[-1] + 1 == len(all_records),
         active_only=active_only,
         timeout_ms=int(entries[-1].get("timeout_ms") or 0) if entries else 0,
+        timings=timings,
+        has_untimed_messages=bool(timings) and any("duration_ms" not in each for each in ended),
     )
 
 

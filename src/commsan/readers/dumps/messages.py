@@ -1,7 +1,7 @@
 """Number a job's sends and receives by channel, which torch's own counter does not."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from commsan.model.backends import traits_of
@@ -76,6 +76,16 @@ class Messages:
             if sent != expected:
                 firsts.setdefault((sent, expected), seq)
         return [MessageNumber(channel, seq) for seq in firsts.values()]
+
+
+def message_queues(owners: Iterable[RankDump]) -> dict[Channel, tuple[list[int], list[int]]]:
+    """Return the positions of each channel's sends and of its receives."""
+    queues: dict[Channel, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    for owner in owners:
+        for position in owner.dump.messages:
+            if channel := channel_of(owner, position):
+                queues[channel][owner.dump.call(position).kind == "recv"].append(position)
+    return queues
 
 
 def channel_of(owner: RankDump, position: int) -> Channel | None:

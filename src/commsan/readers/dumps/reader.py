@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from commsan.model.dumped import Dumped
 from commsan.model.finding import Gap
-from commsan.model.ops import World
 from commsan.readers.dumps.decode import FOREIGN, is_pickle, looks_like_dump
 from commsan.readers.dumps.names import has_dump_name
 from commsan.readers.source import Source, Unreadable
@@ -55,11 +55,10 @@ class DumpReader:
         self._workers.submit(content, size)
         self._names.append(source.name)
 
-    def finish(self, gaps: list[Gap]) -> list[World] | None:
-        """Return one world for each attempt and backend, the latest first."""
+    def finish(self, gaps: list[Gap]) -> Dumped | None:
         if not self._workers:
             return None
         from commsan.readers.dumps.assembly import assemble
 
         outcomes = dict(zip(self._names, self._workers.finish(), strict=True))
-        return assemble(outcomes, self._damaged, gaps) or None
+        return assemble(outcomes, self._damaged, gaps)

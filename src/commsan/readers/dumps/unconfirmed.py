@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from commsan.model.backends import traits_of
-from commsan.model.ops import Channel
-from commsan.readers.dumps.messages import channel_of
+from commsan.readers.dumps.messages import message_queues
 from commsan.readers.dumps.ranks import RankDump
 from commsan.readers.dumps.windows import positions_of
 
@@ -53,12 +52,7 @@ def _collectives_not_joined(owners: Mapping[int, RankDump]) -> Iterator[_Entry]:
 
 def _message_pairs(owners: Mapping[int, RankDump]) -> Iterator[tuple[_Entry, _Entry | None]]:
     """Yield each message that can be counted, with its other end."""
-    queues: dict[Channel, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-    for owner in owners.values():
-        if traits_of(owner.dump.backend).ignores_tags:
-            for position in owner.dump.messages:
-                if channel := channel_of(owner, position):
-                    queues[channel][owner.dump.call(position).kind == "recv"].append(position)
+    queues = message_queues(o for o in owners.values() if traits_of(o.dump.backend).ignores_tags)
     is_stuck = any(owner.dump.pending for owner in owners.values())
     for channel, (sends, recvs) in queues.items():
         sender, receiver = owners.get(channel.sender), owners.get(channel.receiver)

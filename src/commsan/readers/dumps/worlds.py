@@ -195,7 +195,7 @@ def _op(owner: RankDump, position: int, messages: Messages, pending: bool) -> Op
         state=state,
         batch=dump.batches.get(position),
         time_ns=dump.times[position],
-        frames=_frames(dump.stacks[dump.stack_column[position]]),
+        frames=frames_of(dump.stacks[dump.stack_column[position]]),
         origin=Evidence(
             file=owner.name, text=text + ("unfinished" if pending else state), rank=owner.rank
         ),
@@ -204,7 +204,7 @@ def _op(owner: RankDump, position: int, messages: Messages, pending: bool) -> Op
 
 
 @lru_cache(maxsize=1 << 12)
-def _frames(packed: bytes) -> tuple[Frame, ...]:
+def frames_of(packed: bytes) -> tuple[Frame, ...]:
     """Leave out the C++ frames, which TORCH_FR_CPP_STACK adds."""
     return tuple(
         Frame(file, line, function)

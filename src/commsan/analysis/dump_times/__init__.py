@@ -1,0 +1,1 @@
+"""Slowness from the timings in Flight Recorder dumps."""
