@@ -1,6 +1,5 @@
 """Slowness from stored recordings of simulated jobs that are too large or too long to run."""
 
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -67,7 +66,7 @@ def test_impossible_times_are_refused_with_the_files_name(tmp_path, damage):
     state = stored.decode(path.read_bytes(), NodeState)
     ranks = tuple(replace(each, pace=replace(each.pace, **damage)) for each in state.ranks)
     path.write_bytes(stored.encode(replace(state, ranks=ranks)))
-    with pytest.raises(commsan.InputError, match="state .*(impossible|a step)"):
+    with pytest.raises(commsan.InputError, match=r"state .*(impossible|a step)"):
         commsan.diagnose(tmp_path)
 
 

@@ -66,12 +66,14 @@ def test_documented_flags_exist(page, line):
 def test_examples_of_output_are_true(script, shown, checkout):
     job = shell(script, checkout)
 
+    # A job may end before a finding is told live, and the last report has it without this prefix.
+    shown = shown.replace("commsan: error[", "error[")
     lines = [
         r"(?:.*\n)*?" if line.strip() == "..." else re.escape(" ".join(line.split())) + "\n"
         for line in shown.splitlines()
     ]
     # The manual's paths are relative, which also changes the padding and the wrapping after them.
-    printed = job.stdout.replace(f"{checkout}/", "")
+    printed = job.stdout.replace(f"{checkout}/", "").replace("commsan: error[", "error[")
     printed = re.sub(r"\n +(?=examples/pipeline\.py)", " ", printed)
     printed = "".join(" ".join(line.split()) + "\n" for line in printed.splitlines())
     assert re.fullmatch("".join(lines), printed), job.stdout

@@ -6,7 +6,7 @@ import traceback
 
 from jobs import execute
 
-from commsan.recorder.writer import stacks
+from commsan.recorder.writer import frames, stacks
 
 # Threads change places at every chance: each collection runs a finalizer that releases the GIL.
 PRELUDE = """
@@ -26,7 +26,7 @@ def sample(work, rounds=3000):
     for index in range(rounds):
         gc.set_threshold(2 + index % 30)
         Garbage()
-        yield stacks.of_any_thread(frames.innermost_by_thread()[thread.ident])
+        yield stacks.of_positions(frames.positions_of_thread(thread.ident))
 """
 
 
@@ -55,7 +55,31 @@ def test_a_thread_that_leaves_its_frames_during_a_collection_is_read_safely(tmp_
     assert {"narrow", "wide", "work"} <= set(run(program, tmp_path))
 
 
-def test_a_frame_that_moves_on_is_cached_with_the_line_that_it_was_at(monkeypatch):
+def test_a_sampled_functions_locals_die_as_it_returns(tmp_path):
+    program = """
+        import weakref
+        outlived = set()
+
+        class Tensor:
+            pass
+
+        def step():
+            tensor = Tensor()
+            time.sleep(0)
+            return weakref.ref(tensor)
+
+        def work():
+            while True:
+                outlived.add(step()() is not None)
+
+        for _ in sample(work):
+            frames.thread_idents()
+        print(*outlived)
+    """
+    assert run(program, tmp_path) == ["False"]
+
+
+def test_a_frame_that_moves_on_is_cached_with_the_line_that_it_was_at():
     def work():
         yield
         yield
@@ -67,9 +91,10 @@ def test_a_frame_that_moves_on_is_cached_with_the_line_that_it_was_at(monkeypatc
     running = work()
     next(running)
     line = running.gi_frame.f_lineno
-    monkeypatch.setattr(stacks, "_cache", MovesItOn())
 
-    assert stacks.of_any_thread(running.gi_frame).lines[0].number == line
+    assert (
+        stacks.of_positions(frames.positions(running.gi_frame), MovesItOn()).lines[0].number == line
+    )
 
 
 def test_a_job_that_turns_the_collector_on_and_off_finds_it_as_it_left_it(tmp_path):
@@ -97,7 +122,7 @@ def test_the_collector_is_restored_if_an_audit_hook_refuses_the_read(tmp_path):
 
         sys.addaudithook(refuse)
         try:
-            frames.innermost_by_thread()
+            frames.thread_idents()
         except PermissionError:
             print(gc.isenabled())
     """

@@ -53,7 +53,7 @@ def run_case(case, slow, folder, env=None):
             nodes = [stage.start(torchrun(case.size, SCRIPT, *arguments, python=python), env=env)]
         else:
             if slow == "link":
-                cluster.slow(*cluster.hosts, 300 if case.layout == "fsdp" else 4)
+                cluster.slow(*cluster.hosts, 300 if case.layout == "fsdp" else 1)
             launcher = [python, "-m", "torch.distributed.run", "--master-addr=node0"]
             launcher += [f"--nnodes={case.hosts}", f"--nproc-per-node={case.size // case.hosts}"]
             nodes = [

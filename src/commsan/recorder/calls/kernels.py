@@ -155,7 +155,7 @@ def _record(
         stack = stacks.capture(caller.f_back if id(caller.f_code) in wrapper_codes else caller)
     else:
         # An autograd thread has no Python frames: its work is the main thread's backward().
-        stack = stacks.of_any_thread(frames.innermost_by_thread().get(session.main_thread))
+        stack = stacks.of_positions(frames.positions_of_thread(session.main_thread))
     key = operator.key(args, dispatch, reduce_op)
     is_batched = thread.batch is not None and thread.batch_group == id(group)
     if is_batched:

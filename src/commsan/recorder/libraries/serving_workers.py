@@ -104,7 +104,7 @@ def _before_shutdown(queue: Any) -> None:
     journal, main = session.journal, session.main_thread
     if id(queue) == _queue and journal and get_ident() != main:
         _is_dismissed = True
-        stack = stacks.of_any_thread(frames.innermost_by_thread().get(main))
+        stack = stacks.of_positions(frames.positions_of_thread(main))
         journal.event(
             "dismissed",
             at=time.monotonic_ns(),

@@ -26,7 +26,7 @@ class PositionSampler:
             return
         stack, main = None, thread_states.get(session.main_thread)
         if not (main and main.waiting):
-            positions = frames.positions(frames.innermost_by_thread().get(session.main_thread))
+            positions = frames.positions_of_thread(session.main_thread)
             stack = stacks.of_positions(positions, self._stacks)
         before, self._collections = self._collections, _full_collections()
         journal.sample(stack, _starved_ns(), self._collections != before)

@@ -27,8 +27,7 @@ _lost_in_fork = 0  # the parent's threads, which Python goes on counting in the 
 @contained(THREADS)
 def describe(journal: Journal) -> list[dict[str, object]] | None:
     """Leave out only the threads that are known to be idle: any other may release a wait."""
-    # The frames are let go at once. One that has returned meanwhile keeps the job's handles alive.
-    innermost = {key: frames.positions(each) for key, each in frames.innermost_by_thread().items()}
+    innermost = {ident: frames.positions_of_thread(ident) for ident in frames.thread_idents()}
     # A thread whose target is written in C has no frame until it calls back into Python.
     frameless = _thread._count() - _lost_in_fork - len(innermost.keys() - {session.main_thread})
     del innermost[_thread.get_ident()]

@@ -12,9 +12,9 @@ from __future__ import annotations
 import gc
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import accumulate, chain, repeat, takewhile, tee
+from itertools import accumulate, chain, repeat, starmap, takewhile, tee
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -23,14 +23,33 @@ _POSITION = operator.attrgetter("f_code", "f_lasti")
 _RESTORE = {True: gc.enable, False: gc.disable}
 
 
-def innermost_by_thread() -> dict[int, FrameType]:
-    return _without_collection(sys._current_frames)
+def thread_idents() -> list[int]:
+    """Return the threads that have a Python frame."""
+    return _without_collection(partial(list, chain.from_iterable(_current_frames())))
+
+
+def positions_of_thread(ident: int) -> list[tuple[CodeType, int]]:
+    """Return another thread's `positions`, or none if it has no frame.
+
+    No frame ever reaches Python code. One that did could outlast its function, and keep the job's
+    tensors and handles alive: until this thread has the GIL again, or for longer in a cycle.
+    """
+    return _positions(map(operator.methodcaller("get", ident), _current_frames()))
 
 
 def positions(innermost: FrameType | None) -> list[tuple[CodeType, int]]:
     """Return the code and instruction offset of a frame and of its callers, all at one moment."""
+    return _positions(iter([innermost]))
+
+
+def _current_frames() -> Iterator[dict[int, FrameType]]:
+    return starmap(sys._current_frames, [()])
+
+
+def _positions(innermost: Iterator[FrameType | None]) -> list[tuple[CodeType, int]]:
     # A loop written in Python could lose the GIL between two frames.
-    walk = takewhile(bool, accumulate(repeat("f_back"), getattr, initial=innermost))
+    steps: Any = chain(innermost, repeat("f_back"))
+    walk = takewhile(bool, accumulate(steps, getattr))
     return _without_collection(partial(list, map(_POSITION, walk)))
 
 

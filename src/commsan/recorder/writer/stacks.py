@@ -65,12 +65,7 @@ def capture(innermost: FrameType | None) -> Stack:
         key.append(id(frame.f_code))
         key.append(frame.f_lasti)
         frame = frame.f_back
-    return _cache.get(tuple(key)) or of_any_thread(innermost)
-
-
-def of_any_thread(innermost: FrameType | None) -> Stack:
-    """Like `capture` but slower, and safe on a thread that may be running."""
-    return of_positions(frames.positions(innermost))
+    return _cache.get(tuple(key)) or of_positions(frames.positions(innermost))
 
 
 def of_positions(positions: list[tuple[CodeType, int]], cache: Cache = _cache) -> Stack:

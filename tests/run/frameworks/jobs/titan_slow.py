@@ -5,6 +5,7 @@ the step's time steady where the ranks outnumber the processors.
 """
 
 import gc
+import itertools
 import os
 import random
 import statistics
@@ -62,7 +63,7 @@ class Trainer(titan_llama.Trainer):
     def close(self):
         ends = self.ends[ONSET - 1 if SLOW == "slowed" else PERIOD - 1 :]
         if torch.distributed.get_rank() == 0:
-            mean = statistics.fmean(b - a for a, b in zip(ends, ends[1:], strict=False))
+            mean = statistics.fmean(b - a for a, b in itertools.pairwise(ends))
             os.write(1, f"seconds in a step: {mean}\n".encode())
         super().close()
 
