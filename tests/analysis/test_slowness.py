@@ -145,6 +145,110 @@ def test_a_cause_that_another_hides_is_listed_after_it():
     assert "once the other causes are gone, the job runs 1.6" in findings[1].summary
 
 
+def test_equally_slow_ranks_are_named_apart_if_their_lines_differ():
+    first, second = on({1}, "load_batch", 0.6), on({3}, "forward", 0.5)
+    findings = judged(Job(extra=lambda *at: first(*at) + second(*at)))[0].findings
+    named = [(f.ranks, f.sites[0].function) for f in findings]
+    assert named == [((1,), "load_batch"), ((3,), "forward")]
+
+
+def test_a_rank_that_was_slow_before_the_job_slowed_is_a_cause_of_its_own():
+    always, later = on({1}, "load_batch", 0.6), on({1}, "forward", 0.3, lambda step: step > 30)
+    findings = judged(Job(steps=60, extra=lambda *at: always(*at) + later(*at)))[0].findings
+    named = [(f.slowness.kind, f.sites[0].function) for f in findings]
+    assert named == [("rank", "load_batch"), ("slowed", "forward")]
+
+
+def test_a_rank_that_was_slow_for_a_while_is_told_with_those_steps():
+    job = Job(steps=60, extra=on({1}, "load_batch", 0.25, lambda step: 20 < step <= 40))
+    (finding,) = judged(job)[0].findings
+    assert finding.summary.startswith("in steps 21 to 40, rank 1 spends 0.25 s more of each step")
+
+
+def test_a_slow_ranks_worst_steps_are_no_second_cause():
+    def extra(rank, step, part):
+        return random.Random(step).uniform(0, 1) if (rank, part) == (1, "load_batch") else 0.0
+
+    verdict, slow_s = judged(Job(steps=60, extra=extra))
+    (finding,) = verdict.findings
+    assert (finding.slowness.kind, finding.ranks) == ("rank", (1,))
+    assert finding.slowness.gain == pytest.approx(slow_s / DDP.run()[1], rel=0.1)
+
+
+def test_long_batches_that_fall_on_any_rank_seldom_get_one_blamed():
+    def findings(seed):
+        def extra(rank, step, part):
+            lengths = [0, 0, 0.1, 0.2, 0.8] if part == "forward" else [0]
+            return random.Random(f"{seed}/{rank}/{step}").choice(lengths)
+
+        return judged(Job(data=2, forward_s=0.03, seed=seed, extra=extra))[0].findings
+
+    kinds = [[each.slowness.kind for each in findings(seed)] for seed in range(20)]
+    assert kinds.count(["uneven"]) >= 18
+
+
+def ring(rank, size):
+    calls = [("send", (rank + 1) % size), ("recv", (rank - 1) % size)]
+    return calls[::-1] if rank % 2 else calls
+
+
+def neighbours(rank, size):
+    peers = [peer for peer in (rank - 1, rank + 1) if 0 <= peer < size]
+    return [(kind, peer) for kind in ("send", "recv") for peer in peers]
+
+
+def server(rank, size):
+    if rank:
+        return [("send", 0), ("recv", 0)]
+    return [(kind, peer) for kind in ("recv", "send") for peer in range(1, size)]
+
+
+@pytest.mark.parametrize(
+    ("messages", "size"), [(ring, 2), (ring, 4), (neighbours, 4), (server, 3), (server, 4)]
+)
+def test_messages_among_equals_make_no_pipeline(messages, size):
+    class Exchange(Job):
+        def program(self, rank, step):
+            yield "forward", 0.1
+            yield from ((kind, "world", peer) for kind, peer in messages(rank, size))
+            yield "step", 0.0
+
+    quiet, healthy_s = judged(Exchange(data=size))
+    verdict, slow_s = judged(Exchange(data=size, extra=on({1}, "forward", 0.3)))
+    (finding,) = verdict.findings
+    assert (finding.slowness.kind, finding.ranks, quiet.findings) == ("rank", (1,), [])
+    assert finding.slowness.gain == pytest.approx(slow_s / healthy_s, rel=0.1)
+
+
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+@pytest.mark.parametrize(("stages", "heavy"), [(2, 0), (2, 1), (3, 1), (4, 0), (4, 3)])
+def test_a_microbatch_is_not_taken_for_a_round(schedule, stages, heavy):
+    class OnlyMessages(Job):
+        def program(self, rank, step):
+            return (part for part in super().program(rank, step) if part[0] != "all_gather")
+
+    healthy = OnlyMessages(
+        data=1, stages=stages, microbatches=6, schedule=schedule, steps=14, has_optimizer=False
+    )
+    verdict, slow_s = judged(replace(healthy, extra=on({heavy}, "forward", 0.4)))
+    (finding,) = verdict.findings
+    assert (finding.slowness.kind, finding.ranks, alarms(healthy)) == ("stage", (heavy,), [])
+    assert finding.slowness.gain == pytest.approx(slow_s / healthy.run()[1], rel=0.1)
+
+
+def test_a_rare_evaluations_calls_make_no_rounds():
+    class Evaluating(Job):
+        def program(self, rank, step):
+            yield from (("forward", 0.1), ("all_reduce", "world", None), ("step", 0))
+            if tenth(step):
+                yield from [("evaluate", 0.01), ("all_gather", "world", None)] * 8
+
+    job = Evaluating(has_optimizer=False, extra=on({2}, "forward", 0.3))
+    (finding,) = judged(job)[0].findings
+    assert (finding.slowness.kind, finding.ranks) == ("rank", (2,))
+    assert finding.slowness.step_s == pytest.approx(0.3, rel=0.05)
+
+
 def test_like_calls_in_a_burst_make_one_round():
     class Buckets(Job):
         def program(self, rank, step):

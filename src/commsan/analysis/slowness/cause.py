@@ -26,6 +26,7 @@ class Cause:
     transfer: tuple[float, float] | None = None  # seconds, here and on like routes
     bytes_per_s: float = 0.0
     step: int | None = None  # the first
+    phase: tuple[int, int, float] | None = None  # its first and last steps, and its extra in those
     is_step_exact: bool = True
     before_s: float = 0.0  # a step's time before the job slowed
     work: Sequence[float] = ()  # of each replayed event, without the cause

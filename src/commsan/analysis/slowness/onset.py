@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 from math import log, sqrt
-from statistics import fmean, median
+from statistics import fmean, median, variance
 
 from commsan.analysis.slowness.cause import Cause
 from commsan.analysis.slowness.history import StepHistory
@@ -10,6 +10,7 @@ from commsan.analysis.slowness.rounds import LEAST_STEPS
 
 _LEAST_RATIO, _LEAST_GAP = 1.25, 1.1
 _LEAST_ENTRIES = 3
+_SIGMAS = 5.0  # the best of many splits is taken, so chance alone comes to three or four
 
 
 def ordinary_steps(history: StepHistory) -> list[float]:
@@ -36,6 +37,10 @@ def slowed(history: StepHistory, sees_waits: bool) -> tuple[Cause, int] | None:
     is_apart = after[len(after) // 4] >= _LEAST_GAP * before[-1 - len(before) // 4]
     has_lasted = median(times[-least:]) - then >= (now - then) / 2
     if now < _LEAST_RATIO * then or not is_apart or not has_lasted:
+        return None
+    sides = [list(map(log, side)) for side in (before, after)]
+    error = sqrt(sum(variance(side) / len(side) for side in sides))
+    if fmean(sides[1]) - fmean(sides[0]) < _SIGMAS * error:
         return None
     early, late = slice(1, split), slice(split + (history.stride > 1), None)
 

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 from itertools import pairwise
+from math import comb
 from statistics import fmean, median_low
 
 from commsan.analysis.slowness.cause import Cause
@@ -22,6 +23,7 @@ _ACTIVITIES = {
 }
 _LONG_S = 1.0  # two pauses this long at one line are no accident
 _PERIOD_ERROR = 0.15
+_MOST_CHANCE, _CHANCE_OF_A_LIKE_GAP = 0.05, 0.25
 
 
 def activity_of(frames: Stack) -> str:
@@ -84,13 +86,20 @@ def _cause(seen: _Seen, paces: Mapping[int, Pace], source: TimeSource) -> Cause 
     is_collector = seen[0][1].has_collected or activity_of(line) == _COLLECTOR
     gaps = [later - earlier for earlier, later in pairwise(steps)]
     period, extra = median_low(gaps), fmean(costs.values())
-    is_periodic = sum(abs(gap - period) <= _PERIOD_ERROR * period for gap in gaps) > 0.7 * len(gaps)
+    like_gaps = sum(abs(gap - period) <= _PERIOD_ERROR * period for gap in gaps)
+    is_periodic = like_gaps > 0.7 * len(gaps)
     is_minority = 0 < len(regulars) <= len(paces) / 2
     if len(steps) == 2:
         counts = bool(regulars and line) and min(costs.values()) >= _LONG_S and period > 2
     else:
         has_one_source = is_minority and bool(line) and len(steps) > 3
         counts = is_collector or (is_periodic and bool(regulars)) or has_one_source
+        if is_minority and not is_collector and not activity_of(line):
+            # Where every rank has a long batch now and then, one of them has the most by chance.
+            own = len({pause.step for rank, pause in seen if rank in regulars})
+            chance = _chance_of(own, len(steps), len(regulars) / len(paces))
+            chance *= _CHANCE_OF_A_LIKE_GAP ** (like_gaps - 1) if is_periodic else 1.0
+            counts = counts and chance <= _MOST_CHANCE
     # A host that runs ahead catches up with its device wherever the job reads a value.
     if source == "launch" and not is_collector and not activity_of(line):
         counts = counts and is_minority and bool(line) and not awaits_device(line)
@@ -112,3 +121,9 @@ def _cause(seen: _Seen, paces: Mapping[int, Pace], source: TimeSource) -> Cause 
         count=len(steps),
         step=None if is_cut else steps[0],
     )
+
+
+def _chance_of(own: int, count: int, share: float) -> float:
+    """Return how likely some `share` of like ranks is to have `own` or more of `count` pauses."""
+    ways = (comb(count, n) * share**n * (1 - share) ** (count - n) for n in range(own, count + 1))
+    return sum(ways) / share

@@ -11,6 +11,7 @@ from commsan.model.ops import SYNCHRONISING
 from commsan.model.tracks import TimedCall, Timeline, Track
 
 LEAST_STEPS = 5
+_LONGEST_PATTERN = 512
 
 
 def inferred_step_ends(timeline: Timeline, offsets: dict[int, int]) -> dict[int, dict[int, int]]:
@@ -22,6 +23,13 @@ def inferred_step_ends(timeline: Timeline, offsets: dict[int, int]) -> dict[int,
     ends = {rank: times for rank, times in ends.items() if times}
     if not ends:
         return {}
+    # A pipeline's last stage may do the same for every microbatch, and so show no round's end.
+    lengths = {rank: (times[-1] - times[0]) / (len(times) - 1) for rank, times in ends.items()}
+    longest = max(lengths.values())
+    for rank, length in lengths.items():
+        count = round(longest / length) if length else 1
+        if count > 1 and len(ends[rank]) // count > LEAST_STEPS:
+            ends[rank] = ends[rank][count - 1 :: count]
     first = min(ends)
     reference = [time - offsets[first] for time in ends[first]]
     numbered = {}
@@ -74,15 +82,34 @@ def _round_ends(track: Track, timeline: Timeline) -> list[int]:
     # Ranks that only ever receive a broadcast are waiting for requests, and nobody is late.
     if all(calls[0].op.kind == "broadcast" for calls in repeated):
         return []
-    fewest = min(map(len, repeated))
 
     def preference(calls: list[TimedCall]) -> tuple[bool, int, str]:
         op = calls[0].op
         name = repr((op.kind, path_of(calls[0].frames), op.inputs))
         return op.kind in SYNCHRONISING, len(timeline.groups.get(op.group, ())), name
 
-    chosen = max((calls for calls in repeated if len(calls) <= fewest + 1), key=preference)
-    return sorted(call.ended or call.issued for call in chosen)
+    while repeated:
+        fewest = min(map(len, repeated))
+        chosen = max((calls for calls in repeated if len(calls) <= fewest + 1), key=preference)
+        count = _count_in_a_round(track, chosen, repeated)
+        if len(chosen) // count > LEAST_STEPS:
+            return sorted(call.ended or call.issued for call in chosen)[count - 1 :: count]
+        if chosen[0].op.is_p2p:
+            break
+        repeated = [calls for calls in repeated if calls is not chosen]  # as of a rare evaluation
+    return []
+
+
+def _count_in_a_round(
+    track: Track, chosen: list[TimedCall], repeated: list[list[TimedCall]]
+) -> int:
+    """Return after how many of the chosen calls the order of all repeats, as microbatches do."""
+    sorts = {id(call): sort for sort, calls in enumerate(repeated) for call in calls}
+    order = [sorts[id(call)] for call in track.calls if id(call) in sorts]
+    places = [at for at, sort in enumerate(order) if repeated[sort] is chosen]
+    between = [hash(tuple(order[earlier:later])) for earlier, later in pairwise(places)]
+    counts = range(1, min((len(between) + 1) // 2, _LONGEST_PATTERN) + 1)
+    return next((count for count in counts if between[count:] == between[:-count]), 1)
 
 
 def _nearest(times: list[int], time: int) -> int:

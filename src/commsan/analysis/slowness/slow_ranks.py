@@ -2,12 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from itertools import accumulate, islice
 from math import sqrt
 from statistics import fmean, median, median_low, stdev
 
 from commsan.analysis.slowness.cause import Cause
 from commsan.analysis.slowness.lines import late_at, line_of
+from commsan.analysis.slowness.replay import ISSUE
+from commsan.analysis.slowness.rounds import LEAST_STEPS
 from commsan.analysis.slowness.window import Window
+from commsan.model.frames import path_of
 
 LEAST_EXCESS = 0.05  # of a step
 _SIGMAS, _SPREADS, _MANY_PEERS = 3.5, 5.0, 8
@@ -30,22 +34,61 @@ def slow_ranks(window: Window) -> dict[int, float]:
 
 
 def is_steady(window: Window, ranks: Sequence[int], others: Sequence[int]) -> bool:
-    def work(some: Sequence[int], step: int) -> float:
-        return fmean(window.work[rank][step] for rank in some)
-
-    excess = [work(ranks, step) - work(others, step) for step in window.steps]
+    excess = _excess(window, ranks, others)
     return fmean(excess) > _SIGMAS * stdev(excess) / sqrt(len(excess))
 
 
-def slow_rank_causes(window: Window, slow: dict[int, float]) -> Iterator[Cause]:
-    """Ranks that are about equally slow are one cause, as only mending all of them helps."""
+def _excess(window: Window, ranks: Sequence[int], others: Sequence[int]) -> list[float]:
+    def work(some: Sequence[int], step: int) -> float:
+        return fmean(window.work[rank][step] for rank in some)
+
+    return [work(ranks, step) - work(others, step) for step in window.steps]
+
+
+def _phase(window: Window, excess: list[float]) -> tuple[int, int, float] | None:
+    """Return the steps that have nearly all the excess, and its mean there, if they are over."""
+    mean = fmean(excess)
+    half = median([each for each in excess if each >= mean] or [mean]) / 2
+    sums = [0.0, *accumulate(each - half for each in excess)]
+    lowest = list(accumulate(sums, min))
+    end = max(range(len(sums)), key=lambda at: sums[at] - lowest[at])
+    start = sums.index(lowest[end])
+    inside, outside = excess[start:end], excess[:start] + excess[end:]
+    if min(len(inside), len(excess) - end) < LEAST_STEPS or fmean(outside) > fmean(inside) / 10:
+        return None
+    return window.steps[start], window.steps[end - 1], fmean(inside)
+
+
+def _peers(window: Window, rank: int, slow: Collection[int]) -> list[int]:
+    return [each for each in window.stages[window.stage_of[rank]] if each not in slow]
+
+
+def _sets(window: Window, slow: dict[int, float]) -> Iterator[list[int]]:
+    """Ranks that are about equally slow are one cause, unless each has a line of its own."""
     left = sorted(slow, key=lambda rank: -slow[rank])
-    for _ in range(_MOST_SETS):
+    while left:
         ranks = [rank for rank in left if slow[rank] >= slow[left[0]] / 2]
-        if not ranks:
-            return
         left = left[len(ranks) :]
-        peers = [r for r in window.stages[window.stage_of[ranks[0]]] if r not in slow]
+        if 1 < len(ranks) <= _MOST_SETS and _differ(window, ranks, slow):
+            yield from ([rank] for rank in ranks)
+        else:
+            yield ranks
+
+
+def _differ(window: Window, ranks: list[int], slow: Collection[int]) -> bool:
+    """Tell whether each rank is slow at one line, against its peers and the other slow ranks."""
+    for rank in ranks:
+        own = window.stacks([rank])
+        sides = [_peers(window, rank, slow), *([each] for each in ranks if each != rank)]
+        lines = {line_of(window, own, window.stacks(each), 1 / len(each)) for each in sides}
+        if len(lines) > 1 or () in lines:
+            return False
+    return True
+
+
+def slow_rank_causes(window: Window, slow: dict[int, float]) -> Iterator[Cause]:
+    for ranks in islice(_sets(window, slow), _MOST_SETS):
+        peers = _peers(window, ranks[0], slow)
         alike = [rank for rank in ranks if window.stage_of[rank] == window.stage_of[ranks[0]]]
         work = _like_their_peers(window, set(ranks), slow)
         extra = fmean(slow[rank] for rank in ranks)
@@ -57,6 +100,7 @@ def slow_rank_causes(window: Window, slow: dict[int, float]) -> Iterator[Cause]:
             frames=line_of(
                 window, window.stacks(alike), window.stacks(peers), len(alike) / len(peers)
             ),
+            phase=_phase(window, _excess(window, alike, peers)),
             work=work,
             late_at=late_at(window, work),
             is_starved=is_starved(window, ranks, peers, extra),
@@ -66,20 +110,29 @@ def slow_rank_causes(window: Window, slow: dict[int, float]) -> Iterator[Cause]:
 def _like_their_peers(window: Window, ranks: set[int], slow: Collection[int]) -> list[float]:
     stage_of = window.stage_of
     stages = {stage_of[rank] for rank in ranks}
+    # Ranks that pass their messages in another order have their work at other places.
+    orders: dict[int, list[Hashable]] = defaultdict(list)
+    for event in window.events:
+        call = event.call if event.kind == ISSUE and event.step == window.steps[0] else None
+        if call and call.op.is_p2p:
+            orders[event.rank].append((call.op.kind, path_of(call.frames)))
+    roles = {rank: hash((stage_of[rank], *orders[rank])) for rank in window.timeline.tracks}
+    shared = {role for rank, role in roles.items() if rank not in slow}
     seen: dict[Hashable, list[float]] = defaultdict(list)
     for event in window.events:
         if event.rank not in slow and stage_of[event.rank] in stages:
-            seen[stage_of[event.rank], event.step, event.place].append(event.work)
+            seen[roles[event.rank], event.step, event.place].append(event.work)
     work = [event.work for event in window.events]
     totals: dict[tuple[int, int], float] = defaultdict(float)
     changed = [(at, event) for at, event in enumerate(window.events) if event.rank in ranks]
     for at, event in changed:
-        work[at] = median_low(seen[stage_of[event.rank], event.step, event.place] or [0.0])
+        if roles[event.rank] in shared:
+            work[at] = median_low(seen[roles[event.rank], event.step, event.place] or [0.0])
         totals[event.rank, event.step] += work[at]
     # The peers may divide their work at other calls.
     factors = {}
     for (rank, step), total in totals.items():
-        peers = (each for each in window.stages[stage_of[rank]] if each not in slow)
+        peers = _peers(window, rank, slow)
         factors[rank, step] = median(window.work[each][step] for each in peers) / (total or 1.0)
     for at, event in changed:
         work[at] *= factors[event.rank, event.step]

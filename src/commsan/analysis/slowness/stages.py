@@ -1,6 +1,6 @@
 """Which ranks do the same work, so that their times can be compared."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
 
@@ -17,13 +17,19 @@ def pipelines(messages: Collection[tuple[int, int]]) -> dict[int, list[int]]:
 def stage_numbers(ranks: Iterable[int], messages: Collection[tuple[int, int]]) -> dict[int, int]:
     """Return each rank's place in its pipeline. Without one, every rank is in stage 0."""
     linked = pipelines(messages)
+    ends = Counter(rank for pair in set(map(frozenset, messages)) for rank in pair)
     places = {
         rank: at
         for first, each in linked.items()
-        if first == each[0]
+        if first == each[0] and not _is_star([ends[rank] for rank in each])
         for at, rank in enumerate(each)
     }
     return {rank: places.get(rank, 0) for rank in ranks}
+
+
+def _is_star(partners: list[int]) -> bool:
+    """Tell whether one rank serves all the others, from how many partners each has."""
+    return partners != [1, 2, 1] and partners.count(1) == len(partners) - 1
 
 
 def by_stage(stages: dict[int, int], ranks: Iterable[int]) -> dict[int, list[int]]:

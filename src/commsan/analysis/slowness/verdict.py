@@ -59,7 +59,7 @@ def explain_slowness(
     onset, since = slowed(history, source != "launch") or (None, 0)
     first_step = history.first_step_of(since)
     replay = prepared.replay(first_step)
-    window, pauses = _window(timeline, replay, pauses) if replay else (None, pauses)
+    window, pauses = _window(prepared, replay, pauses) if replay else (None, pauses)
     steady = _steady_causes(window, prepared, history, hides_waits) if window else []
     if onset:
         steady = _with_onset(steady, onset, window)
@@ -85,14 +85,28 @@ def explain_slowness(
     return SlownessVerdict(findings, timing, replay.steps if replay else range(0), transfers)
 
 
-def _window(timeline: Timeline, replay: Replay, pauses: list[Cause]) -> tuple[Window, list[Cause]]:
-    """Collections that come in most steps stand out in few, so only a replay counts them all."""
-    others = [pause for pause in pauses if not pause.is_collector]
-    if others != pauses and timeline.source != "launch":
-        window = Window(timeline, replay, [pause.extra_s for pause in others])
+def _window(prepared: Prepared, replay: Replay, pauses: list[Cause]) -> tuple[Window, list[Cause]]:
+    """Return the window, and the pauses that are not a part of something that it shows better."""
+
+    def window_with(some: list[Cause]) -> Window:
+        lengths = [pause.extra_s for pause in some]
+        return Window(prepared.timeline, replay, lengths, prepared.is_inferred)
+
+    if prepared.timeline.source == "launch":
+        return window_with(pauses), pauses
+    # Collections that come in most steps stand out in few, so only a replay counts them all.
+    if (others := [pause for pause in pauses if not pause.is_collector]) != pauses:
+        window = window_with(others)
         if (uneven := uneven_work(window, ())) and uneven.is_collector:
             return window, others
-    return Window(timeline, replay, [pause.extra_s for pause in pauses]), pauses
+    window = window_with(pauses)
+    # A slow rank's worst steps, at the line where it is always slow, are no second cause.
+    if irregular := [pause for pause in pauses if pause.frames and not pause.period]:
+        slow = {(c.ranks, c.frames[:1]) for c in slow_rank_causes(window, slow_ranks(window))}
+        if same := [pause for pause in irregular if (pause.ranks, pause.frames[:1]) in slow]:
+            pauses = [pause for pause in pauses if pause not in same]
+            window = window_with(pauses)
+    return window, pauses
 
 
 def _steady_causes(
@@ -145,7 +159,8 @@ def _with_onset(steady: list[Cause], onset: Cause, window: Window | None) -> lis
     for cause in sorted(steady, key=lambda cause: -cause.saved_s):
         is_same = bool(set(cause.ranks) & set(onset.ranks)) if onset.ranks else cause.is_estimate
         is_same = is_same or (not onset.ranks and cause.kind in ("link", "uneven"))
-        if is_same and cause.saved_s >= onset.saved_s / 2:
+        # What costs far more than the slowing did was there before it.
+        if is_same and onset.saved_s / 2 <= cause.saved_s <= 2 * onset.saved_s:
             onset = with_fields(onset, within=cause, frames=cause.frames, late_at=cause.late_at)
             onset.ranks = onset.ranks or cause.ranks
             onset.is_starved = cause.is_starved

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from statistics import fmean, median_low
 
-from commsan.analysis.slowness.replay import END, Event, Replay
+from commsan.analysis.slowness.replay import END, ISSUE, Event, Replay
 from commsan.analysis.slowness.stages import by_stage, stage_numbers
 from commsan.model.hot_lines import Stack
 from commsan.model.tracks import Sample, Timeline
@@ -14,12 +14,16 @@ from commsan.model.tracks import Sample, Timeline
 Average = Callable[[list[float]], float]
 
 _OUTLIERS, _FEW_STEPS = 2, 8
+_AT_ONCE = 0.1  # of a step's work
 
 
 class Window:
     """`pauses` are the lengths of the known pauses. Steps that have one are not ordinary."""
 
-    def __init__(self, timeline: Timeline, replay: Replay, pauses: Sequence[float]) -> None:
+    def __init__(
+        self, timeline: Timeline, replay: Replay, pauses: Sequence[float], is_inferred: bool
+    ) -> None:
+        self._is_inferred = is_inferred
         self.timeline, self.replay, self.events = timeline, replay, replay.events
         self.recorded = replay.step_times()
         # A replay begins with the ranks as far apart as they were, which only its first step shows.
@@ -36,12 +40,34 @@ class Window:
         """It has the ranks without a track too."""
         timeline = self.timeline
         ranks = {*timeline.hosts, *timeline.tracks}
+        is_pipeline = timeline.messages and not self._is_exchange()
+        return stage_numbers(ranks, timeline.messages if is_pipeline else ())
+
+    def _is_exchange(self) -> bool:
+        """Tell whether the messages pass among equals, as round a ring or between neighbours."""
         places = defaultdict(set)
         for event in self.events:
             places[event.rank].add(event.place)
         # A pipeline's ends differ from its middle. Ranks that pass messages round a ring do not.
-        is_ring = len(set(map(frozenset, places.values()))) == 1 and self._all_send_first()
-        return stage_numbers(ranks, () if is_ring else timeline.messages)
+        if len(set(map(frozenset, places.values()))) == 1:
+            return self._all_send_first() or self._one_answers_at_once()
+        # An inferred step may begin anywhere in a schedule.
+        return not self._is_inferred and self._all_send_first()
+
+    def _one_answers_at_once(self) -> bool:
+        """A stage works on what it has received before it sends anything."""
+        holding: set[int] = set()
+        held: dict[int, float] = defaultdict(float)
+        for event in self.ordinary_events:
+            kind = event.call.op.kind if event.call else ""
+            if event.rank in holding:
+                held[event.rank] += event.work / len(self.steps)
+            if (kind, event.kind) == ("recv", END):
+                holding.add(event.rank)
+            elif (kind, event.kind) == ("send", ISSUE):
+                holding.discard(event.rank)
+        least_work = min(map(self.mean_work, self.timeline.tracks))
+        return min(held.values(), default=least_work) < _AT_ONCE * least_work
 
     def _all_send_first(self) -> bool:
         """A pipeline's later stages have nothing to send until they have received."""
@@ -50,7 +76,7 @@ class Window:
             kind = event.call.op.kind if event.call else ""
             if kind == "send" or (kind == "recv" and event.kind == END):
                 first.setdefault(event.rank, kind)
-        return "recv" not in first.values()
+        return set(first.values()) == {"send"}
 
     @cached_property
     def stages(self) -> dict[int, list[int]]:

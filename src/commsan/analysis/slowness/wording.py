@@ -1,5 +1,6 @@
 """A cause of slowness in words."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from commsan.analysis.describe import distinct
@@ -101,6 +102,10 @@ def _what(cause: Cause, hosts: tuple[str, ...], is_everyone: bool) -> str:
         return (
             f"{since}, {_what(cause.within, hosts, is_everyone) if cause.within else _since(cause)}"
         )
+    if cause.phase:
+        first, last, extra_s = cause.phase
+        then = _what(replace(cause, phase=None, extra_s=extra_s), hosts, is_everyone)
+        return f"in steps {first} to {last}, {then}"
     if cause.kind == "link":
         return _link(cause, hosts)
     if cause.kind == "uneven":
