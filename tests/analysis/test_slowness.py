@@ -159,6 +159,12 @@ def test_a_rank_that_was_slow_before_the_job_slowed_is_a_cause_of_its_own():
     assert named == [("rank", "load_batch"), ("slowed", "forward")]
 
 
+def test_pauses_before_a_job_slowed_count_towards_their_cost():
+    saver, later = on({0}, "save_checkpoint", 0.7, tenth), on({1}, "forward", 0.2, lambda s: s > 33)
+    job = Job(steps=56, forward_s=0.02, extra=lambda *at: saver(*at) + later(*at))
+    assert [each.slowness.kind for each in alarms(job)] == ["slowed", "pause"]
+
+
 def test_a_rank_that_was_slow_for_a_while_is_told_with_those_steps():
     job = Job(steps=60, extra=on({1}, "load_batch", 0.25, lambda step: 20 < step <= 40))
     (finding,) = judged(job)[0].findings

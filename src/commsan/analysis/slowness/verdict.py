@@ -70,12 +70,12 @@ def explain_slowness(
     paused = min(sum(pause.saved_s / pause.extra_s for pause in pauses), 1.0)
     for cause in steady:
         cause.saved_s += paused * (min(cause.saved_if_paused_s, cause.saved_s) - cause.saved_s)
-    steps = history.step - first_step + 1
+    steps, all_steps = (history.step - first + 1 for first in (first_step, history.first))
     setting = Setting(timeline, step_s, prepared.is_inferred, window, hides_waits)
     findings = [
         finding_of(_as_host(cause, timeline), _cost(cause, step_s), setting)
         for cause in sorted([*pauses, *steady], key=lambda cause: -cause.saved_s)
-        if _matters(cause, step_s, steps)
+        if _matters(cause, step_s, all_steps if cause in pauses else steps)
     ]
     is_split = window and source != "launch" and len(window.timeline.tracks) > 1
     transfers = transfer_times(window) if window and is_split else {}
