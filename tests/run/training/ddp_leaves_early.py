@@ -11,4 +11,5 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for _ in range(int(sys.argv[1]) if dist.get_rank() else 4):
     model(torch.ones(2, 4)).sum().backward()
     optimizer.step()
+del model  # torch can deadlock when DDP outlives its group
 dist.destroy_process_group()

@@ -1,5 +1,6 @@
 """Correct code that would notice the recorder's checks on training. It fails if it does."""
 
+import gc
 import inspect
 from collections import OrderedDict
 
@@ -90,4 +91,5 @@ parameters_that_gather_themselves()
 an_offloaded_divisor()
 shapes_that_are_not_numbers()
 assert len(passes) == 3
+gc.collect()  # torch can deadlock when DDP outlives its group
 dist.destroy_process_group()
