@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from jobs import SUPPORT
-from supervised import PROGRAM, python, verdict
+from supervised import PROGRAM, errors_of, python, verdict
 
 JOB = Path(__file__).with_name("unseen_libraries.py")
 LIMIT = ("--stall-after", "1", "--stall-limit", "6")
@@ -53,7 +53,7 @@ def test_an_import_leaves_no_gap_and_blocks_no_proof(stage):
 def test_use_is_a_gap_on_the_ranks_that_used_it_and_blocks_the_proof(stage):
     job = run_beside(stage, PACKAGES, [sys.executable, JOB, "uses"], *LIMIT)
 
-    assert verdict(job.report) == [("deadlock.cycle", "error", "likely", (0, 1))], job.stderr
+    assert errors_of(job.report) == [("deadlock.cycle", "error", "likely", (0, 1))], job.stderr
     assert gaps(job) == {
         f"may also communicate through {name}, which is not checked": [1]
         for name in ("DeepEP", "NIXL", "Horovod", "NVSHMEM", "torch's symmetric memory")

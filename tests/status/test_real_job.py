@@ -37,7 +37,7 @@ def test_a_job_is_followed_through_its_start_a_stall_and_its_end(stage):
     progress = reaches(job, waits_at_the_gate).progress
     assert [(each.ranks, each.blockers) for each in progress.blocked] == [((0,), (1,))]
     assert progress.blocked[0].site.code == "dist.barrier()"
-    eventually(lambda: "still being recorded" in commsan.render_report(commsan.diagnose(job.out)))
+    eventually(lambda: "still being recorded" in str(commsan.diagnose(job.out).gaps))
 
     stage.open("go")
     reaches(job, lambda r: r.progress.phase == "running" and not r.progress.blocked)

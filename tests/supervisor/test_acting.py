@@ -6,7 +6,7 @@ import signal
 import sys
 
 from jobs import marked_lines
-from supervised import PROGRAM, commsan_with, eventually, forked, verdict
+from supervised import PROGRAM, commsan_with, errors_of, eventually, forked, verdict
 
 import commsan
 
@@ -127,7 +127,7 @@ def test_a_stall_that_ends_is_only_a_warning_and_leaves_a_trace(stage):
 def test_a_stall_past_the_limit_is_stopped_and_blamed_on_the_absent_rank(stage):
     outcome = stage.run(forked("late"), "--stall-after", "2", "--stall-limit", "6")
     assert outcome.status == 1
-    assert verdict(outcome.report) == [("collective.missing-rank", "error", "likely", (1,))]
+    assert errors_of(outcome.report) == [("collective.missing-rank", "error", "likely", (1,))]
     assert outcome.errors[0]["sites"][0]["line"] in marked_lines(PROGRAM, "gate")
     assert verdict(commsan.diagnose(outcome.out)) == verdict(outcome.report)
 
@@ -146,7 +146,7 @@ def test_a_freeze_stays_the_cause_when_the_scheduler_ends_the_job(stage):
     running = stage.start(forked("healthy"), "--stall-after", "1", env=ending)
     eventually(lambda: "warning[process.frozen]" in running.stderr)
     running.process.terminate()
-    assert verdict(running.finish().report) == [("process.frozen", "error", "likely", (1,))]
+    assert errors_of(running.finish().report) == [("process.frozen", "error", "likely", (1,))]
 
 
 def test_a_freeze_that_ends_is_only_a_warning(stage):

@@ -97,6 +97,8 @@ def straggling(rank):
     for _ in range(12):
         time.sleep(0.35 if rank == dist.get_world_size() - 1 else 0.02)
         model(torch.ones(2, 64)).sum().backward()
+    del model
+    gc.collect()  # torch can deadlock when DDP outlives its group
 
 
 def pipeline(rank):

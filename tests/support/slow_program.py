@@ -3,6 +3,7 @@
 They sleep instead of computing, so that a busy machine changes their times little.
 """
 
+import gc
 import sys
 import threading
 import time
@@ -94,5 +95,6 @@ def serving(rank):
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     globals()[sys.argv[1]](dist.get_rank())
+    gc.collect()  # torch can deadlock when DDP outlives its group
     dist.barrier()
     dist.destroy_process_group()

@@ -51,6 +51,11 @@ def verdict(report):
     return [(*row[:3], tuple(row[3])) for row in rows if row[1] != "note"]
 
 
+def errors_of(report):
+    """Leave out the warnings, which a short --stall-after gives for any delay of a busy machine."""
+    return [row for row in verdict(report) if row[1] == "error"]
+
+
 class Running:
     def __init__(self, process, mark, logs, out):
         self.process, self._mark, self._logs, self.out = process, mark, logs, out

@@ -1,5 +1,6 @@
 """Jobs to draw: programs.py NAME..., which run one after the other in one world."""
 
+import gc
 import sys
 import threading
 from contextlib import suppress
@@ -115,5 +116,6 @@ else:
 rank, size = dist.get_rank(), dist.get_world_size()
 for name in sys.argv[1:]:
     globals()[name]()
+gc.collect()  # torch can deadlock when DDP outlives its group
 dist.barrier()
 dist.destroy_process_group()

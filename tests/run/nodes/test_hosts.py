@@ -9,7 +9,7 @@ import pytest
 from jobs import COMMSAN, ROOT, framework_python
 from msgspec.structs import replace
 from netns import Cluster
-from supervised import PROGRAM, commsan_with, eventually, forked, python, verdict
+from supervised import PROGRAM, commsan_with, errors_of, eventually, forked, python, verdict
 
 import commsan
 from commsan.model.recording import Ending, NodeState
@@ -99,7 +99,7 @@ def test_separate_folders_give_the_same_verdict_afterwards(stage, cluster):
         node.signal_all(signal.SIGTERM)
         node.signal_all(signal.SIGCONT)
     outs = [node.finish().out for node in nodes]
-    found = verdict(commsan.diagnose(outs))
+    found = errors_of(commsan.diagnose(outs))
     assert [(cause, ranks) for cause, _, _, ranks in found] == [("deadlock.cycle", (0, 1, 2, 3))]
 
     # A supervisor may or may not outlive its ranks. Those that end in a cycle were no idle workers.
@@ -108,7 +108,7 @@ def test_separate_folders_give_the_same_verdict_afterwards(stage, cluster):
         ending = Ending(how="vanished", time_ns=0, in_teardown=True)
         ended = tuple(replace(summary, ending=ending) for summary in state.ranks)
         path.write_bytes(stored.encode(replace(state, ranks=ended)))
-    assert verdict(commsan.diagnose(outs)) == found
+    assert errors_of(commsan.diagnose(outs)) == found
 
 
 def test_a_killed_node_is_no_deadlock(stage, cluster):

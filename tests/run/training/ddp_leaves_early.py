@@ -1,5 +1,6 @@
 """DDP for four steps, of which the last rank makes as many as the argument says."""
 
+import gc
 import sys
 
 import torch
@@ -11,5 +12,6 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for _ in range(int(sys.argv[1]) if dist.get_rank() else 4):
     model(torch.ones(2, 4)).sum().backward()
     optimizer.step()
-del model  # torch can deadlock when DDP outlives its group
+del model
+gc.collect()  # torch can deadlock when DDP outlives its group
 dist.destroy_process_group()

@@ -143,8 +143,8 @@ def _review_teardown(
         hosts=hosts_of(world, ranks),
         sites=sites_of(frozen[0].exit_frames, ranks[0]),
         fix=(
-            "If a DDP model is alive at this line, `del` it first: torch can deadlock when the "
-            "model is freed after its group.",
+            "If a DDP model is alive at this line, `del` it and call gc.collect() first: torch "
+            "can deadlock when the model is freed after its group.",
         ),
         attempt=world.attempt,
     )
