@@ -62,6 +62,9 @@ class Rank:
     def crashes(self):
         self.ends_with(format.FAULT_SUFFIX, SEGFAULT)
 
+    def aborts(self):
+        self.ends_with(format.FAULT_SUFFIX, SEGFAULT.replace("Segmentation fault", "Aborted"))
+
     def raises_and_ends(self):
         self.raises()
         self.vanishes()
@@ -81,7 +84,7 @@ def rank(tmp_path, monkeypatch):
     made.journal.ring.close()
 
 
-@pytest.mark.parametrize("fate", ["vanishes", "crashes", "raises", "raises_and_ends"])
+@pytest.mark.parametrize("fate", ["vanishes", "aborts", "raises", "raises_and_ends"])
 @pytest.mark.parametrize(("lead_s", "is_blamed"), [(0, False), (1.5, False), (2.5, True)])
 def test_only_a_rank_that_fails_well_before_the_signal_is_blamed(rank, fate, lead_s, is_blamed):
     getattr(rank, fate)()
@@ -90,6 +93,13 @@ def test_only_a_rank_that_fails_well_before_the_signal_is_blamed(rank, fate, lea
     rank.after(0)
     rank.vanishes()
     assert has_failed(rank.after(0)) == is_blamed
+
+
+def test_a_segmentation_fault_stays_the_cause_if_the_scheduler_answers_it_at_once(rank):
+    rank.crashes()
+    rank.after(0.1)
+    rank.signal_supervisor()
+    assert has_failed(rank.after(0))
 
 
 def test_an_exception_stays_the_cause_if_the_signal_follows_the_exit(rank):

@@ -105,12 +105,15 @@ class RankReader:
         """Put down to a signal, of which we have only now heard, what befell the rank since then.
 
         A rank that raised, and then had the time to end, is more likely the reason for the signal.
+        So is one that crashed, unless by abort(), with which libraries answer a lost peer.
         """
         if self._raised_at:
             if self._raised_at >= since_ns and not self.is_closed and not self.is_over:
                 self._raised_at = None
         elif self.final and self.final.ending and self.read_at >= since_ns:
-            self.final = replace(self.final, ending=replace(self.final.ending, in_teardown=True))
+            ending = self.final.ending
+            if ending.how != "crashed" or ending.detail == "Aborted":
+                self.final = replace(self.final, ending=replace(ending, in_teardown=True))
 
     def summary(self) -> RankSummary:
         if self.final:
