@@ -35,6 +35,8 @@ CAUSES = {
         "rank",
         (3,),
     ),
+    "slow GPU, overlapping kernels": (partial(sharded, overlaps=True), SLOW_GPU, "rank", (3,)),
+    "two slow GPUs": (sharded, {"speeds": {2: 1.5, 3: 1.5}}, "rank", (2, 3)),
     "slow loader": (sharded, {"delay_s": lambda rank, _: 0.3 * (rank == 5)}, "rank", (5,)),
     "heavy stage": (partial(pipelined, steps=56), HEAVY_STAGE, "stage", (4, 5)),
     "heavy stage, eager sends": (

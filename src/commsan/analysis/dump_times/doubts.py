@@ -28,12 +28,11 @@ def trustworthy(findings: Sequence[Finding], timeline: Timeline, poll_ns: int) -
         # These compare ranks within the same rounds, by the kernels' exact lengths.
         if cost is None or cost.kind in ("rank", "host", "link"):
             return True
-        if cost.kind not in _LEAST_POLLS:
+        if cost.step_s * len(counts) * 1e9 < _LEAST_POLLS.get(cost.kind, 0) * poll_ns:
+            return False
+        if cost.kind not in _LEAST_POLLS or 0 < len(finding.ranks) <= len(timeline.tracks) / 2:
             return odd <= _FEW_ODD_CALLS * sum(counts)
-        if 0 < len(finding.ranks) <= len(timeline.tracks) / 2:
-            return True
-        is_resolved = cost.step_s * len(counts) * 1e9 >= _LEAST_POLLS[cost.kind] * poll_ns
-        return is_resolved and not odd and usual > 1
+        return not odd and usual > 1
 
     return list(filter(holds, findings))
 

@@ -30,7 +30,20 @@ def slow_ranks(window: Window) -> dict[int, float]:
         for rank in ranks:
             if means[rank] - usual >= least and is_steady(window, [rank], [typical]):
                 slow[rank] = means[rank] - usual
-    return slow
+    return _without_held(window, slow) if window.timeline.source == "device" else slow
+
+
+def _without_held(window: Window, slow: dict[int, float]) -> dict[int, float]:
+    """Leave out the ranks that a slower one holds back in a group of their own.
+
+    The ranks outside it get ahead and compute while their kernels wait, and so seem to work less.
+    """
+    tracked, held = window.timeline.tracks.keys(), set[int]()
+    for members in window.timeline.groups.values() if len(slow) > 1 else ():
+        if (ranks := tracked & set(members)) and ranks <= slow.keys():
+            least = max(map(slow.__getitem__, ranks)) - LEAST_EXCESS * window.step_s
+            held.update(rank for rank in ranks if slow[rank] < least)
+    return {rank: extra for rank, extra in slow.items() if rank not in held}
 
 
 def is_steady(window: Window, ranks: Sequence[int], others: Sequence[int]) -> bool:
