@@ -6,13 +6,14 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from timed_jobs import LINES, Job
+from timed_jobs import LINES, STACKS, Job
 
 from commsan.analysis.slowness.choice import ranks_to_replay
 from commsan.analysis.slowness.clocks import clock_offsets
 from commsan.analysis.slowness.history import pace_of, recent_work
 from commsan.analysis.slowness.preparation import prepare
 from commsan.analysis.slowness.verdict import explain_slowness
+from commsan.model.frames import Frame
 
 DDP = Job()
 PIPELINE = Job(data=2, stages=4, microbatches=8, forward_s=0.02, steps=20)
@@ -101,6 +102,7 @@ def test_garbage_collection_on_one_rank_after_another(forward_s, pause_s, chance
     verdict, slow_s = judged(replace(healthy, extra=extra, collects=collects))
     (finding,) = verdict.findings
     assert finding.slowness.kind == "pause" and "gc.freeze" in finding.fix[0]
+    assert finding.ranks == ()
     assert finding.slowness.gain == pytest.approx(slow_s / healthy.run()[1], rel=0.1)
 
 
@@ -163,6 +165,21 @@ def test_pauses_before_a_job_slowed_count_towards_their_cost():
     saver, later = on({0}, "save_checkpoint", 0.7, tenth), on({1}, "forward", 0.2, lambda s: s > 33)
     job = Job(steps=56, forward_s=0.02, extra=lambda *at: saver(*at) + later(*at))
     assert [each.slowness.kind for each in alarms(job)] == ["slowed", "pause"]
+
+
+@pytest.mark.parametrize("has_one_line", [True, False])
+def test_the_call_of_the_whole_loop_is_never_the_line(has_one_line):
+    parts = ("load_batch", "forward", "backward")
+    timeline, _ = Job(extra=lambda rank, step, part: 0.5 * (rank == 1 and part in parts)).run()
+    kernel = Frame("/job/parts.py", 5, "kernel", "spin()")
+    for track in timeline.tracks.values():
+        track.calls[-1].frames = (Frame("/job/train.py", 301, "<module>", "dist.barrier()"),)
+        for at, sample in enumerate(track.samples):
+            if has_one_line and sample.frames:
+                track.samples[at] = sample._replace(frames=(kernel, *sample.frames))
+        track.step_ends.popitem()
+    (finding,) = explain_slowness(timeline).findings
+    assert finding.sites[0].function == ("kernel" if has_one_line else "communicate")
 
 
 def test_a_rank_that_was_slow_for_a_while_is_told_with_those_steps():
@@ -253,6 +270,21 @@ def test_a_rare_evaluations_calls_make_no_rounds():
     (finding,) = judged(job)[0].findings
     assert (finding.slowness.kind, finding.ranks) == ("rank", (2,))
     assert finding.slowness.step_s == pytest.approx(0.3, rel=0.05)
+
+
+def test_the_barrier_after_a_checkpoint_ends_no_round():
+    class Saving(Job):
+        def program(self, rank, step):
+            yield from (("forward", 0.1), ("all_reduce", "world", None), ("step", 0))
+            if tenth(step):
+                yield from (("save_checkpoint", 0), ("barrier", "world", None))
+
+    timeline, _ = Saving(has_optimizer=False, steps=85, extra=on({0}, "save_checkpoint", 1)).run()
+    for call in (call for track in timeline.tracks.values() for call in track.calls):
+        if call.op.kind == "barrier":
+            call.frames = STACKS["update"]
+    (finding,) = explain_slowness(timeline).findings
+    assert finding.summary.startswith("rank 0 pauses for 1.00 s every 10 steps in save_checkpoint")
 
 
 def test_like_calls_in_a_burst_make_one_round():

@@ -10,7 +10,7 @@ from commsan.model.frames import Frame, outside_torch, path_of
 Stack = tuple[Frame, ...]  # innermost first
 Path = tuple[tuple[str, int], ...]  # as `path_of` gives it
 
-_MAJORITY = 0.6
+MAJORITY = 0.6
 
 
 def hot_line(
@@ -27,7 +27,7 @@ def hot_line(
         excess = count - scale * expected[path]
         if excess > 0 and excess >= least_sigmas * sqrt(count + scale**2 * expected[path]):
             excesses[path] = excess
-    least = _MAJORITY * max(excesses.values(), default=0)
+    least = MAJORITY * max(excesses.values(), default=0)
     large = (path for path, excess in excesses.items() if excess >= least)
     hot = max(large, key=lambda path: (len(path), excesses[path]), default=())
     for stack in seen if hot else ():

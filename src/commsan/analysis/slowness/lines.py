@@ -1,12 +1,15 @@
 """What stack samples say of a slow rank."""
 
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import attrgetter
 
 from commsan.analysis.slowness.rounds import LEAST_STEPS
 from commsan.analysis.slowness.window import Window
-from commsan.model.hot_lines import Stack, hot_line, own_frames
+from commsan.model.frames import outside_torch
+from commsan.model.hot_lines import MAJORITY, Stack, hot_line, own_frames
 
 SIGMAS = 1.7  # three samples of a line that no peer runs
 _AWAITS_DEVICE = re.compile(r"\.(item|cpu|tolist|numpy|wait)\(|synchronize\(|barrier\(")
@@ -14,9 +17,16 @@ _AWAITS_DEVICE = re.compile(r"\.(item|cpu|tolist|numpy|wait)\(|synchronize\(|bar
 
 def line_of(window: Window, own: Sequence[Stack], usual: Sequence[Stack], scale: float) -> Stack:
     """Return where the extra time goes, unless that is only the call of the whole training loop."""
-    stack, _ = hot_line(own, usual, scale, SIGMAS)
+    stack, excess = hot_line(own, usual, scale, SIGMAS)
     track = next(iter(window.timeline.tracks.values()))
-    return own_frames(stack, {*own, *usual, *(call.frames for call in track.calls[-256:])})
+    end = bisect_left(track.calls, track.step_ends[window.steps[-1]], key=attrgetter("issued"))
+    calls = (call.frames for call in track.calls[max(end - 256, 0) : end])
+    if frames := own_frames(stack, {*own, *usual, *calls}):
+        return frames
+    # Several lines of the loop may lead to one, as a forward and a backward pass do.
+    own, usual = ([outside_torch(each)[-1:] for each in side] for side in (own, usual))
+    frames, its_excess = hot_line(own, usual, scale, SIGMAS)
+    return frames if stack and its_excess >= MAJORITY * excess else ()
 
 
 def awaits_device(stack: Stack) -> bool:

@@ -1,12 +1,12 @@
 """Pauses that come again and again: checkpoints, evaluation and garbage collection."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 from itertools import pairwise
 from math import comb
 from statistics import fmean, median_low
 
+from commsan.analysis.slowness.activities import COLLECTOR, activity_of
 from commsan.analysis.slowness.cause import Cause
 from commsan.analysis.slowness.lines import awaits_device
 from commsan.model.frames import path_of
@@ -15,22 +15,9 @@ from commsan.model.pace import PAUSES_OF_A_KIND, Pace, Pause
 from commsan.model.timing import TimeSource
 
 _Seen = list[tuple[int, Pause]]  # by rank
-_COLLECTOR = "garbage collection"
-_ACTIVITIES = {
-    _COLLECTOR: re.compile(r"\bgc\.collect\("),
-    "checkpoint": re.compile(r"save|ckpt|(?<!activation_)checkpoint(?!ed|_wrapper)", re.IGNORECASE),
-    "evaluation": re.compile(r"(?<![a-z])(eval|valid|test_(step|loop))", re.IGNORECASE),
-}
 _LONG_S = 1.0  # two pauses this long at one line are no accident
 _PERIOD_ERROR = 0.15
 _MOST_CHANCE, _CHANCE_OF_A_LIKE_GAP = 0.05, 0.25
-
-
-def activity_of(frames: Stack) -> str:
-    """Tell from their names what some frames are doing, if that is a usual reason to pause."""
-    texts = [f"{frame.function} {frame.code.partition('#')[0]}" for frame in reversed(frames)]
-    found = (name for text in texts for name, words in _ACTIVITIES.items() if words.search(text))
-    return next(found, "")
 
 
 def repeated_pauses(paces: Mapping[int, Pace], source: TimeSource) -> list[Cause]:
@@ -83,7 +70,7 @@ def _cause(seen: _Seen, paces: Mapping[int, Pace], source: TimeSource) -> Cause 
     regulars = tuple(sorted(rank for rank, count in often.items() if count >= 0.7 * len(steps)))
     frames = Counter(_own(pause) for _, pause in seen if pause.branch).most_common(1)
     line = frames[0][0] if frames else ()
-    is_collector = seen[0][1].has_collected or activity_of(line) == _COLLECTOR
+    is_collector = seen[0][1].has_collected or activity_of(line) == COLLECTOR
     gaps = [later - earlier for earlier, later in pairwise(steps)]
     period, extra = median_low(gaps), fmean(costs.values())
     like_gaps = sum(abs(gap - period) <= _PERIOD_ERROR * period for gap in gaps)
@@ -109,9 +96,10 @@ def _cause(seen: _Seen, paces: Mapping[int, Pace], source: TimeSource) -> Cause 
     is_cut = max(often.values()) >= PAUSES_OF_A_KIND
     since = steps[0] if is_cut else min(pace.first_step for pace in paces.values())
     rate = min(1 / fmean(gaps), (len(steps) + 1) / max(now - since, 1))
+    is_in_turn = not regulars and len(often) > len(paces) / 2
     return Cause(
         "pause",
-        tuple(sorted(often)) if is_collector else regulars,
+        tuple(sorted(often)) if is_collector and not is_in_turn else regulars,
         extra * rate,
         extra_s=extra,
         frames=line,

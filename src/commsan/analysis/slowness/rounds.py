@@ -3,10 +3,13 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from functools import cache
 from itertools import pairwise
 from statistics import fmean, median
 
+from commsan.analysis.slowness.activities import activity_of
 from commsan.model.frames import path_of
+from commsan.model.hot_lines import Path
 from commsan.model.ops import SYNCHRONISING
 from commsan.model.tracks import TimedCall, Timeline, Track
 
@@ -19,7 +22,10 @@ def inferred_step_ends(timeline: Timeline, offsets: dict[int, int]) -> dict[int,
 
     `offsets` are those of the ranks' clocks.
     """
-    ends = {rank: _round_ends(track, timeline) for rank, track in timeline.tracks.items()}
+    of_pauses = _calls_of_pauses(timeline)
+    ends = {
+        rank: _round_ends(track, timeline, of_pauses) for rank, track in timeline.tracks.items()
+    }
     ends = {rank: times for rank, times in ends.items() if times}
     if not ends:
         return {}
@@ -65,7 +71,20 @@ def _burst_length(times: list[int]) -> int:
     return length if count >= 0.7 * len(long) else 1
 
 
-def _round_ends(track: Track, timeline: Timeline) -> list[int]:
+def _calls_of_pauses(timeline: Timeline) -> set[Path]:
+    """Return the lines whose calls are in a checkpoint or an evaluation, or mostly follow one."""
+    is_pause, found = cache(activity_of), set()
+    for track in timeline.tracks.values():
+        times = [call.issued for call in track.calls]
+        nexts = {bisect_left(times, each.time) for each in track.samples if is_pause(each.frames)}
+        following = Counter(track.calls[at].frames for at in nexts if at < len(times))
+        for frames, count in Counter(call.frames for call in track.calls).items():
+            if is_pause(frames) or following[frames] > count / 2:
+                found.add(path_of(frames))
+    return found
+
+
+def _round_ends(track: Track, timeline: Timeline, of_pauses: set[Path]) -> list[int]:
     """Most calls of a loop come once in each round. Ranks that are alike choose the same one."""
     alike: dict[Hashable, list[TimedCall]] = defaultdict(list)
     for call in track.calls:
@@ -82,6 +101,9 @@ def _round_ends(track: Track, timeline: Timeline) -> list[int]:
     # Ranks that only ever receive a broadcast are waiting for requests, and nobody is late.
     if all(calls[0].op.kind == "broadcast" for calls in repeated):
         return []
+    repeated = [
+        calls for calls in repeated if path_of(calls[0].frames) not in of_pauses
+    ] or repeated
 
     def preference(calls: list[TimedCall]) -> tuple[bool, int, str]:
         op = calls[0].op

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from commsan.analysis.describe import distinct
+from commsan.analysis.slowness.activities import activity_of
 from commsan.analysis.slowness.cause import Cause
 from commsan.analysis.slowness.links import USUAL_BYTES_PER_S
-from commsan.analysis.slowness.pauses import activity_of
 from commsan.analysis.slowness.window import Window
 from commsan.model.finding import Fallout, Finding, Site
 from commsan.model.frames import sites_of, user_frames
