@@ -89,12 +89,9 @@ static void start_channel(Launch* launch, uint64_t time) {
   if (time < launch->began) launch->began = time;
 }
 
-static void time_channel(Launch* launch, uint64_t ended) {
-  if (ended > launch->ended) launch->ended = ended;
-}
-
 // With CollNet, NCCL does not say how many channels there are.
-static void stop_channel(Launch* launch) {
+static void stop_channel(Launch* launch, uint64_t time) {
+  if (time > launch->ended) launch->ended = time;
   launch->running--;
   launch->unfinished--;
   if (launch->running > 0 || launch->unfinished > 0) return;

@@ -47,8 +47,15 @@ typedef struct {
   } calls[BATCH_LIMIT];
 } Batch;
 
+// NCCL tells of it just before it stops the kernel's event, on the same thread.
+typedef struct {
+  void* handle;
+  uint64_t time;
+} KernelEnd;
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;  // never held while the job's code runs
 static __thread Batch called, launched;
+static __thread KernelEnd last_end;
 
 static void take_lock(void) { pthread_mutex_lock(&lock); }
 static void release_lock(void) { pthread_mutex_unlock(&lock); }
@@ -262,7 +269,7 @@ static void stop_kernel(Handle handle) {
   if (handle.type == HANDLE_KERNEL) count_kernel(handle.opaque, -1);
   if (launch && launch->communicator->journal) {
     count_kernel(launch->communicator, -1);
-    stop_channel(launch);
+    stop_channel(launch, last_end.handle == handle.opaque ? last_end.time : 0);
   }
   release_lock();
 }
@@ -308,12 +315,7 @@ static int start_v5(void* context, void** handle, const Event* event) {
 }
 
 static int change(void* opaque, int state, void* details) {
-  Handle handle = {.opaque = opaque};
-  if (handle.type != HANDLE_TIMED_KERNEL || state != KERNEL_ENDED || !details) return 0;
-  take_lock();
-  Launch* launch = launch_numbered(handle.timed.number);
-  if (launch) time_channel(launch, *(const uint64_t*)details);
-  release_lock();
+  if (state == KERNEL_ENDED && details) last_end = (KernelEnd){opaque, *(const uint64_t*)details};
   return 0;
 }
 
