@@ -4,10 +4,12 @@ import json
 import random
 
 import pytest
+from msgspec.structs import replace
 
+from commsan.model.frames import Frame
 from commsan.model.ops import Op
-from commsan.model.pace import PACKED
-from commsan.model.tracks import Sample, Track
+from commsan.model.pace import PACKED, Pace
+from commsan.model.tracks import Sample, TimedCall, Track
 from commsan.readers.recording import stored
 from commsan.readers.recording.device_kernels import Kernel
 from commsan.readers.recording.device_pace import DevicePace
@@ -77,7 +79,26 @@ def test_replays_are_given_no_steps():
     track = device_track(replayed, Track(rank=0, step_ends=dict(ends)), 0)
 
     assert (track.step_ends, {call.step for call in track.calls}) == ({}, {0})
-    assert pace_of(ends, replayed) is None and pace_of(ends, plain).step == 7
+    assert pace_of(ends, replayed) == Pace(active_s=7100e-9, long_waits_s=800e-9)
+    assert pace_of(ends, plain).step == 7
+
+
+def test_kernels_at_the_start_alone_say_nothing_of_a_job():
+    ends = [(n, 10 * n + 5) for n in range(1, 9)]
+
+    assert pace_of(ends, [kernel(10 * n, 1000 * n, 1000 * n + 100) for n in (1, 2, 3)]) is None
+
+
+def test_a_kernel_without_a_line_takes_that_of_the_like_call_just_before():
+    lines = [(Frame("train.py", line, "main"),) for line in (1, 2, 3)]
+    ops = [replace(OP, backend="nccl"), replace(OP, backend="gloo")]
+    ops.append(replace(OP, backend="nccl", kind="broadcast"))
+    calls = [TimedCall(op, 1, lines[n], WALL + 10 * n + 10) for n, op in enumerate(ops)]
+    kernels = [kernel(n, 100 * n, 100 * n + 1) for n in (5, 15, 25, 35)]
+
+    track = device_track(kernels, Track(rank=0, calls=calls), WALL)
+
+    assert [call.frames for call in track.calls] == [(), lines[0], lines[0], ()]
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -90,7 +90,8 @@ class KernelTimes(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     recording: str
     clock_offset_ns: int = 0  # from the host's monotonic clock to its wall clock
-    pace: Pace | None = None  # the device's, where its kernels can be told apart by step
+    count: int = 0
+    pace: Pace | None = None  # the device's, unless its kernels show little of the job
 
 
 class NcclCalls(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -251,6 +252,10 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def communicators(self) -> tuple[Communicator, ...]:
         return self.nccl.communicators if self.nccl else ()
+
+    @property
+    def kernels(self) -> KernelTimes | None:
+        return self.nccl.kernels if self.nccl else None
 
     @property
     def progress(self) -> int:

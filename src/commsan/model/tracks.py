@@ -60,3 +60,4 @@ class Timeline:
     hosts: dict[int, str] = field(default_factory=dict)  # of ranks without a track too
     messages: set[tuple[int, int]] = field(default_factory=set)  # every sender and receiver
     attempt: int = 0
+    knows_messages: bool = False  # with no `messages`, the tracks' own make no pipeline either

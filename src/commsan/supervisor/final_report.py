@@ -14,11 +14,13 @@ from commsan.model.lanes import LaneKey
 from commsan.model.ops import Op
 from commsan.model.recording import NodeState, RankSummary
 from commsan.model.report import Report
+from commsan.model.timing import TimeSource
 from commsan.model.tracks import Track
 from commsan.readers.dumps.reader import DumpReader
 from commsan.readers.logs.reader import LogReader
 from commsan.readers.python_source import read_python
 from commsan.readers.recording import stored
+from commsan.readers.recording.device_tracks import last_device_track
 from commsan.readers.recording.fingerprints.log import fingerprint_fetcher
 from commsan.readers.recording.reader import Recorded
 from commsan.readers.recording.replicas import ReplicaRecords
@@ -37,9 +39,15 @@ def op_fetcher(files: stored.Files, read_source: bool = False) -> Fetch:
 
 
 def analyzer_for(files: stored.Files, read_source: bool = False) -> Analyzer:
-    def fetch_track(node: NodeState, summary: RankSummary, first_step: int) -> Track | None:
-        segments = stored.segments_of(files(node.node), summary.recording)
-        return last_track(segments, first_step, read_source)
+    def fetch_track(
+        node: NodeState, summary: RankSummary, first_step: int, source: TimeSource
+    ) -> Track | None:
+        kept = files(node.node)
+        host = last_track(stored.segments_of(kept, summary.recording), first_step, read_source)
+        if source != "device" or not summary.kernels:
+            return host
+        host = host or Track(rank=summary.rank)
+        return last_device_track(kept, summary.kernels, host, read_source)
 
     records, fingerprints = (
         ReplicaRecords(files, read_source),

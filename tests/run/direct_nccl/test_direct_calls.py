@@ -17,10 +17,12 @@ from ports import free_port
 import commsan
 from commsan.model.recording import NodeState
 from commsan.readers.recording import limits, stored
+from commsan.readers.recording.device_tracks import last_kernels
 from commsan.readers.source import Unreadable
 
 PROGRAMS = Path(__file__).with_name("programs.py")
 LOOKALIKES = Path(__file__).with_name("lookalikes.py")
+TIMED = Path(__file__).with_name("timed.py")
 DEVICE = ("--nccl-plugin", "device")
 STOP = ("--on-hang", "stop")
 LIMIT = ("--stall-limit", "3")
@@ -372,3 +374,60 @@ def test_damage_to_the_plugins_records_gives_no_traceback(run):
     force_setattr(state.ranks[0].nccl.lanes[0].last, "group", "libnccl/1")
     with pytest.raises(Unreadable, match="another communicator"):
         limits.check_state(state)
+
+
+def slowness_of(job):
+    found = (each for each in job.report["findings"] if each["cause"] == "process.slow")
+    return [(f["slowness"]["kind"], f["ranks"], round(f["slowness"]["gain"], 1)) for f in found]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_all_parties_time_each_kind_of_kernel_under_one_number(run, release):
+    job = run([PYTHON, TIMED, "every_kind"], 2, *DEVICE, release=release)
+
+    assert_unharmed(job)
+    ranks = [last_kernels([path], 0, 1) for path in job.out.glob("*/*/*-kernels.*.segment")]
+    common = [("all_reduce", 1), ("all_gather", 2), ("broadcast", 3), ("send", 1), ("recv", 1)]
+    common += [("reduce_scatter", 4), ("reduce_scatter", 5)]
+    assert sorted(sorted((k.op.kind, k.seq) for k in each) for each in ranks) == [
+        sorted([*common, (kind, 2)]) for kind in ("recv", "send")
+    ]
+    for kernels in ranks:
+        first = min(kernels, key=lambda kernel: kernel.launched)
+        assert (first.began % 10**9, first.ended - first.began) == (1_000_000, 500_000)
+        replays = {kernel.seq for kernel in kernels if kernel.may_be_replayed}
+        assert replays == (set() if release == "nccl-2.27" else {4, 5})
+
+
+@pytest.mark.parametrize(
+    ("program", "expected"),
+    [
+        ("direct 100,300,100", [("rank", [1], 2.0)]),
+        ("direct 300,300", []),
+        pytest.param("pipeline 100,300,100", [("stage", [1], 2.0)], marks=longer),
+    ],
+)
+def test_a_slow_device_is_named_although_its_host_is_quick(run, program, expected):
+    job = run([PYTHON, TIMED, *program.split()], program.count(",") + 1, *DEVICE)
+
+    assert_unharmed(job)
+    assert slowness_of(job) == expected
+    assert (job.report["timing"]["source"], job.report["timing"]["latest_step_s"]) == (
+        "device",
+        0.4,
+    )
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_torchs_kernels_are_timed_in_its_steps(run, tmp_path, release):
+    words = ["through_torch", "100,300", like_torchs_library(tmp_path, release)]
+    words = [sys.executable, "-m", "nccl_stand_in", TIMED, *words]
+    job = run(words, 2, *DEVICE, release=release, env={"NCCL_STAND_IN": "nccl"})
+
+    assert_unharmed(job)
+    assert ("rank", [1], 2.0) in slowness_of(job)
+    assert groups_of(job) == [("default_pg", [0, 1], 48)]
+    later = commsan.diagnose([job.out]).timing
+    assert (later.source, later.is_inferred, later.step) == ("device", False, 23)
+    times = [(each.work_s, each.waiting_s, each.transfer_s) for each in later.ranks]
+    assert times == [pytest.approx(each, abs=1e-4) for each in ((0.1, 0.2, 0.1), (0.3, 0, 0.1))]

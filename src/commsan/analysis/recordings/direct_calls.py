@@ -50,10 +50,7 @@ def with_direct_calls(nodes: Sequence[NodeState]) -> Sequence[NodeState]:
         nodes = [replace(n, ranks=tuple(with_unseen(s, traffic) for s in n.ranks)) for n in nodes]
     groups: dict[tuple[str, str], list[RecordedGroup]] = {}
     for recorded in recorded_worlds(nodes):
-        places: dict[str, dict[int, int]] = defaultdict(dict)
-        for rank, summary in recorded.ranks.items():
-            for each in _communicators(summary, used):
-                places[each.key][each.rank] = rank
+        places = {key: at for key, at in places_in(recorded).items() if key in used}
         runs = {key: runs_of([at[i] for i in sorted(at)]) for key, at in places.items()}
         has_forgotten = any(map(_may_have_forgotten, recorded.ranks.values()))
         for rank, summary in recorded.ranks.items():
@@ -67,6 +64,15 @@ def with_direct_calls(nodes: Sequence[NodeState]) -> Sequence[NodeState]:
         replace(node, ranks=tuple(_merged(s, groups[node.node, s.recording]) for s in node.ranks))
         for node in nodes
     ]
+
+
+def places_in(recorded: RecordedWorld) -> dict[str, dict[int, int]]:
+    """Return the global rank at each place of each communicator, as far as this world has them."""
+    places: dict[str, dict[int, int]] = defaultdict(dict)
+    for rank, summary in recorded.ranks.items():
+        for each in summary.communicators:
+            places[each.key][each.rank] = rank
+    return dict(places)
 
 
 def fetching_direct_calls(fetch: Fetch) -> Fetch:
@@ -193,11 +199,11 @@ def _renumbered(op: Op, summary: RankSummary, members: _Members) -> Op:
         own = next(each.rank for each in summary.communicators if each.key == op.group)
         peer = ranks[1 - own]
     batch = None if op.batch is None else _FIRST_INDEX + op.batch
-    index, frames = _FIRST_INDEX + op.index, _outside_binding(op.frames)
+    index, frames = _FIRST_INDEX + op.index, outside_binding(op.frames)
     return replace(op, rank=summary.rank, index=index, peer=peer, batch=batch, frames=frames)
 
 
-def _outside_binding(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+def outside_binding(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
     """Leave out the module that wraps NCCL's functions, as all calls go through its few lines."""
     if not frames or not _BINDING.search(frames[0].file):
         return frames

@@ -5,6 +5,7 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
+from commsan.analysis.recordings.device_times import device_paces, in_global_ranks
 from commsan.analysis.recordings.stall_history import stall_key
 from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.analysis.slowness.choice import MOST_CALLS, MOST_RANKS, excess_work, ranks_to_replay
@@ -21,7 +22,7 @@ from commsan.model.recording import ANY_TAG, NodeState, RankSummary
 from commsan.model.timing import TimeSource, Timing
 from commsan.model.tracks import Timeline, Track
 
-FetchTrack = Callable[[NodeState, RankSummary, int], Track | None]  # from a step on
+FetchTrack = Callable[[NodeState, RankSummary, int, TimeSource], Track | None]  # from a step on
 
 _FIRST_LOOK_S, _LOOK_EVERY_S = 3.0, 60.0
 _REST_FOR_A_CALL_S = 0.001  # so replaying takes about a hundredth of one processor
@@ -58,12 +59,15 @@ class SlownessReview:
         return [*self._verdict.findings, *self._past()]
 
     def _refresh(self, recorded: RecordedWorld, now: float, final: bool, is_due: bool) -> None:
-        paces = {rank: summary.pace for rank, summary in recorded.ranks.items() if summary.pace}
-        source = _source(recorded)
-        progress = sum(summary.position for summary in recorded.ranks.values())
+        hosts = {rank: summary.pace for rank, summary in recorded.ranks.items() if summary.pace}
+        devices = device_paces(recorded)
+        paces, source = devices or hosts, "device" if devices else _source(recorded)
+        progress = sum(summary.progress for summary in recorded.ranks.values())
         if paces and is_due and (final or progress != self._judged_at):
-            timeline = self._timeline(recorded, paces, source, final)
-            self._verdict, self._judged_at = explain_slowness(timeline, paces), progress
+            timeline = self._device_timeline(recorded, devices, final)
+            replayed = devices if timeline else hosts
+            timeline = timeline or self._timeline(recorded, hosts, _source(recorded), final)
+            self._verdict, self._judged_at = explain_slowness(timeline, replayed), progress
             for finding in self._verdict.findings:
                 if finding.severity == "warning":
                     self._seen[stall_key(finding)] = finding, self._verdict.steps
@@ -94,6 +98,16 @@ class SlownessReview:
                 past.append(replace(finding, severity=severity, context=(_IS_PAST,), fallout=()))
         return past[-_PAST_KEPT:]
 
+    def _device_timeline(
+        self, recorded: RecordedWorld, paces: Mapping[int, Pace], final: bool
+    ) -> Timeline | None:
+        if not paces:
+            return None
+        has_steps = any(pace.totals for pace in paces.values())
+        return in_global_ranks(
+            self._timeline(recorded, paces, "device", final), recorded, has_steps
+        )
+
     def _timeline(
         self, recorded: RecordedWorld, paces: Mapping[int, Pace], source: TimeSource, final: bool
     ) -> Timeline:
@@ -108,7 +122,7 @@ class SlownessReview:
         if not _is_worth_replaying(timeline, paces, final):
             return timeline
         step = min(pace.step for pace in paces.values())
-        calls = max(_calls_made(recorded.ranks[rank]) for rank in paces) / max(step, 1) + 1
+        calls = max(_calls_made(recorded.ranks[r], source) for r in paces) / max(step, 1) + 1
         most = int(min(max(MOST_CALLS / calls / _FEWEST_STEPS, _FEWEST_RANKS), MOST_RANKS))
         work = _work(paces, timeline)
         ranks = ranks_to_replay(work, timeline.groups, timeline.messages, most)
@@ -117,12 +131,12 @@ class SlownessReview:
         steps = max(min(affordable, max(_ENOUGH_STEPS, _ENOUGH_S / step_s)), _FEWEST_STEPS)
         for rank in ranks:
             summary = recorded.ranks[rank]
-            if track := self._fetch(
-                recorded.nodes[rank], summary, step and max(step - int(steps), 1)
-            ):
-                track.rank, track.host, track.clock = rank, summary.host, recorded.nodes[rank].node
-                track.calls = [c for c in track.calls if recorded.is_counted(c.op.group)]
-                track.meetings = meetings_of(summary)
+            first_step = step and max(step - int(steps), 1)
+            if track := self._fetch(recorded.nodes[rank], summary, first_step, source):
+                track.rank, track.host, track.meetings = rank, summary.host, meetings_of(summary)
+                if source != "device":
+                    track.clock = recorded.nodes[rank].node
+                    track.calls = [c for c in track.calls if recorded.is_counted(c.op.group)]
                 timeline.tracks[rank] = track
         return timeline
 
@@ -163,16 +177,18 @@ def _messages(recorded: RecordedWorld) -> set[tuple[int, int]]:
     }
 
 
-def _calls_made(summary: RankSummary) -> int:
+def _calls_made(summary: RankSummary, source: TimeSource) -> int:
+    if source == "device" and summary.kernels:
+        return summary.kernels.count
     return sum(lane.count for lane in summary.lanes if lane.key.tag != ANY_TAG)
 
 
 def _work(paces: Mapping[int, Pace], timeline: Timeline) -> dict[int, list[float]]:
     """Return what marks a rank as a suspect in a large world, the larger the more."""
     recent = recent_work(paces)
-    if timeline.source == "host" and len(recent) == len(paces):
+    if timeline.source != "launch" and len(recent) == len(paces):
         return recent
-    if timeline.source == "host":
+    if timeline.source != "launch":
         return {rank: [-pace.long_waits_s] for rank, pace in paces.items()}
     # Where no wait is seen, it is how late a rank ended a step that all have ended.
     step = min(pace.step for pace in paces.values())

@@ -42,7 +42,7 @@ def prepare(timeline: Timeline) -> Prepared:
         (rank, call.op.peer or 0)
         for rank, track in tracks.items()
         for call in track.calls
-        if call.op.kind == "send"
+        if call.op.kind == "send" and not timeline.knows_messages
     }
     timeline = with_fields(timeline, tracks=tracks, messages=messages)
     matched = operations(timeline)

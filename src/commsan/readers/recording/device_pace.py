@@ -2,6 +2,8 @@
 
 from collections import deque
 
+from msgspec.structs import replace
+
 from commsan.model.pace import Pace
 from commsan.model.pace_log import PaceLog
 from commsan.readers.recording.device_kernels import DeviceSteps, Kernel
@@ -14,12 +16,16 @@ class DevicePace:
     """A device counts as blocked while any of NCCL's kernels runs on it."""
 
     def __init__(self, host: PaceReader) -> None:
+        self._spans: deque[tuple[int, int]] = deque(maxlen=_SPANS_KEPT)  # apart, and in order
+        self._first = self._last = self._blocked = self._step_began = self._to_host = 0
+        self._has_replays = False
+        self.follow(host)
+
+    def follow(self, host: PaceReader) -> None:
+        """Each of a process's worlds counts its own steps."""
         self.host = host
         self._steps = DeviceSteps(host.step_ends)
         self._log = PaceLog(host.log.entries)
-        self._spans: deque[tuple[int, int]] = deque(maxlen=_SPANS_KEPT)  # apart, and in order
-        self._step_began = self._to_host = 0
-        self._has_replays = False
 
     def take(self, kernel: Kernel) -> None:
         self._has_replays |= kernel.may_be_replayed
@@ -27,6 +33,7 @@ class DevicePace:
             self._log.end_step(*ended)
             _, self._step_began = ended
             self._spans.clear()
+        self._first, self._last = self._first or kernel.began, max(self._last, kernel.ended)
         self._to_host = kernel.reported - kernel.ended
         began, end, counted = max(kernel.began, self._step_began), kernel.ended, 0
         if began >= end:
@@ -41,8 +48,16 @@ class DevicePace:
                 began, end = min(began, span[0]), max(end, span[1])
         self._spans.extend([(began, end), *reversed(later)])
         self._log.add_wait(end - began - counted)
+        self._blocked += end - began - counted
 
     def summary(self, clock_offset_ns: int) -> Pace | None:
-        """A replay is told of as the device reaches it, so nothing says which step it is in."""
+        """Return None if the later half of the host's steps have had no kernel."""
         pace = self._log.summary(self._to_host + clock_offset_ns)
-        return pace if pace.first_step and not self._has_replays else None
+        last_step, _ = self.host.step_ends[-1] if self.host.step_ends else (0, 0)
+        if self._has_replays:
+            pace = Pace()  # a replay is told of as the device reaches it, in no known step
+        elif not self._first or pace.step < last_step // 2:
+            return None
+        # A slow device makes its peers wait a little in each of many kernels, so all count.
+        active = self._last - self._first
+        return replace(pace, active_s=active / 1e9, long_waits_s=self._blocked / 1e9)

@@ -19,6 +19,7 @@ class KernelReader:
         self._ring: RingReader | None = None
         self._decoder = KernelDecoder()
         self._pace: DevicePace | None = None
+        self._count = 0
         with contextlib.suppress(OSError, ValueError):
             self._ring = RingReader(path)
 
@@ -43,20 +44,20 @@ class KernelReader:
         """The time in the lost kernels would look like work."""
         self._decoder, self._pace = KernelDecoder(), None
 
-    def time_steps(self, host: RankReader | None) -> None:
-        kernels = self._decoder.kernels
-        if host is None:
-            kernels.clear()
-            return
-        if self._pace is None or self._pace.host is not host.history.pace:
-            self._pace = DevicePace(host.history.pace)
+    def time_steps(self, host: RankReader) -> None:
+        kernels, self._pace = self._decoder.kernels, self._pace or DevicePace(host.history.pace)
+        if self._pace.host is not host.history.pace:
+            self._pace.follow(host.history.pace)
         # A step may have ended since the host's ring was read.
         while kernels and (host.is_closed or kernels[0].launched <= host.read_at):
             self._pace.take(kernels.popleft())
+            self._count += 1
 
     def summary(self, clock_offset_ns: int) -> KernelTimes:
         pace = self._pace.summary(clock_offset_ns) if self._pace else None
-        return KernelTimes(recording=self._name, clock_offset_ns=clock_offset_ns, pace=pace)
+        return KernelTimes(
+            recording=self._name, clock_offset_ns=clock_offset_ns, count=self._count, pace=pace
+        )
 
     def _close(self) -> None:
         if self._ring:

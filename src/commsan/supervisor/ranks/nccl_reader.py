@@ -52,12 +52,13 @@ class NcclReader(RankReader):
         return [*pieces, *self._kernels.drain(is_over)] if self._kernels else pieces
 
     def time_steps(self) -> None:
+        """Its last kernels may have been read before their steps' ends, so it may be closed."""
         if self._kernels:
-            self._kernels.time_steps(self.host)
+            self._kernels.time_steps(self.host or self)
 
     def summary(self) -> RankSummary:
         summary = super().summary()
-        if self.final or not summary.nccl or not self._kernels:
+        if not summary.nccl or not self._kernels:
             return summary
         kernels = self._kernels.summary(self.history.decoder.clock_offset_ns)
         return replace(summary, nccl=replace(summary.nccl, kernels=kernels))

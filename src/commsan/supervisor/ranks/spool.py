@@ -90,6 +90,8 @@ class Spool:
                 except Exception as error:  # one damaged ring must not cost us the others
                     reader.abandon(f"its records cannot be read: {error!r}")
                 self._news += reader.is_closed or reader.history.news != news
+            for plugin in self._plugins():
+                plugin.time_steps()
             self._forget_old()
             busy = {host for host, plugin in self._plugins_by_host().items() if plugin.is_active}
             active = [each.is_active or each in busy for each in self._open() if each.is_rank]
@@ -208,7 +210,6 @@ class Spool:
         drained = self._queue(reader.drain(is_over))
         if isinstance(reader, NcclReader):
             reader.find_host(self._readers.values())
-            reader.time_steps()
         if not reader.is_rank:
             reader.update_ending(is_over, in_teardown=False)
             return drained
