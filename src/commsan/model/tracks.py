@@ -25,6 +25,7 @@ class TimedCall(Struct, gc=False):
     ended: int = 0
     step: int = 0  # as in `Op`
     is_background: bool = False  # it comes from a thread that `threading` started
+    may_overlap: bool = False  # its device may go on computing while its kernel runs
     failed: int = 0  # when its wait raised
 
 

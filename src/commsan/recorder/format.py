@@ -50,7 +50,9 @@ KERNEL_LAUNCHED = 15  # like ISSUE, but numbered among all of its communicator's
 # value and time: its start and end by the GPU's timer; signature: the host's microseconds from the
 # launch until NCCL told of the end
 KERNEL_RAN = 16
-MAY_BE_REPLAYED = 1  # in place of its stack: CUDA may have told of the launch, long after the call
+# The bits in place of its stack.
+MAY_BE_REPLAYED = 1  # CUDA may have told of the launch, long after the call
+ON_DEFAULT_STREAM = 2  # so the job's computing waits for it
 
 # In place of a stack, DONE has the wait's microseconds plus one, or 0 if it began with the issue.
 LONGEST_WAIT = 0xFFFFFFFF

@@ -395,6 +395,8 @@ def test_all_parties_time_each_kind_of_kernel_under_one_number(run, release):
     for kernels in ranks:
         first = min(kernels, key=lambda kernel: kernel.launched)
         assert (first.began % 10**9, first.ended - first.began) == (1_000_000, 500_000)
+        assert all(kernel.may_overlap for kernel in kernels if kernel is not first)
+        assert first.may_overlap == (release == "nccl-2.27")
         replays = {kernel.seq for kernel in kernels if kernel.may_be_replayed}
         assert replays == (set() if release == "nccl-2.27" else {4, 5})
 

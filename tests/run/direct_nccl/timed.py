@@ -42,7 +42,9 @@ def every_kind():
     nccl, world = join()
     for number in range(64):
         nccl.time_kernel(number, TIMER + number * MS, TIMER + number * MS + MS // 2)
+    side_stream, nccl.stream = nccl.stream, None
     world.all_reduce(1 << 22)  # on several channels
+    nccl.stream = side_stream
     world.all_gather(4, "bfloat16")
     world.broadcast(8, 1)
     with nccl.group():

@@ -109,7 +109,7 @@ def with_global_ranks(calls: Iterable[TimedCall], summary: RankSummary) -> list[
         if op.group in members and ANY_SOURCE <= (op.peer or 0) < len(members[op.group]):
             if id(op) not in ops:
                 ops[id(op)] = _renumbered(op, summary, members)
-            found.append(replace(call, op=ops[id(op)], frames=_outside_binding(call.frames)))
+            found.append(replace(call, op=ops[id(op)], frames=outside_binding(call.frames)))
     return found
 
 

@@ -119,6 +119,9 @@ def _steady_causes(
         found += heavy_stage(window, slow), uneven_work(window, slow)
         found.append(slow_link(window))
     causes = [cause for cause in found if cause]
+    for cause in causes:
+        if cause.work and window.may_overlap:
+            cause.extra_s = min(cause.extra_s, window.taken_s(cause.work))
     _look_behind(window, [cause for cause in causes if cause.work])
     is_explained = any(_gain(cause.saved_s, window.step_s) >= LEAST_GAIN for cause in causes)
     if window.timeline.source == "launch" or (hides_waits and not is_explained):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from statistics import fmean, median_low
 
+from commsan.analysis.slowness.overlap import cautious_work
 from commsan.analysis.slowness.replay import END, ISSUE, Event, Replay
 from commsan.analysis.slowness.stages import by_stage, stage_numbers
 from commsan.model.hot_lines import Stack
@@ -79,6 +80,10 @@ class Window:
         return set(first.values()) == {"send"}
 
     @cached_property
+    def may_overlap(self) -> bool:
+        return any(event.call.may_overlap for event in self.events if event.call)
+
+    @cached_property
     def stages(self) -> dict[int, list[int]]:
         return by_stage(self.stage_of, self.timeline.tracks)
 
@@ -112,10 +117,20 @@ class Window:
         self, work: Sequence[float] | None = None, lags: Sequence[float] | None = None
     ) -> tuple[float, float]:
         """Return how much shorter an ordinary step would be, and one with a pause."""
+        if work and self.may_overlap:
+            work = cautious_work(self.events, work)
         times = self.replay.step_times(work, lags)
         ordinary = fmean(self.recorded[step] - times[step] for step in self.steps)
         paused = [self.recorded[step] - times[step] for step in self.paused]
         return ordinary, fmean(paused or [ordinary])
+
+    def taken_s(self, work: Sequence[float]) -> float:
+        """Return how much work it is certain that one rank is spared in an ordinary step."""
+        taken: dict[int, float] = defaultdict(float)
+        steps = set(self.steps)
+        for event, less in zip(self.events, cautious_work(self.events, work), strict=True):
+            taken[event.rank] += (event.work - less) * (event.step in steps)
+        return max(taken.values()) / len(steps)
 
     def samples(self, rank: int, steps: Collection[int] = ()) -> list[Sample]:
         """A device's clock is not its host's, so there all samples count."""

@@ -196,7 +196,12 @@ def _context(cause: Cause, setting: Setting) -> list[str]:
     if setting.timeline.source == "launch":
         lines.append(_LAUNCH_TIMES)
     elif setting.timeline.source == "device" and actual.kind in ("rank", "host", "stage", "uneven"):
-        lines.append("the gain is less if the others go on computing while their kernels wait")
+        is_cautious = setting.window and setting.window.may_overlap
+        lines.append(
+            "work beside NCCL's kernels is not seen, so the true gain may be higher"
+            if is_cautious
+            else "the gain is less if the others go on computing while their kernels wait"
+        )
     elif setting.hides_waits:
         lines.append("some calls are waited for through futures, and those waits look like work")
     return lines

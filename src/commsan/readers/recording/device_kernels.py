@@ -21,7 +21,15 @@ class Kernel(NamedTuple):
     reported: int  # by the same: when NCCL told of its end
     began: int  # by the GPU's timer
     ended: int
-    may_be_replayed: bool
+    flags: int
+
+    @property
+    def may_be_replayed(self) -> bool:
+        return bool(self.flags & format.MAY_BE_REPLAYED)
+
+    @property
+    def may_overlap(self) -> bool:
+        return not self.flags & format.ON_DEFAULT_STREAM
 
 
 class KernelDecoder:
@@ -42,13 +50,11 @@ class KernelDecoder:
         if kind == format.KERNEL_LAUNCHED:
             self._launch = signature, stack, value, time
         elif kind == format.KERNEL_RAN and launch and 0 < value <= time:
-            lag_ns, is_replay = signature * 1000, bool(stack & format.MAY_BE_REPLAYED)
+            lag_ns, flags = signature * 1000, stack
             signature, stack, seq, at = launch
             if op := self._decoder.template(signature):
                 frames = self._decoder.frames(stack)
-                self.kernels.append(
-                    Kernel(op, seq, frames, at, at + lag_ns, value, time, is_replay)
-                )
+                self.kernels.append(Kernel(op, seq, frames, at, at + lag_ns, value, time, flags))
 
 
 class DeviceSteps:

@@ -70,7 +70,8 @@ def device_track(kernels: Sequence[Kernel], host: Track, clock_offset_ns: int) -
         step = host_ends[over - 1][0] + 1 if over else host_ends[0][0] if host_ends else 0
         began, end = kernel.began + shift, kernel.ended + shift
         frames = kernel.frames or _callers_frames(kernel, launches, clock_offset_ns)
-        calls.append(TimedCall(kernel.op, kernel.seq, frames, began, began, end, step))
+        fields = kernel.op, kernel.seq, frames, began, began, end, step
+        calls.append(TimedCall(*fields, may_overlap=kernel.may_overlap))
     calls.sort(key=lambda call: (call.issued, call.seq))
     return Track(
         rank=host.rank,

@@ -15,7 +15,7 @@ typedef struct {
   uint64_t seq, launched_ns;
   uint64_t began, ended;
   int running, unfinished;  // channels
-  bool may_be_replayed;
+  uint32_t flags;
 } Launch;
 
 static Launch launches[LAUNCHES_KEPT];
@@ -46,7 +46,8 @@ static Launch* launch_numbered(uint64_t number) {
 
 // Returns its number, or 0 if it cannot be kept. It may take the place of one that has not started,
 // since some never do: a message to oneself has no kernel event.
-static uint64_t note_launch(Communicator* communicator, const Call* call, int channels) {
+static uint64_t note_launch(Communicator* communicator, const Call* call, int channels,
+                            uint32_t flags) {
   uint64_t seq = count_call(&communicator->launches, call);
   for (int tried = 0; tried < PLACES_TRIED; tried++) {
     Launch* launch = &launches[++last_launch % LAUNCHES_KEPT];
@@ -58,7 +59,7 @@ static uint64_t note_launch(Communicator* communicator, const Call* call, int ch
                        .launched_ns = nanoseconds(CLOCK_MONOTONIC),
                        .began = UINT64_MAX,
                        .unfinished = channels,
-                       .may_be_replayed = communicator->has_graphs};
+                       .flags = flags | (communicator->has_graphs ? MAY_BE_REPLAYED : 0)};
     return last_launch;
   }
   return 0;
@@ -78,8 +79,7 @@ static void write_kernel(const Launch* launch) {
   uint64_t lag_us = (nanoseconds(CLOCK_MONOTONIC) - launch->launched_ns) / 1000;
   Slot first = {.record = {KERNEL_LAUNCHED, signature, stack, launch->seq, launch->launched_ns}};
   Slot second = {.record = {KERNEL_RAN, lag_us < UINT32_MAX ? (uint32_t)lag_us : UINT32_MAX,
-                            launch->may_be_replayed ? MAY_BE_REPLAYED : 0, launch->began,
-                            launch->ended}};
+                            launch->flags, launch->began, launch->ended}};
   ring_write(&journal->ring, &first);
   ring_write(&journal->ring, &second);
 }

@@ -30,7 +30,8 @@ enum {
 typedef union {
   void* opaque;
   struct {
-    uint64_t type : 3, awaits_launch : 1, dtype : 8, stack : 16, batch : 16;
+    uint64_t type : 3, awaits_launch : 1, is_on_default_stream : 1, dtype : 8, stack : 16,
+        batch : 16;
   };
   struct {
     uint64_t type : 3, number : 61;  // of a launch
@@ -247,7 +248,8 @@ static void count_kernel(Communicator* communicator, int change) {
 static Handle timed_launch(Communicator* communicator, const Call* call, const Event* event) {
   int channels = is_message(call->kind) ? event->message_launched.channels
                                         : event->collective_launched.channels;
-  return (Handle){.timed = {HANDLE_TIMED_CALL, note_launch(communicator, call, channels)}};
+  uint32_t flags = (Handle){.opaque = event->parent}.is_on_default_stream ? ON_DEFAULT_STREAM : 0;
+  return (Handle){.timed = {HANDLE_TIMED_CALL, note_launch(communicator, call, channels, flags)}};
 }
 
 static void* start_kernel(Communicator* communicator, const Event* event) {
@@ -290,7 +292,10 @@ static void* start(Communicator* communicator, uint64_t type, const Event* event
   if (!is_launch) {
     bool is_captured = type == EVENT_MESSAGE_CALLED ? event->message_called.is_captured
                                                     : event->collective_called.is_captured;
+    void* stream = type == EVENT_MESSAGE_CALLED ? event->message_called.stream
+                                                : event->collective_called.stream;
     handle = on_called(communicator, call, is_captured);
+    handle.is_on_default_stream = (uintptr_t)stream <= LAST_DEFAULT_STREAM;
   } else if (version > 4) {
     call.stack = origin.stack;
     if (origin.awaits_launch) on_launched(communicator, call, origin);

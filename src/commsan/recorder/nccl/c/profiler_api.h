@@ -64,7 +64,8 @@ typedef struct {
   };
 } Event;
 
-enum { KERNEL_ENDED = 22 };  // a change of state, whose details are the GPU's time
+enum { LAST_DEFAULT_STREAM = 2 };  // after NULL and cudaStreamLegacy comes cudaStreamPerThread
+enum { KERNEL_ENDED = 22 };        // a change of state, whose details are the GPU's time
 
 typedef struct {
   const char* name;
