@@ -59,14 +59,12 @@ class SlownessReview:
         return [*self._verdict.findings, *self._past()]
 
     def _refresh(self, recorded: RecordedWorld, now: float, final: bool, is_due: bool) -> None:
-        hosts = {rank: summary.pace for rank, summary in recorded.ranks.items() if summary.pace}
-        devices = device_paces(recorded)
-        paces, source = devices or hosts, "device" if devices else _source(recorded)
+        paces, source = _best_paces(recorded)
         progress = sum(summary.progress for summary in recorded.ranks.values())
         if paces and is_due and (final or progress != self._judged_at):
-            timeline = self._device_timeline(recorded, devices, final)
-            replayed = devices if timeline else hosts
-            timeline = timeline or self._timeline(recorded, hosts, _source(recorded), final)
+            timeline = self._device_timeline(recorded, paces, final) if source == "device" else None
+            replayed = paces if timeline else _host_paces(recorded)
+            timeline = timeline or self._timeline(recorded, replayed, _source(recorded), final)
             self._verdict, self._judged_at = explain_slowness(timeline, replayed), progress
             for finding in self._verdict.findings:
                 if finding.severity == "warning":
@@ -101,8 +99,6 @@ class SlownessReview:
     def _device_timeline(
         self, recorded: RecordedWorld, paces: Mapping[int, Pace], final: bool
     ) -> Timeline | None:
-        if not paces:
-            return None
         has_steps = any(pace.totals for pace in paces.values())
         return in_global_ranks(
             self._timeline(recorded, paces, "device", final), recorded, has_steps
@@ -143,10 +139,9 @@ class SlownessReview:
 
 def latest_timing(recorded: RecordedWorld, judged: Timing | None) -> Timing | None:
     """Bring an earlier timing up to date from the summaries, unless it needed the records."""
-    source = _source(recorded)
+    paces, source = _best_paces(recorded)
     if judged and (judged.is_inferred or judged.source != source):
         return judged
-    paces = {rank: summary.pace for rank, summary in recorded.ranks.items() if summary.pace}
     hides_waits = any(pace.hides_waits for pace in paces.values())
     timing = timing_of(paces, "launch" if hides_waits else source)
     return timing and replace(timing, source=source, slowdown=judged.slowdown if judged else None)
@@ -159,6 +154,16 @@ def meetings_of(summary: RankSummary) -> dict[str, int]:
         for lane in summary.lanes
         if lane.departure and is_connection(lane.key.group)
     }
+
+
+def _best_paces(recorded: RecordedWorld) -> tuple[dict[int, Pace], TimeSource]:
+    if devices := device_paces(recorded):
+        return devices, "device"
+    return _host_paces(recorded), _source(recorded)
+
+
+def _host_paces(recorded: RecordedWorld) -> dict[int, Pace]:
+    return {rank: summary.pace for rank, summary in recorded.ranks.items() if summary.pace}
 
 
 def _source(recorded: RecordedWorld) -> TimeSource:
