@@ -21,11 +21,13 @@ from commsan.model.recording import (
     RankSummary,
 )
 from commsan.model.tracks import Sample, Track
+from commsan.readers.recording import limits
 from commsan.readers.recording.device_kernels import Kernel
 from commsan.readers.recording.device_pace import DevicePace
 from commsan.readers.recording.device_tracks import device_track
 from commsan.readers.recording.pace import PaceReader
 from commsan.readers.recording.slots import Decoder
+from commsan.readers.source import Unreadable
 from commsan.recorder import format
 
 MS, STEPS, KEY = 1_000_000, 40, "libnccl/a"
@@ -192,6 +194,16 @@ def test_a_line_is_blamed_unless_the_host_only_waits_there_for_its_device(code, 
 
     assert job.verdict() == [("rank", (2,), 2.0)]
     assert job.findings[0].sites[0].line == line
+
+
+def test_a_state_with_impossible_times_of_a_device_is_refused():
+    summary = Job(2, slow()).summaries[0]
+    kernels = replace(summary.kernels, pace=replace(summary.kernels.pace, stride=0))
+    damaged = replace(summary, nccl=replace(summary.nccl, kernels=kernels))
+
+    limits.check_state(NodeState(node="node", run="", started_ns=0, ranks=(summary,)))
+    with pytest.raises(Unreadable, match="step times"):
+        limits.check_state(NodeState(node="node", run="", started_ns=0, ranks=(damaged,)))
 
 
 def test_a_devices_pause_has_the_line_of_its_hosts():

@@ -184,7 +184,7 @@ def _messages(recorded: RecordedWorld) -> set[tuple[int, int]]:
 
 def _calls_made(summary: RankSummary, source: TimeSource) -> int:
     if source == "device" and summary.kernels:
-        return summary.kernels.count
+        return max(summary.kernels.count, 0)
     return sum(lane.count for lane in summary.lanes if lane.key.tag != ANY_TAG)
 
 

@@ -48,6 +48,8 @@ def check_state(state: NodeState) -> None:
             check(lane.count, MAX_COUNT, "an operation count")
         if summary.pace:
             _check_pace(summary.pace)
+        if summary.kernels and summary.kernels.pace:
+            _check_pace(summary.kernels.pace)
         if summary.nccl:
             _check_nccl(summary.nccl)
     groups |= {((0, size, 1),) for size in _communicator_sizes(state)}
