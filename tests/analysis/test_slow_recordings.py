@@ -8,6 +8,7 @@ from timed_jobs import Job
 from timed_recordings import write_run
 
 import commsan
+from commsan.analysis.recordings import slowness
 from commsan.model.pace import column
 from commsan.model.pace_log import PaceLog
 from commsan.model.recording import NodeState
@@ -68,6 +69,21 @@ def test_impossible_times_are_refused_with_the_files_name(tmp_path, damage):
     path.write_bytes(stored.encode(replace(state, ranks=ranks)))
     with pytest.raises(commsan.InputError, match=r"state .*(impossible|a step)"):
         commsan.diagnose(tmp_path)
+
+
+def test_a_failure_in_the_analysis_is_a_gap_and_costs_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setattr(slowness, "explain_slowness", lambda *_: 1 / 0)
+    report = diagnosed(Job(data=2, steps=8), tmp_path)
+    assert report.scope.startswith("2 ranks")
+    assert any("ZeroDivisionError" in gap.summary for gap in report.gaps)
+
+
+def test_a_pause_of_all_ranks_is_found_without_an_optimizer(tmp_path):
+    def extra(rank, step, part):
+        return 2.0 * (part == "evaluate" and step % 10 == 0)
+
+    report = diagnosed(Job(data=2, has_optimizer=False, extra=extra), tmp_path)
+    assert kinds(report) == [("pause", (0, 1))]
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)

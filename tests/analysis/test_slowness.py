@@ -305,6 +305,14 @@ def test_a_slow_network_needs_no_other_route_to_compare_with():
     assert "10 MB/s" in finding.summary
 
 
+def test_a_link_that_is_slow_both_ways_is_mended_both_ways():
+    healthy = replace(PIPELINE, data=1, stages=2, on_a_host=1, elements=1 << 13)
+    verdict, slow_s = judged(replace(healthy, slow=lambda ranks, step: 0.25))
+    (finding,) = verdict.findings
+    assert (finding.slowness.kind, finding.ranks) == ("link", (0, 1))
+    assert finding.slowness.gain == pytest.approx(slow_s / healthy.run()[1], rel=0.1)
+
+
 @pytest.mark.parametrize(
     "job",
     [
@@ -320,6 +328,7 @@ def test_a_slow_network_needs_no_other_route_to_compare_with():
         Job(extra=on({1}, "forward", 20, lambda step: step <= 2)),  # it compiles
         Job(extra=on(range(4), "forward", 0.5, lambda step: step < 15)),  # it speeds up
         Job(steps=60, extra=on(range(4), "forward", 0.5, lambda step: 25 < step < 35)),
+        Job(data=8, on_a_host=4, elements=1 << 20, transfer_s=0.1),  # 7 parts make 290 MB/s
         Job(data=2, elements=1 << 20, transfer_s=0.4),  # one host has no link to blame
         replace(
             PIPELINE, on_a_host=4, slow=lambda ranks, step: 0.02 * (min(ranks) < 4 <= max(ranks))

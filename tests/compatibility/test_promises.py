@@ -52,9 +52,16 @@ def test_a_recording_of_direct_calls_to_nccl_gives_its_verdict():
     assert [(group.ranks, group.ops) for group in report.groups] == [((0, 1, 2), 5), ((2, 1, 0), 4)]
 
 
-def test_a_report_of_schema_1_opens_whole():
-    path = HERE / "report-0.1.0.json"
+def test_a_recording_with_times_gives_its_causes_of_slowness():
+    report = commsan.diagnose(HERE / "recording-0.1.0-slow.tar.gz")
 
+    causes = [(each.slowness.kind, each.ranks, each.sites[0].line) for each in report.findings]
+    assert causes == [("rank", (1,), 14), ("pause", (0,), 19)]
+    assert report.timing.step == 45 and report.timing.ranks[1].transfer_s < 0.1
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("report-*.json")), ids=lambda path: path.name)
+def test_a_report_of_schema_1_opens_whole(path):
     def holds(opened, stored):
         if isinstance(stored, dict):
             return all(holds(opened[key], value) for key, value in stored.items())

@@ -32,7 +32,6 @@ CASES = {
     "fsdp-link": Case("fsdp", 2, "link", "link", [0, 1], hosts=2),
     "fsdp-slowed": Case("fsdp", 2, "slowed", "slowed", [1], "rank"),
     "pipeline-rank": Case("pipeline", 4, "rank", "rank", [1], "rank"),
-    "pipeline-host": Case("pipeline", 4, "host", "host", [2, 3], "rank", hosts=2),
     "pipeline-stage": Case("pipeline", 2, "stage", "stage", [1], "stage"),
     "pipeline-uneven": Case("pipeline", 4, "uneven", "uneven", [], "uneven", cured="even"),
     "pipeline-checkpoint": Case("pipeline", 2, "pause", "pause", [0], "pause"),

@@ -32,10 +32,11 @@ from commsan.analysis.recordings.replicas.review import ReplicaReview
 from commsan.analysis.recordings.report import AnalysedWorld, report_on
 from commsan.analysis.recordings.servers import review_workers
 from commsan.analysis.recordings.sites import SiteReview
-from commsan.analysis.recordings.slowness import FetchTrack, SlownessReview
+from commsan.analysis.recordings.slowness import SlownessReview
 from commsan.analysis.recordings.states import world_of
 from commsan.analysis.recordings.steps.uneven import with_uneven_steps
 from commsan.analysis.recordings.steps.unreduced import unreduced_gradients
+from commsan.analysis.recordings.timelines import FetchTrack
 from commsan.analysis.recordings.waiting import is_stuck, review_waiting
 from commsan.analysis.recordings.worlds import (
     RecordedWorld,
@@ -176,7 +177,7 @@ class Analyzer:
         for recorded in worlds:
             state = self._states[recorded.name]
             gaps += [*state.comparison.gaps(recorded), *state.fingerprints.gaps(recorded)]
-            gaps += state.sites.gaps(recorded)
+            gaps += [*state.sites.gaps(recorded), *state.slowness.gaps]
         gaps += [gap for group in across for gap in group.gaps()]
         observations, report = report_on(analysed, spanning)
         groups = (*report.groups, *(group.listed() for group in across))

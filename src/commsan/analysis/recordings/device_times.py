@@ -56,7 +56,7 @@ def in_global_ranks(
     tracks = {rank: _placed(track, members, has_steps) for rank, track in timeline.tracks.items()}
     if all(any(call.op.group in members for call in each.calls) for each in tracks.values()):
         # NCCL makes messages of every gather, scatter and all-to-all.
-        return with_fields(timeline, tracks=tracks, groups=members, knows_messages=True)
+        return with_fields(timeline, tracks=tracks, groups=members)
     return None
 
 

@@ -11,9 +11,11 @@ from commsan.analysis.slowness.window import Window
 
 Route = tuple[int, ...]  # a sender and a receiver, or a group's members
 
+_IN_PARTS = ("all_gather", "reduce_scatter")
 _TIMES_AS_LONG, _LEAST_EXCESS_S, _LEAST_SEEN = 2.0, 0.005, 5
 # With nothing to compare it with, a route between hosts is slow below a gigabit network's speed.
 _SLOW_BYTES_PER_S, USUAL_BYTES_PER_S, _LEAST_BYTES = 1e8, 1e9, 1 << 16
+_LEAST_BYTES_IF_LONG, _LONG_S = 1 << 12, 0.05
 
 
 def slow_link(window: Window) -> Cause | None:
@@ -25,7 +27,11 @@ def slow_link(window: Window) -> Cause | None:
     ]
     operations = list({id(operation): operation for _, operation in waits}.values())
     cause = Cause("link", (), 0.0)
-    factors = _against_like_routes(window, operations, cause) or _by_speed(window, waits, cause)
+    factors = _against_like_routes(window, operations, cause)
+    speeds = _low_speeds(window, waits)
+    if speeds.keys() - factors.keys():
+        cause.transfer, cause.bytes_per_s = None, min(speeds.values())
+        factors |= {route: speed / USUAL_BYTES_PER_S for route, speed in speeds.items()}
     if not factors:
         return None
     slow = {id(each): each for each in operations if _route(each) in factors}
@@ -33,7 +39,8 @@ def slow_link(window: Window) -> Cause | None:
     scales = [1.0, *(factors.get(_route(each), 1.0) if each.is_whole else 1.0 for each in every)]
     lags = [event.lag * scales[event.operation] for event in window.events]
     cause.saved_s, cause.saved_if_paused_s = window.saved(lags=lags)
-    if cause.saved_s < max(map(window.starved_s, window.timeline.tracks)):
+    # A transfer needs a processor at each of its ends.
+    if cause.saved_s < 2 * max(map(window.starved_s, window.timeline.tracks)):
         return None
     cause.ranks = _blamed(window, factors)
     cause.late_at = max(slow.values(), key=lambda each: each.transfer or 0).parties[0][1].frames
@@ -76,9 +83,7 @@ def _against_like_routes(
     return factors if is_placed else {}
 
 
-def _by_speed(
-    window: Window, waits: list[tuple[Event, Operation]], cause: Cause
-) -> dict[Route, float]:
+def _low_speeds(window: Window, waits: list[tuple[Event, Operation]]) -> dict[Route, float]:
     """Work may hide a part of each transfer, so the true speed is no higher than this finds."""
     moved: Counter[Route] = Counter()
     calls: Counter[Route] = Counter()
@@ -86,16 +91,18 @@ def _by_speed(
     for event, operation in waits:
         route = _route(operation)
         if (size := byte_count(operation.op)) is not None and len(_hosts(window, route)) > 1:
-            moved[route] += size
+            # In a ring, each rank passes on the parts of all the others.
+            moved[route] += size * (len(route) - 1 if operation.op.kind in _IN_PARTS else 1)
             calls[route] += 1
             seconds[route] += event.transfer
-    speeds = {
-        route: moved[route] / seconds[route]
-        for route in moved
-        if _LEAST_BYTES * calls[route] <= moved[route] < _SLOW_BYTES_PER_S * seconds[route]
-    }
-    cause.transfer, cause.bytes_per_s = None, min(speeds.values(), default=0.0)
-    return {route: speed / USUAL_BYTES_PER_S for route, speed in speeds.items()}
+
+    def is_bulk(route: Route) -> bool:
+        """The time of a small transfer is latency, unless it is far too long for that."""
+        is_long = seconds[route] >= _LONG_S * calls[route]
+        return moved[route] >= (_LEAST_BYTES_IF_LONG if is_long else _LEAST_BYTES) * calls[route]
+
+    slow = (route for route in moved if moved[route] < _SLOW_BYTES_PER_S * seconds[route])
+    return {route: moved[route] / seconds[route] for route in slow if is_bulk(route)}
 
 
 def _blamed(window: Window, routes: Iterable[Route]) -> tuple[int, ...]:

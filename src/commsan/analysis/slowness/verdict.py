@@ -189,12 +189,14 @@ def _as_host(cause: Cause, timeline: Timeline) -> Cause:
 
 
 def _matters(cause: Cause, step_s: float, steps: int) -> bool:
+    saved = cause.saved_s
     # Moving layers to other stages makes those longer, and is all that most jobs can do.
-    saved = cause.balanced_s if cause.kind == "stage" else cause.saved_s
+    attainable = cause.balanced_s if cause.kind == "stage" else saved
     if cause.behind:
-        step_s, saved = cause.behind[0], cause.behind[1] / (2 if cause.kind == "stage" else 1)
+        step_s, saved = cause.behind
+        attainable = saved / 2 if cause.kind == "stage" else saved
     least = _LEAST_LOST_BY_KIND_S.get(cause.kind, LEAST_LOST_S)
-    return _gain(saved, step_s) >= LEAST_GAIN and saved * steps >= least
+    return _gain(attainable, step_s) >= LEAST_GAIN and saved * steps >= least
 
 
 def _cost(cause: Cause, step_s: float) -> Slowness:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from commsan.analysis.recordings.slowness import meetings_of
+from commsan.analysis.recordings.timelines import meetings_of
 from commsan.analysis.slowness.clocks import clock_offsets
 from commsan.analysis.trace.excerpt import Excerpt
 from commsan.model.tracks import Timeline, Track

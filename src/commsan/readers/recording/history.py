@@ -27,13 +27,13 @@ from commsan.model.recording import (
 from commsan.readers.python_source import read_python
 from commsan.readers.recording.facts import RankFacts
 from commsan.readers.recording.fingerprints.log import FingerprintLog
-from commsan.readers.recording.handlers import handler_of
 from commsan.readers.recording.lanes import Issue, LaneTotals
 from commsan.readers.recording.misuses.log import MisuseLog
 from commsan.readers.recording.pace import PaceReader
 from commsan.readers.recording.replicas import ReplicaLog
 from commsan.readers.recording.slots import Decoder, Event, lane_counts
 from commsan.readers.recording.steps import StepLog
+from commsan.readers.recording.threads import threads_of
 from commsan.readers.recording.unreduced import is_ddps_own
 from commsan.readers.recording.waits import wait_began
 from commsan.readers.recording.workers import WorkerLog
@@ -289,7 +289,7 @@ class History:
                     if totals.count != count:
                         totals.restart(count)
             case "sample":
-                self._take_sample(event)
+                self._sample, self._threads = event, threads_of(event, self.decoder)
             case "batch":
                 kept = list(self._batches.items())[-_KEPT_EVENTS:]
                 self._batches = dict(kept) | dict.fromkeys(event["ops"], event["ops"][0])
@@ -328,22 +328,6 @@ class History:
     def first_calls(self) -> dict[LaneKey, tuple[int, str]]:
         """Return when each lane's first call was issued, and its backend."""
         return {key: (each.began, each.backend) for key, each in self._totals.items() if each.began}
-
-    def _take_sample(self, event: Event) -> None:
-        self._sample = event
-        # Parsing a stack's files is slow, and a rank that is at work has no wait to leave.
-        may_wait = event["idle"] or any(thread["waiting"] for thread in event["threads"])
-        self._threads = tuple(
-            RecordedThread(
-                is_main=thread["main"],
-                frames=self.decoder.frames(thread["stack"]),
-                waiting=tuple(filter(None, map(self.decoder.referenced_op, thread["waiting"]))),
-                may_time_out=thread["may_time_out"],
-                is_native=thread.get("native", False),
-                handler=handler_of(self.decoder.whole_stack(thread["stack"]) if may_wait else ()),
-            )
-            for thread in event["threads"]
-        )
 
     def _take_hazard(self, event: Event) -> None:
         op = self.decoder.referenced_op(event["op"])

@@ -26,9 +26,9 @@ def read_samples(step):
 
 
 def attend(step):
-    length = random.Random(f"{RANK}/{step}").random() if SLOW == "uneven" else 0.5
     if SLOW in ("uneven", "even"):
-        time.sleep(0.6 * length**3 if SLOW == "uneven" else 0.6 / 4)  # uneven
+        lengths = [random.Random(f"{rank}/{step}").random() ** 3 for rank in range(SIZE)]
+        time.sleep(0.6 * (lengths[RANK] if SLOW == "uneven" else sum(lengths) / SIZE))  # uneven
 
 
 def extra_layer():
