@@ -206,9 +206,9 @@ def test_earlier_releases_recordings_give_their_verdict_and_survive_damage(path,
 
     report = commsan.status(out)
 
-    assert report.root_cause.summary == commsan.diagnose(path).root_cause.summary
+    assert report.findings[0].summary == commsan.diagnose(path).findings[0].summary
     assert report.progress.phase in ("finished", "failed", "stopped")
-    assert report.timing is None
+    assert (report.timing is not None) == ("slow" in path.name)
     noise = random.Random(0)
     for file in [*out.rglob("state"), *out.rglob("*.verdict")] * 10:
         whole = file.read_bytes()
