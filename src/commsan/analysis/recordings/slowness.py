@@ -13,7 +13,7 @@ from commsan.model.finding import Finding, Gap
 from commsan.model.timing import Timing
 
 _FIRST_LOOK_S, _LOOK_EVERY_S = 3.0, 60.0
-_REST_FOR_A_CALL_S = 0.001  # so replaying takes about a hundredth of one processor
+_REST_FOR_A_CALL_S, _LONGEST_REST_S = 0.005, 600.0  # replaying a call takes about 15 us
 _PAST_KEPT = 4
 _IS_PAST = "this was found earlier in the run, and not in its last steps"
 
@@ -59,7 +59,7 @@ class SlownessReview:
                     self._seen[stall_key(finding)] = finding, self._verdict.steps
             calls = sum(len(track.calls) for track in timeline.tracks.values())
             rest = min(max((now - (self._began or 0.0)) / 2, _FIRST_LOOK_S), _LOOK_EVERY_S)
-            self._due = now + max(rest, calls * _REST_FOR_A_CALL_S)
+            self._due = now + max(rest, min(calls * _REST_FOR_A_CALL_S, _LONGEST_REST_S))
         judged = self._verdict.timing
         is_current = judged and progress == self._judged_at
         self.timing = (
