@@ -11,9 +11,11 @@ from timed_jobs import LINES, STACKS, Job
 from commsan.analysis.slowness.choice import ranks_to_replay
 from commsan.analysis.slowness.clocks import clock_offsets
 from commsan.analysis.slowness.history import pace_of, recent_work
+from commsan.analysis.slowness.pauses import repeated_pauses
 from commsan.analysis.slowness.preparation import prepare
 from commsan.analysis.slowness.verdict import explain_slowness
 from commsan.model.frames import Frame
+from commsan.model.pace import Pace, Pause
 
 DDP = Job()
 PIPELINE = Job(data=2, stages=4, microbatches=8, forward_s=0.02, steps=20)
@@ -296,6 +298,20 @@ def test_like_calls_in_a_burst_make_one_round():
     (finding,) = judged(job)[0].findings
     assert (finding.slowness.kind, finding.ranks) == ("rank", (2,))
     assert finding.slowness.step_s == pytest.approx(0.3, rel=0.05)
+
+
+def test_ranks_that_find_different_branches_for_one_pause_share_it():
+    frames = STACKS["forward"]
+
+    def pace(branch):
+        steps = (9, 12, 14, 15, 22, 26)
+        pauses = (Pause(step=step, extra_s=0.6, frames=frames, branch=branch) for step in steps)
+        return Pace(step=30, first_step=2, pauses=tuple(pauses))
+
+    paces = {0: pace(frames[0]), **dict.fromkeys((1, 2, 3), pace(frames[1]))}
+    assert repeated_pauses(paces, "host") == []
+    alone = {0: paces[0], **dict.fromkeys((1, 2, 3), Pace(step=30, first_step=2))}
+    assert [cause.ranks for cause in repeated_pauses(alone, "host")] == [(0,)]
 
 
 def test_a_slow_network_needs_no_other_route_to_compare_with():

@@ -51,7 +51,20 @@ def _by_line(paces: Mapping[int, Pace]) -> list[_Seen]:
             if any(r == rank and 0.5 < each.extra_s / pause.extra_s < 2 for r, each in seen)
         )
         (max(like, key=len, default=None) or alike[()]).append((rank, pause))
-    return list(alike.values())
+    return [_with_companions(seen, paces) for seen in alike.values()]
+
+
+def _with_companions(seen: _Seen, paces: Mapping[int, Pace]) -> _Seen:
+    """Each rank takes a pause's branch from its own few samples, so two may differ on one pause."""
+    places = {(pause.step, path_of(pause.frames)[-1]) for _, pause in seen if path_of(pause.frames)}
+    steps, known = {step for step, _ in places}, {(rank, pause.step) for rank, pause in seen}
+    others = ((rank, each) for rank, pace in paces.items() for each in pace.pauses)
+    return seen + [
+        (rank, pause)
+        for rank, pause in others
+        if pause.step in steps and (rank, pause.step) not in known
+        if any((pause.step, line) in places for line in path_of(pause.frames)[-1:])
+    ]
 
 
 def _own(pause: Pause) -> Stack:

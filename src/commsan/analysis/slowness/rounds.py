@@ -89,9 +89,8 @@ def _round_ends(track: Track, timeline: Timeline, of_pauses: set[Path]) -> list[
     alike: dict[Hashable, list[TimedCall]] = defaultdict(list)
     for call in track.calls:
         op = call.op
-        alike[op.kind, op.group, op.peer, op.subject, op.inputs, op.outputs, call.frames].append(
-            call
-        )
+        key = op.kind, op.group, op.peer, op.subject, op.inputs, op.outputs, call.frames
+        alike[key].append(call)
     repeated = [calls for calls in alike.values() if len(calls) > LEAST_STEPS]
     if not repeated:  # sizes may differ in every round
         alike.clear()

@@ -33,6 +33,7 @@ LEAST_GAIN = 1.1
 # Before it has cost this long, a cause may be a part of starting up, or chance.
 LEAST_LOST_S = 1.0
 _LEAST_LOST_BY_KIND_S = {"stage": 2.0, "uneven": 2.0, "pause": 2.0, "slowed": 2.0}
+_LEAST_LOST_IF_STARVED_S = 10.0  # other processes come and go
 _SHORTEST_SHARE = 0.001  # of a step, that is left when a cause is gone
 
 
@@ -196,6 +197,7 @@ def _matters(cause: Cause, step_s: float, steps: int) -> bool:
         step_s, saved = cause.behind
         attainable = saved / 2 if cause.kind == "stage" else saved
     least = _LEAST_LOST_BY_KIND_S.get(cause.kind, LEAST_LOST_S)
+    least = _LEAST_LOST_IF_STARVED_S if cause.is_starved else least
     return _gain(attainable, step_s) >= LEAST_GAIN and saved * steps >= least
 
 

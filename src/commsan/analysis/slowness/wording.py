@@ -99,9 +99,8 @@ def _what(cause: Cause, hosts: tuple[str, ...], is_everyone: bool) -> str:
     extra, where = duration(cause.extra_s), _where(cause)
     if cause.kind == "slowed":
         since = f"since {'about ' * (not cause.is_step_exact)}step {cause.step}"
-        return (
-            f"{since}, {_what(cause.within, hosts, is_everyone) if cause.within else _since(cause)}"
-        )
+        what = _what(cause.within, hosts, is_everyone) if cause.within else _since(cause)
+        return f"{since}, {what}"
     if cause.phase:
         first, last, extra_s = cause.phase
         then = _what(replace(cause, phase=None, extra_s=extra_s), hosts, is_everyone)
@@ -159,11 +158,8 @@ def _pause(cause: Cause, is_everyone: bool) -> str:
 def _where(cause: Cause) -> str:
     for frame in user_frames(cause.frames)[:1]:
         line = f"{frame.file.rpartition('/')[2]}:{frame.line}"
-        return (
-            f" at {line}"
-            if frame.function in ("", "<module>")
-            else f" in {frame.function} ({line})"
-        )
+        is_named = frame.function not in ("", "<module>")
+        return f" in {frame.function} ({line})" if is_named else f" at {line}"
     return ""
 
 
@@ -212,11 +208,8 @@ def _fixes(cause: Cause, hosts: tuple[str, ...]) -> tuple[str, ...]:
     if cause.is_starved:
         return (_STARVED,)
     if actual.kind == "pause":
-        return (
-            _PAUSE_FIXES[
-                "garbage collection" if actual.is_collector else activity_of(actual.frames)
-            ],
-        )
+        activity = "garbage collection" if actual.is_collector else activity_of(actual.frames)
+        return (_PAUSE_FIXES[activity],)
     if actual.kind == "slowed" and not actual.extra_s and not actual.is_estimate:
         return (_PROBE,)
     fixes = _FIXES[actual.kind]
