@@ -28,7 +28,7 @@ CASES = {
     "fsdp-host": Case("fsdp", 4, "host", "host", [2, 3], "rank", hosts=2),
     "fsdp-uneven": Case("fsdp", 2, "uneven", "uneven", [], "uneven", cured="even"),
     "fsdp-checkpoint": Case("fsdp", 2, "pause", "pause", [0], "pause"),
-    "fsdp-collector": Case("fsdp", 2, "collector", "pause", [0, 1], "collector"),
+    "fsdp-collector": Case("fsdp", 2, "collector", "pause", [], "collector"),
     "fsdp-link": Case("fsdp", 2, "link", "link", [0, 1], hosts=2),
     "fsdp-slowed": Case("fsdp", 2, "slowed", "slowed", [1], "rank"),
     "pipeline-rank": Case("pipeline", 4, "rank", "rank", [1], "rank"),
