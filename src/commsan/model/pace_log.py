@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from commsan.model.hot_lines import Stack, hot_line, own_frames
 from commsan.model.pace import PACKED, PAUSES_OF_A_KIND, Pace, Pause, StepTimes
-from commsan.model.sampling import SAMPLE_PERIOD_S
+from commsan.model.sampling import SAMPLE_PERIOD_S, noticed_between
 from commsan.model.tracks import Sample
 
 LONG_WAIT_NS = 2_000_000
@@ -110,8 +110,7 @@ class PaceLog:
         )
 
     def _has_collected(self, step: _Step) -> bool:
-        began, noticed_by = step.ended - step.times.took * 1e9, step.ended + SAMPLE_PERIOD_S * 1e9
-        return any(began < time <= noticed_by for time in self._collections)
+        return noticed_between(self._collections, step.ended - step.times.took * 1e9, step.ended)
 
     def _keep(self, pause: Pause) -> None:
         """Frequent short pauses must not push out the rare long ones."""

@@ -49,10 +49,8 @@ def analyzer_for(files: stored.Files, read_source: bool = False) -> Analyzer:
         host = host or Track(rank=summary.rank)
         return last_device_track(kept, summary.kernels, host, read_source)
 
-    records, fingerprints = (
-        ReplicaRecords(files, read_source),
-        fingerprint_fetcher(files, read_source),
-    )
+    records = ReplicaRecords(files, read_source)
+    fingerprints = fingerprint_fetcher(files, read_source)
     return Analyzer(op_fetcher(files, read_source), fingerprints, records, read_python, fetch_track)
 
 

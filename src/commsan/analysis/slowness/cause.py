@@ -22,7 +22,6 @@ class Cause:
     stages: tuple[int, ...] = ()
     balanced_s: float = 0.0  # what spreading a stage's work over all stages would save
     period: int = 0  # in steps, of a pause that has one
-    count: int = 0  # of the pauses seen
     transfer: tuple[float, float] | None = None  # seconds, here and on like routes
     bytes_per_s: float = 0.0
     step: int | None = None  # the first

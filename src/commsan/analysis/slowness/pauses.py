@@ -119,7 +119,6 @@ def _cause(seen: _Seen, paces: Mapping[int, Pace], source: TimeSource) -> Cause 
         is_collector=is_collector,
         is_estimate=source == "launch",
         period=period if is_periodic else 0,
-        count=len(steps),
         step=None if is_cut else steps[0],
     )
 

@@ -8,7 +8,7 @@ from commsan.analysis.slowness.cause import Cause
 from commsan.analysis.slowness.lines import line_of
 from commsan.analysis.slowness.replay import Event
 from commsan.analysis.slowness.window import Average, Window
-from commsan.model.sampling import SAMPLE_PERIOD_S
+from commsan.model.sampling import noticed_between
 
 JITTER_S = 0.02
 _LEAST_UNEVEN_STEPS, _LEAST_UNEVEN_SHARE = 5, 0.2
@@ -45,18 +45,18 @@ def uneven_work(window: Window, slow: Collection[int]) -> Cause | None:
         [sample.frames for rank, steps in each.items() for sample in window.samples(rank, steps)]
         for each in (busiest, idlest)
     )
-    cause = Cause("uneven", (), saved, saved, frames=line_of(window, busy, idle, 1.0), count=count)
+    frames = line_of(window, busy, idle, 1.0)
     collected = [sum(_collects(window, r, s) for r in e for s in e[r]) for e in (busiest, idlest)]
     if collected[0] >= 0.7 * count and collected[1] <= 0.3 * count:
         saved, _ = window.saved(_evened(window, sets, median_low))  # such work need not be shared
-        return Cause("pause", (), saved, saved, frames=cause.frames, is_collector=True)
-    return cause
+        return Cause("pause", (), saved, saved, frames=frames, is_collector=True)
+    return Cause("uneven", (), saved, saved, frames=frames)
 
 
 def _collects(window: Window, rank: int, step: int) -> bool:
     track = window.timeline.tracks[rank]
-    began, noticed_by = track.step_ends[step - 1], track.step_ends[step] + SAMPLE_PERIOD_S * 1e9
-    return any(each.has_collected and began < each.time <= noticed_by for each in track.samples)
+    times = (sample.time for sample in track.samples if sample.has_collected)
+    return noticed_between(times, track.step_ends[step - 1], track.step_ends[step])
 
 
 def slowdown_of(window: Window) -> float:

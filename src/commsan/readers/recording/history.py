@@ -91,7 +91,7 @@ class History:
         self._fingerprints = FingerprintLog()
         self._replicas = ReplicaLog()
         self._steps = StepLog(self.decoder)
-        self._pace = PaceReader(self.decoder)
+        self.pace = PaceReader(self.decoder)
         self._worker = WorkerLog(self.decoder)
         self._sample: Event = {}
         self._threads: tuple[RecordedThread, ...] = ()
@@ -114,7 +114,7 @@ class History:
                 self.active_at, self.began_at = self.active_at or time, self.began_at or time
                 continue
             if kind == format.DONE:
-                self._pace.log.add_wait(time - wait_began(stack, self.active_at, time))
+                self.pace.log.add_wait(time - wait_began(stack, self.active_at, time))
             self._position, self.active_at = slot, time
             if kind > format.ISSUE_NATIVE:
                 self._finish(kind, value, time)
@@ -123,10 +123,6 @@ class History:
                 issue = Issue(slot, call.signature.template, call.frames, value, time, step)
                 self._issue(call, issue, kind == format.ISSUE_NATIVE)
         return checkpoints
-
-    @property
-    def pace(self) -> PaceReader:
-        return self._pace
 
     @property
     def _began_ns(self) -> int:
@@ -193,7 +189,7 @@ class History:
         op, totals, order = signature.template, signature.totals, signature.tag_order
         self._recent.append(issue)
         if is_native and call.is_in_ddp:
-            self._pace.unseen.is_pending = True
+            self.pace.unseen.is_pending = True
         else:
             self._steps.unreduced.on_call(op, signature.elements)
         self._open[issue.slot] = issue, totals
@@ -221,7 +217,7 @@ class History:
         if issue is None:
             return
         if kind == format.HANDED_OVER:
-            self._pace.unseen.add_future()
+            self.pace.unseen.add_future()
             if totals and totals.last is issue:
                 totals.last_is_unwatched = True
             if totals and not totals.with_future:
@@ -253,12 +249,12 @@ class History:
                 totals.departure = seq, time + self.decoder.clock_offset_ns
 
     def _on_time(self, kind: int, flags: int, stack: int, value: int, time: int) -> None:
-        self._pace.take_time(kind, flags, stack, value, time, self.active_at)
+        self.pace.take_time(kind, flags, stack, value, time, self.active_at)
 
     def _on_event(self, event: Event) -> None:
         if event["event"] in ("step", "mark"):
             if event.get("kind") == "backward":
-                self._pace.unseen.drop()
+                self.pace.unseen.drop()
             self._steps.take(event)
             return
         if event["event"] == "request":
@@ -278,7 +274,7 @@ class History:
             case "worker" | "dismissed":
                 self._worker.take(event)
             case "world":
-                self._pace.set_world_size(event["size"])
+                self.pace.set_world_size(event["size"])
             case "group":
                 self._groups[event["key"]] = msgspec.convert(event, RecordedGroup)
             case "closed":
@@ -393,7 +389,7 @@ class History:
             replicas=self._replicas.summary(),
             steps=self._steps.summary(),
             worker=self._worker.summary(now_ns),
-            pace=self._pace.summary(self.active_at - self.began_at),
+            pace=self.pace.summary(self.active_at - self.began_at),
         )
 
     def _still_open(self, ops: tuple[Op, ...]) -> list[Op]:
