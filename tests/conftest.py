@@ -11,6 +11,7 @@ from commsan.recorder.options import choose_recorder
 SLOW = (
     "diagnose/nccl/",
     "diagnose/test_real_jobs.py",
+    "dry_run/",
     "probe/test_cluster.py",
     "project/test_installing.py",
     "project/test_single_file.py",

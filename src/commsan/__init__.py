@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from commsan.api.check import check
     from commsan.api.compare import compare
     from commsan.api.diagnose import diagnose
+    from commsan.api.dry_run import dry_run
     from commsan.api.probe import probe
     from commsan.api.run import run
     from commsan.api.snapshot import snapshot
@@ -32,6 +33,7 @@ __all__ = [
     "check",
     "compare",
     "diagnose",
+    "dry_run",
     "load_report",
     "probe",
     "render_report",
@@ -53,6 +55,7 @@ _MODULES = {
     "check": "api.check",
     "compare": "api.compare",
     "diagnose": "api.diagnose",
+    "dry_run": "api.dry_run",
     "load_report": "readers.report",
     "probe": "api.probe",
     "render_report": "render.formats",

@@ -12,6 +12,7 @@ COMMANDS = (
     "run",
     "status",
     "trace",
+    "dry-run",
     "check",
     "probe",
     "compare",
@@ -30,7 +31,8 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = import_module(f"commsan.cli.{cmd_name}").command
+        module = import_module(f"commsan.cli.{cmd_name.replace('-', '_')}")
+        command: click.Command = module.command
         return command
 
     def invoke(self, ctx: click.Context) -> object:

@@ -47,7 +47,7 @@ class Frame(Struct, frozen=True, gc=False):
 def owner(file: str) -> int:
     """Return whose code a file is: USER, FRAMEWORK, TORCH or INTERPRETER, most useful first."""
     file = file.replace("\\", "/")
-    if "/commsan/recorder/" in file:
+    if "/commsan/recorder/" in file or "/commsan/simulation/" in file:
         return INTERPRETER
     if _INSTALLED.search(file):
         package = _INSTALLED.split(file)[-1]

@@ -1,5 +1,6 @@
 """What a user asked of one run."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -22,3 +23,5 @@ class RunOptions:
     suppressions: tuple[Suppression, ...] = ()
     recorder: Recorder = "auto"
     nccl: PluginSetup = field(default_factory=PluginSetup)
+    # Given the command, the job's environment to add to, and the spool, it returns what to start.
+    prepare: Callable[[Sequence[str], dict[str, str], Path], Sequence[str]] | None = None

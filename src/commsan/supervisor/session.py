@@ -69,6 +69,8 @@ def supervise(
         recording.export(environ)
         run.nccl.export(environ, str(folder))
         cleanup.enter_context(serving_builds(folder, run.recorder))
+        if run.prepare:
+            command = run.prepare(command, environ, folder)
         job = JobProcess(
             command, environ, cleanup.enter_context(contextlib.closing(Output(folder))), signals
         )

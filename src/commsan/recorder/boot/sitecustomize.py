@@ -12,10 +12,11 @@ if TYPE_CHECKING:
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = "_commsan"
+_IS_DRY_RUN = "COMMSAN_DRY_RUN" in os.environ
 
 
 def _load(name):  # type: (str) -> Any
-    """Load the recorder by its path and under a private name, so that the job's path stays."""
+    """Load a module of ours by its path and under a private name, so that the job's path stays."""
     from importlib import import_module, util
 
     if _PACKAGE not in sys.modules:
@@ -24,26 +25,26 @@ def _load(name):  # type: (str) -> Any
         if spec is not None:
             spec.submodule_search_locations = [root]
             sys.modules[_PACKAGE] = util.module_from_spec(spec)
-    return import_module(_PACKAGE + ".recorder." + name)
+    return import_module(_PACKAGE + "." + name)
 
 
 def _options():  # type: () -> Any
-    options = _load("options")
+    options = _load("recorder.options")
     return options.Options.decode(os.environ[options.VARIABLE])
 
 
 def _start_recorder():  # type: () -> None
-    _load("install").install(_options())
+    _load("recorder.install").install(_options())
 
 
 def _on_nccl(rank, size, address):  # type: (int, int, str) -> None
     """Load `nccl_hook` and call it. Once torch is imported, the plugin calls that directly."""
     try:
-        _load("session").session.options = _options()
-        _load("nccl_hook").on_nccl(rank, size, address)
+        _load("recorder.session").session.options = _options()
+        _load("recorder.nccl_hook").on_nccl(rank, size, address)
     except BaseException as error:
         try:
-            interrupts = _load("process.interrupts")
+            interrupts = _load("recorder.process.interrupts")
         except Exception:
             return
         interrupts.pass_on(error)
@@ -77,6 +78,8 @@ class _AfterTorch:
                     _start_recorder()
                 except Exception as error:
                     sys.stderr.write("commsan: this process is not recorded: " + repr(error) + "\n")
+                if _IS_DRY_RUN:
+                    _load("simulation.install").install()
 
         loader.exec_module = exec_module
 
@@ -97,4 +100,6 @@ def _run_next_sitecustomize():  # type: () -> None
 if __name__ == "sitecustomize":
     if "COMMSAN_RECORDER" in os.environ and sys.version_info >= (3, 9):
         _wait_for_use()
+        if _IS_DRY_RUN:
+            _load("simulation.startup").start()
     _run_next_sitecustomize()

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from . import frames
 
 RECORDER_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OWN_FOLDERS = (RECORDER_FOLDER, os.path.normpath(RECORDER_FOLDER + "../simulation") + os.sep)
 _CACHE_LIMIT = 4096
 _DEPTH_LIMIT = 200
 LOOKUPS = 16
@@ -122,7 +123,7 @@ def _of_frames(walked: Iterable[tuple[FrameType, int]]) -> Stack:
 
 
 def _lines(walked: list[tuple[CodeType, int]]) -> list[Line]:
-    jobs = (each for each in walked if not each[0].co_filename.startswith(RECORDER_FOLDER))
+    jobs = (each for each in walked if not each[0].co_filename.startswith(_OWN_FOLDERS))
     return [
         Line(_absolute(code.co_filename), line or 0, code.co_name)
         for code, line in itertools.islice(jobs, _DEPTH_LIMIT)

@@ -1,0 +1,33 @@
+"""Run all the ranks of an unmodified GPU job on this machine, without a GPU."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from commsan.api.paths import StrPath
+from commsan.model.report import Report
+from commsan.recorder.flight_recorder import FlightRecorderConfig
+from commsan.recorder.options import DEFAULT_OUT, Options, choose_recorder
+from commsan.simulation import options as simulation
+from commsan.supervisor.options import RunOptions
+from commsan.supervisor.session import supervise
+
+
+def dry_run(
+    command: Sequence[StrPath],
+    *,
+    out: StrPath = DEFAULT_OUT,
+    gpus_per_node: int | None = None,
+    real_limit: int = simulation.REAL_BYTES >> 10,
+) -> Report:
+    """Run `command`, a list of words, with its GPUs and NCCL simulated."""
+
+    def prepare(words: Sequence[str], environ: dict[str, str], spool: Path) -> Sequence[str]:
+        simulation.Options(gpus_per_node, real_limit << 10).export(environ)
+        return words
+
+    options = RunOptions(
+        out=Path(out).absolute(), on_hang="stop", recorder=choose_recorder(None), prepare=prepare
+    )
+    words = [os.fspath(word) for word in command]
+    return supervise(words, options, Options("", recorder=options.recorder), FlightRecorderConfig())

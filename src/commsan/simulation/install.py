@@ -1,0 +1,11 @@
+"""Stands in for the GPUs in a process that has just imported torch and started the recorder."""
+
+from __future__ import annotations
+
+import sys
+
+
+def install() -> None:
+    if hasattr(sys, "_commsan_simulation"):
+        return
+    sys._commsan_simulation = True  # type: ignore[attr-defined]

@@ -1,0 +1,25 @@
+"""What a dry run tells the job's processes, through one variable in their environment."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+from typing import NamedTuple
+
+VARIABLE = "COMMSAN_DRY_RUN"
+REAL_BYTES = 32 << 10
+USUAL_GPUS_PER_NODE = 8
+
+
+class Options(NamedTuple):
+    gpus_per_node: int | None = None  # only if the user has stated it
+    real_bytes: int = REAL_BYTES  # the largest floating-point tensor that is really computed
+
+    def export(self, environ: dict[str, str]) -> None:
+        environ[VARIABLE] = json.dumps(self._asdict())
+
+
+@functools.cache
+def current() -> Options:
+    return Options(**json.loads(os.environ.get(VARIABLE, "{}")))

@@ -1,0 +1,1 @@
+"""Tensors that cost nothing when large, and what is known of their values and places."""
