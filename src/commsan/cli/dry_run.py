@@ -1,11 +1,12 @@
 """commsan dry-run"""
 
-import sys
 from typing import Any
 
 import click
 
 from commsan.api.dry_run import dry_run
+from commsan.cli.job_output import prints_job_report
+from commsan.model.report import Report
 from commsan.recorder.options import DEFAULT_OUT
 from commsan.simulation.options import REAL_BYTES
 
@@ -27,7 +28,8 @@ from commsan.simulation.options import REAL_BYTES
     metavar="KIB",
     help="The largest floating-point tensor that is really computed.",
 )
-def command(job: tuple[str, ...], **options: Any) -> None:
+@prints_job_report
+def command(job: tuple[str, ...], **options: Any) -> tuple[Report, int]:
     """Run all the ranks of an unmodified GPU job on this machine, without a GPU."""
     report = dry_run(job, **options)
-    sys.exit(report.job_status or (1 if report.root_cause else 0))
+    return report, report.job_status or (1 if report.root_cause else 0)

@@ -12,7 +12,7 @@ from commsan.analysis.verdict.suppressions import suppress
 from commsan.model.errors import InputError
 from commsan.model.report import Report
 from commsan.readers.config import use_config
-from commsan.render.formats import FORMATS, AnyFormat, render_report
+from commsan.render.formats import FORMATS, AnyFormat, located, render_report
 from commsan.render.plain import terminal_width, wants_colour, write_line
 from commsan.render.text import render_text
 
@@ -39,7 +39,7 @@ class Output:
     def prepare(self, report: Report) -> Report:
         """Suppress and redact. A name gets the same stand-in in every report that passes here."""
         report = suppress(report, self.config.suppressions)
-        return self._redact(report) if self._redact else report
+        return self._redact(located(report, self.format)) if self._redact else report
 
     def take_redaction(self) -> bool:
         """Tell whether --redact is given, and leave it to the caller, who has more to redact."""
@@ -76,7 +76,8 @@ def takes_output(
         type=click.Choice(formats),
         default="text",
         show_default=True,
-        help="markdown suits a bug report; html is one self-contained page.",
+        help="markdown suits a bug report; html is one self-contained page; "
+        "sarif and github put findings on their lines in a pull request.",
     )
     @click.option(
         "--redact", is_flag=True, help="Replace user names, host names, addresses and home paths."

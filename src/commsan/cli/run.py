@@ -1,14 +1,15 @@
 """commsan run"""
 
 import shlex
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from commsan.api.run import run
+from commsan.cli.job_output import prints_job_report
 from commsan.cli.output import config_option
+from commsan.model.report import Report
 from commsan.recorder.flight_recorder import VARIABLES, FlightRecorderConfig
 from commsan.recorder.nccl.setup import DEVICE_COST, MODES
 from commsan.recorder.options import DEFAULT_OUT, DEFAULT_VARIABLE, PROTECT_BYTES, RECORDERS
@@ -147,7 +148,8 @@ def _words(context: click.Context, option: click.Parameter, text: str | None) ->
 )
 @config_option
 @_flight_recorder_options
-def command(job: tuple[str, ...], error_exitcode: int, **options: Any) -> None:
+@prints_job_report
+def command(job: tuple[str, ...], error_exitcode: int, **options: Any) -> tuple[Report, int]:
     """Run an unmodified job under the sanitizer.
 
     \b
@@ -158,4 +160,4 @@ def command(job: tuple[str, ...], error_exitcode: int, **options: Any) -> None:
     flight = {name: options.pop(name) for name in VARIABLES}
     flight.update({name: False for name in VARIABLES if options.pop(f"not_{name}", False)})
     report = run(job, flight_recorder=FlightRecorderConfig(**flight), **options)
-    sys.exit(report.job_status or (error_exitcode if report.root_cause else 0))
+    return report, report.job_status or (error_exitcode if report.root_cause else 0)

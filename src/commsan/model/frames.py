@@ -49,14 +49,18 @@ def owner(file: str) -> int:
     file = file.replace("\\", "/")
     if "/commsan/recorder/" in file or "/commsan/simulation/" in file:
         return INTERPRETER
-    if _INSTALLED.search(file):
-        package = _INSTALLED.split(file)[-1]
+    if package := installed_name(file):
         if package.startswith(_DECORATORS):
             return INTERPRETER
         return TORCH if package.startswith("torch/") else FRAMEWORK
     if _INTERPRETER.search(file):
         return INTERPRETER
     return TORCH if _TORCH.search(file) else USER
+
+
+def installed_name(file: str) -> str:
+    """Return a file's path from the folder of installed packages, or "" if it is not in one."""
+    return _INSTALLED.split(file)[-1] if _INSTALLED.search(file) else ""
 
 
 def user_frames(frames: Sequence[Frame]) -> list[Frame]:

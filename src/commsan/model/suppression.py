@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+BY_COMMENT = "comment at "  # begins `Finding.suppressed` where a comment in the file asked for it
+
 
 class Suppression(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """One `[[suppress]]` table of commsan.toml. Each field that is set must match."""

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from commsan.analysis.settings.faults import SettingFault
 from commsan.model.finding import Finding
 from commsan.model.launch import IgnoreComment
+from commsan.model.suppression import BY_COMMENT
 
 
 def silenced(
@@ -20,7 +21,7 @@ def silenced(
     lines = {(site.file, site.line) for site in finding.sites}
     for file, line, subjects in comments:
         if (file, line) in lines and (not subjects or any(_is_about(fault, s) for s in subjects)):
-            return replace(finding, severity="note", suppressed=f"comment at {file}:{line}")
+            return replace(finding, severity="note", suppressed=f"{BY_COMMENT}{file}:{line}")
     return finding
 
 
