@@ -9,6 +9,8 @@ from commsan.model.report import Report
 from commsan.recorder.flight_recorder import FlightRecorderConfig
 from commsan.recorder.options import DEFAULT_OUT, Options, choose_recorder
 from commsan.simulation import options as simulation
+from commsan.simulation.launch.command_line import launching
+from commsan.supervisor.native.memory import spare_bytes
 from commsan.supervisor.options import RunOptions
 from commsan.supervisor.session import supervise
 
@@ -17,6 +19,7 @@ def dry_run(
     command: Sequence[StrPath],
     *,
     out: StrPath = DEFAULT_OUT,
+    ranks: int | None = None,
     gpus_per_node: int | None = None,
     real_limit: int = simulation.REAL_BYTES >> 10,
 ) -> Report:
@@ -24,7 +27,7 @@ def dry_run(
 
     def prepare(words: Sequence[str], environ: dict[str, str], spool: Path) -> Sequence[str]:
         simulation.Options(gpus_per_node, real_limit << 10).export(environ)
-        return words
+        return launching(words, ranks, spare_bytes(), environ)
 
     options = RunOptions(
         out=Path(out).absolute(), on_hang="stop", recorder=choose_recorder(None), prepare=prepare

@@ -15,6 +15,12 @@ from commsan.simulation.options import REAL_BYTES
 @click.argument("job", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.option("--out", default=DEFAULT_OUT, show_default=True, metavar="DIR")
 @click.option(
+    "--ranks",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Start COMMAND as N ranks, as torchrun would. A script that spawns its own sees N GPUs.",
+)
+@click.option(
     "--gpus-per-node",
     type=click.IntRange(min=1),
     metavar="N",

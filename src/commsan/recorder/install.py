@@ -22,7 +22,7 @@ def install(options: Options) -> None:
     try:
         if release_of(torch.__version__) < OLDEST_TORCH:
             raise RuntimeError(f"torch {torch.__version__} is older than 2.7")
-        from . import identity, nccl_hook, upkeep, worlds
+        from . import nccl_hook, upkeep, worlds
         from .async_ops import strict
         from .libraries import install as libraries
         from .torch_upkeep import TorchUpkeep
@@ -38,7 +38,20 @@ def install(options: Options) -> None:
             follow_job(options.nccl_plugin)
         if options.strict:
             strict.install()
-        if identity.claim_rank():
-            worlds.open_early()
+    except Exception:
+        session.stop_recording()
+    open_if_rank()
+
+
+def open_if_rank() -> None:
+    """Start a ring if the variables make this process a rank, as they may only after a fork."""
+    from .session import session
+
+    try:
+        if not session.broken:
+            from . import identity, worlds
+
+            if identity.claim_rank():
+                worlds.open_early()
     except Exception:
         session.stop_recording()

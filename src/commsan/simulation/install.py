@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import sys
 
+from .launch import hooks as launch
+
 
 def install() -> None:
     if hasattr(sys, "_commsan_simulation"):
         return
     sys._commsan_simulation = True  # type: ignore[attr-defined]
+    launch.after_torch()

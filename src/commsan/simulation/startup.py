@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from .launch import hooks as launch
+
 _VARIABLES = {
     # Compiled code would pass by the redirects, and its kernels need a GPU.
     "TORCHDYNAMO_DISABLE": "1",
@@ -17,3 +19,4 @@ _VARIABLES = {
 
 def start() -> None:
     os.environ.update(_VARIABLES)
+    launch.at_start()

@@ -1,0 +1,44 @@
+"""Imports in a template what each of its ranks would otherwise import for itself."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+
+from . import script
+from .script import Import
+
+MANY_RANKS = 8  # of one template; from here on an import that proves needless costs little
+# An optimizer's first use imports the first, and the others take a rank almost as long.
+_LAZY_PARTS = ("torch._dynamo", "torch.distributed.tensor", "torch.distributed.fsdp")
+_NEEDS_LAZY_PARTS = r"optim|compile|DistributedDataParallel|fsdp|Trainer"
+
+
+def preload(ranks: int, imports: list[Import], has_forked: Callable[[], bool]) -> None:
+    """An import may itself have to fork, and the ranks then go on without the rest."""
+    torch_spec = getattr(sys.modules.get("torch"), "__spec__", None)
+    if ranks < 2 or getattr(torch_spec, "_initializing", False):
+        return
+    wanted = list(imports)
+    if ranks >= MANY_RANKS or ("torch" in sys.modules and script.mentions(_NEEDS_LAZY_PARTS)):
+        wanted += [Import(0, name) for name in _LAZY_PARTS]
+    is_past_own = False  # a module of the job's may prepare for the imports that follow it
+    for line, module, names in wanted:
+        if has_forked():
+            return
+        if not _is_installed(module):
+            is_past_own = is_past_own or module not in sys.modules
+        elif not is_past_own or not line or module.partition(".")[0] == "torch":
+            with contextlib.suppress(Exception):  # the job's own import will raise it again
+                __import__(module, fromlist=names)
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        spec = find_spec(module.partition(".")[0])
+    except (ImportError, ValueError):
+        return False
+    origin = spec.origin if spec else None
+    return origin in ("built-in", "frozen") or (origin is not None and not script.is_jobs(origin))
