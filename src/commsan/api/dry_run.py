@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from commsan.api.paths import StrPath
@@ -12,6 +13,8 @@ from commsan.simulation import options as simulation
 from commsan.simulation.launch.command_line import launching
 from commsan.supervisor.native.memory import spare_bytes
 from commsan.supervisor.options import RunOptions
+from commsan.supervisor.sandbox.box import sandbox
+from commsan.supervisor.sandbox.gaps import isolation_gaps
 from commsan.supervisor.session import supervise
 
 
@@ -22,15 +25,20 @@ def dry_run(
     ranks: int | None = None,
     gpus_per_node: int | None = None,
     real_limit: int = simulation.REAL_BYTES >> 10,
+    allow_side_effects: bool = False,
 ) -> Report:
     """Run `command`, a list of words, with its GPUs and NCCL simulated."""
 
     def prepare(words: Sequence[str], environ: dict[str, str], spool: Path) -> Sequence[str]:
         simulation.Options(gpus_per_node, real_limit << 10).export(environ)
-        return launching(words, ranks, spare_bytes(), environ)
+        return box.wrap(launching(words, ranks, spare_bytes(), environ), passed_through=[spool])
 
     options = RunOptions(
         out=Path(out).absolute(), on_hang="stop", recorder=choose_recorder(None), prepare=prepare
     )
     words = [os.fspath(word) for word in command]
-    return supervise(words, options, Options("", recorder=options.recorder), FlightRecorderConfig())
+    with sandbox(options.out, allow_side_effects, words) as box:
+        options = replace(options, gaps=isolation_gaps(box.missing))
+        return supervise(
+            words, options, Options("", recorder=options.recorder), FlightRecorderConfig()
+        )

@@ -34,6 +34,11 @@ from commsan.simulation.options import REAL_BYTES
     metavar="KIB",
     help="The largest floating-point tensor that is really computed.",
 )
+@click.option(
+    "--allow-side-effects",
+    is_flag=True,
+    help="Run even where the kernel cannot keep the job from your files or the network.",
+)
 @prints_job_report
 def command(job: tuple[str, ...], **options: Any) -> tuple[Report, int]:
     """Run all the ranks of an unmodified GPU job on this machine, without a GPU."""

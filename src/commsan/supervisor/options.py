@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from commsan.model.finding import Gap
 from commsan.model.recording import Limits
 from commsan.model.suppression import Suppression
 from commsan.recorder.nccl.setup import PluginSetup
@@ -23,5 +24,6 @@ class RunOptions:
     suppressions: tuple[Suppression, ...] = ()
     recorder: Recorder = "auto"
     nccl: PluginSetup = field(default_factory=PluginSetup)
+    gaps: tuple[Gap, ...] = ()  # known before the job starts
     # Given the command, the job's environment to add to, and the spool, it returns what to start.
     prepare: Callable[[Sequence[str], dict[str, str], Path], Sequence[str]] | None = None

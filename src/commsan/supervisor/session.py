@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from commsan.knowledge.masking import masked
+from commsan.model.errors import InputError
 from commsan.model.finding import Gap
 from commsan.model.report import Report
 from commsan.readers.recording import stored
@@ -58,6 +59,8 @@ def supervise(
         try:
             folder = _make_spool()
         except OSError as error:
+            if run.prepare:  # without that, a dry run would be a real one
+                raise InputError(f"cannot make a temporary folder: {error.strerror}") from None
             gap = Gap(summary=f"nothing was recorded: no temporary folder ({error.strerror})")
             say(gap.summary)
             say(not_written(run.out))

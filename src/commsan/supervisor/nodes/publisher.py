@@ -65,7 +65,7 @@ class Publisher:
         self.out = options.out
         self.folder: RunFolder | None = None
         self._archive: Archive | None = None
-        self._gaps: list[Gap] = []
+        self._gaps = list(options.gaps)
         self._nccl = NcclWatch(options.nccl, spool.folder, job.processes if job else list)
         self._masker = OutputMasker()
         self._started = time.monotonic()
