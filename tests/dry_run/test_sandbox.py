@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -250,6 +251,17 @@ def test_a_projects_folders_and_files_stay_writable_and_others_closed(user):
     assert printed == [*["written"] * 3, "old", "new", "closed"]
 
 
+def test_a_projects_cache_that_a_variable_names_can_be_locked(user):
+    folder = user.top
+    for name in ("project", "cache", "hub", "locks", "model"):
+        folder = user.make(folder / name, owner=(USER, PROJECT), mode=0o2770)
+    user.make(folder / "lock", "", owner=(USER, PROJECT))
+    user.environ["CACHE"] = str(user.top / "project/cache")
+
+    job = "cd $CACHE/*/*/*; echo taken >lock; touch new; cat lock"
+    assert user.without_trace(job) == ["taken"]
+
+
 def test_other_mounts_take_writes_as_they_did(anyone):
     for name in ("real", "real/inner", "a disk, b:c", "fixed", "beside"):
         anyone.make(name)
@@ -295,6 +307,23 @@ def test_an_overlay_is_overlaid_and_what_cannot_be_is_read_only(anyone):
     anyone.make(anyone.top / "base/readable", "")
 
     assert anyone.without_trace(job, mounts=mounts) == ["written", "readable"]
+
+
+def test_a_socket_in_a_read_only_place_is_out_of_reach(anyone):
+    mounts = stacked_overlays(anyone, "base", "image", "deepest")
+    path = anyone.top / "deepest/agent"
+    # The server must bind through the mount, so it becomes the supervisor, and keeps the socket.
+    serve = f"""
+import os, socket, sys
+server = socket.socket(socket.AF_UNIX)
+server.bind({str(path)!r})
+server.listen()
+server.set_inheritable(True)
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+    job, within = [anyone.python, "-c", CONNECT, path], [anyone.python, "-c", serve]
+
+    assert anyone.run(job, mounts=mounts, within=within).stdout == "unreachable\n"
 
 
 def test_an_out_that_cannot_be_an_upper_layer_does_no_harm(anyone):
@@ -426,7 +455,7 @@ def test_an_out_that_holds_the_working_directory_keeps_no_checkpoint(anyone):
 
 @pytest.mark.parametrize("ending", ["exit", "ctrl-c", "kill"])
 def test_writes_lie_on_disk_and_nothing_is_left_however_it_ends(anyone, ending):
-    job = "echo 1 >checkpoint; setsid sleep 300 <&- >&- 2>&- & echo $!; read line"
+    job = "echo 1 >checkpoint; setsid sleep 900 <&- >&- 2>&- & echo $!; read line"
     with anyone.start(job, start_new_session=True) as supervisor:
         daemon = psutil.Process(int(supervisor.stdout.readline()))
         children = psutil.Process(supervisor.pid).children()
@@ -440,10 +469,9 @@ def test_writes_lie_on_disk_and_nothing_is_left_however_it_ends(anyone, ending):
         else:
             print(file=supervisor.stdin, flush=True)
         supervisor.wait()
-        while is_alive(keeper):
-            psutil.wait_procs([keeper], timeout=0.02)
+        while is_alive(keeper) or is_alive(daemon):  # the test's own timeout ends this
+            time.sleep(0.02)
 
-    assert not is_alive(daemon)
     assert list(files_in(anyone.work)) == [str(anyone.work / "out")] * (ending == "kill")
 
 

@@ -106,6 +106,15 @@ def test_it_runs_the_demo(with_torch, scratch):
     assert (scratch / "out/report.html").exists()
 
 
+def test_its_dry_run_leaves_no_trace(image, scratch):
+    job = ["sh", "-c", f"id -u >{scratch}/checkpoint; cat {scratch}/checkpoint"]
+    done = image.run([image.file, "dry-run", "--out", scratch / "dry", "--", *job], scratch)
+    if "cannot keep the job from" in done.stderr and "set-up failed" not in done.stderr:
+        pytest.skip("this user may not make namespaces")
+    assert done.stdout.startswith(f"{image.user or os.geteuid()}\n"), done.stderr
+    assert not (scratch / "checkpoint").exists()
+
+
 @pytest.mark.frameworks
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a compiler")
 def test_a_recorder_that_it_builds_ahead_serves_another_user(with_torch, scratch):

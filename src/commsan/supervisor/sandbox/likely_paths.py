@@ -9,12 +9,13 @@ import functools
 import itertools
 import os
 import re
+import stat
 from collections import deque
 from collections.abc import Iterator, Sequence
 
 from commsan.supervisor.sandbox.mount_table import MountTable, is_within, lineage
 
-_FOLDERS_A_SEARCH, _ENTRIES_A_FOLDER, _FILES = 400, 200, 2000
+_FOLDERS, _FOLDERS_OF_PROJECTS, _ENTRIES_A_FOLDER, _FILES = 300, 1500, 200, 1000
 _OF_THE_SYSTEM = ("/proc", "/sys", "/dev", "/usr", "/etc", "/run", "/boot", "/snap", "/var")
 
 
@@ -42,25 +43,37 @@ def of_other_owners(near: Sequence[str], further: Sequence[str], table: MountTab
             return status.st_uid == unmapped[0] or status.st_gid == unmapped[1]
         return False
 
-    disks = [point for point in table.mounts if table.kind_at(point) != "autofs"]
+    further = [path for path in further if os.access(path, os.W_OK)]
+    # All that is in a project's folder has its group. A folder such as /tmp is sticky.
+    projects = [
+        path
+        for path in (*near, *further)
+        if is_foreign(path) and os.access(path, os.W_OK) and not _is_sticky(path)
+    ]
+    disks = [path for path in table.mounts if not _is_of_the_system(path)]
     found = itertools.chain(
-        _search(near, _FILES),
-        _search([path for path in further if os.access(path, os.W_OK)]),
-        _search([path for path in disks if not _is_of_the_system(path)]),
+        _search(near, table, _FOLDERS, _FILES),
+        _search(projects, table, _FOLDERS_OF_PROJECTS, _FILES),
+        _search(further, table, _FOLDERS),
+        _search(disks, table, _FOLDERS),
     )
     writable = (path for path in found if os.access(path, os.W_OK))
     return {each for path in writable for each in filter(is_foreign, lineage(path))}
 
 
-def _search(starts: Sequence[str], files: int = 0) -> Iterator[str]:
-    """Yield the nearest folders below these, and so many of their files."""
+def _search(
+    starts: Sequence[str], table: MountTable, folders: int, files: int = 0
+) -> Iterator[str]:
+    """List so many of the nearest folders. Yield the folders in them, and so many files."""
     yield from starts
     queue, seen = deque(starts), set(starts)
     user = os.environ.get("USER", "")
-    for _ in range(_FOLDERS_A_SEARCH):
+    for _ in range(folders):
         if not queue:
             return
         folder = queue.popleft()
+        if table.mounts.get(folder) == "autofs":  # looking into its entries would mount them all
+            continue
         # Among a cluster's many users, this one's own folder comes first.
         own = os.path.join(folder, user)
         if user and own not in seen and os.path.isdir(own) and not os.path.islink(own):
@@ -88,6 +101,12 @@ def _first_entries(folder: str) -> list[os.DirEntry[str]]:
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         return list(itertools.islice(entries, _ENTRIES_A_FOLDER))
     return []
+
+
+def _is_sticky(path: str) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(os.stat(path).st_mode & stat.S_ISVTX)
+    return False
 
 
 def _is_of_the_system(path: str) -> bool:

@@ -8,13 +8,15 @@ import socket
 
 from commsan.supervisor.sandbox import kernel
 
+# torch's store warns if it finds no name for a client's address, which it has in this form.
+_MAPPED_LOOPBACK = "::ffff:127.0.0.1 ip6-mapped-loopback"
+
 
 def provide_hosts(root: str) -> None:
     """Mount our own file in /etc under `root`, which is empty for the real one."""
     host = socket.gethostname()
     own = " ".join(dict.fromkeys([host, host.partition(".")[0]]))
-    # torch's store looks up its clients' addresses, in their IPv6 form.
-    hosts = f"127.0.0.1 localhost\n127.0.0.1 {own}\n::1 localhost\n::ffff:127.0.0.1 {own}\n"
+    hosts = f"127.0.0.1 localhost\n127.0.0.1 {own}\n::1 localhost\n{_MAPPED_LOOPBACK}\n"
     _replace(root, "/etc/hosts", os.fsencode(hosts))
 
 

@@ -13,8 +13,8 @@ from commsan.supervisor.sandbox.mount_table import MountTable
 # The best first. `redirect_dir` lets old folders be renamed, and needs real root. Without
 # `volatile`, unmounting waits for the whole disk to be synced.
 _OPTIONS = [
-    f"{attributes}{syncing}"
-    for attributes in (",redirect_dir=on,index=off", ",userxattr", "")
+    f",index=off{attributes}{syncing}"
+    for attributes in (",redirect_dir=on", ",userxattr", "")
     for syncing in (",volatile", "")
 ]
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs", "rootfs")
