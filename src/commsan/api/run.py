@@ -1,12 +1,11 @@
 """Run an unmodified job under the sanitizer."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from commsan.api.job_arguments import checked_command
 from commsan.api.paths import StrPath
-from commsan.model.errors import InputError
 from commsan.model.recording import Limits
 from commsan.model.report import Report
 from commsan.readers.config import use_config
@@ -45,12 +44,8 @@ def run(
     Where several nodes share `out`, each returns the report on the whole job.
     Raises `InputError` if the command cannot be started.
     """
-    if isinstance(command, str) or isinstance(on_finding, str) or not command:
-        raise InputError("give the command as a list of words, such as ['torchrun', 'train.py']")
-    if on_hang not in (None, "stop", "report"):
-        raise InputError(f"on_hang is {on_hang!r}; it must be 'stop' or 'report'")
-    if not (stall_after > 0 and protect_limit > 0 and (stall_limit is None or stall_limit > 0)):
-        raise InputError("stall_after, stall_limit and protect_limit must be more than 0")
+    sizes = {"stall_after": stall_after, "stall_limit": stall_limit, "protect_limit": protect_limit}
+    words = checked_command(command, on_finding, on_hang, **sizes)
     options = RunOptions(
         out=Path(out).absolute(),
         run_id=run_id,
@@ -75,5 +70,4 @@ def run(
         recorder=options.recorder,
         nccl_plugin=options.nccl.path,
     )
-    words = [os.fspath(word) for word in command]
     return supervise(words, options, recording, flight_recorder or FlightRecorderConfig())

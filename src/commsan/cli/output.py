@@ -16,12 +16,18 @@ from commsan.render.formats import FORMATS, AnyFormat, located, render_report
 from commsan.render.plain import terminal_width, wants_colour, write_line
 from commsan.render.text import render_text
 
+INCOMPLETE = 3  # the status of a dry run that found no error, but cannot vouch for the job
+
 config_option = click.option(
     "--config",
     type=click.Path(path_type=Path),
     metavar="FILE",
     help="Suppressions and signatures. Default: the nearest commsan.toml, here or above.",
 )
+
+
+def exit_status(report: Report) -> int:
+    return 1 if report.root_cause else INCOMPLETE if report.is_incomplete else 0
 
 
 class Output:
@@ -63,7 +69,7 @@ class Output:
         """Prepare and print a report, and exit with its status."""
         report = self.prepare(report)
         self.write(self.rendered(report))
-        sys.exit(1 if report.root_cause else 0)
+        sys.exit(exit_status(report))
 
 
 def takes_output(

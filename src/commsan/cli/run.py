@@ -1,20 +1,19 @@
 """commsan run"""
 
-import shlex
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from commsan.api.run import run
+from commsan.cli import job_options
 from commsan.cli.job_output import prints_job_report
 from commsan.cli.output import config_option
 from commsan.model.report import Report
 from commsan.recorder.flight_recorder import VARIABLES, FlightRecorderConfig
 from commsan.recorder.nccl.setup import DEVICE_COST, MODES
-from commsan.recorder.options import DEFAULT_OUT, DEFAULT_VARIABLE, PROTECT_BYTES, RECORDERS
+from commsan.recorder.options import PROTECT_BYTES
 
-_SECONDS = click.FloatRange(min=0, min_open=True)
 _SWITCHES = {
     "dump-on-timeout": "Dump when a collective times out. Default: on.",
     "include-stack-trace": "Keep each call's stack. Default: on.",
@@ -44,52 +43,19 @@ def _flight_recorder_options(command: Callable[..., None]) -> Callable[..., None
     )(command)
 
 
-def _words(context: click.Context, option: click.Parameter, text: str | None) -> list[str]:
-    try:
-        return shlex.split(text or "")
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
-
-
 @click.command("run", context_settings={"allow_interspersed_args": False})
-@click.argument("job", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
-@click.option(
-    "--out",
-    default=DEFAULT_OUT,
-    show_default=True,
-    metavar="DIR",
-    help="Where the report and the recordings go. Give every node the same.",
-)
+@job_options.job
+@job_options.out(help="Where the report and the recordings go. Give every node the same.")
 @click.option(
     "--run-id",
     metavar="NAME",
     help="Joins the nodes of one run. Default: the scheduler's job, or the rendezvous port.",
 )
-@click.option(
-    "--on-hang",
-    type=click.Choice(["stop", "report"]),
-    help="What a proven hang leads to. Default: stop on Gloo, report on NCCL.",
-)
-@click.option("--halt", is_flag=True, help="Stop the job at its first error.")
-@click.option(
-    "--stall-after",
-    type=_SECONDS,
-    default=60.0,
-    show_default=True,
-    metavar="SECONDS",
-    help="Warn when ranks have waited this long.",
-)
-@click.option(
-    "--stall-limit",
-    type=_SECONDS,
-    metavar="SECONDS",
-    help="Stop the job when ranks have waited this long. Default: never.",
-)
-@click.option(
-    "--strict",
-    is_flag=True,
-    help="Also catch results read before their wait. Slows every tensor call.",
-)
+@job_options.on_hang(help="What a proven hang leads to. Default: stop on Gloo, report on NCCL.")
+@job_options.halt
+@job_options.stall_after
+@job_options.stall_limit
+@job_options.strict
 @click.option(
     "--protect",
     is_flag=True,
@@ -115,12 +81,7 @@ def _words(context: click.Context, option: click.Parameter, text: str | None) ->
     is_flag=True,
     help="Also compare replicas' weights and batches. Costs a pass over them at a few steps.",
 )
-@click.option(
-    "--recorder",
-    type=click.Choice(RECORDERS),
-    help="auto records in Python until the native recorder is built; native waits for it. "
-    f"Default: {DEFAULT_VARIABLE}, or auto.",
-)
+@job_options.recorder
 @click.option(
     "--nccl-plugin",
     type=click.Choice(MODES),
@@ -129,23 +90,9 @@ def _words(context: click.Context, option: click.Parameter, text: str | None) ->
     help="What NCCL itself reports: calls, whoever makes them; or also, with device, their "
     f"completion and graph replays. For that, {DEVICE_COST}.",
 )
-@click.option(
-    "--expect-backend", metavar="NAME", help="Report an error unless this backend does the work."
-)
-@click.option(
-    "--on-finding",
-    metavar="COMMAND",
-    callback=_words,
-    help="Run this, with no shell, for each error or warning, given as JSON on stdin.",
-)
-@click.option(
-    "--error-exitcode",
-    type=click.IntRange(0, 255),
-    default=1,
-    show_default=True,
-    metavar="N",
-    help="The status where there is an error and the job has not failed by itself.",
-)
+@job_options.expect_backend
+@job_options.on_finding
+@job_options.error_exitcode
 @config_option
 @_flight_recorder_options
 @prints_job_report

@@ -12,7 +12,7 @@ import click
 
 from commsan.analysis.recordings.status import has_ended
 from commsan.api.status import follow, status
-from commsan.cli.output import Output, takes_output
+from commsan.cli.output import Output, exit_status, takes_output
 from commsan.model.errors import InputError
 from commsan.model.report import Report
 from commsan.recorder.files import write_atomically
@@ -59,10 +59,10 @@ def command(output: Output, folder: str, watch: bool, interval: float, file: Pat
     if not 0 < interval <= _LONGEST_INTERVAL_S:
         raise click.UsageError(f"--interval must be above 0 and at most {_LONGEST_INTERVAL_S}.")
     reports: Iterable[Report] = follow(folder, interval) if watch else [status(folder)]
-    has_error, last = False, ""
+    code, last = 0, ""
     with contextlib.suppress(KeyboardInterrupt) if watch else contextlib.nullcontext():
         for report in map(output.prepare, reports):
-            has_error = report.root_cause is not None
+            code = exit_status(report)
             if file:
                 _replace(file, render_report(report, output.format))
                 continue
@@ -70,7 +70,7 @@ def command(output: Output, folder: str, watch: bool, interval: float, file: Pat
             if text != last and not output.write(_framed(text, report, watch, bool(last))):
                 break
             last = text
-    sys.exit(int(has_error))
+    sys.exit(code)
 
 
 def _framed(text: str, report: Report, watch: bool, follows: bool) -> str:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from commsan.model.dry_run import DryRunState
 from commsan.model.finding import Finding, Gap
 from commsan.model.fingerprints import FingerprintSummary
 from commsan.model.frames import Frame
@@ -19,7 +20,8 @@ CLOSED_GROUPS_KEPT = 128  # in a rank's summary
 
 HazardKind = Literal["written", "freed", "swapped", "resized", "read", "dropped"]
 Handler = Literal["none", "possible", "present"]
-StopReason = Literal["hang", "stall", "error"]
+StopReason = Literal["hang", "stall", "error", "dry-run"]
+Hold = Literal["busy", "done"]  # how the device stands, of a rank that waits at --steps
 
 
 def world_name(address: str, nth: int) -> str:
@@ -244,6 +246,12 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     nccl: NcclCalls | None = None  # what the NCCL plugin recorded in its process
     worker: Worker | None = None
     pace: Pace | None = None
+    held: Hold | None = None
+    held_after: int = 0  # the last step that it was allowed
+
+    @property
+    def steps_ended(self) -> int:
+        return max(self.steps.step - (not self.steps.is_over), 0) if self.steps else 0
 
     @property
     def world_name(self) -> str:
@@ -294,6 +302,7 @@ class NodeState(Struct, frozen=True, kw_only=True):
     signal: str = ""  # the one from outside that ended the job
     is_finished: bool = False
     status: int | None = None  # the job's own, where it is known
+    dry_run: DryRunState | None = None
 
 
 class LeaderMessage(Struct, frozen=True, kw_only=True):

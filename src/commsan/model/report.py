@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from commsan.model.dry_run import DryRun
 from commsan.model.finding import Finding, Gap, Site
 from commsan.model.progress import Progress
 from commsan.model.timing import Timing
@@ -124,7 +125,13 @@ class Report(Struct, frozen=True, kw_only=True):
     recorder_reason: str = ""  # why it was not the native one
     timing: Timing | None = None  # None where no steps were timed
     progress: Progress | None = None  # from `commsan.status`
+    dry_run: DryRun | None = None  # None unless the job was run by `commsan.dry_run`
 
     @property
     def root_cause(self) -> Finding | None:
         return next((finding for finding in self.findings if finding.severity == "error"), None)
+
+    @property
+    def is_incomplete(self) -> bool:
+        """Tell whether this is of a dry run that found no error, but saw too little to say so."""
+        return self.root_cause is None and self.dry_run is not None and self.dry_run.is_incomplete

@@ -7,11 +7,19 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def listed(names: Iterable[str], limit: int = 4) -> str:
     """Return the first `limit` different names, and then a count of the rest."""
     distinct = list(dict.fromkeys(names))
     rest = len(distinct) - limit
     return ", ".join(distinct[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"
 
 
 def duration(seconds: float) -> str:

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from commsan.model.finding import Finding
+from commsan.model.finding import Finding, Site
 from commsan.model.ranks import name_ranks, rank_ranges
 from commsan.model.report import Report
-from commsan.model.words import counted
+from commsan.model.words import capitalised, counted
 from commsan.render import phrases
 from commsan.render.curves import by_metric, difference_table
+from commsan.render.dry_run import coverage_phrase
 from commsan.render.plain import clip, printable
 from commsan.render.progress import progress_rows, state_phrase
 
@@ -29,7 +30,7 @@ def render_markdown(report: Report) -> str:
     states = progress_rows(report, _ROWS)
     blocks.append(_bullets((f"{label}: {_prose(t)}" for label, texts in states for t in texts), 24))
     if report.root_cause is None:
-        headline = phrases.no_error_headline(report).capitalize()
+        headline = _prose(capitalised(phrases.no_error_headline(report)))
         blocks.append(f"## {headline}{phrases.caveats(report)}")
     for finding in findings[:_FINDINGS]:
         blocks += _finding(finding, finding is report.root_cause)
@@ -39,6 +40,9 @@ def render_markdown(report: Report) -> str:
         blocks.append(
             f"The JSON report also has {phrases.count_by_severity(findings[_FINDINGS:])}."
         )
+    if report.dry_run:
+        blocks.append(f"**Covered:** {coverage_phrase(report.dry_run)}.")
+        blocks += _labelled("Cut short at", _fenced(_source(report.dry_run.sites, _ROWS)))
     if report.timing and not report.progress:
         blocks.append(f"**Timing:** {phrases.timing_phrase(report.timing)}.")
     for runs in by_metric(report.curves)[:2]:
@@ -76,11 +80,6 @@ def _finding(finding: Finding, is_root: bool) -> list[str]:
         )
         for side in phrases.merged_sides(finding)
     ]
-    source = [
-        f"{phrases.location(site)} {phrases.site_remark(site)}".rstrip()
-        + (f"\0    {site.code.strip()}" if site.code else "")
-        for site in phrases.other_sites(finding)
-    ]
     evidence = [
         f"{phrases.location(item)}: {phrases.quotation(item.text, 400)}"
         for item in phrases.other_evidence(finding)
@@ -94,12 +93,21 @@ def _finding(finding: Finding, is_root: bool) -> list[str]:
         " · ".join(facts),
         _bullets(map(_prose, finding.context), rows),
         _table(("Ranks", "Call", "Data", "Size", "Where", "Code"), sides, rows, literal=(2, 4, 5)),
-        _fenced([part for site in _capped(source, rows) for part in site.split("\0", 1)]),
+        _fenced(_source(phrases.other_sites(finding), rows)),
         *_labelled("Evidence", _fenced(_capped(evidence, rows))),
         *_labelled("Fix", _bullets(map(_prose, finding.fix))),
         *_labelled("Fallout", _bullets(_prose(phrases.fallout_phrase(f)) for f in finding.fallout)),
         *_labelled("See", _bullets(references)),
     ]
+
+
+def _source(sites: Sequence[Site], limit: int) -> list[str]:
+    source = [
+        f"{phrases.location(site)} {phrases.site_remark(site)}".rstrip()
+        + (f"\0    {site.code.strip()}" if site.code else "")
+        for site in sites
+    ]
+    return [part for site in _capped(source, limit) for part in site.split("\0", 1)]
 
 
 def _topology(report: Report) -> list[str]:

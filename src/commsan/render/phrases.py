@@ -15,6 +15,7 @@ from commsan.model.ranks import name_ranks, rank_ranges
 from commsan.model.report import Group, Report
 from commsan.model.timing import Timing
 from commsan.model.words import counted, duration, listed
+from commsan.render.dry_run import dry_run_headline
 from commsan.render.plain import clip
 
 ROLES = {
@@ -55,6 +56,8 @@ def count_by_severity(findings: Iterable[Finding]) -> str:
 
 def no_error_headline(report: Report) -> str:
     """Return the headline of a report without an error. Some commands look for none."""
+    if report.dry_run:
+        return dry_run_headline(report.dry_run)
     if report.progress and report.progress.phase not in ENDED:
         return "no error found so far"
     done = {"snapshot": "evidence saved for commsan diagnose", "trace": "trace written"}
@@ -63,6 +66,8 @@ def no_error_headline(report: Report) -> str:
 
 def caveats(report: Report) -> str:
     """Return the counts of findings and gaps that qualify `no_error_headline`."""
+    if report.is_incomplete:
+        return ""  # its reason ends the line
     gaps = len(merged_gaps(report.gaps))
     parts = (
         count_by_severity(by_importance(report)),

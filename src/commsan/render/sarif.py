@@ -35,9 +35,13 @@ def render_sarif(report: Report) -> str:
     gaps[_GAPS:] = [f"and {len(gaps) - _GAPS:,} more in the JSON report"] * (len(gaps) > _GAPS)
     driver = {"name": "commsan", "version": __version__, "rules": list(map(_rule, causes))}
     notifications = [{"level": "warning", "message": _message(gap)} for gap in gaps]
+    invocation = {
+        "executionSuccessful": not report.is_incomplete,
+        "toolExecutionNotifications": notifications,
+    }
     run = {
         "tool": {"driver": driver},
-        "invocations": [{"executionSuccessful": True, "toolExecutionNotifications": notifications}],
+        "invocations": [invocation],
         "results": [_result(f, causes.index(f.cause), place_of(f, report), seen) for f in findings],
         "properties": {"command": report.command, "scope": printable(report.scope)},
     }

@@ -13,6 +13,7 @@ from commsan.model.report import Report, Stage
 from commsan.model.words import counted
 from commsan.render import phrases
 from commsan.render.curves import by_metric, difference_table
+from commsan.render.dry_run import coverage_phrase
 from commsan.render.plain import clip, printable
 from commsan.render.progress import progress_rows, state_phrase
 from commsan.render.terminal import GUTTER, NO_LABEL, Span, TerminalPage, aligned
@@ -140,12 +141,17 @@ class _ReportWriter:
         self.page.blank()
         if timing:
             self.page.item(("timing", "strong"), (timing, ""))
-        if report.command == "run" or any(f.cause.startswith("backend.") for f in report.findings):
+        is_of_backends = any(f.cause.startswith("backend.") for f in report.findings)
+        if report.command in ("run", "dry-run") or is_of_backends:
             rows = phrases.brief_group_rows(report.groups)
             self._table("groups", self._take(rows, 2 * self.limits.rows, "group"))
-        gaps = self._take(phrases.merged_gaps(report.gaps), self.limits.rows, "gap")
+        told = report.dry_run.gap if report.dry_run and report.is_incomplete else None
+        gaps = phrases.merged_gaps(gap for gap in report.gaps if gap != told)
+        gaps = list(self._take(gaps, self.limits.rows, "gap"))
         self._list(("gaps", "warning"), [phrases.gap_phrase(gap) for gap in gaps])
-        if report.root_cause and report.scope:
+        if report.dry_run and (report.root_cause or report.is_incomplete):
+            self.page.item(("covered", "faint"), (coverage_phrase(report.dry_run), "faint"))
+        elif report.root_cause and report.scope:
             self.page.item(("examined", "faint"), (report.scope, "faint"))
         self.omissions()
 
@@ -207,9 +213,17 @@ class _ReportWriter:
         self.page.blank()
 
     def _no_error(self, report: Report) -> None:
-        spans = [(phrases.no_error_headline(report), "good"), (phrases.caveats(report), "strong")]
-        spans += [(f" (examined {report.scope})", "")] if report.scope else []
+        headline = self._clipped(phrases.no_error_headline(report), 4)
+        spans = [(headline, "warning" if report.is_incomplete else "good")]
+        spans.append((phrases.caveats(report), "strong"))
+        spans += (
+            [(f" (examined {report.scope})", "")] if report.scope and not report.dry_run else []
+        )
         self._title(*spans)
+        if report.dry_run and (gap := report.dry_run.gap):
+            self.page.blank()
+            self._sites(report.dry_run.sites)
+            self._list(("fix", "good"), [gap.remedy] if gap.remedy else [], lines=6)
 
     def _headline(self, finding: Finding) -> None:
         self._title(

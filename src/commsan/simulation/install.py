@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 
+from . import step_limit
 from .launch import hooks as launch
 
 
@@ -11,4 +12,5 @@ def install() -> None:
     if hasattr(sys, "_commsan_simulation"):
         return
     sys._commsan_simulation = True  # type: ignore[attr-defined]
+    step_limit.install()
     launch.after_torch()

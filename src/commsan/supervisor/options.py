@@ -3,13 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from commsan.model.finding import Gap
 from commsan.model.recording import Limits
 from commsan.model.suppression import Suppression
 from commsan.recorder.nccl.setup import PluginSetup
 from commsan.recorder.options import Recorder
+
+if TYPE_CHECKING:
+    from commsan.supervisor.dry_run.watch import DryRunWatch
 
 
 @dataclass(frozen=True)
@@ -27,3 +30,8 @@ class RunOptions:
     gaps: tuple[Gap, ...] = ()  # known before the job starts
     # Given the command, the job's environment to add to, and the spool, it returns what to start.
     prepare: Callable[[Sequence[str], dict[str, str], Path], Sequence[str]] | None = None
+    dry_run: "DryRunWatch | None" = None
+
+    @property
+    def command(self) -> str:
+        return "dry-run" if self.dry_run else "run"

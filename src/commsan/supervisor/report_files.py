@@ -21,6 +21,12 @@ def not_written(out: Path) -> str:
     return f"no last report was written to {out}: one that is there may be an earlier run's"
 
 
+def remove_reports(out: Path) -> None:
+    """The run that wrote them has a copy in its own folder."""
+    for format in _FORMATS:
+        _remove(out / f"report.{format}")
+
+
 def prepare_formats() -> None:
     """Compile the page's templates ahead, which is most of the work after the job's end."""
     for format in _FORMATS:

@@ -72,6 +72,8 @@ def supervise(
         recording.export(environ)
         run.nccl.export(environ, str(folder))
         cleanup.enter_context(serving_builds(folder, run.recorder))
+        if run.dry_run:
+            run.dry_run.begin(folder)
         if run.prepare:
             command = run.prepare(command, environ, folder)
         job = JobProcess(
@@ -86,7 +88,8 @@ def supervise(
         report = SupervisorThreads(Node(name, run, spool, job), spool, signals).until(
             job.wait, dumps
         )
-        return replace(report, job_status=0) if job.was_stopped and report.root_cause else report
+        is_our_doing = job.was_stopped and (report.root_cause or run.dry_run)
+        return replace(report, job_status=0) if is_our_doing else report
 
 
 def _make_spool() -> Path:
@@ -112,6 +115,7 @@ class SupervisorThreads:
         node = self._node
         self._start(lambda: self._spool.drain_until(self._done))
         watching = self._start(lambda: node.watch(self._done))
+        pacing = self._start(lambda: node.watch_dry_run(self._done))
         try:
             status = wait()
         finally:
@@ -133,7 +137,7 @@ class SupervisorThreads:
             node.end(status)
             self._reports.append(node.finish_from_memory())
 
-        answers = self._wait_for(watching, LAST_BEAT_S)
+        answers = self._wait_for(pacing, LAST_BEAT_S) and self._wait_for(watching, LAST_BEAT_S)
         if answers and self._wait_for(self._start(lambda: node.end(status)), LAST_BEAT_S):
             answers = self._wait_for(self._start(finish), _CONCLUSION_S)
         if not answers and not self._reports:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from commsan.analysis.branches.hangs import with_branch
 from commsan.analysis.describe import distinct
+from commsan.analysis.dry_run.states import without_side_effects
 from commsan.analysis.findings import errors_in
 from commsan.analysis.matching.faults import find_mismatches
 from commsan.analysis.recordings.backends import review_backends
@@ -142,7 +143,8 @@ class Analyzer:
 
         With `final`, no more news is to come, although the `running` nodes have not ended.
         """
-        stale, nodes = self._stale(nodes, now, final), with_direct_calls(nodes)
+        stale = self._stale(nodes, now, final)
+        nodes = with_direct_calls(without_side_effects(nodes))
         worlds = recorded_worlds(nodes)
         gone = left_behind(worlds) if final else set()
         statuses = {node.status for node in nodes if node.is_finished and node.node not in gone}

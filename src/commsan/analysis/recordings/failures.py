@@ -81,7 +81,8 @@ def signalled_alone(
         return bool(has_waited) and (not recorded.runs_ahead or began < just_before_ns)
 
     has_other_reason = recorded.signal or any(
-        waited_before(s) or (s.exit_code and not is_victim(s)) or _timed_out(s) for s in summaries
+        waited_before(s) or (s.exit_code and not is_victim(s)) or has_timed_out(s)
+        for s in summaries
     )
     has_cost_the_job = any(s.stopped_for or lost_its_peers(s) for s in summaries)
     if has_other_reason or not has_cost_the_job:
@@ -165,7 +166,7 @@ def bare_symptom(recorded: RecordedWorld, world: World) -> Finding | None:
         fix = "Read what the job printed just before that line."
     elif cut_off:
         sample = cut_off[0]
-        timed_out = _timed_out(sample)
+        timed_out = has_timed_out(sample)
         cause = "timeout.unexplained" if timed_out else "peer.lost"
         lost = "timed out" if timed_out else "lost the connection to other ranks"
         text = f"{name_ranks(s.rank for s in cut_off)} {lost}, and no record shows why"
@@ -237,7 +238,7 @@ def _known_cause(failure: RecordedException) -> Match | None:
     return match if is_taken else None
 
 
-def _timed_out(summary: RankSummary) -> bool:
+def has_timed_out(summary: RankSummary) -> bool:
     return summary.failure is not None and "timeout" in traits_of(summary.failure.message)
 
 

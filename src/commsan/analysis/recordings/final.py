@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from commsan.analysis.crossings.wording import CAUSE as CROSSED
+from commsan.analysis.dry_run.coverage import with_coverage
+from commsan.analysis.dry_run.cuts import cuts_of
 from commsan.analysis.dump_times.slowness import with_slowness
 from commsan.analysis.dumps import explain_dumps
 from commsan.analysis.findings import errors_in, names_a_branch
@@ -68,6 +70,8 @@ class FinalAnalysis:
     def needs_device_times(self) -> bool:
         """After a restart, the dumps may be those of an attempt that is over."""
         timing = self._result.report.timing
+        if self._nodes[0].dry_run:
+            return False
         if not self._result.uses_nccl or (timing and timing.source != "launch"):
             return False
         has_restarted = any(recorded.attempt for recorded in recorded_worlds(self._nodes))
@@ -75,6 +79,9 @@ class FinalAnalysis:
 
     def outputs_to_read(self) -> list[NodeState]:
         """Return the nodes of the blamed ranks first, and then those that failed."""
+        node = self._nodes[0]
+        if node.dry_run and (cuts_of(node) or not node.status):
+            return []  # it would only tell of this machine, or of how we ended the job
         blamed = set(self._root.ranks if self._root else ())
 
         def key(node: NodeState) -> tuple[bool, bool, int]:
@@ -101,7 +108,8 @@ class FinalAnalysis:
         report = merge_reports([recorded, *added])
         if dumps and self.needs_device_times():
             report = with_slowness(report, dumps.times, attempt=0)
-        return with_silent_nodes(report, self._nodes, running)
+        report = with_silent_nodes(report, self._nodes, running)
+        return with_coverage(report, self._nodes, final=True)
 
     def _not_yet_known(self, logged: Sequence[Observation]) -> list[Observation]:
         """A job that succeeds may print errors that it got over, and the records know settings."""
@@ -155,7 +163,7 @@ def _with_what_was_seen_live(
     """Add what only the leader could know, or what it proved from records that are now gone."""
     best_first = sorted(messages, key=lambda m: (-len(m.finished_nodes), m.lowest_rank))
     seen = [finding for message in best_first for finding in message.findings]
-    is_cut_short = not all(node.is_finished for node in nodes)
+    is_cut_short = any(not node.is_finished or cuts_of(node) for node in nodes)
     was_stopped = any(node.is_finished and node.status is None for node in nodes)
     last = [
         m for m in best_first[:1] if m.finished_nodes or is_cut_short or (m.stop and was_stopped)
@@ -169,7 +177,7 @@ def _with_what_was_seen_live(
         live = observe(proof, facts=Facts(seen_live=True))
         rest = (each for each in observations if not explains(live, observe(each.finding)))
         observations = [live, *rest]
-    elif root is None and was_stopped and errors:
+    elif root is None and was_stopped and errors and not cuts_of(nodes[0]):
         observations[:0] = map(observe, errors)
     elif root is None and not found.overview.groups:
         observations += [observe(f) for f in seen if f.cause == "rendezvous.incomplete"][:1]

@@ -12,6 +12,11 @@ from commsan.model.recording import Limits, NodeState
 _FIRST_UNTESTED_TORCH = "2.17"
 _CUT_SHORT = "had no supervisor to the end, so the records stop early"
 _LATE = "sent no news for a while, so the latest calls are not checked"
+NO_RANKS = Gap(
+    summary="no process of the command called init_process_group",
+    remedy="If the ranks start in a container, on another host or under python -I, "
+    "put commsan run inside, or call commsan.attach().",
+)
 
 
 def recording_gaps(
@@ -56,13 +61,7 @@ def recording_gaps(
     gaps = [Gap(summary=s, remedy=r, ranks=(*sorted(each),)) for (s, r), each in ranks.items()]
     gaps += [gap for node in nodes for gap in node.gaps]
     if not worlds and not gaps:
-        remedy = (
-            "If the ranks start in a container, on another host or under python -I, "
-            "put commsan run inside, or call commsan.attach()."
-        )
-        gaps.append(
-            Gap(summary="no process of the command called init_process_group", remedy=remedy)
-        )
+        gaps.append(NO_RANKS)
     if alive:
         gaps.append(Gap(summary="had not ended yet", ranks=tuple(sorted(alive))))
     return gaps

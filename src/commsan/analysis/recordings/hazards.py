@@ -96,7 +96,7 @@ class HazardReview:
         if not traits_of(op.backend).communicates or (group and len(group.ranks) == 1):
             return None
         if hazard.kind == "dropped":
-            if _followed_a_failure(summary, hazard):
+            if followed_a_failure(summary, hazard):
                 return None
             return _dropped(hazard, (op.rank, lane_of(op)) in lost)
         if hazard.dropped:
@@ -161,7 +161,7 @@ def _runs_ahead(op: Op) -> bool:
     return traits_of(op.backend).runs_ahead
 
 
-def _followed_a_failure(summary: RankSummary, hazard: Hazard) -> bool:
+def followed_a_failure(summary: RankSummary, hazard: Hazard) -> bool:
     """Tell whether a handle went with an error that has a finding of its own, or is a symptom."""
     if hazard.error and hazard.error.from_peers:
         return True

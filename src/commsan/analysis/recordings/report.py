@@ -59,7 +59,7 @@ def report_on(
             named = _with_former_ranks(seen, each.recorded)
             once.setdefault(key, _with_pods_and_advice(named, each.recorded, config))
     # The job is running, so a setting that cannot work is evidently not fatal to it.
-    reviewed = review_settings(config) if first.variables else ()
+    reviewed = review_settings(config) if first.variables and not recorded.is_dry_run else ()
     settings = [observe(at_most_warning(finding)) for finding in reviewed]
     ordered = sorted(
         [*spanning, *once.values(), *settings], key=lambda e: SEVERITIES.index(e.finding.severity)

@@ -34,7 +34,8 @@ class SlownessReview:
     ) -> list[Finding]:
         """With an error in the world, slowness is not reported, and only the times are kept."""
         # A server's workers wait for requests by design.
-        if self.gaps or any(summary.worker for summary in recorded.ranks.values()):
+        is_server = any(summary.worker for summary in recorded.ranks.values())
+        if self.gaps or is_server or recorded.is_dry_run:
             return []
         if self._began is None:
             self._began, self._due = now, now + _FIRST_LOOK_S

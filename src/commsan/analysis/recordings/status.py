@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from commsan.analysis.describe import distinct, is_setup
+from commsan.analysis.dry_run.coverage import coverage_of
+from commsan.analysis.dry_run.states import without_side_effects
 from commsan.analysis.findings import errors_in, with_note
 from commsan.analysis.overview import overview
 from commsan.analysis.recordings.call_states import CallStates
@@ -33,7 +35,7 @@ _UNANALYSED = Gap(summary="no findings have been published yet, so nothing has b
 
 def status_of(news: RunNews) -> Report:
     """Of a job that has ended, the report is the leader's last, which may be missing."""
-    worlds = recorded_worlds(with_direct_calls(news.nodes))
+    worlds = recorded_worlds(with_direct_calls(without_side_effects(news.nodes)))
     recorded = max(reversed(worlds), key=_prominence, default=None)
     progress = _counted(news, recorded)
     told = replace(news.report or Report(), findings=news.message.findings if news.message else ())
@@ -67,6 +69,7 @@ def status_of(news: RunNews) -> Report:
         recorder=told.recorder,
         recorder_reason=told.recorder_reason,
         timing=latest_timing(recorded, None if has_failed_before else told.timing),
+        dry_run=coverage_of(news.nodes[0], state) if (state := news.nodes[0].dry_run) else None,
         progress=_under_way(progress, news, recorded, world, own) if news.is_live else progress,
     )
 
@@ -91,7 +94,7 @@ def _counted(news: RunNews, recorded: RecordedWorld | None) -> Progress:
     if recorded is None:
         return progress
     summaries = recorded.ranks.values()
-    steps = [_steps_ended(summary) for summary in summaries if summary.steps]
+    steps = [summary.steps_ended for summary in summaries if summary.steps]
     silent = {node: each.seconds for node, each in news.silences.items() if each.is_long}
     unheard = {r: silent[n.node] for r, n in recorded.nodes.items() if n.node in silent}
     return replace(
@@ -104,11 +107,6 @@ def _counted(news: RunNews, recorded: RecordedWorld | None) -> Progress:
         unheard=tuple(sorted(unheard)),
         unheard_s=min(unheard.values(), default=0.0),
     )
-
-
-def _steps_ended(summary: RankSummary) -> int:
-    steps = summary.steps
-    return max(steps.step - (not steps.is_over), 0) if steps else 0
 
 
 def _calls(summary: RankSummary) -> int:
@@ -129,6 +127,8 @@ def _ending(news: RunNews, worlds: Sequence[RecordedWorld]) -> tuple[Phase, str,
         return None
     if signal := next((node.signal for node in finished if node.signal), ""):
         return "stopped", f"by {signal}", status
+    if finished[0].dry_run and finished[0].dry_run.has_reached_limit:
+        return "finished", "at --steps", 0
     if was_stopped:
         return "stopped", "by commsan", None
     return ("failed", f"with exit status {status}", status) if status else ("finished", "", 0)

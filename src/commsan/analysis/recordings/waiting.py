@@ -93,7 +93,10 @@ def review_waiting(
             timed = with_note(hang, f"after {longest:.0f} s of waiting") if longest >= 1 else hang
             result.findings.append(at_most_likely(timed))
         elif is_stalled:
-            result.findings.append(_stall_warning(hang, longest, awaits_work))
+            warning = _stall_warning(hang, longest, awaits_work)
+            # A dry run stalls only where no rank computes, and so none is slow.
+            cause = hang.cause if recorded.is_dry_run else warning.cause
+            result.findings.append(replace(warning, cause=cause))
     return result
 
 

@@ -90,6 +90,10 @@ class RecordedWorld:
         return next((node.signal for node in self.nodes.values() if node.signal), "")
 
     @cached_property
+    def is_dry_run(self) -> bool:
+        return any(node.dry_run for node in self.nodes.values())
+
+    @cached_property
     def _uncounted_groups(self) -> set[str]:
         return {group for summary in self.ranks.values() for group in _uncounted(summary)}
 

@@ -55,6 +55,7 @@ def merge_reports(parts: Sequence[SourceReport | Report]) -> Report:
         recorder=recorded.recorder,
         recorder_reason=recorded.recorder_reason,
         timing=next((part.timing for part in overviews if part.timing), None),
+        dry_run=next((part.dry_run for part in overviews if part.dry_run), None),
     )
 
 

@@ -6,7 +6,7 @@ from msgspec.structs import asdict, replace
 
 from commsan.model.finding import Gap
 from commsan.model.frames import Frame
-from commsan.model.recording import IgnoredTimeout, RankSummary, RecordedException, world_name
+from commsan.model.recording import Hold, IgnoredTimeout, RankSummary, RecordedException, world_name
 from commsan.readers.recording.slots import Decoder, Event
 
 _MAKINGS_KEPT = 64
@@ -46,6 +46,11 @@ class _SettingsEvent(Struct, frozen=True):
     wants_torchcomms: bool = False
 
 
+class _HeldEvent(Struct, frozen=True):
+    device: Hold | None = None
+    after: int = 0
+
+
 class _MakingEvent(Struct, frozen=True):
     """When a library made an NCCL communicator, by the monotonic clock."""
 
@@ -73,6 +78,7 @@ class RankFacts:
         self._unseen: dict[str, bool] = {}  # whether each library is only known to be loaded
         self.communicators_made: dict[_MakingEvent, None] = {}
         self._gaps: dict[Gap, None] = {}
+        self._held = _HeldEvent()
 
     def take(self, event: Event, position: int) -> None:
         """`position` is the slot of the rank's last issue or completion."""
@@ -118,6 +124,8 @@ class RankFacts:
                 self.is_superseded = True
             case "recorder":
                 self._recorder, self._recorder_reason = str(event["kind"]), str(event["reason"])
+            case "held":
+                self._held = msgspec.convert(event, _HeldEvent)
             case "broken":
                 self.broken = event["reason"]
 
@@ -148,5 +156,7 @@ class RankFacts:
             broken=self.broken,
             recorder=self._recorder,
             recorder_reason=self._recorder_reason,
+            held=self._held.device,
+            held_after=self._held.after,
             **asdict(self._settings),
         )

@@ -27,6 +27,7 @@ after_buffers_synced: list[Observer] = []  # (), once DDP has broadcast them
 before_backward: list[Observer] = []  # (roots); not for a backward inside another
 after_backward: list[Observer] = []  # ()
 after_grad: list[Observer] = []  # (inputs), for torch.autograd.grad
+before_step: list[Observer] = []  # (number), as the first sign of a new step shows
 before_optimizer_step: list[Observer] = []  # (optimizer)
 after_optimizer_step: list[Observer] = []  # (optimizer)
 # (scaler, optimizer), around GradScaler.step, which skips the optimizer's step on an overflow.

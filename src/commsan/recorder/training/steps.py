@@ -129,6 +129,8 @@ def _after_optimizer_step(optimizer: Any) -> None:
 
 def _set_step(step: int, is_over: bool) -> None:
     if session.journal and (step, is_over) != (progress.step, progress.is_over):
+        if step > progress.step:
+            hooks.notify(hooks.before_step, step)
         progress.step, progress.is_over = step, is_over
         session.journal.set_step(step, is_over)
 

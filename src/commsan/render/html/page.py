@@ -12,9 +12,10 @@ from commsan.knowledge.causes.catalogue import CAUSES
 from commsan.model import frames
 from commsan.model.ranks import name_ranks, rank_ranges
 from commsan.model.report import Report
-from commsan.model.words import duration
+from commsan.model.words import capitalised, duration
 from commsan.render import phrases, progress
 from commsan.render.curves import by_metric
+from commsan.render.dry_run import coverage_phrase
 from commsan.render.html.chart import chart
 from commsan.render.html.links import link_matrix
 from commsan.render.html.rank_facts import rank_facts
@@ -70,6 +71,8 @@ def _environment() -> Environment:
     )
     environment.filters.update(
         prose=_prose,
+        capitalised=capitalised,
+        coverage=coverage_phrase,
         duration=duration,
         named=name_ranks,
         role=lambda rank, roles: roles.get(rank, "unknown"),

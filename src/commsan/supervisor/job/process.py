@@ -93,6 +93,17 @@ class JobProcess:
                     break
                 _signal_and_wait(tree, number)
 
+    def kill(self) -> None:
+        """End all of it at once, so that no process gets to tell of another's end."""
+        with self._stopping:
+            self._output_at_stop = self.output.kept()
+            tree = self.processes()
+            for _ in range(_KILLING_ROUNDS):
+                if not (tree := _with_descendants([*tree, *self._orphans()])):
+                    break
+                _signal(tree, signal.SIGSTOP)
+                _signal_and_wait(tree, signal.SIGKILL)
+
     def stop_ranks(self, pids: Iterable[int]) -> None:
         """End only these, and leave it to the launcher to start them again."""
         wanted = set(pids)
@@ -136,10 +147,14 @@ def _with_descendants(processes: Iterable[psutil.Process]) -> list[psutil.Proces
     return list(found.values())
 
 
-def _signal_and_wait(processes: Sequence[psutil.Process], number: int) -> None:
+def _signal(processes: Sequence[psutil.Process], number: int) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
+
+
+def _signal_and_wait(processes: Sequence[psutil.Process], number: int) -> None:
+    _signal(processes, number)
     # psutil.wait_procs would reap the command, whose exit status Popen then reports as 0.
     deadline = time.monotonic() + _GRACE_S
     while any(map(is_alive, processes)) and time.monotonic() < deadline:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from commsan.analysis.dry_run.coverage import with_coverage
 from commsan.analysis.recordings.launcher import LauncherWait, explain_launcher_wait
 from commsan.analysis.recordings.silent_nodes import with_silent_nodes
 from commsan.analysis.recordings.stall_history import StallHistory
@@ -58,13 +59,14 @@ class Leader:
         longest = max(summary.waited_s for state in states for summary in state.ranks)
         self._stall_due = read_at + self._options.limits.stall_after_s - longest
         result = self._analyzer.examine(states, now)
-        findings = self._stalls.with_past(result.report.findings, result.is_stalled)
+        is_worth_keeping = result.is_stalled and not self._options.dry_run
+        findings = self._stalls.with_past(result.report.findings, is_worth_keeping)
         if self._message.stop and not result.report.root_cause:
             # The ranks are frozen a moment after the order, and may by then prove less.
             findings = (*(f for f in self._message.findings if f.severity == "error"), *findings)
         running = [states[0], *self.heard_since(read_at - SILENT_S, states)]
         report = with_silent_nodes(replace(result.report, findings=findings), states, running)
-        report = self._prepared(report)
+        report = self._prepared(with_coverage(report, states, final=False))
         steady = self._notifier.steady(report.findings, now)
         has_begun = result.is_stalled and not self._message.stalled
         if has_begun and self._options.limits.stall_after_s >= _SETTLED_S:
@@ -161,7 +163,7 @@ class Leader:
         return self._message
 
     def _prepared(self, report: Report) -> Report:
-        report = with_action(replace(report, command="run"))
+        report = with_action(replace(report, command=self._options.command))
         return without_secrets(suppress(report, self._options.suppressions))
 
     def _publish(self, message: LeaderMessage) -> None:

@@ -76,6 +76,10 @@ class Node:
             calm_until = began + _CALM_BEAT_S * self._may_skip_beats(began)
             pause = rest_after(time.monotonic() - began, self._size, self._leader.stall_in_s())
 
+    def watch_dry_run(self, done: threading.Event) -> None:
+        if self._options.dry_run and self._job:
+            self._options.dry_run.watch(lambda: self.publisher.state, self._spool, self._job, done)
+
     def end(self, status: int | None) -> None:
         """Take in the last records. This touches no shared disk."""
         self._spool.drain()
@@ -170,7 +174,7 @@ class Node:
     def _watch_rendezvous(self, now: float) -> None:
         if self._job and now > self._rendezvous_due:
             self._rendezvous_due = now + _RENDEZVOUS_EVERY_S
-            wait = self._rendezvous.poll(self._job.processes())
+            wait = None if self._options.dry_run else self._rendezvous.poll(self._job.processes())
             message = self._leader.tick_without_ranks(wait, now)
             self.publisher.publish_start(message)
             if message.stop:
@@ -188,7 +192,7 @@ class Node:
     def _tell_settings(self) -> None:
         torchs = (s for s in self.publisher.state.ranks if s.recorder != "plugin")
         first = next((s for s in torchs if s.rank == 0 and s.variables), None)
-        if first and self._job and not self._has_told_settings:
+        if first and self._job and not self._has_told_settings and not self._options.dry_run:
             self._has_told_settings = True
             self.notifier.say(flight_recorder.describe(first.variables))
 
@@ -223,7 +227,8 @@ class Node:
         what = "the ranks, for the launcher to restart" if may_restart else "the job"
         self.notifier.say(f"stopping {what}: {_WHY[reason]}")
         # Other nodes must hear of it before their ranks lose ours, or they would blame the loss.
-        delay = 0.0 if self._spool.holds_whole_world or not living else 1 + 2 * self._period
+        is_alone = self._spool.holds_whole_world or self._options.dry_run
+        delay = 0.0 if is_alone or not living else 1 + 2 * self._period
         if any(traits_of(lane.backend).runs_ahead for each in living for lane in each.lanes):
             self._spool.request_dumps(is_stopping=True)
             delay = max(delay, _DUMP_S)

@@ -105,6 +105,7 @@ class Publisher:
             ranks=tuple(map(abridged, summaries)),
             gaps=(*gaps, *self._gaps),
             signal=self._job.signals.ending if self._job else "",
+            dry_run=self._options.dry_run.state if self._options.dry_run else None,
         )
 
     def publish_start(self, message: LeaderMessage) -> None:
@@ -178,6 +179,8 @@ class Publisher:
         return self.folder
 
     def _membership(self) -> joining.Membership:
+        if self._options.dry_run:  # all its nodes are here
+            return joining.Membership(name=time.strftime("dry-run-%Y%m%d-%H%M%S"), is_alone=True)
         name, job = self._options.run_id or "", joining.scheduler_job(os.environ)
         address = self.state.ranks[0].address if self.state.ranks else ""
         planned = planned_address(self._job.command, os.environ) if self._job else ""

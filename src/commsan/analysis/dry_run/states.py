@@ -1,0 +1,98 @@
+"""Takes out of a dry run's states what the dry run itself has caused.
+
+The rest of the analysis then sees a job like any other, which is still running where we ended it.
+"""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from commsan.analysis.dry_run.cuts import cuts_of
+from commsan.analysis.recordings.hazards import followed_a_failure
+from commsan.analysis.recordings.worlds import is_victim
+from commsan.model.dry_run import Cut
+from commsan.model.frames import user_frames
+from commsan.model.lanes import EVERY_GROUP
+from commsan.model.ops import Op
+from commsan.model.recording import NodeState, RankSummary
+
+
+def without_side_effects(nodes: Sequence[NodeState]) -> list[NodeState]:
+    return [_node(node) if node.dry_run else node for node in nodes]
+
+
+def standstill_s(ranks: Sequence[RankSummary]) -> float:
+    """Return how long no rank has communicated, or 0 if any still computes or waits its turn to."""
+    living = [summary for summary in ranks if not summary.ending and not summary.has_left]
+    if not all(summary.is_idle and summary.is_fresh for summary in living):
+        return 0.0
+    return min((summary.quiet_s for summary in living), default=0.0)
+
+
+def _node(node: NodeState) -> NodeState:
+    cuts = cuts_of(node)
+    # Ranks share the cores, so waiting for one that computes, or that we hold, says nothing.
+    still_s = 0.0 if cuts or any(s.held for s in node.ranks) else standstill_s(node.ranks)
+    ranks = (
+        _untimed(_before_the_cut(summary) if _was_cut(summary, cuts) else summary, still_s)
+        for summary in node.ranks
+    )
+    return replace(node, ranks=tuple(ranks), signal="")
+
+
+def _untimed(summary: RankSummary, still_s: float) -> RankSummary:
+    if summary.held:  # its line, in a forward pass perhaps, must not be taken for a wait
+        threads = tuple(replace(t, frames=()) if t.is_main else t for t in summary.threads)
+        summary = replace(summary, threads=threads, is_idle=False)
+    return replace(
+        summary,
+        waited_s=summary.waited_s if summary.ending else min(summary.waited_s, still_s),
+        frozen_s=0.0,
+        is_stopped=False,
+        host_bytes=None,
+        device_bytes=None,
+        ignored_timeouts=(),
+        world_timeout_s=None,
+        pace=None,
+    )
+
+
+def _was_cut(summary: RankSummary, cuts: Sequence[Cut]) -> bool:
+    """A rank that fails on a cut's own line may have been killed before it could tell of it."""
+    ending, failure = summary.ending, summary.failure
+    if not cuts or (ending and ending.how == "moved-on"):
+        return False
+    if is_victim(summary) or (ending and ending.in_teardown):
+        return True
+    line = user_frames(failure.frames) if failure else None
+    return any(summary.rank in cut.ranks or line == user_frames(cut.frames) for cut in cuts)
+
+
+def _before_the_cut(summary: RankSummary) -> RankSummary:
+    """Return it as a rank that may yet do anything. Its calls in `finally` blocks do not count."""
+
+    def unfailed(op: Op) -> Op:
+        return replace(op, state="issued") if op.state == "failed" else op
+
+    cleaning_up = [op.index for op in summary.recent if op.index in summary.handling]
+    uncounted = {EVERY_GROUP: min(cleaning_up) - 1} if cleaning_up else {}
+    hazards = (
+        hazard
+        for hazard in summary.hazards
+        if hazard.kind != "dropped" or not (hazard.error or followed_a_failure(summary, hazard))
+    )
+    return replace(
+        summary,
+        ending=None,
+        failure=None,
+        exit_code=None,
+        has_left=False,
+        is_leaving=False,
+        is_sampled=False,
+        is_idle=False,
+        threads=(),
+        handling={},
+        hazards=tuple(hazards),
+        recent=tuple(map(unfailed, summary.recent)),
+        uncounted=uncounted | summary.uncounted,
+    )

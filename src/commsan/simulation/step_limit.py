@@ -1,0 +1,85 @@
+"""Holds a rank that has finished its steps, until the supervisor ends the job or lets it go on.
+
+It waits as its next step begins, so that logging and checkpoints after the last one are covered.
+"""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..recorder.session import TRAINING, contained, session
+from ..recorder.training import hooks
+from ..recorder.training.patching import observe, when_imported
+from ..recorder.training.steps import progress
+from .channel import LIMIT_FILE
+from .ending import flush_output, leave, spool
+
+_FIRST_POLL_S, _LONGEST_POLL_S = 0.01, 0.5
+
+_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def install() -> None:
+    hooks.before_step.append(_before_step)
+    observe(torch.optim.Optimizer, "__init__", after=_after_optimizer_init)
+    when_imported("deepspeed.runtime.engine", _patch_deepspeed)
+
+
+@contained(TRAINING)
+def _before_step(step: int) -> None:
+    journal = session.journal
+    if journal is None or _is_allowed(step) or _may_be_in_first_step():
+        return
+    flush_output()
+    is_device_done = _watch_device()
+    pause, told = _FIRST_POLL_S, ""
+    try:
+        while not _is_allowed(step):
+            # Waiting for the device would turn its lag into a call that the job never made.
+            if (hold := "done" if is_device_done() else "busy") != told:
+                journal.event("held", device=(told := hold), after=step - 1)
+            time.sleep(pause := min(2 * pause, _LONGEST_POLL_S))
+    finally:
+        journal.event("held", device=None, after=0)
+
+
+def _is_allowed(step: int) -> bool:
+    try:
+        limit = int((spool() / LIMIT_FILE).read_bytes())
+    except FileNotFoundError:
+        leave("its supervisor has gone")
+    return not limit or step <= limit
+
+
+def _may_be_in_first_step() -> bool:
+    """How many optimizers make a step shows only once one of them has stepped again."""
+    is_first = progress.done == 1 and progress.is_over
+    return is_first and any(weakref.ref(each) not in progress.stepped for each in _optimizers)
+
+
+def _watch_device() -> Callable[[], bool]:
+    """Return a test of whether the calls that this rank has waited for so far have finished."""
+    return lambda: True
+
+
+@contained(TRAINING)
+def _after_optimizer_init(result: None, optimizer: Any, *_: Any, **__: Any) -> None:
+    _optimizers.add(optimizer)
+
+
+@contained(TRAINING)
+def _patch_deepspeed(module: Any) -> None:
+    """It skips the optimizer after an overflow, which made-up gradients can give in every step."""
+    observe(module.DeepSpeedEngine, "_take_model_step", after=_after_deepspeed_step)
+
+
+@contained(TRAINING)
+def _after_deepspeed_step(result: None, engine: Any, *_: Any, **__: Any) -> None:
+    if progress.is_new_work and progress.backward_passes:
+        for observers in (hooks.before_scaler_step, hooks.after_scaler_step):
+            hooks.notify(observers, None, engine.basic_optimizer)

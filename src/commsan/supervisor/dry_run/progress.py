@@ -1,0 +1,53 @@
+"""Shows how far a dry run has come: in place on a terminal, and otherwise now and then."""
+
+import contextlib
+from typing import TextIO
+
+from commsan.model.dry_run import DryRun
+from commsan.model.words import counted, gigabytes
+from commsan.render.plain import ERASE, wants_colour, write_line
+
+_FIRST_LINE_S, _LONGEST_PAUSE_S = 10.0, 60.0
+_HINT_AFTER_STEPS = 3
+_HINT = "commsan: the job runs to its end; --steps N would stop it after N steps"
+# The cursor stays where it was, so that the job's next output erases the text and takes its place.
+_IN_PLACE = f"\x1b7\x1b[?7l{{}}{ERASE}\x1b[?7h\x1b8"
+
+
+class ProgressLine:
+    def __init__(self, stream: TextIO, step_limit: int | None) -> None:
+        self._stream, self._step_limit = stream, step_limit
+        self._is_in_place = wants_colour(stream)
+        self._due_s = _FIRST_LINE_S
+        self._may_hint = step_limit is None
+
+    def show(self, covered: DryRun, spare: int, elapsed_s: float) -> None:
+        text = f"commsan: {self._phrase(covered, spare)}, {elapsed_s:,.0f} s"
+        is_long = elapsed_s >= _FIRST_LINE_S and covered.steps >= _HINT_AFTER_STEPS
+        with contextlib.suppress(OSError, ValueError):
+            if self._may_hint and is_long:
+                self._may_hint = False
+                write_line(ERASE * self._is_in_place + _HINT, self._stream)
+            if self._is_in_place:
+                self._write(_IN_PLACE.format(text))
+            elif elapsed_s >= self._due_s:
+                self._due_s = elapsed_s + min(elapsed_s, _LONGEST_PAUSE_S)
+                write_line(text, self._stream)
+
+    def erase(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._write(ERASE * self._is_in_place)
+
+    def _write(self, text: str) -> None:
+        self._stream.write(text)
+        self._stream.flush()
+
+    def _phrase(self, covered: DryRun, spare: int) -> str:
+        memory = f"{gigabytes(spare)} free"
+        if not covered.ranks:
+            return f"no rank has started yet, {memory}"
+        ranks = f"{covered.ranks:,} of {counted(covered.size, 'rank')}"
+        steps = counted(covered.steps, "step")
+        if self._step_limit:
+            steps = f"{covered.steps:,} of {counted(self._step_limit, 'step')}"
+        return f"{ranks}, {steps}, {counted(covered.calls, 'call')}, {memory}"

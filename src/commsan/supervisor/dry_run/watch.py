@@ -1,0 +1,109 @@
+"""Follows a dry run beside the analysis, and ends it at --steps or where it cannot go on."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from commsan.analysis.dry_run.coverage import coverage_of
+from commsan.analysis.dry_run.cuts import cuts_of
+from commsan.analysis.dry_run.step_limit import StepLimit, blocked_ranks
+from commsan.analysis.recordings.worlds import main_stack
+from commsan.model.dry_run import Cut, DryRun, DryRunState
+from commsan.model.finding import Gap
+from commsan.model.ranks import name_ranks
+from commsan.model.recording import NodeState
+from commsan.recorder.files import write_atomically
+from commsan.simulation.channel import LIMIT_FILE
+from commsan.supervisor.dry_run.memory import MemoryWatch
+from commsan.supervisor.dry_run.notes import cuts_in, read_notes
+from commsan.supervisor.dry_run.progress import ProgressLine
+from commsan.supervisor.job.process import JobProcess
+from commsan.supervisor.native.memory import spare_bytes
+from commsan.supervisor.ranks.spool import Spool
+
+_PERIOD_S = 0.2
+
+
+class DryRunWatch:
+    """Its `state` is published with the node's."""
+
+    def __init__(self, steps: int | None, stall_limit_s: float | None) -> None:
+        self.state = DryRunState(step_limit=steps)
+        self._steps = StepLimit(steps) if steps else None
+        self._stall_limit_s = stall_limit_s
+        self._memory = MemoryWatch(spare_bytes())
+        self._progress = ProgressLine(sys.stderr, steps)
+        self._covered = DryRun(ending="running")
+        self._beat = self._written = -1
+
+    def begin(self, spool: Path) -> None:
+        """Call this before the job starts."""
+        self._spool = spool
+        self._write_limit()
+
+    def watch(
+        self, latest: Callable[[], NodeState], spool: Spool, job: JobProcess, done: threading.Event
+    ) -> None:
+        began = time.monotonic()
+        try:
+            while not done.wait(_PERIOD_S) and not job.was_stopped:
+                if self._must_end(latest()):
+                    self._end(spool, job)
+                else:
+                    self._progress.show(self._covered, self._memory.spare, time.monotonic() - began)
+            if not job.was_stopped:  # a launcher may have ended the process that left a note
+                self._add_notes(spool)
+        finally:
+            self._progress.erase()
+            (self._spool / LIMIT_FILE).unlink(missing_ok=True)
+
+    def _must_end(self, node: NodeState) -> bool:
+        cut = self._memory.review(spare_bytes())
+        is_new, self._beat = node.beat != self._beat, node.beat
+        if is_new and not cut:
+            self._covered = coverage_of(node, self.state)
+            cut = self._stall(node) or self._review_steps(node)
+        self.state = replace(self.state, cuts=(cut,) if cut else ())
+        # A signal has been passed on, and the job is to end in its own way.
+        is_shown = is_new and not node.signal and bool(cuts_of(node))
+        return bool(cut or is_shown or self.state.has_reached_limit or read_notes(self._spool))
+
+    def _review_steps(self, node: NodeState) -> Cut | None:
+        if self._steps is None or node.signal:
+            return None
+        self._steps.review(node)
+        self.state = replace(self.state, has_reached_limit=self._steps.is_reached)
+        self._write_limit()
+        return self._steps.cut
+
+    def _stall(self, node: NodeState) -> Cut | None:
+        limit_s = self._stall_limit_s
+        late = [s for s in node.ranks if limit_s and s.waited_s >= limit_s and not s.held]
+        blocked = blocked_ranks(node) if late else ()
+        if not (late := [summary for summary in late if summary.recording in blocked]):
+            return None
+        ranks = [summary.rank for summary in late]
+        summary = f"--stall-limit passed while {name_ranks(ranks)} waited, and no hang was proven"
+        gap = Gap(summary=summary, remedy="Ranks share this machine, so allow more time.")
+        return Cut(gap=gap, frames=main_stack(late[0]))
+
+    def _end(self, spool: Spool, job: JobProcess) -> None:
+        spool.drain()
+        spool.freeze("dry-run")
+        self._add_notes(spool)
+        job.kill()
+
+    def _add_notes(self, spool: Spool) -> None:
+        if notes := read_notes(self._spool):
+            spool.drain()
+            cuts = cuts_in(notes, spool.take()[0])
+            self.state = replace(self.state, cuts=(*cuts, *self.state.cuts))
+
+    def _write_limit(self) -> None:
+        if (limit := self._steps.limit if self._steps else 0) != self._written:
+            write_atomically(self._spool / LIMIT_FILE, b"%d" % limit, "supervisor")
+            self._written = limit

@@ -1,0 +1,79 @@
+"""Jobs on Gloo that a dry run has to end. The first argument names one."""
+
+import itertools
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+
+def training(model, last=None):
+    """Yield each step's number once the optimizer has stepped."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in itertools.islice(itertools.count(1), last):
+        model(torch.ones(2, 4)).sum().backward()
+        optimizer.step()
+        yield step
+
+
+def ddp():
+    return DistributedDataParallel(torch.nn.Linear(4, 4))
+
+
+def endless(rank):
+    for step in training(ddp()):
+        dist.all_reduce(torch.ones(1))
+        os.write(1, f"rank {rank} logged step {step}\n".encode())
+
+
+def two_optimizers(rank):
+    first, second = (torch.nn.Linear(4, 4) for _ in range(2))
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in (first, second)]
+    while True:
+        for number, model in enumerate((first, second)):
+            model(torch.ones(2, 4)).sum().backward()
+            dist.all_reduce(torch.ones(1 + number * rank))
+            optimizers[number].step()
+
+
+def logs_on_one_rank(rank):
+    for step in training(ddp()):
+        if step == 2 and rank == 0:
+            dist.recv(torch.ones(1), 1)  # nothing sends it
+
+
+def serves_without_optimizer(rank):
+    while rank == 1:
+        dist.recv(torch.ones(1), 0)
+    for _ in training(torch.nn.Linear(4, 4)):
+        dist.send(torch.ones(1), 1)
+
+
+def meets_a_gap(rank):
+    from _commsan.simulation.ending import end_with_gap
+
+    for step in training(ddp()):
+        if step == 2 and rank == 1:
+            try:
+                end_with_gap("this kernel needs a GPU", "Turn it off.")  # gap
+            finally:
+                dist.barrier()
+
+
+def waits_for_a_signal(rank):
+    for _ in training(ddp(), 2):
+        pass
+    Path(sys.argv[2], f"ready{rank}").touch()
+    while rank:
+        time.sleep(1)
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    globals()[sys.argv[1]](dist.get_rank())
+    dist.destroy_process_group()
