@@ -13,4 +13,7 @@ def install() -> None:
         return
     sys._commsan_simulation = True  # type: ignore[attr-defined]
     step_limit.install()
+    from .nccl import binding as nccl
+
+    nccl.install_for_dry_run()
     launch.after_torch()

@@ -37,9 +37,9 @@ __all__ = ["DEVICE", "Options", "capture", "install", "stream", "synchronize"]
 
 
 def __getattr__(name: str) -> Any:
-    """Import torch only on demand, since the device process and the model do without it."""
+    """Import torch only on demand."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import binding
+    from . import api
 
-    return getattr(binding, name)
+    return getattr(api, name)

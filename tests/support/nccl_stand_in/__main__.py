@@ -3,7 +3,7 @@
 import runpy
 import sys
 
-from .binding import install
+from .api import install
 
 install()
 del sys.argv[0]
