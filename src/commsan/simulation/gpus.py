@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
@@ -37,6 +38,21 @@ def current() -> int:
 def select(index: int) -> None:
     _check(index)
     _state.selected = index
+
+
+@contextlib.contextmanager
+def selecting(index: int | None) -> Iterator[None]:
+    outer = _state.selected
+    if index is not None and index >= 0:
+        select(index)
+    try:
+        yield
+    finally:
+        _state.selected = outer
+
+
+def is_in_use() -> bool:
+    return bool(_state.used) or _state.selected is not None
 
 
 def use(index: int | None) -> int:

@@ -12,8 +12,12 @@ def install() -> None:
     if hasattr(sys, "_commsan_simulation"):
         return
     sys._commsan_simulation = True  # type: ignore[attr-defined]
-    step_limit.install()
     from .nccl import binding as nccl
+    from .redirects import install as redirects
+    from .tensors import kernels
 
+    kernels.install()
+    redirects.install()
+    step_limit.install()
     nccl.install_for_dry_run()
     launch.after_torch()

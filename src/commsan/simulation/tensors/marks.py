@@ -11,6 +11,11 @@ from .. import options
 
 HOST = -1  # a place, like a GPU's index
 
+_WRAPPERS = [
+    torch._C._parse_dispatch_key(name)
+    for name in ("Python", "FuncTorchBatched", "FuncTorchGradWrapper", "Functionalize")
+]
+
 storage_of = torch._C.TensorBase.untyped_storage
 _bytes_of = torch._C.TensorBase.nbytes.__get__
 _dtype_of = torch._C.TensorBase.dtype.__get__
@@ -36,6 +41,12 @@ def is_large(tensor: Tensor) -> bool:
     return bool(_bytes_of(tensor) > LIMITS[_dtype_of(tensor)])
 
 
+def is_hollow(tensor: Tensor) -> bool:
+    """Tell whether a tensor, however small, lies in memory that must stay untouched."""
+    storage = storage_of(tensor)
+    return bool(storage.commsan_made_up and storage.nbytes() > LIMITS[_dtype_of(tensor)])
+
+
 def is_made_up(tensor: Tensor) -> bool:
     return bool(storage_of(tensor).commsan_made_up)
 
@@ -52,12 +63,13 @@ def mark_real(storage: UntypedStorage) -> None:
 def has_memory(tensor: Tensor) -> bool:
     """Tell a dense CPU tensor from a meta or sparse one, and from a wrapper such as DTensor."""
     keys = torch._C._dispatch_keys(tensor)
-    return bool(keys.has(torch.DispatchKey.CPU) and not keys.has(torch.DispatchKey.Python))
+    return bool(keys.has(torch.DispatchKey.CPU)) and not any(map(keys.has, _WRAPPERS))
 
 
 def place_of(tensor: Tensor) -> int | None:
     """Return HOST, a GPU's index, or None. A tensor in no known place passes for a GPU's."""
-    place: int | None = storage_of(tensor).commsan_place if has_memory(tensor) else None
+    with torch._C.DisableTorchFunction():
+        place: int | None = storage_of(tensor).commsan_place if has_memory(tensor) else None
     return place
 
 

@@ -1,0 +1,231 @@
+"""Checks of what one process sees in a dry run. Each runs in a fork, and the outcomes are JSON.
+
+Those named `as_on_gpu_*` assert only what holds on a real GPU too, and are also run on one.
+"""
+
+import copy
+import io
+import json
+import os
+import pickle
+import resource
+import sys
+import traceback
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+LARGE = (4096, 4096)
+GPU = torch.device("cuda", 0)
+HOST = torch.device("cpu")
+
+
+def is_made_up(tensor):
+    return sys.modules["_commsan.simulation.tensors.marks"].is_made_up(tensor)
+
+
+def reads():
+    seen = []
+    sys.modules["_commsan.simulation.tensors.reads"].listeners.append(lambda: seen.append(1))
+    return seen
+
+
+def as_on_gpu_each_way_to_name_a_gpu():
+    for device in ("cuda", "cuda:0", 0, GPU, torch.device(0), torch.cuda.current_device()):
+        assert torch.ones(2, device=device).device == GPU
+        assert torch.ones(2).to(device).device == GPU
+        assert torch.ones(2).to(device=device, dtype=torch.half).is_cuda
+        assert torch.zeros_like(torch.ones(2), device=device).get_device() == 0
+        assert nn.Linear(2, 2).to(device).weight.device == GPU
+        assert torch.as_tensor([1], device=device).type() == "torch.cuda.LongTensor"
+    assert isinstance(GPU, torch.device) and pickle.loads(pickle.dumps(GPU)) == GPU
+
+
+def as_on_gpu_results_are_where_their_inputs_are():
+    host, gpu = torch.ones(3), torch.ones(3).cuda()
+    on_host = (host * 2, host.half(), host[1:], host.new_zeros(2), gpu.cpu(), torch.cat([host] * 2))
+    assert {each.device for each in (*on_host, torch.from_numpy(numpy.ones(2)))} == {HOST}
+    on_gpu = (gpu * host[0], gpu.new_zeros(2), host.to(gpu), host.type_as(gpu), copy.deepcopy(gpu))
+    assert {each.device for each in on_gpu} == {GPU}
+    assert nn.Linear(2, 2).weight.is_cpu and host.device == HOST
+
+
+def as_on_gpu_a_move_copies_and_staying_does_not():
+    host = torch.ones(3)
+    gpu = host.cuda().add_(1)
+    gpu.cpu().add_(1)
+    assert (host.tolist(), gpu.tolist()) == ([1] * 3, [2] * 3)
+    assert gpu.cuda() is gpu and gpu.to("cuda") is gpu and host.cpu() is host
+    array = numpy.ones(2)
+    torch.as_tensor(array, device="cuda").zero_()
+    assert array.tolist() == [1, 1]
+
+
+def as_on_gpu_default_devices():
+    with torch.device("cuda"):
+        assert nn.Linear(2, 2).weight.is_cuda and torch.ones(1, device="cpu").is_cpu
+        with torch.device("meta"):
+            layer = nn.Linear(2, 2)
+    assert layer.weight.is_meta and layer.to_empty(device="cuda").weight.is_cuda
+    torch.set_default_device("cuda")
+    assert torch.arange(2).is_cuda and torch.get_default_device() == GPU
+
+
+def as_on_gpu_old_tensor_types():
+    tensor = torch.cuda.FloatTensor([1, 2])
+    assert tensor.is_cuda and isinstance(tensor, torch.cuda.FloatTensor)
+    assert not isinstance(torch.ones(1), torch.cuda.FloatTensor)
+    assert torch.ones(1).type(torch.cuda.HalfTensor).type() == "torch.cuda.HalfTensor"
+
+
+def as_on_gpu_a_gpu_has_its_own_random_numbers():
+    torch.manual_seed(1)
+    expected = torch.rand(2).tolist()
+    torch.manual_seed(1)
+    torch.cuda.manual_seed(2)
+    state, first = torch.cuda.get_rng_state(), torch.rand(2, device="cuda").tolist()
+    torch.cuda.set_rng_state(state)
+    assert torch.rand(2, device="cuda").tolist() == first
+    assert torch.rand(2).tolist() == expected
+    assert isinstance(torch.Generator("cuda"), torch.Generator)
+
+
+def as_on_gpu_autocast_gives_cudas_dtypes():
+    x = torch.ones(4, 4, device="cuda")
+    with torch.autocast("cuda"):
+        y = x @ x
+        wide = (y.softmax(-1), nn.functional.layer_norm(y, (4,)), y.sum(), y.exp(), y**2)
+        assert torch.is_autocast_enabled() and (y.dtype, y.relu().dtype) == (torch.half,) * 2
+    assert {each.dtype for each in wide} == {torch.float32}
+
+
+def as_on_gpu_a_checkpoint_loads_onto_a_gpu():
+    file = io.BytesIO()
+    torch.save(torch.arange(3).cuda(), file)
+    for place in (None, "cuda:0", GPU, {"cpu": "cuda:0"}):
+        loaded = torch.load(io.BytesIO(file.getvalue()), map_location=place)
+        assert loaded.is_cuda and loaded.tolist() == [0, 1, 2]
+
+
+def as_on_gpu_streams_and_events():
+    side, event = torch.cuda.Stream(), torch.cuda.Event()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        assert torch.cuda.current_stream() == side
+        event.record()
+    event.synchronize()
+    assert event.query() and torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+def as_on_gpu_integers_are_counted():
+    ids = torch.tensor([0, 1, 1, 3, 9], device="cuda")
+    assert torch.histc(ids, bins=4, min=0, max=4).tolist() == [1, 2, 0, 1]
+
+
+def as_on_gpu_a_gpu_that_no_node_has():
+    with pytest.raises(RuntimeError, match="invalid device ordinal"):
+        torch.cuda.set_device(64)
+
+
+def as_on_gpu_a_wrong_shape_raises_however_large():
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        torch.ones(LARGE, device="cuda") @ torch.ones(5, 4096, device="cuda")
+
+
+def as_on_gpu_a_large_data_set_gives_real_batches():
+    tokens = torch.from_numpy(numpy.arange(3_000_000))
+    assert tokens[torch.tensor([7, 9])].cuda().tolist() == [7, 9]
+    assert torch.stack([tokens[5:7], tokens[9:11]]).cuda().sum().item() == 30
+
+
+def a_large_model_trains_in_little_memory():
+    optimizer = torch.optim.AdamW(nn.Linear(1, 1).parameters())  # it imports much
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    layers = [nn.TransformerEncoderLayer(4096, 32, 16384, batch_first=True) for _ in range(4)]
+    model = nn.Sequential(nn.Embedding(128_000, 4096), *layers, nn.Linear(4096, 128_000)).cuda()
+    optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler()
+    ids = torch.randint(128_000, (2, 4096)).cuda()
+    with torch.autocast("cuda"):
+        loss = nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.flatten())
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    assert {int(state["step"]) for state in optimizer.state.values()} == {1}
+    assert all(each.grad.shape == each.shape for each in model.parameters())
+    # The weights alone would take 7 GB.
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 1 << 20
+
+
+def a_tensor_may_be_larger_than_the_machine():
+    assert torch.zeros(1 << 38, device="cuda").mul(1)[:2].shape == (2,)
+
+
+def a_large_result_of_small_inputs_is_skipped():
+    positions = torch.arange(8192, device="cuda")
+    assert is_made_up(positions[:, None] >= positions) and not is_made_up(positions * positions)
+
+
+def made_up_values_are_followed_and_their_reads_announced():
+    seen, small = reads(), torch.ones(3, device="cuda")
+    loss = torch.randn(LARGE, device="cuda").mean()
+    assert (small * 2).sum().item() == 6 and not seen
+    for read in (loss.item, (loss + small).tolist, (loss * 2).cpu().numpy, (loss > 3).__bool__):
+        read()
+        assert seen
+        seen.clear()
+    assert is_made_up(small.add_(loss)) and not is_made_up(small.zero_())
+
+
+def made_up_values_pass_the_usual_checks():
+    x = torch.randn(LARGE, device="cuda")
+    assert torch.isfinite(x).all() and not torch.isnan(x).any() and not x[:64].isinf().any()
+    assert torch.isfinite((x.sum() - x.sum()) / (x.mean() - x.mean()))
+    assert torch.allclose(x, x) and torch.equal(x, x)
+    nn.init.trunc_normal_(x)  # it loops until no value is out of bounds
+
+
+def made_up_indices_use_every_expert():
+    scores = torch.randn(LARGE, device="cuda")[:, :8]
+    assert torch.bincount(scores.topk(2).indices.flatten()).tolist() == [1024] * 8
+    assert sorted(scores.flatten().argsort().tolist()) == list(range(scores.numel()))
+    assert scores[torch.arange(4096, device="cuda") % 4 == 0].shape == (1024, 8)
+
+
+def triton_kernels_do_nothing():
+    import triton
+    import triton.language as tl
+
+    @triton.autotune(configs=[triton.Config({"BLOCK": 1})], key=[])
+    @triton.jit
+    def kernel(output, BLOCK: tl.constexpr):
+        tl.store(output, 1)
+
+    output = torch.empty(4, device="cuda")
+    kernel[(triton.cdiv(5, 2),)](output)
+    assert is_made_up(output) and output.tolist() == [0] * 4
+
+
+def a_loader_starts_no_workers():
+    loader = torch.utils.data.DataLoader(
+        range(4), 2, num_workers=8, pin_memory=True, collate_fn=lambda _: os.getpid()
+    )
+    assert list(loader) == [os.getpid()] * 2
+
+
+def outcome_of(check):
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        try:
+            check()
+        except BaseException:
+            os.write(writer, traceback.format_exc()[-4000:].encode())
+        os._exit(0)
+    os.close(writer)
+    with open(reader) as pipe:
+        return pipe.read() or (f"status {status}" if (status := os.waitpid(child, 0)[1]) else "")
+
+
+if __name__ == "__main__":
+    outcomes = {name: outcome_of(globals()[name]) for name in sys.argv[1:]}
+    print(json.dumps(outcomes))
