@@ -1,6 +1,5 @@
 """Lint job scripts, or this environment, before a launch."""
 
-import os
 import re
 from collections.abc import Iterable, Mapping
 
@@ -17,13 +16,13 @@ from commsan.knowledge.variables import known_variables
 from commsan.knowledge.versions import PACKAGES, package_name, release
 from commsan.model.config import Setting
 from commsan.model.errors import InputError
-from commsan.model.finding import Finding, Gap, Site
+from commsan.model.finding import Finding, Site
 from commsan.model.launch import JobSpec
 from commsan.model.report import Report
 from commsan.model.words import counted
 from commsan.readers.host import read_host
 from commsan.readers.scripts.context import ScriptContext
-from commsan.readers.scripts.reader import read_script
+from commsan.readers.scripts.folders import JobFiles, read_jobs
 
 
 def check(
@@ -31,11 +30,13 @@ def check(
     *,
     assume: Mapping[str, str] | None = None,
     ignore: Iterable[str] = (),
+    skip_unrelated: bool = False,
 ) -> Report:
-    """Lint scripts without running them; with no path, this environment and host.
+    """Lint scripts, configs and folders without running them; with no path, this environment.
 
     `assume` gives the versions that the job will use, such as {"torch": "2.9.0"}. `ignore` lists
-    causes and variables whose findings become notes. Raises `InputError` where no path is readable.
+    causes and variables whose findings become notes. `skip_unrelated` passes over a named file
+    that is no part of a job, as is done in a folder. Raises `InputError` where no path is readable.
     """
     names = names_of(paths)
     subjects = [ignore] if isinstance(ignore, str) else list(ignore)
@@ -43,7 +44,10 @@ def check(
         if not re.fullmatch(r"[a-z0-9]+\.[a-z-]+|[A-Z][A-Z0-9_]*", subject):
             raise InputError(f"cannot ignore {subject!r}: give a cause or a variable's name")
     versions = _assumed(assume or {})
-    report = _check_files(names, versions, subjects) if names else _check_host(versions, subjects)
+    if names:
+        report = _check_files(read_jobs(names, skip_unrelated), versions, subjects)
+    else:
+        report = _check_host(versions, subjects)
     findings = in_order(report.findings)
     return without_secrets(replace(report, findings=tuple(findings), command="check"))
 
@@ -61,18 +65,8 @@ def _with_versions(job: JobSpec, versions: dict[str, Setting]) -> JobSpec:
     return replace(job, config=replace(job.config, versions=job.config.versions | versions))
 
 
-def _check_files(names: list[str], versions: dict[str, Setting], ignore: list[str]) -> Report:
-    scripts, refusals, gaps = [], [], []
-    for name in dict.fromkeys(names):
-        try:
-            scripts.append(read_script(name))
-        except InputError as refusal:
-            if name != "-" and not os.path.isfile(name):
-                raise
-            refusals.append(refusal)
-            gaps.append(Gap(summary=str(refusal)))
-    if not scripts:
-        raise refusals[0]
+def _check_files(files: JobFiles, versions: dict[str, Setting], ignore: list[str]) -> Report:
+    scripts, gaps = files
     faults = find_faults(_with_versions(job, versions) for s in scripts for job in s.jobs)
     errors = dict.fromkeys(error for script in scripts for error in script.syntax_errors)
     faults += [SettingFault(_syntax_error(site, reason)) for site, reason in errors]
@@ -80,7 +74,7 @@ def _check_files(names: list[str], versions: dict[str, Setting], ignore: list[st
     return Report(
         findings=tuple(silenced(fault, ignore, comments) for fault in faults),
         gaps=(*gaps, *(gap for script in scripts for gap in script.gaps)),
-        scope=_examined(scripts),
+        scope=_examined(scripts) or "no file, as none is part of a job",
         versions={package: setting.value or "" for package, setting in versions.items()},
     )
 

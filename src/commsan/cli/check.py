@@ -12,7 +12,7 @@ from commsan.model.report import Report
     "--assume",
     multiple=True,
     metavar="PACKAGE==VERSION",
-    help="A version that the job will use: torch, nccl, megatron-core, vllm or ngc.",
+    help="A version that the job will use: torch, nccl, megatron-core, torchtitan, vllm or ngc.",
 )
 @click.option(
     "--ignore",
@@ -20,16 +20,25 @@ from commsan.model.report import Report
     metavar="CAUSE|VARIABLE",
     help="Lower these findings to notes. For one line, write '# commsan: ignore' on it.",
 )
+@click.option(
+    "--skip-unrelated",
+    is_flag=True,
+    help="Pass over named files that are no part of a job, as is done in a folder.",
+)
 @prints_report
-def command(files: tuple[str, ...], assume: tuple[str, ...], ignore: tuple[str, ...]) -> Report:
+def command(
+    files: tuple[str, ...], assume: tuple[str, ...], ignore: tuple[str, ...], skip_unrelated: bool
+) -> Report:
     """Lint job scripts, or this environment, before launch.
 
-    Reads shell and sbatch scripts, Dockerfiles, Kubernetes and compose YAML, .env files and
-    nccl.conf, and never runs them. With no file, checks this environment and host.
+    Reads shell and sbatch scripts, Dockerfiles, Kubernetes and compose YAML, .env files,
+    nccl.conf, the configs of DeepSpeed, accelerate and torchtitan, and folders of these. It never
+    runs them. With no file, checks this environment and host.
 
     \b
     Examples:
       commsan check train.sbatch --assume torch==2.9.0
+      commsan check jobs/
       srun commsan check
     """
     from commsan.api.check import check
@@ -40,4 +49,4 @@ def command(files: tuple[str, ...], assume: tuple[str, ...], ignore: tuple[str, 
         if not (package and separator):
             raise click.BadParameter(f"write {pin!r} as in torch==2.9.0", param_hint="--assume")
         versions[package] = version.strip()
-    return check(files, assume=versions, ignore=ignore)
+    return check(files, assume=versions, ignore=ignore, skip_unrelated=skip_unrelated)

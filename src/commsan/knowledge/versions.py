@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from commsan.model.config import JobConfig, Setting
 from commsan.model.launch import Written, shape_of
 
-PACKAGES = ("torch", "nccl", "megatron-core", "vllm", "ngc", "cuda-driver")  # used by known bugs
+# Those that known bugs and layouts ask about.
+PACKAGES = ("torch", "nccl", "megatron-core", "torchtitan", "vllm", "ngc", "cuda-driver")
 _ALIASES = {
     "pytorch": "torch",
     "megatron": "megatron-core",

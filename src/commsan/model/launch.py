@@ -11,12 +11,20 @@ from commsan.model.finding import Site
 UNKNOWN = "\ue000"
 SAME_EVERYWHERE = "\ue001"  # unknown, but equal on all ranks, as the job's id is
 OWN_INDEX = "\ue002"  # the index of the node or task whose shell expanded it
-HOLES = UNKNOWN + SAME_EVERYWHERE + OWN_INDEX
+OWN_HOST = "\ue003"  # the name or address of the node that runs the command
+OWN_NUMBER = "\ue004"  # random, or otherwise different for each copy of the command
+CALLERS_WORDS = "\ue005"  # the script's own arguments, of which there need be none
+MAY_DIFFER = UNKNOWN + OWN_INDEX + OWN_HOST + OWN_NUMBER + CALLERS_WORDS
+HOLES = SAME_EVERYWHERE + MAY_DIFFER
 
 Fact = Literal[
     "allocated-nodes",  # what the scheduler gives
     "allocated-gpus",  # on each node
+    "gpus-in-all",
+    "gpus-per-task",
+    "tasks",  # on all nodes together
     "tasks-per-node",
+    "in-branch",  # it is not known whether the command runs, or on which nodes
     "fan-out",  # the launcher that starts this same command on every node
     "batch-shell",  # the command runs on the first node alone
     "container",  # "docker" or "kubernetes"
@@ -30,6 +38,9 @@ Fact = Literal[
     "blackwell",
     "seen",  # the job runs on this host, so its resources are known
 ]
+
+ConfigKind = Literal["deepspeed", "accelerate", "torchtitan"]
+ConfigValues = dict[str, Setting]  # by dotted key, as the file spells it
 
 
 class Written(Setting, frozen=True):
@@ -58,6 +69,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     alternatives: tuple[tuple[str, Setting], ...] = ()
     unexported: dict[str, Setting] = field(default_factory=dict)  # assigned, and never used
     host: Host | None = None
+    # The frameworks' own files. None stands for one that is named but could not be read.
+    files: dict[ConfigKind, ConfigValues | None] = field(default_factory=dict)
 
 
 class IgnoreComment(NamedTuple):

@@ -1,32 +1,33 @@
 """A job's settings, indexed for the questions that reviews ask."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 
+from commsan.analysis.settings.options import (
+    LauncherCommand,
+    flag_name,
+    options_in,
+    parse_launcher,
+    written,
+)
 from commsan.knowledge.versions import versions_of
 from commsan.model.config import Setting
-from commsan.model.launch import (
-    HOLES,
-    JobSpec,
-    Written,
-    is_tentative,
-    lines_of,
-    number_in,
-    shape_of,
-)
-from commsan.model.torchrun import TorchrunCommand, parse_torchrun
+from commsan.model.launch import JobSpec, is_tentative, number_in, shape_of
+from commsan.model.torchrun import UNKNOWN_OPTIONS, TorchrunCommand, parse_torchrun
 
-_OPTION = re.compile(r"(?s)(--?|\+*(?=[\w.]+=))([A-Za-z][\w.-]*)(?:=(.*))?")
-
-_OTHER_LAUNCHERS = ("accelerate", "deepspeed")
 _IN_TORCHRUN_TERMS = {
     "num-machines": "nnodes",
     "num-nodes": "nnodes",
+    "num-gpus": "nproc-per-node",
     "machine-rank": "node-rank",
-    "node-rank": "node-rank",
     "main-process-ip": "master-addr",
-    "master-addr": "master-addr",
-    "rdzv-backend": "rdzv-backend",
+    "main-process-port": "master-port",
+    "H": "hostfile",
+    "deepspeed-hostfile": "hostfile",
+    "i": "include",
+    **{name: name for name in ("node-rank", "master-addr", "master-port", "rdzv-backend")},
+    # These have no counterpart.
+    **{name: name for name in ("num-processes", "gpu-ids", "cpu", "hostfile", "include")},
 }
 
 Options = dict[str, Setting]
@@ -45,11 +46,20 @@ class JobView:
         self.versions = versions_of(job.config)
         words = job.config.arguments
         self.names = [(shape_of(word).rpartition("/")[2], word) for word in words]
-        self.options = _options(words)
+        self.options = _by_flag_name(job.files.get("torchtitan") or {})
+        for option in options_in(words):  # in the order in which they were last given
+            self.options.pop(flag_name(option.spelling), None)
+            self.options[flag_name(option.spelling)] = option.value
         torchrun = parse_torchrun([shape_of(word) for word in words])
         self.torchrun = words[torchrun.start] if torchrun else None
-        # The launcher's own options, under torchrun's names.
-        self.launcher = self._torchrun_options(torchrun) if torchrun else self._other_options()
+        other = None if torchrun else parse_launcher(words)
+        self.launcher_name = "torchrun" if torchrun else other.name if other else ""
+        self.launcher_options = other.options if other else []  # accelerate's or deepspeed's
+        self.launcher: Options = {}  # the launcher's own options, under torchrun's names
+        if torchrun:
+            self.launcher = self._torchrun_options(torchrun)
+        elif other:
+            self.launcher = self._other_options(other)
 
     def _torchrun_options(self, command: TorchrunCommand) -> Options:
         inherited = {
@@ -59,24 +69,23 @@ class JobView:
         }
         words = self.job.config.arguments
         return inherited | {
-            option.name: _written(option.value, words[option.words]) for option in command.options
+            option.name: written(option.value, words[option.words]) for option in command.options
         }
 
-    def _other_options(self) -> Options:
-        """Return the options of accelerate or deepspeed, which end at the script or module."""
-        own: list[Setting] | None = None
-        previous = ""
-        for name, word in self.names:
-            is_module = previous in ("-m", "--module") and not name.startswith("-")
-            if name.endswith(".py") or (is_module and own):
-                break
-            if own is not None:
-                own.append(word)
-            elif name in _OTHER_LAUNCHERS:
-                own = []
-            previous = name
-        options = _options(own or ())
-        return {_IN_TORCHRUN_TERMS[k]: v for k, v in options.items() if k in _IN_TORCHRUN_TERMS}
+    def _other_options(self, command: LauncherCommand) -> Options:
+        """Return the options of accelerate or deepspeed, and below them accelerate's config."""
+        config = self.job.files.get("accelerate", {})
+        options = _by_flag_name(config or {}) | _by_flag_name(
+            {option.spelling: option.value for option in command.options}
+        )
+        own = {_IN_TORCHRUN_TERMS[k]: v for k, v in options.items() if k in _IN_TORCHRUN_TERMS}
+        if config is None or not command.is_whole:
+            own[UNKNOWN_OPTIONS] = Setting(None)
+        return own
+
+    def runs(self, program: str) -> bool:
+        """Say whether a word of the command line, without its folders, matches."""
+        return any(re.fullmatch(program, name) for name, _ in self.names)
 
     @property
     def nodes(self) -> int | None:
@@ -92,32 +101,5 @@ class JobView:
         return [*self.variables.items(), *self.job.alternatives]
 
 
-def flag_name(option: str) -> str:
-    """Return "tp-size" for --tp_size, as for model.tp_size."""
-    return option.lstrip("-").rpartition(".")[2].replace("_", "-")
-
-
-def _options(words: Sequence[Setting]) -> Options:
-    """Index `--name value`, `--name=value` and `a.name=value`. A switch has the value ""."""
-    options: Options = {}
-    is_value = False
-    for index, word in enumerate(words):
-        found = _OPTION.fullmatch(shape_of(word))
-        if is_value or not found:
-            is_value = False
-            continue
-        name = flag_name(found[2])
-        shape, parts = found[3], [word]
-        if shape is None:
-            shape, following = "", words[index + 1 : index + 2]
-            if following and not shape_of(following[0]).startswith("-"):
-                shape, parts, is_value = shape_of(following[0]), [word, *following], True
-        options.pop(name, None)
-        options[name] = _written(shape, parts)
-    return options
-
-
-def _written(shape: str, words: Sequence[Setting]) -> Written:
-    """Return an option's value, with the lines of the words that it was made from."""
-    value = None if any(hole in shape for hole in HOLES) else shape
-    return Written(value, words[0].site, shape, lines_of(*words), any(map(is_tentative, words)))
+def _by_flag_name(settings: Mapping[str, Setting]) -> Options:
+    return {flag_name(name): setting for name, setting in settings.items()}

@@ -13,7 +13,7 @@ from commsan.knowledge.known_bugs.schema import (
     any_of,
 )
 from commsan.knowledge.variables import NCCL_VARIABLES
-from commsan.model.launch import OWN_INDEX, UNKNOWN
+from commsan.model.launch import MAY_DIFFER
 
 TROUBLESHOOTING = "https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/troubleshooting.html"
 _EFA_GUIDE = "https://github.com/aws/aws-ofi-nccl/blob/28ca4d7/doc/efa-env-var.md"
@@ -143,7 +143,7 @@ ENTRIES = (
         when=(
             Var(
                 "NCCL_DEBUG_FILE",
-                rf"(?!/dev/(std|null|tty|fd/)|/proc/)(?!.*%p)[^{UNKNOWN}{OWN_INDEX}]+",
+                rf"(?!/dev/(std|null|tty|fd/)|/proc/)(?!.*%p)[^{MAY_DIFFER}]+",
             ),
         ),
         summary="NCCL_DEBUG_FILE has no %p, so ranks write to the same file",

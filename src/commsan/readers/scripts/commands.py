@@ -7,13 +7,13 @@ from itertools import pairwise
 
 from commsan.knowledge.versions import package_name
 from commsan.model.config import Setting
+from commsan.readers.scripts.configs import named_configs
 from commsan.readers.scripts.containers import enter_docker, enter_singularity
 from commsan.readers.scripts.context import ScriptContext
 from commsan.readers.scripts.options import split_options
 from commsan.readers.scripts.scope import Scope, Words
-from commsan.readers.scripts.slurm import enter_step
+from commsan.readers.scripts.slurm import STEP_SIZES, enter_step, forget_step_size
 from commsan.readers.scripts.text import UNKNOWABLE, Text, joined
-from commsan.readers.scripts.torchtitan import options_from_config
 
 _SHELL = re.compile(r"(ba|z|da|k)?sh")
 _PYTHON = re.compile(r"python[\d.]*")
@@ -110,8 +110,8 @@ class CommandReader:
             return
         if inline or is_launcher or may_be_job:
             self.context.note_unexported(scope)
-            command = (*words, *options_from_config(words, self.context))
-            self.context.launch(scope, command, inline or is_launcher or "fan-out" in scope.facts)
+            is_certain = inline or is_launcher or "fan-out" in scope.facts
+            self.context.launch(scope, words, is_certain, named_configs(words, self.context))
         is_doubtful = inline and not (is_launcher or may_be_job or "fan-out" in scope.facts)
         self.context.doubtful_launches += is_doubtful
         is_known = inline or is_launcher or _is_program(words[0])
@@ -120,6 +120,9 @@ class CommandReader:
     def _unwrap(self, words: Words, outer: Scope, stdin: Text | None) -> None:
         name = _name(words[0])
         verbs = [i for i, word in enumerate(words[:4]) if word.chars in ("run", "exec", "create")]
+        if name in ("srun", "sbatch", "ssh") or name.startswith("mpi"):
+            words, outer = tuple(word.handed_on() for word in words), outer.handed_on()
+            stdin = stdin and stdin.handed_on()
         if name in ("srun", "sbatch"):
             command, scope = enter_step(words, outer)
             if name == "sbatch":
@@ -148,8 +151,7 @@ class CommandReader:
             and (program := _from_program(command[1:]))
         ):
             command = program
-            scope.facts.pop("allocated-nodes", None)  # what came before it were more options
-            scope.facts.pop("tasks-per-node", None)
+            forget_step_size(scope)  # what came before it were more options
         self.start(command, scope, stdin, inline=True)
 
     def start_container(self, command: Words, scope: Scope, stdin: Text | None = None) -> None:
@@ -204,7 +206,7 @@ def _enter_mpi(words: Words, outer: Scope) -> tuple[Words, Scope]:
     """Read mpirun's and enroot's variables, which stand among options too many to list."""
     scope = outer.child()
     if _name(words[0]) != "enroot":
-        for fact in ("batch-shell", "allocated-nodes", "tasks-per-node"):
+        for fact in ("batch-shell", *STEP_SIZES):
             scope.facts.pop(fact, None)
         scope.facts["fan-out"] = Setting("mpirun", words[0].site)
     command = _from_program(words[1:])
@@ -214,4 +216,6 @@ def _enter_mpi(words: Words, outer: Scope) -> tuple[Words, Scope]:
             scope.export(pair.chars, own[index + 2], pair.site)
         elif switch.chars in ("-x", "-e", "--env", "-env", "-genv"):
             scope.export_pair(pair, outer)
+        elif switch.chars in ("-n", "-np", "--np") and all(word.chars != ":" for word in words):
+            scope.facts["tasks"] = pair.setting(switch.site)
     return command or (UNKNOWABLE,), scope

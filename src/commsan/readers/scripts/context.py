@@ -1,5 +1,6 @@
 """Gathers the launches and the faults of syntax in one file, and in those that it reads."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,15 @@ from msgspec.structs import replace
 
 from commsan.model.config import JobConfig, Setting
 from commsan.model.finding import Gap, Site
-from commsan.model.launch import HOLES, Fact, IgnoreComment, JobSpec, Written
+from commsan.model.launch import (
+    HOLES,
+    ConfigKind,
+    ConfigValues,
+    Fact,
+    IgnoreComment,
+    JobSpec,
+    Written,
+)
 from commsan.readers.encoding import decode
 from commsan.readers.scripts.scope import Binding, Scope, Words
 from commsan.readers.scripts.text import Text
@@ -36,6 +45,7 @@ class ScriptContext:
     syntax_errors: list[tuple[Site, str]] = field(default_factory=list)
     ignore_comments: list[IgnoreComment] = field(default_factory=list)
     written: dict[str, Text] = field(default_factory=dict)  # files that the script itself writes
+    configs: set[Path] = field(default_factory=set)  # frameworks' files that its launches name
     used: set[str] = field(default_factory=set)  # variables that the script expands
     open_ended: bool = True  # the last program, if any, may be a launcher that we do not know
     # Launches such as `NOTES=first try`, which may be no more than a value with a space in it.
@@ -90,8 +100,11 @@ class ScriptContext:
             start += len(line) + 1
         return text
 
-    def open(self, name: Text) -> Text | None:
-        """Read a file that the script names. An unknown folder is taken for the script's own."""
+    def open(self, name: Text, above: int = 0) -> Text | None:
+        """Read a file that the script names. An unknown folder is taken for the script's own.
+
+        The name may also be relative to one of the `above` folders that hold that one.
+        """
         if name.chars in self.written:
             return self.written[name.chars]
         tail = re.split(f"[{HOLES}]", name.chars)[-1]
@@ -99,7 +112,8 @@ class ScriptContext:
             return None
         relative = tail if tail == name.chars else tail.lstrip("/")
         here = Path(name.site.file).parent if name.site else self.folder
-        for path in (here / relative, self.folder / relative, Path(relative)):
+        parents = (Path(os.path.normpath(here / ("../" * n))) for n in range(1, above + 1))
+        for path in (folder / relative for folder in (here, self.folder, Path(), *parents)):
             try:
                 if path.is_file():
                     with path.open("rb") as stream:
@@ -108,7 +122,13 @@ class ScriptContext:
                 continue
         return None
 
-    def launch(self, scope: Scope, words: Words = (), is_certain: bool = True) -> None:
+    def launch(
+        self,
+        scope: Scope,
+        words: Words = (),
+        is_certain: bool = True,
+        files: dict[ConfigKind, ConfigValues | None] | None = None,
+    ) -> None:
         variables: dict[str, Setting] = {}
         alternatives: list[tuple[str, Setting]] = []
         self._steps += len(scope.variables) // 4
@@ -124,7 +144,9 @@ class ScriptContext:
             image=scope.image,
             complete=scope.complete,
         )
-        job = JobSpec(config=config, facts=facts, alternatives=tuple(alternatives))
+        job = JobSpec(
+            config=config, facts=facts, alternatives=tuple(alternatives), files=files or {}
+        )
         self.open_ended = False
         if is_certain:
             self._possible_jobs.clear()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from commsan.model.errors import InputError
 from commsan.model.finding import Gap
+from commsan.readers.scripts.configs import kind_of_config, read_config
 from commsan.readers.scripts.context import ScriptContext
 from commsan.readers.scripts.dockerfile import read_dockerfile
 from commsan.readers.scripts.envfile import apply_env_file
@@ -17,6 +18,10 @@ from commsan.readers.scripts.text import Text
 from commsan.readers.source import Unreadable
 
 
+class NotAJob(InputError):
+    """The file is in another language, or is YAML or JSON with no job in it."""
+
+
 def read_script(name: str) -> ScriptContext:
     """Find the launches in one file; "-" is standard input.
 
@@ -24,16 +29,20 @@ def read_script(name: str) -> ScriptContext:
     """
     context = ScriptContext(Path(name).parent)
     shown = "<stdin>" if name == "-" else name
+    kind = None
     try:
         with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as stream:
             text = context.take(shown, stream)
         if not text.chars.strip():
             raise Unreadable("is empty")
+        if kind := kind_of_config(Path(name).name.lower(), text):
+            read_config(kind, text, context)
+            return context
         language = language_of(Path(name).name.lower(), text)
     except OSError as error:
         raise InputError(f"{shown}: {error.strerror}") from error
     except Unreadable as error:
-        raise InputError(f"{shown} {error}") from error
+        raise (InputError if kind else NotAJob)(f"{shown} {error}") from error
     stopped = ""
     try:
         _read(language, text, context)
@@ -43,7 +52,7 @@ def read_script(name: str) -> ScriptContext:
         stopped = "is nested too deeply to follow to its end"
     context.finish()
     if stopped and not context.jobs and not context.syntax_errors:
-        raise InputError(f"{shown} {stopped}")
+        raise (NotAJob if language == "yaml" else InputError)(f"{shown} {stopped}")
     if stopped:
         context.gaps.append(Gap(file=shown, summary=stopped))
     return context

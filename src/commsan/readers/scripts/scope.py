@@ -52,6 +52,15 @@ class Scope:
         inherited = {name: one for name, one in self.variables.items() if one.exported}
         return replace(self.copy(), variables=inherited, positional=None, exports_all=False)
 
+    def handed_on(self) -> "Scope":
+        """Return the scope as a command gets it that is started on other nodes."""
+        scope = self.copy()
+        scope.facts.pop("in-branch", None)
+        for name, binding in self.variables.items():
+            items = tuple(item.handed_on() for item in binding.items)
+            scope.variables[name] = binding._replace(items=items)
+        return scope
+
     def export(self, name: str, value: Text, site: Site | None) -> None:
         self.variables[name] = Binding((value,), site, exported=True)
 

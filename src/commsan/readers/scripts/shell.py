@@ -20,6 +20,7 @@ from commsan.readers.scripts.words import Expander
 
 _DEEPEST = 8
 _MOST_TURNS = 16
+_SKIPS = re.compile(r"\b(continue|break)\b|(?<!\$)\(\(.*[<>%]")
 # Files that scripts source to find their programs, and that seldom hold a job's settings.
 _ACTIVATES = re.compile(r"(activate|conda\.sh|mamba\.sh|[./]bashrc|profile|init/\w+|modules\.sh)$")
 
@@ -106,9 +107,14 @@ class _Script:
     def _either(self, scope: Scope, *branches: Callable[[Scope], object]) -> None:
         self.context.count_steps(len(scope.variables) * len(branches) // 20)
         paths = [scope.copy() for _ in branches]
+        was_certain = "in-branch" not in scope.facts
         for branch, path in zip(branches, paths, strict=True):
+            if len(paths) > 1:
+                path.facts["in-branch"] = Setting("yes")
             branch(path)
         scope.become_one_of(paths)
+        if was_certain:
+            scope.facts.pop("in-branch", None)
 
     def _maybe(self, nodes: Sequence[Node], scope: Scope) -> None:
         self._either(scope, lambda path: None, lambda path: self._each(nodes, path))
@@ -167,6 +173,8 @@ class _Script:
         name = self.expand.source(variable)
         values = self.expand.words(node.children_by_field_name("value"), scope)
         listed = all(value.known and not re.search("[*{]", value.chars) for value in values)
+        # A sweep skips the combinations that cannot work, by tests that we do not follow.
+        listed &= not (values[1:] and _SKIPS.search(self.expand.source(body).chars))
         for value in values if listed and 0 < len(values) <= _MOST_TURNS else [UNKNOWABLE]:
             self._bind(name.chars, (value,), name, scope)
             if value is UNKNOWABLE:
@@ -248,7 +256,7 @@ class _Script:
         if document and targets and self.expand.source(body).chars == "cat":
             for name in self.expand.words(targets[0][:1], scope):
                 if name.chars.strip(HOLES):  # two unknown names need not be one file
-                    self.context.written[name.chars] = document
+                    self.context.written[name.chars] = document.handed_on()
         # tree-sitter takes the words after a redirection for more of its target.
         self._command(body, scope, [word for words in targets for word in words[1:]], document)
 

@@ -3,6 +3,7 @@
 import re
 
 from commsan.model.config import Setting
+from commsan.model.launch import Fact, number_in
 from commsan.readers.scripts.options import Option, split_options
 from commsan.readers.scripts.scope import Scope, Words
 from commsan.readers.scripts.text import Text
@@ -12,6 +13,24 @@ _SWITCH = re.compile(
     r"|kill-on-bad-exit|no-\S+|(oversubscribe|requeue|contiguous|preserve-env|multi-prog|parsable)"
     r"|container-(mount-home|remap-root|writable|readonly|entrypoint)|propagate|wait-all|hold)"
 )
+STEP_SIZES: tuple[Fact, ...] = ("allocated-nodes", "tasks", "tasks-per-node")
+_COUNTS: dict[str, Fact] = {
+    **dict.fromkeys(("-N", "--nodes"), "allocated-nodes"),
+    **dict.fromkeys(("-n", "--ntasks"), "tasks"),
+    **dict.fromkeys(("--ntasks-per-node", "--tasks-per-node"), "tasks-per-node"),
+    **dict.fromkeys(("-G", "--gpus"), "gpus-in-all"),
+    "--gpus-per-task": "gpus-per-task",
+}
+# The variables in which Slurm repeats a count to the job.
+_TOLD: dict[str, Fact] = {
+    "SLURM_NNODES": "allocated-nodes",
+    "SLURM_JOB_NUM_NODES": "allocated-nodes",
+    "SLURM_NTASKS": "tasks",
+    "SLURM_NPROCS": "tasks",
+    "SLURM_NTASKS_PER_NODE": "tasks-per-node",
+    "SLURM_GPUS_ON_NODE": "allocated-gpus",
+    "SLURM_GPUS_PER_NODE": "allocated-gpus",
+}
 
 
 def _takes_value(name: str) -> bool:
@@ -30,6 +49,7 @@ def apply_directives(script: Text, scope: Scope) -> None:
     if not options:
         return
     _apply(options, scope, scope)
+    _tell_counts(scope)
     # A script that starts its own copies on the other nodes is not confined to the first.
     if not re.search(r"\b(ssh|pdsh)\b|\b(srun|mpirun)\b.*(\$0|\$\{0\}|BASH_SOURCE)", script.chars):
         scope.facts["batch-shell"] = Setting("yes")
@@ -46,19 +66,43 @@ def enter_step(words: Words, outer: Scope) -> tuple[Words, Scope]:
     narrowed = any(option.name in ("", "-w", "--nodelist") for option in options)
     if tasks or narrowed:
         scope.facts.pop("tasks-per-node", None)
+    if narrowed or any(_COUNTS.get(option.name) in STEP_SIZES for option in options):
+        scope.facts.pop("tasks", None)
+        scope.facts.pop("gpus-in-all", None)
     allocated = scope.facts.get("allocated-nodes")
     if allocated and (narrowed or (tasks and tasks[-1] != allocated.value)):
         del scope.facts["allocated-nodes"]  # the step may take only some of the nodes
     _apply(options, scope, outer)
+    _tell_counts(scope, outer)
     return command, scope
+
+
+def forget_step_size(scope: Scope) -> None:
+    before = scope.copy()
+    for fact in STEP_SIZES:
+        scope.facts.pop(fact, None)
+    _tell_counts(scope, before)
+
+
+def _tell_counts(scope: Scope, outer: Scope | None = None) -> None:
+    """Set Slurm's variables. In a step, those whose counts it changes become unknown."""
+    counts = dict(scope.facts)
+    nodes, per_node = counts.get("allocated-nodes"), counts.get("tasks-per-node")
+    if nodes and (tasks := (number_in(nodes) or 0) * (number_in(per_node) or 0)):
+        counts.setdefault("tasks", Setting(str(tasks), nodes.site))
+    is_resized = outer and any(scope.facts.get(f) != outer.facts.get(f) for f in _TOLD.values())
+    for name, fact in _TOLD.items():
+        if is_resized:
+            scope.variables.pop(name, None)
+        elif not outer and (count := number_in(counts.get(fact))):
+            # The value has no line: a finding is on the line that uses it.
+            scope.export(name, Text.made(str(count)), counts[fact].site)
 
 
 def _apply(options: list[Option], scope: Scope, outer: Scope) -> None:
     for name, value, word in options:
-        if name in ("-N", "--nodes"):
-            scope.facts["allocated-nodes"] = value.setting(word.site)
-        elif name in ("--ntasks-per-node", "--tasks-per-node"):
-            scope.facts["tasks-per-node"] = value.setting(word.site)
+        if name in _COUNTS:
+            scope.facts[_COUNTS[name]] = value.without(r"^[^,]*:").setting(word.site)
         elif name == "--gpus-per-node" or (name == "--gres" and value.chars.startswith("gpu:")):
             scope.facts["allocated-gpus"] = value.without(r"^[^,]*:").setting(word.site)
         elif name == "--container-image":

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from commsan.model.finding import Site
-from commsan.model.launch import HOLES, UNKNOWN, Written
+from commsan.model.launch import HOLES, OWN_HOST, OWN_NUMBER, UNKNOWN, Written
 from commsan.model.secrets import mask
 
 _LONGEST_VALUE = 100_000
 _HOLE = re.compile(f"[{HOLES}]")
+_OWN = re.compile(f"[{OWN_HOST}{OWN_NUMBER}]")
 
 
 class CharOrigin(NamedTuple):
@@ -91,6 +92,10 @@ class Text:
     def with_unknown(self, pattern: re.Pattern[str]) -> "Text":
         """Return the text with all that matches marked as unknown, at the same offsets."""
         return Text(pattern.sub(lambda found: UNKNOWN * len(found[0]), self.chars), self.origins)
+
+    def handed_on(self) -> "Text":
+        """Return the text as other nodes get it: what was this shell's own is the same for all."""
+        return self.with_unknown(_OWN)
 
     def setting(self, site: Site | None = None, tentative: bool = False) -> Written:
         sites = dict.fromkeys(origin.site for origin in dict.fromkeys(self.origins) if origin)

@@ -7,18 +7,17 @@ others, so quotes and parameters are read here, from the text.
 import operator
 import re
 from collections.abc import Callable, Iterable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tree_sitter import Node
 
-from commsan.model.launch import OWN_INDEX, SAME_EVERYWHERE, UNKNOWN
+from commsan.model.launch import CALLERS_WORDS, UNKNOWN
 from commsan.readers.scripts.context import ScriptContext
+from commsan.readers.scripts.outside import OWN_INDEXES, hole_for_command, hole_for_variable
 from commsan.readers.scripts.scope import Binding, Scope
 from commsan.readers.scripts.text import NOTHING, Text, joined
 
-_OWN_INDEXES = ("SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID")
 _NODE_COUNTS = ("SLURM_NNODES", "SLURM_JOB_NUM_NODES")
-_SHARED = re.compile(r"SLURM_(JOB_?ID|JOB_NAME|SUBMIT_DIR)|PWD|HOME|USER|SCRATCH")
 _PLAIN = re.compile(r"[^\s\\'\"$`;&|<>()]+")
 _SINGLE_QUOTES = re.compile(r"(?s)'[^']*'|\$'(?:\\.|[^'\\])*'")
 _NAME = re.compile(r"\$([A-Za-z_]\w*|[0-9@*#?$!-])")
@@ -28,6 +27,7 @@ _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "-": operator.sub,
     "*": operator.mul,
     "/": lambda a, b: int(a / b),
+    "%": lambda a, b: a - b * int(a / b),
     "<<": lambda a, b: a << min(b, 64),
     "**": lambda a, b: int(a ** min(b, 64)),
 }
@@ -35,6 +35,13 @@ _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
 # A piece of a word is kept whole, split at its blanks, or starts a new word, as array items do.
 _Piece = tuple[Text, Literal["whole", "split", "next"]]
 _Within = Literal["word", "operand", "quotes", "document"]
+
+
+class _Number(NamedTuple):
+    """A result of arithmetic. It is tentative where a default went into it."""
+
+    value: int
+    is_tentative: bool
 
 
 class Expander:
@@ -141,7 +148,7 @@ class Expander:
                 return [(self._hole(at), "whole")], after
             if not is_set:
                 return [], after
-        elif items is None and ("?" in action or name in (*_OWN_INDEXES, *_NODE_COUNTS)):
+        elif items is None and ("?" in action or name in (*OWN_INDEXES, *_NODE_COUNTS)):
             return [(self._outside(name, at, scope), "whole")], after
         elif is_set or "?" in action:
             return _pieces(items or [], quoted), after
@@ -165,11 +172,18 @@ class Expander:
         self.context.used.update(re.findall(r"\$\{?(\w+)", source))
         value = None
         if inner and node.type == "arithmetic_expansion":
-            number = self._number(inner[0], scope)
-            value = None if number is None else Text.made(str(number), self._hole(at).site)
+            value = self._computed(at, self._number(inner[0], scope))
+        elif len(inner) == 1 and re.match(r"\s*(\$\(|`)\s*expr\s", source):
+            value = self._computed(at, _expr(self.words(inner[0].children[1:], scope)))
         elif inner and re.match(r"\s*\$\(\s*cat\s*<<", source):
             value = self.here_document(inner[0], scope)
-        return value or self._hole(at), node.end_byte
+        return value or self._hole(at, hole_for_command(source, scope)), node.end_byte
+
+    def _computed(self, at: int, number: _Number | None) -> Text | None:
+        if number is None:
+            return None
+        text = Text.made(str(number.value), self._hole(at).site)
+        return text.tentative() if number.is_tentative else text
 
     def _lookup(self, name: str, index: str | None, scope: Scope) -> list[Text] | None:
         """Return a variable's items, or None where its value comes from outside the script."""
@@ -186,32 +200,47 @@ class Expander:
             return list(items)
         position = int(index or 0)
         # An unknown item may stand for any number of them.
-        holes = [item for item in items[:position] if item.chars == UNKNOWN]
+        holes = [item for item in items[:position] if item.chars in (UNKNOWN, CALLERS_WORDS)]
         return holes[:1] or list(items[position : position + 1])
 
     def _outside(self, name: str, at: int, scope: Scope) -> Text:
-        if name in _OWN_INDEXES and "fan-out" not in scope.facts:
-            return self._hole(at, OWN_INDEX)
-        return self._hole(at, SAME_EVERYWHERE if _SHARED.fullmatch(name) else UNKNOWN)
+        return self._hole(at, hole_for_variable(name, scope))
 
-    def _number(self, node: Node, scope: Scope) -> int | None:
+    def _number(self, node: Node, scope: Scope) -> _Number | None:
         parts = node.children
         if node.type == "parenthesized_expression" and len(parts) == 3:
             return self._number(parts[1], scope)
         if node.type == "binary_expression" and len(parts) == 3:
             left, right = self._number(parts[0], scope), self._number(parts[2], scope)
-            apply = _ARITHMETIC.get(parts[1].type)
-            if not apply or left is None or right is None or right < (parts[1].type == "/"):
-                return None
-            value = apply(left, right)
-            return value if abs(value) < 2**63 else None
+            return _combined(left, parts[1].type, right)
         if node.type == "variable_name":
-            return integer(joined(self._lookup(self.source(node).chars, None, scope) or ()))
-        return integer(_as_string(self._scan(node.start_byte, node.end_byte, "operand", scope)[0]))
+            return _number_in(joined(self._lookup(self.source(node).chars, None, scope) or ()))
+        pieces, _ = self._scan(node.start_byte, node.end_byte, "operand", scope)
+        return _number_in(_as_string(pieces))
 
 
 def integer(text: Text) -> int | None:
     return int(text.chars) if re.fullmatch(r"0|[1-9][0-9]{0,17}", text.certain or "") else None
+
+
+def _number_in(text: Text) -> _Number | None:
+    value = integer(Text.made(text.chars))
+    return None if value is None else _Number(value, text.is_tentative)
+
+
+def _combined(left: _Number | None, sign: str, right: _Number | None) -> _Number | None:
+    apply = _ARITHMETIC.get(sign)
+    if not apply or left is None or right is None or right.value < (sign in ("/", "%")):
+        return None
+    value = apply(left.value, right.value)
+    return _Number(value, left.is_tentative or right.is_tentative) if abs(value) < 2**63 else None
+
+
+def _expr(words: list[Text]) -> _Number | None:
+    """Work out `expr` with one operator."""
+    if len(words) != 3 or len(words[1]) != 1:
+        return None
+    return _combined(_number_in(words[0]), words[1].chars, _number_in(words[2]))
 
 
 def _closing(chars: str, at: int, end: int, pair: str) -> int:

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from commsan.analysis.settings.faults import SettingFault
+from commsan.analysis.settings.options import flag_name
 from commsan.analysis.settings.review import faults_of_started_job
-from commsan.analysis.settings.view import flag_name
 from commsan.model.config import Setting
 from commsan.model.curves import TrainingRun
 from commsan.model.finding import Finding, Gap

@@ -1,0 +1,1 @@
+"""Applies the rules of `knowledge.layouts` to a launch."""
