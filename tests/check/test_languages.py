@@ -22,7 +22,7 @@ REFUSED = {
     "job.bat": ("set NCCL_IB_TIMEOUT=99\ntorchrun x.py\n", "batch file"),
     "Makefile": ("train: data\n\ttorchrun x.py\n", "Makefile"),
     "image.def": ("Bootstrap: docker\n%environment\n  export A=1\n", "Apptainer"),
-    "ds_config.json": ('{"train_batch_size": 8}', "holds no container"),
+    "package.json": ('{"name": "site"}', "holds no container"),
     "config.yaml": ("env: cartpole\nlr: 0.1\n", "holds no container"),
     "Dockerfile": ("to be written\n", "holds no instruction"),
 }

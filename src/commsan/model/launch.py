@@ -13,8 +13,10 @@ SAME_EVERYWHERE = "\ue001"  # unknown, but equal on all ranks, as the job's id i
 OWN_INDEX = "\ue002"  # the index of the node or task whose shell expanded it
 OWN_HOST = "\ue003"  # the name or address of the node that runs the command
 OWN_NUMBER = "\ue004"  # random, or otherwise different for each copy of the command
-CALLERS_WORDS = "\ue005"  # the script's own arguments, of which there need be none
-MAY_DIFFER = UNKNOWN + OWN_INDEX + OWN_HOST + OWN_NUMBER + CALLERS_WORDS
+OWN_MOMENT = "\ue005"  # the time or the process id, on which copies may agree by chance
+CALLERS_WORDS = "\ue006"  # the script's own arguments, of which there need be none
+OWN_VALUES = OWN_HOST + OWN_NUMBER + OWN_MOMENT
+MAY_DIFFER = UNKNOWN + OWN_INDEX + OWN_VALUES + CALLERS_WORDS
 HOLES = SAME_EVERYWHERE + MAY_DIFFER
 
 Fact = Literal[

@@ -45,9 +45,9 @@ def _shared_out(whole: Counted | None, among: Counted | None) -> Counted | None:
 
 def tasks_per_node(view: JobView) -> Counted | None:
     """With --ntasks, Slurm takes --ntasks-per-node as a limit."""
-    if total := _fact(view, "tasks"):
-        return _shared_out(total, _fact(view, "allocated-nodes"))
-    return None if "tasks" in view.facts else _fact(view, "tasks-per-node")
+    if (total := _fact(view, "tasks")) and (nodes := _fact(view, "allocated-nodes")):
+        return _shared_out(total, nodes)
+    return _fact(view, "tasks-per-node")
 
 
 def tasks_in_all(view: JobView) -> Counted | None:

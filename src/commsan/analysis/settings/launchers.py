@@ -8,7 +8,7 @@ from commsan.analysis.settings.faults import SettingFault, make_fault
 from commsan.analysis.settings.view import JobView
 from commsan.model.config import Setting
 from commsan.model.finding import Severity
-from commsan.model.launch import OWN_HOST, OWN_INDEX, OWN_NUMBER, is_tentative, shape_of
+from commsan.model.launch import OWN_HOST, OWN_INDEX, OWN_NUMBER, OWN_VALUES, is_tentative, shape_of
 from commsan.model.torchrun import UNKNOWN_OPTIONS
 
 _TORCHRUN = "https://github.com/pytorch/pytorch/blob/main/torch/distributed/run.py"
@@ -44,6 +44,7 @@ def mistake(
     consequence: str = _NEVER_FORMS,
     severity: Severity = "warning",
     variables: Sequence[str] = (),
+    source: str = _TORCHRUN,
 ) -> SettingFault:
     return make_fault(
         cause,
@@ -53,7 +54,7 @@ def mistake(
         at=[setting for setting in at if setting],
         consequence=consequence,
         fix=[fix],
-        sources=[_TORCHRUN],
+        sources=[source],
         variables=variables,
     )
 
@@ -148,15 +149,18 @@ def _own_values(view: JobView) -> Iterator[SettingFault]:
         shared = {name: options.get(name) for name in ("master-addr", "master-port", "rdzv-id")}
     for name, setting in shared.items():
         shape = shape_of(setting) if setting and not is_tentative(setting) else ""
-        if OWN_HOST in shape or OWN_NUMBER in shape:
+        if any(hole in shape for hole in OWN_VALUES):
             what, fix = _SHARED[name.lower().replace("_", "-")]
             how = "its own name" if OWN_HOST in shape else "its own value"
+            differs = OWN_HOST in shape or OWN_NUMBER in shape
+            is_sure = differs and everywhere and view.nodes and view.launcher_name
             yield mistake(
                 "rendezvous.incomplete" if name == "rdzv-id" else "rendezvous.unreachable",
-                f"{what} differs on each node, because each fills in {how}",
+                f"{what} {'differs' if differs else 'can differ'} on each node, "
+                f"because each fills in {how}",
                 [setting],
                 fix,
-                severity="error" if everywhere and view.nodes and view.launcher_name else "warning",
+                severity="error" if is_sure else "warning",
                 variables=[name] if name.isupper() else (),
             )
 

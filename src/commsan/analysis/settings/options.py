@@ -28,7 +28,6 @@ class LauncherCommand(NamedTuple):
     """The part of a command line that belongs to accelerate or deepspeed."""
 
     name: str
-    word: Setting
     options: list[Option]
     is_whole: bool  # no unknown word may hold more options
 
@@ -70,7 +69,7 @@ def parse_launcher(words: Sequence[Setting]) -> LauncherCommand | None:
             break
         is_value = start > 0 and re.fullmatch("--.+", shape_of(words[start - 1]))
         if (found := _LAUNCHER.fullmatch(name)) and not is_value:
-            return LauncherCommand(found[1] or found[2], word, *_own_options(words[start + 1 :]))
+            return LauncherCommand(found[1] or found[2], *_own_options(words[start + 1 :]))
     return None
 
 

@@ -6,10 +6,12 @@ from commsan.analysis.settings import counts
 from commsan.analysis.settings.faults import SettingFault
 from commsan.analysis.settings.launchers import mistake
 from commsan.analysis.settings.view import JobView
+from commsan.knowledge.layouts.accelerate import ACCELERATE
 from commsan.model.torchrun import UNKNOWN_OPTIONS
 from commsan.model.words import counted
 
 _NO_GPU = "The extra ranks fail with 'invalid device ordinal', or share a GPU."
+_NOT_ON_GPUS = ("NO", "MULTI_CPU", "XLA")  # of accelerate's kinds of job
 _PROCESS_OPTIONS = {
     "torchrun": "Give --nproc-per-node the number of GPUs, or 'gpu'.",
     "accelerate": "Give --num_processes the number of GPUs on all machines together.",
@@ -35,6 +37,7 @@ def _allocation(view: JobView) -> Iterator[SettingFault]:
             settings,
             f"Remove --ntasks, or make it {each * nodes}.",
             "Slurm refuses the request, or ignores one of the numbers.",
+            source="https://slurm.schedmd.com/sbatch.html#OPT_ntasks-per-node",
         )
 
 
@@ -82,7 +85,9 @@ def _launchers(view: JobView) -> Iterator[SettingFault]:
 def _gpus(view: JobView) -> Iterator[SettingFault]:
     name, each = view.launcher_name, counts.processes_per_node(view)
     gpus = counts.visible_gpus(view)
-    if not each or not gpus or "cpu" in view.launcher:
+    kind = view.launcher.get("distributed-type")
+    is_on_gpus = "cpu" not in view.launcher and not (kind and kind.value in _NOT_ON_GPUS)
+    if not each or not gpus or not is_on_gpus:
         return
     at = [*each.settings, *gpus.settings]
     summary = (
@@ -104,6 +109,7 @@ def _gpus(view: JobView) -> Iterator[SettingFault]:
             f"Set num_processes to {gpus.value * nodes.value}: it counts all machines together.",
             f"{gpus.value * nodes.value - total.value} GPUs stay idle, and the global batch is "
             "smaller than intended.",
+            source=f"{ACCELERATE.repository}/src/accelerate/utils/launch.py",
         )
 
 

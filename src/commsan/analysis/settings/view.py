@@ -27,7 +27,8 @@ _IN_TORCHRUN_TERMS = {
     "i": "include",
     **{name: name for name in ("node-rank", "master-addr", "master-port", "rdzv-backend")},
     # These have no counterpart.
-    **{name: name for name in ("num-processes", "gpu-ids", "cpu", "hostfile", "include")},
+    **{name: name for name in ("num-processes", "gpu-ids", "cpu", "distributed-type")},
+    **{name: name for name in ("hostfile", "include")},
 }
 
 Options = dict[str, Setting]
@@ -53,6 +54,8 @@ class JobView:
         torchrun = parse_torchrun([shape_of(word) for word in words])
         self.torchrun = words[torchrun.start] if torchrun else None
         other = None if torchrun else parse_launcher(words)
+        if not words and "accelerate" in job.files:  # its config, given alone
+            other = LauncherCommand("accelerate", [], is_whole=True)
         self.launcher_name = "torchrun" if torchrun else other.name if other else ""
         self.launcher_options = other.options if other else []  # accelerate's or deepspeed's
         self.launcher: Options = {}  # the launcher's own options, under torchrun's names

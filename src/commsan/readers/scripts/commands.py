@@ -33,6 +33,7 @@ _UTILITY = re.compile(
     r"echo|printf|cd|ls|cat|mkdir|rm|cp|mv|ln|tee|date|hostname|sleep|grep|sed|awk|pwd|which"
     r"|nvidia-smi|printenv|touch|chmod|pkill|kill|true|test|tar|rsync|git|wait|:"
 )
+_DEGREE = re.compile(r"--[\w.-]+parallel[-_](size|degree)\b")
 _PIN = re.compile(r"([A-Za-z][\w.-]*)(?:\[.*\])?==(\d[\w.+]*)")
 
 
@@ -106,6 +107,7 @@ class CommandReader:
         module = names[names.index("-m") + 1 :] if "-m" in names else []
         is_launcher = any(_LAUNCHER.fullmatch(name) for name in (names[0], *module[:1]))
         may_be_job = _is_program(words[0]) or words[0].known is None or "/" in words[0].chars
+        may_be_job |= any(_DEGREE.match(word.chars) for word in words)
         if names[1:2] in (["-c"], ["--version"]) or names[0].startswith("pip"):
             return
         if inline or is_launcher or may_be_job:

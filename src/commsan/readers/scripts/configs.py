@@ -73,7 +73,7 @@ def _names(words: Words) -> Iterator[tuple[ConfigKind, Text]]:
     for index, word in enumerate(words):
         if re.fullmatch(r"(.*/)?accelerate(-launch|\.commands\.\w+)?", word.chars):
             in_accelerate = True
-        elif word.chars.endswith(".py") or word.chars in ("-m", "--module"):
+        elif word.chars.endswith(".py") or _is_module(words, index):
             in_accelerate = False
         option, value = word.partition("=")
         if value is None:
@@ -85,6 +85,10 @@ def _names(words: Words) -> Iterator[tuple[ConfigKind, Text]]:
             if pattern.fullmatch(option) and is_file and (kind != "accelerate" or in_accelerate):
                 in_accelerate &= kind != "accelerate"
                 yield kind, value
+
+
+def _is_module(words: Words, index: int) -> bool:
+    return words[index - 1].chars in ("-m", "--module") and not words[index].chars.startswith("-")
 
 
 def _add_accelerates_deepspeed(
@@ -101,7 +105,7 @@ def _open(kind: ConfigKind, name: Text, context: ScriptContext) -> ConfigValues 
         if name.chars.strip(HOLES):
             context.gap(name.last_site, "names a config that could not be read")
         return None
-    if text.site and name.chars not in context.written:
+    if text.site and not context.as_written(name):
         context.configs.add(Path(text.site.file).resolve())
     try:
         return _values(kind, text.tentative() if name.is_tentative else text)

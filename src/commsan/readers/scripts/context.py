@@ -100,13 +100,18 @@ class ScriptContext:
             start += len(line) + 1
         return text
 
+    def as_written(self, name: Text) -> Text | None:
+        """Return a file that the script itself has written."""
+        bare = name.chars.removeprefix("./")
+        return next((self.written[n] for n in (bare, f"./{bare}") if n in self.written), None)
+
     def open(self, name: Text, above: int = 0) -> Text | None:
         """Read a file that the script names. An unknown folder is taken for the script's own.
 
         The name may also be relative to one of the `above` folders that hold that one.
         """
-        if name.chars in self.written:
-            return self.written[name.chars]
+        if (document := self.as_written(name)) is not None:
+            return document
         tail = re.split(f"[{HOLES}]", name.chars)[-1]
         if tail != name.chars and not tail.startswith("/"):
             return None

@@ -91,6 +91,8 @@ def _in_folder(folder: str, gaps: list[Gap]) -> Iterator[str]:
 def _may_be_of_a_job(name: str) -> bool:
     path = Path(name)
     has_name = _NAME.fullmatch(path.name)
+    if ".github" in path.parts:  # a workflow's commands are not a job's
+        return False
     try:
         if (path.suffix and not has_name) or path.stat().st_size > LARGEST_FILE:
             return False

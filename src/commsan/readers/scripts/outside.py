@@ -6,6 +6,7 @@ from commsan.model.launch import (
     CALLERS_WORDS,
     OWN_HOST,
     OWN_INDEX,
+    OWN_MOMENT,
     OWN_NUMBER,
     SAME_EVERYWHERE,
     UNKNOWN,
@@ -16,7 +17,8 @@ OWN_INDEXES = ("SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID")
 _VARIABLES = {
     SAME_EVERYWHERE: r"SLURM_(JOB_?ID|JOB_NAME|SUBMIT_DIR)|PWD|HOME|USER|SCRATCH",
     OWN_HOST: r"HOSTNAME|SLURMD_NODENAME",
-    OWN_NUMBER: r"S?RANDOM|\$|BASHPID|SLURM_(NODEID|PROCID|TASK_PID)",
+    OWN_NUMBER: r"S?RANDOM|SLURM_(NODEID|PROCID)",
+    OWN_MOMENT: r"\$|BASHPID|SLURM_TASK_PID|EPOCHSECONDS",
     CALLERS_WORDS: r"[@*]",
 }
 # A name that is edited is left out: scripts derive the first node's name from their own.
@@ -26,8 +28,9 @@ _COMMANDS = {
     r"|(hostname +(-[iI]|--ip-address|--all-ip-addresses)|ifconfig.*?|ip( -\S+)* a(ddr)?\b.*?)"
     r"( *\| *(awk|cut|head|tail|grep|tr|xargs)\b[^|]*)*",
     OWN_NUMBER: r"(uuidgen|mktemp|openssl rand|shuf(?!.*random-source))\b.*"
-    r"|.*(/dev/urandom|/random/uuid|\| *shuf\b).*|date +\S*%[sSN]\S*"
+    r"|.*(/dev/urandom|/random/uuid|\| *shuf\b).*"
     r"|python[\d.]* -c (?!.*seed).*(\.bind\(|randint|uuid4).*",
+    OWN_MOMENT: r"date +\S*%[sSN]\S*",
 }
 
 
@@ -45,8 +48,9 @@ def hole_for_command(source: str, scope: Scope) -> str:
     if re.match(r"\(|expr\s", inner) and "/" not in inner:
         for name in re.findall(r"[A-Za-z_]\w*|(?<=\$)\$", inner):
             bound = scope.variables.get(name)
-            if OWN_NUMBER in (bound.text.chars if bound else hole_for_variable(name, scope)):
-                return OWN_NUMBER
+            value = bound.text.chars if bound else hole_for_variable(name, scope)
+            if found := re.search(f"[{OWN_NUMBER}{OWN_MOMENT}]", value):
+                return found[0]
     return _first_that_fits(_COMMANDS, inner)
 
 

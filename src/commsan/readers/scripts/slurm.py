@@ -21,6 +21,7 @@ _COUNTS: dict[str, Fact] = {
     **dict.fromkeys(("-G", "--gpus"), "gpus-in-all"),
     "--gpus-per-task": "gpus-per-task",
 }
+_ALL_COUNTS = {*_COUNTS.values(), "allocated-gpus"}
 # The variables in which Slurm repeats a count to the job.
 _TOLD: dict[str, Fact] = {
     "SLURM_NNODES": "allocated-nodes",
@@ -48,7 +49,10 @@ def apply_directives(script: Text, scope: Scope) -> None:
             break
     if not options:
         return
+    # What sbatch was given wins, and in a script that another calls, these lines are comments.
+    given = {fact: one for fact, one in scope.facts.items() if fact in _ALL_COUNTS}
     _apply(options, scope, scope)
+    scope.facts |= given
     _tell_counts(scope)
     # A script that starts its own copies on the other nodes is not confined to the first.
     if not re.search(r"\b(ssh|pdsh)\b|\b(srun|mpirun)\b.*(\$0|\$\{0\}|BASH_SOURCE)", script.chars):
@@ -60,6 +64,8 @@ def enter_step(words: Words, outer: Scope) -> tuple[Words, Scope]:
     options, command = split_options(words[1:], _takes_value)
     scope = outer.child()
     scope.facts.pop("batch-shell", None)
+    if words[0].chars.endswith("sbatch"):  # a new job has none of this one's counts
+        scope.facts = {fact: one for fact, one in scope.facts.items() if fact not in _ALL_COUNTS}
     if words[0].chars.endswith("srun"):
         scope.facts["fan-out"] = Setting("srun", words[0].site)
     tasks = [option.value.chars for option in options if option.name in ("-n", "--ntasks")]
@@ -90,13 +96,15 @@ def _tell_counts(scope: Scope, outer: Scope | None = None) -> None:
     nodes, per_node = counts.get("allocated-nodes"), counts.get("tasks-per-node")
     if nodes and (tasks := (number_in(nodes) or 0) * (number_in(per_node) or 0)):
         counts.setdefault("tasks", Setting(str(tasks), nodes.site))
-    is_resized = outer and any(scope.facts.get(f) != outer.facts.get(f) for f in _TOLD.values())
+    is_resized = outer and any(
+        number_in(scope.facts.get(fact)) != number_in(outer.facts.get(fact))
+        for fact in _TOLD.values()
+    )
     for name, fact in _TOLD.items():
         if is_resized:
             scope.variables.pop(name, None)
         elif not outer and (count := number_in(counts.get(fact))):
-            # The value has no line: a finding is on the line that uses it.
-            scope.export(name, Text.made(str(count)), counts[fact].site)
+            scope.export(name, Text.made(str(count), counts[fact].site), counts[fact].site)
 
 
 def _apply(options: list[Option], scope: Scope, outer: Scope) -> None:

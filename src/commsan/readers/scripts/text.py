@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from commsan.model.finding import Site
-from commsan.model.launch import HOLES, OWN_HOST, OWN_NUMBER, UNKNOWN, Written
+from commsan.model.launch import HOLES, OWN_VALUES, UNKNOWN, Written
 from commsan.model.secrets import mask
 
 _LONGEST_VALUE = 100_000
 _HOLE = re.compile(f"[{HOLES}]")
-_OWN = re.compile(f"[{OWN_HOST}{OWN_NUMBER}]")
+_OWN = re.compile(f"[{OWN_VALUES}]")
 
 
 class CharOrigin(NamedTuple):

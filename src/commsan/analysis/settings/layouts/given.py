@@ -13,8 +13,10 @@ from commsan.knowledge.layouts.schema import Framework
 from commsan.knowledge.layouts.torchtitan import TORCHTITAN
 from commsan.model.config import Setting
 from commsan.model.launch import CALLERS_WORDS, HOLES, ConfigValues, Written, shape_of
+from commsan.model.torchrun import UNKNOWN_OPTIONS
 
 _MEGATRONS = re.compile(r"--((tensor|pipeline|expert).model.parallel.size|num.query.groups)")
+_BLANK = re.compile(r"auto|[A-Z_][A-Z_0-9]+|[$<%@].*")
 _PRETRAINS = r"pretrain_\w+\.py"
 # Options that fill in others from somewhere that we do not read.
 _READS_MORE = re.compile(r"yaml-cfg|use-.*checkpoint-args|use-mp-args.*|(.*-)?config(-file|-path)?")
@@ -70,13 +72,13 @@ def given_to_frameworks(view: JobView) -> Iterator[Given]:
             TORCHTITAN, entries, is_whole and config is not None and not is_preset, is_open
         )
     if config := files.get("deepspeed"):
-        dashed = [(f"--{name}", entry) for name, entry in _flags(flags)]
-        own = [e for e in _flags(view.launcher_options) if e[0] == "mixed-precision"]
-        entries = [*_keys(config), *dashed, *((f"--{name}", entry) for name, entry in own)]
+        own = [o for o in view.launcher_options if key_of(o.spelling) == "mixed-precision"]
+        dashed = [(f"--{name}", entry) for name, entry in _flags([*flags, *own])]
+        entries = [*_keys(_without_blanks(config)), *dashed]
         yield _given(DEEPSPEED, entries, is_whole, False)
     if view.launcher_name == "deepspeed":
         yield _given(DEEPSPEED_LAUNCHER, _flags(view.launcher_options), False, False)
-    elif view.launcher_name == "accelerate" or files.get("accelerate"):
+    elif view.launcher_name == "accelerate":
         yield _accelerate(view)
 
 
@@ -91,7 +93,7 @@ def _accelerate(view: JobView) -> Given:
         if option not in flags or path.startswith("deepspeed-config."):
             entries.append((path if "." in path else f".{path}", entry))
     # Launchers are often given other counts than the file that they share.
-    is_open = not view.launcher_name or "unknown" in view.launcher
+    is_open = not view.job.config.arguments or UNKNOWN_OPTIONS in view.launcher
     return _given(ACCELERATE, [*entries, *flags.items()], bool(config), is_open)
 
 
@@ -112,11 +114,15 @@ def _flags(options: Iterable[Option]) -> list[tuple[str, Entry]]:
 
 
 def _keys(config: ConfigValues) -> list[tuple[str, Entry]]:
-    """DeepSpeed's "auto" is filled in by the trainer."""
-    return [
-        (key_of(key), Entry(key, Setting(None, one.site) if one.value == "auto" else one))
+    return [(key_of(key), Entry(key, setting)) for key, setting in config.items()]
+
+
+def _without_blanks(config: ConfigValues) -> ConfigValues:
+    """The trainer fills in DeepSpeed's "auto", and a script fills in a template's CAPITALS."""
+    return {
+        key: Setting(None, one.site) if _BLANK.fullmatch(one.value or "") else one
         for key, one in config.items()
-    ]
+    }
 
 
 def _negated(named: tuple[str, Entry]) -> tuple[str, Entry]:

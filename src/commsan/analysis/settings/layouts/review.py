@@ -112,8 +112,8 @@ def _fault(breach: _Breach, numbers: Numbers, view: JobView) -> SettingFault:
         fix.append(
             f"To be sure, give the version: commsan check --assume {wanted.package}==VERSION"
         )
-    world = numbers.world
-    presumes = world and world.is_presumed and any(s in world.settings for s in (*at, *hints))
+    is_presumed = numbers.world and numbers.world.is_presumed
+    presumes = is_presumed and not _breach(rule, Numbers(numbers.given, None))
     is_open = is_unsure or presumes or numbers.given.is_open or any(map(is_tentative, hints))
     source = rule.source or framework.source
     formulas = [f"{n.label.capitalize()} is {n.formula}." for n in shown if n.formula and n.label]
@@ -141,7 +141,13 @@ def _summary(demand: Multiple | Equal | AtLeast, numbers: list[Number]) -> str:
 def _proposals(breach: _Breach, numbers: Numbers, view: JobView) -> Iterator[tuple[str, Number]]:
     """Yield for each number the nearest values that mend the rule, if they can, and no other."""
     known = _breaches(numbers, view).keys() - {breach.rule.topic}
-    for name in breach.rule.change:
+    demand, names = breach.rule.demand, breach.rule.change
+    assert not isinstance(demand, Refused)
+    derived = numbers.given.framework.derived
+    # No value for the whole is sure to fit, while one of its factors is unknown.
+    if any(term in derived and not numbers.of(term) for term in _terms(demand)) and names[1:]:
+        names = tuple(name for name in names if name != demand.whole)
+    for name in names:
         now = numbers.positive(name)
         if not now or not now.settings or (name != WORLD and name not in numbers.given.entries):
             continue
