@@ -55,6 +55,20 @@ def test_torchtitans_values_are_placed_on_their_lines(lint, tmp_path, content, l
     assert places(lint(f"{TRAIN} --job.config_file a.toml")) == [("error", "a.toml", line)]
 
 
+def test_a_whole_number_may_have_a_point(lint):
+    [finding] = lint(
+        '{"train_batch_size": 100.0, "train_micro_batch_size_per_gpu": 3}', "a"
+    ).findings
+    assert finding.summary.startswith("train_batch_size 100 is not a multiple")
+
+
+def test_another_trainers_batch_size_is_not_deepspeeds(lint):
+    sizes = '"train_batch_size": 100, "gradient_accumulation_steps": 8'
+    assert len(lint(f"{{{sizes}}}", "a.json").findings) == 1
+    with pytest.raises(InputError, match="holds no container"):
+        lint(f'{{{sizes}, "epochs": 3}}', "a.json")
+
+
 def test_an_option_overrides_the_file(lint, tmp_path):
     (tmp_path / "a.toml").write_text(TITAN)
     script = f"{TRAIN} --job.config-file=a.toml --parallelism.tensor-parallel-degree=2"

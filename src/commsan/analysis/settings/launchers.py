@@ -80,7 +80,7 @@ def _node_counts(view: JobView) -> Iterator[SettingFault]:
         )
     if not allocated:
         return
-    everywhere = "fan-out" in view.facts
+    everywhere, name = "fan-out" in view.facts, view.launcher_name
     tasks = each.value if (each := tasks_per_node(view)) else 1
     # A step on one node is usually one of several, started in a loop.
     too_few = least > allocated * tasks and (allocated > 1 or "batch-shell" in view.facts)
@@ -93,13 +93,30 @@ def _node_counts(view: JobView) -> Iterator[SettingFault]:
             "Give both the same number. Under Slurm, pass $SLURM_NNODES to the launcher.",
             _NEVER_FORMS if too_few else "The nodes do not form one job: some are left out.",
         )
-    elif least > 1 and view.torchrun and not everywhere and "batch-shell" in view.facts:
+    elif least > 1 and _starts_one_node(view) and not everywhere and "batch-shell" in view.facts:
         yield mistake(
             "rendezvous.incomplete",
-            f"torchrun waits for {least} nodes, but a batch script runs only on the first",
+            f"{name} waits for {least} nodes, but a batch script runs only on the first",
             [view.torchrun, asked],
-            "Start it on every node: srun --ntasks-per-node 1 torchrun ...",
+            f"Start it on every node: srun --ntasks-per-node 1 {name} ...",
         )
+    elif least > 1 and name == "deepspeed" and everywhere and not _starts_one_node(view):
+        yield mistake(
+            "device.duplicate",
+            f"deepspeed starts all {least} nodes itself, but is started on each of them",
+            [asked, view.facts["fan-out"]],
+            "Start it once, with a host file, or pass --no_ssh and each node's --node_rank.",
+            "Each copy starts the whole job, or stops for lack of a host file.",
+        )
+
+
+def _starts_one_node(view: JobView) -> bool:
+    """deepspeed reaches the other nodes itself, and accelerate may use it to."""
+    kind = view.launcher.get("distributed-type")
+    is_local = view.launcher.keys() & {"multi-gpu", "use-fsdp", "no-ssh", "node-rank"}
+    if view.launcher_name == "accelerate":
+        is_local -= {"node-rank"}
+    return bool(view.torchrun or is_local or (kind and kind.value in ("MULTI_GPU", "FSDP")))
 
 
 def _master(view: JobView) -> Iterator[SettingFault]:

@@ -28,7 +28,7 @@ _IN_TORCHRUN_TERMS = {
     **{name: name for name in ("node-rank", "master-addr", "master-port", "rdzv-backend")},
     # These have no counterpart.
     **{name: name for name in ("num-processes", "gpu-ids", "cpu", "distributed-type")},
-    **{name: name for name in ("hostfile", "include")},
+    **{name: name for name in ("hostfile", "include", "no-ssh", "multi-gpu", "use-fsdp")},
 }
 
 Options = dict[str, Setting]
@@ -53,6 +53,13 @@ class JobView:
             self.options[flag_name(option.spelling)] = option.value
         torchrun = parse_torchrun([shape_of(word) for word in words])
         self.torchrun = words[torchrun.start] if torchrun else None
+        # Where the program's own words begin, if it is a word that the script does not give.
+        unknown = (
+            [o.words.stop for o in torchrun.options if o.name == UNKNOWN_OPTIONS]
+            if torchrun
+            else []
+        )
+        self.after_program = unknown[0] if unknown else 1 + self.runs(r"python[\d.]*")
         other = None if torchrun else parse_launcher(words)
         if not words and "accelerate" in job.files:  # its config, given alone
             other = LauncherCommand("accelerate", [], is_whole=True)

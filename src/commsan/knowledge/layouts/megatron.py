@@ -207,6 +207,12 @@ _OPTIONS = (
     ),
     needs(Is("overlap-param-gather"), "overlap-grad-reduce", unless=_OTHER_SHARDING),
     needs(Is("overlap-param-gather"), "use-distributed-optimizer", unless=_OTHER_SHARDING),
+    needs(
+        Is("recompute-granularity", "full"),
+        "recompute-method",
+        unless=(Is("(checkpoint|recompute)-activations"), _DEEPSPEED),
+        source=_CONFIG,
+    ),
     needs(Is("tp-comm-overlap"), "sequence-parallel"),
     Rule(
         "overlap without a split",

@@ -53,6 +53,11 @@ TORCHTITAN = Framework(
     rules=(
         Rule(
             "world",
+            Refused("{0} is below 1", "Use 1 to turn it off. Only the shard degree may be -1."),
+            when=(Is("|".join((_REPLICAS, _TP, _PP, _CP, _EP, _ETP)), r"0|-\d+"),),
+        ),
+        Rule(
+            "world",
             Equal(WORLD, (_REPLICAS, _SHARDS, _CP, _TP, _PP)),
             unless=_NO_WORLD,
             change=(_SHARDS, _REPLICAS, WORLD),

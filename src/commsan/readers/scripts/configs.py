@@ -12,15 +12,17 @@ from commsan.readers.scripts.text import Text
 from commsan.readers.source import Unreadable
 
 _FOLDERS_ABOVE = 4  # scripts name their configs from the root of the project
-_DEEPSPEED_KEYS = (
-    "train_micro_batch_size_per_gpu|zero_optimization|steps_per_print|wall_clock_breakdown"
+_OF_DEEPSPEED = (
+    r"\b(train_micro_batch_size_per_gpu|zero_optimization|steps_per_print|wall_clock_breakdown)"
+    r'"? *:|"(fp|bf|bfloat)16" *:\s*\{|"optimizer" *:\s*\{\s*"type" *: *"\w+",\s*"params"'
+    r'|\A\s*\{(\s*"(train_batch_size|gradient_accumulation_steps)" *: *"?\w+"?,?){1,2}\s*\}'
 )
 # What only each kind of file has. Many trainers' configs have a `train_batch_size` of their own.
 CONFIG_MARKS: dict[ConfigKind, re.Pattern[str]] = {
     "accelerate": re.compile(
         r"""(?m)(^|^ *\{? *"|, *")(compute_environment|distributed_type|num_machines)"? *:"""
     ),
-    "deepspeed": re.compile(rf'\b({_DEEPSPEED_KEYS})"? *:|"(fp|bf|bfloat)16" *:\s*\{{'),
+    "deepspeed": re.compile(_OF_DEEPSPEED),
     "torchtitan": re.compile(
         r"(?m)^[ \t]*\[parallelism\]|^[^#\n]{0,200}_parallel(_shard|_replicate)?_degree *="
     ),

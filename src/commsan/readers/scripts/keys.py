@@ -83,4 +83,5 @@ def toml_values(text: Text) -> ConfigValues:
 def _placed(value: str, written: Text) -> Written:
     """`written` is the key with its value, which in a script may come from other lines."""
     place = written.setting()
+    value = re.sub(r"^(\d+)\.0+$", r"\1", value)  # some tools write every number as a float
     return Written(Text.made(value).known, place.site, value, place.origins, place.tentative)

@@ -139,7 +139,7 @@ def _program(view: JobView) -> _Program:
     shapes = [shape_of(word) for word in words]
     starts = [i + 1 for i, shape in enumerate(shapes) if shape.endswith(".py")]
     starts += [i + 2 for i, shape in enumerate(shapes) if shape == "-m"][-1:]
-    start = min(starts, default=1)
+    start = min(starts, default=view.after_program)
     options = list(options_in(words[start:]))
     explained = {
         index
