@@ -70,9 +70,9 @@ def line_of(location):
     return unquote(physical["artifactLocation"]["uri"]), physical["region"]["startLine"]
 
 
-def placed(*sites, stacks=()):
-    """Return the line of the repository that both formats give a fault of rank 0, if any."""
-    finding = replace(MISMATCH, ranks=(0,), sides=(), sites=sites)
+def placed(*sites, stacks=(), ranks=(0,)):
+    """Return the line of the repository that both formats give a fault, if any."""
+    finding = replace(MISMATCH, ranks=ranks, sides=(), sites=sites)
     report = Report(findings=(finding,), stacks=stacks)
     ((_, properties, _),) = commands(render_report(report, "github"))
     (location,) = sarif(report)["results"][0]["locations"]
@@ -188,7 +188,7 @@ def test_a_submodule_or_an_environment_is_not_the_repository(repository, mark):
     assert placed(replace(LIBRARY, file=str(file)), SEND) == ("train.py", 26)
 
 
-def test_a_line_in_a_library_goes_to_its_caller_on_the_same_rank():
+def test_a_line_in_a_library_goes_to_its_caller_on_a_rank_at_fault():
     stacks = (
         StackGroup(ranks=(1,), frames=(LIBRARY, RECV)),
         StackGroup(ranks=(0,), frames=(RECV, LIBRARY, SEND, RECV)),
@@ -197,6 +197,8 @@ def test_a_line_in_a_library_goes_to_its_caller_on_the_same_rank():
     assert placed(LIBRARY, stacks=stacks) == ("train.py", 26)
     assert placed(LIBRARY, RECV, SEND) == ("train.py", 26)
     assert placed(LIBRARY, RECV, stacks=stacks[:1]) is None
+    assert placed(LIBRARY, stacks=stacks, ranks=(0, 1)) == ("train.py", 26)
+    assert placed(LIBRARY, stacks=stacks[:1], ranks=(0, 1)) == ("train.py", 36)
 
 
 @quick

@@ -65,8 +65,8 @@ def _nearest_first(finding: Finding, report: Report) -> Iterator[Site]:
     """Yield the first site, what led to it, and then other lines, but none of an innocent rank."""
     for first in finding.sites[:1]:
         yield from (site for site in finding.sites if site.rank == first.rank)
-        ranks = set(finding.ranks if first.rank is None else [first.rank])
-        for stack in report.stacks:
+        ranks = {first.rank, *finding.ranks}
+        for stack in sorted(report.stacks, key=lambda stack: first.rank not in stack.ranks):
             lines = [(frame.file, frame.line) for frame in stack.frames]
             if (first.file, first.line) in lines and not ranks.isdisjoint(stack.ranks):
                 yield from stack.frames[lines.index((first.file, first.line)) :]
