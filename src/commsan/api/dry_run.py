@@ -56,7 +56,8 @@ def dry_run(
 
     def prepare(words: Sequence[str], environ: dict[str, str], spool: Path) -> Sequence[str]:
         simulation.Options(gpus_per_node, real_limit << 10).export(environ)
-        return box.wrap(launching(words, ranks, spare_bytes(), environ), passed_through=[spool])
+        words = launching(words, ranks, spare_bytes(), environ, spool)
+        return box.wrap(words, passed_through=[spool])
 
     options = RunOptions(
         out=Path(out).absolute(),
