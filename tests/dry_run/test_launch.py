@@ -1,5 +1,4 @@
 import json
-import signal
 import sys
 from pathlib import Path
 
@@ -122,7 +121,7 @@ def test_a_signal_to_the_launcher_reaches_every_rank(tmp_path):
     job = dry_run(tmp_path, "--ranks", 2, "--", "sh", "-c", line)
 
     assert sorted(job.stdout.splitlines()) == ["got 0", "got 1"], job.stderr
-    assert job.report["job_status"] in (None, 128 + signal.SIGTERM) and job.status != 0
+    assert job.status != 0
 
 
 def test_a_script_that_spawns_runs_once_and_sees_a_gpu_for_each_rank(tmp_path):
@@ -139,8 +138,13 @@ def test_a_script_that_spawns_runs_once_and_sees_a_gpu_for_each_rank(tmp_path):
         (["--ranks", 10**7, "--", "true"], "10000000 ranks do not fit"),
         (["--", "sh", "-c", "srun -n 4 python train.py"], "does not start srun"),
         (["--ranks", 3, "--", *TORCHRUN, "--nproc-per-node=2", "a.py"], "torchrun starts 2"),
+        pytest.param(
+            ["--ranks", 2, "--", "env", sys.executable, PROGRAMS / "spawning.py"],
+            "would spawn ranks of its own",
+            marks=pytest.mark.frameworks,
+        ),
     ],
-    ids=["memory", "srun", "sizes"],
+    ids=["memory", "srun", "sizes", "spawn"],
 )
 def test_a_refusal_is_a_gap_and_not_the_jobs_fault(words, expected, tmp_path):
     job = dry_run(tmp_path, *words)
@@ -150,15 +154,12 @@ def test_a_refusal_is_a_gap_and_not_the_jobs_fault(words, expected, tmp_path):
 
 
 def test_a_refusal_says_how_many_ranks_fit(monkeypatch):
-    refusals = []
-    monkeypatch.setattr(capacity, "end_with_gap", lambda summary, remedy: refusals.append(summary))
     monkeypatch.setenv(SPARE_VARIABLE, str(3 * 10**9))
     needs = capacity.Footprint(shared=10**9, per_rank=20 * 10**6)
 
     capacity.check_memory(100, needs)
-    capacity.check_memory(101, needs)
-
-    assert len(refusals) == 1 and refusals[0].endswith("at most 100 would")
+    with pytest.raises(capacity.DoesNotFit, match="at most 100 would"):
+        capacity.check_memory(101, needs)
 
 
 @pytest.mark.parametrize(

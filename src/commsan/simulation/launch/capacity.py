@@ -15,7 +15,6 @@ from typing import NamedTuple
 from ...recorder import format
 from ...recorder.options import VARIABLE, Options
 from .plan import SPARE_VARIABLE
-from .refusal import refuse
 
 _OWN_BYTES = 10 << 20  # a rank's threads, and what it makes in joining a group
 _COPIED_SHARE = 0.02  # of its template's memory, as Python counts references in place
@@ -23,6 +22,10 @@ _RING_BYTES = format.HEADER_BYTES + format.RING_SLOTS * format.SLOT.size
 _TASKS_PER_RANK = 3  # the process, the recorder's thread and the backend's
 _DESCRIPTORS_PER_RANK = 2  # in the store's host and in the supervisor
 _OTHER_DESCRIPTORS = 64
+
+
+class DoesNotFit(Exception):
+    """Its arguments are a gap's summary and remedy."""
 
 
 class Footprint(NamedTuple):
@@ -81,7 +84,7 @@ def _soft_limit(kind: int) -> int:
 
 def _check(size: int, fitting: int, what: str, other_remedy: str) -> None:
     if size > fitting:
-        refuse(
+        raise DoesNotFit(
             f"{size} ranks do not fit in {what}: at most {max(fitting, 0)} would",
             f"Run fewer ranks, or {other_remedy}.",
         )

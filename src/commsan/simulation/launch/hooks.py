@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .plan import TEMPLATE_VARIABLE, Share
+from .plan import LAUNCHED_VARIABLE, TEMPLATE_VARIABLE, Share
 
 
 def at_start() -> None:
@@ -20,5 +20,9 @@ def after_torch() -> None:
     from . import torchrun
 
     torchrun.install()
+    if LAUNCHED_VARIABLE in os.environ:
+        from . import spawning
+
+        spawning.install()
     if template := sys.modules.get(f"{__package__}.template"):
         template.current.after_torch()

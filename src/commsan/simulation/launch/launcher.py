@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from . import capacity, messages, output
 from .plan import TEMPLATE_VARIABLE, Plan, Share
+from .refusal import refuse
 
 _POLL_S = 0.1
 _GRACE_S = 30.0  # torchrun's, from its first signal until SIGKILL
@@ -42,7 +43,14 @@ class Outcome(NamedTuple):
 
 
 def launch(plan: Plan) -> Outcome:
-    capacity.check_limits(plan.size)
+    try:
+        capacity.check_limits(plan.size)
+        return _launch(plan)
+    except capacity.DoesNotFit as error:
+        refuse(*error.args)
+
+
+def _launch(plan: Plan) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="commsan-ranks-") as folder:
         listener = _listen(plan.port)
         has_torch = find_spec("torch") is not None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 RANKS_VARIABLE = "COMMSAN_DRY_RUN_RANKS"  # the user's --ranks, for a torchrun to compare with
 SPARE_VARIABLE = "COMMSAN_DRY_RUN_SPARE"  # the bytes of memory that were free at the start
 TEMPLATE_VARIABLE = "COMMSAN_DRY_RUN_TEMPLATE"
-LAUNCHED_VARIABLE = "COMMSAN_DRY_RUN_LAUNCHED"  # set in every rank, and so in its children
+LAUNCHED_VARIABLE = "COMMSAN_DRY_RUN_LAUNCHED"  # set in the ranks of --ranks, and their children
 LOCAL_RANK_MACRO = "${local_rank}"  # torchrun's, in a rank's arguments
 ALL_SHOWN_UP_TO = 8
 
@@ -46,8 +46,9 @@ class Plan(NamedTuple):
             "TORCHELASTIC_MAX_RESTARTS": 0,
             "TORCHELASTIC_RUN_ID": self.run_id,
             "TORCHELASTIC_USE_AGENT_STORE": self.has_store,
-            LAUNCHED_VARIABLE: 1,
         }
+        if self.may_start_own_ranks:
+            values[LAUNCHED_VARIABLE] = 1
         return {name: str(value) for name, value in values.items()}
 
     def own_variables(self, rank: int) -> dict[str, str]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-_NOT_THE_JOBS = (os.path.dirname(os.__file__) + os.sep, _OURS + os.sep, "<frozen ")
+_NOT_THE_JOBS = (os.path.dirname(os.__file__) + os.sep, _OURS + os.sep, "<")
 # Such statements stand between imports, and do the same in every rank.
 _PREPARES = re.compile(r"\bsys\.path\b|\benviron\b|\bwarnings\.|\bgetLogger\b|\b__file__\b")
 _AFFECTS_IMPORTS = re.compile(
