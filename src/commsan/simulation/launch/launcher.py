@@ -48,6 +48,8 @@ def launch(plan: Plan) -> Outcome:
         return _launch(plan)
     except capacity.DoesNotFit as error:
         refuse(*error.args)
+    except Exception as error:  # it would otherwise pass for an error of the job's
+        refuse(f"the ranks could not be started: {type(error).__name__}: {error}", "")
 
 
 def _launch(plan: Plan) -> Outcome:
@@ -214,13 +216,12 @@ class _Launcher:
             return
         from torch.distributed import TCPStore
 
-        self._store = TCPStore(
-            "127.0.0.1",
-            self._plan.port,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=self._listener.detach(),
-        )
+        address, descriptor = ("127.0.0.1", self._plan.port), self._listener.detach()
+        settings = {"is_master": True, "wait_for_workers": False, "master_listen_fd": descriptor}
+        try:
+            self._store = TCPStore(*address, **settings)
+        except NotImplementedError:  # in torch 2.7, only the older server takes a bound socket
+            self._store = TCPStore(*address, **settings, use_libuv=False)
 
     def _take_news(self) -> None:
         wait([child.channel for child in self._children if child.channel], _POLL_S)
