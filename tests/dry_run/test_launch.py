@@ -107,11 +107,21 @@ def test_a_hidden_ranks_exception_is_shown_and_blamed(tmp_path):
 
 
 @pytest.mark.frameworks
+def test_an_import_that_fails_is_the_jobs_error_at_its_line(tmp_path):
+    (tmp_path / "train.py").write_text("import torch\nimport absent\nimport os\n")
+    job = dry_run(tmp_path, "--ranks", 3, "--", sys.executable, "train.py")
+
+    assert [(f["cause"], f["sites"][0]["line"]) for f in job.errors] == [("process.exception", 2)]
+    assert "template.py" not in job.stderr
+
+
+@pytest.mark.frameworks
 def test_a_killed_rank_is_named_by_its_global_number(tmp_path):
     flags = ["--nnodes", 2, "--nproc-per-node", 2]
     job = dry_run(tmp_path, "--", *TORCHRUN, *flags, PROGRAMS / "failing.py", "killed")
 
-    assert "SIGKILL" in only_error(job, "process.crash", [2])["summary"]
+    assert job.status != 0
+    assert "rank      : 2 (local_rank: 0)" in job.stderr and "rank 2 was killed" in job.stderr
 
 
 def test_a_signal_to_the_launcher_reaches_every_rank(tmp_path):

@@ -39,11 +39,12 @@ facts = {
     "draws": [random.random(), np.random.rand(), torch.rand(1, device="cpu").item()],
 }
 dist.init_process_group("gloo")
-everyone = [None] * dist.get_world_size()
-dist.all_gather_object(everyone, facts)
-dist.destroy_process_group()
+store = dist.distributed_c10d._get_default_store()
+store.set(f"facts {RANK}", json.dumps(facts))
+dist.barrier()
 if RANK == "0":
-    say(json.dumps(everyone))
+    say(json.dumps([json.loads(store.get(f"facts {n}")) for n in range(dist.get_world_size())]))
+dist.destroy_process_group()
 
 closing = Closing()
 atexit.register(say, f"hook {RANK}")

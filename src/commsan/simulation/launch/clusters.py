@@ -8,8 +8,8 @@ import shlex
 import sys
 
 from ...model.errors import InputError
+from ..ending import end_with_gap
 from .plan import LAUNCHED_VARIABLE
-from .refusal import refuse
 
 _STARTERS = ("srun", "mpirun", "mpiexec")
 NAMES = (*_STARTERS, "sbatch", "salloc")
@@ -70,6 +70,7 @@ def stand_in() -> None:
         command = without_starter(sys.argv[1:], LAUNCHED_VARIABLE in os.environ)
         os.execvp(command[0], command)
     except InputError as error:
-        refuse(*str(error).split(". ", 1))
+        summary, _, remedy = str(error).partition(". ")
+        end_with_gap(summary, remedy)
     except OSError as error:
-        refuse(f"cannot run {command[0]} in {sys.argv[1]}'s place: {error.strerror}", "")
+        end_with_gap(f"cannot run {command[0]} in {sys.argv[1]}'s place: {error.strerror}")

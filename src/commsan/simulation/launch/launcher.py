@@ -18,11 +18,13 @@ from importlib.util import find_spec
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NamedTuple
 
+from ..ending import end_with_gap
 from . import capacity, messages, output
 from .plan import TEMPLATE_VARIABLE, Plan, Share
-from .refusal import refuse
 
 _POLL_S = 0.1
+_CATCHING_UP_S = 10.0  # how long a failure waits for a template that is still importing
+_SETTLING_S = 1.0
 _GRACE_S = 30.0  # torchrun's, from its first signal until SIGKILL
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _PYTHON = re.compile(r"python[\d.t]*")
@@ -47,9 +49,9 @@ def launch(plan: Plan) -> Outcome:
         capacity.check_limits(plan.size)
         return _launch(plan)
     except capacity.DoesNotFit as error:
-        refuse(*error.args)
+        end_with_gap(*error.args)
     except Exception as error:  # it would otherwise pass for an error of the job's
-        refuse(f"the ranks could not be started: {type(error).__name__}: {error}", "")
+        end_with_gap(f"the ranks could not be started: {type(error).__name__}: {error}")
 
 
 def _launch(plan: Plan) -> Outcome:
@@ -156,11 +158,23 @@ class _Launcher:
         while self._children:
             self._take_news()
             if deadline is None and (self._failures or self._received):
+                self._let_others_start()
                 deadline = time.monotonic() + _GRACE_S
                 self.stop(self._received or signal.SIGTERM)
             elif deadline is not None and time.monotonic() > deadline:
                 self.stop(signal.SIGKILL)
         return Outcome(self._failures, self._received)
+
+    def _let_others_start(self) -> None:
+        """Or an error that every rank makes at its start would be put down to one template's."""
+        deadline = time.monotonic() + _CATCHING_UP_S
+        until = 0.0
+        while self._has_begun and self._children and not self._received:
+            if any(c.channel and c.unfinished - self._pids.keys() for c in self._children):
+                until = min(time.monotonic() + _SETTLING_S, deadline)
+            if time.monotonic() >= until:
+                return
+            self._take_news()
 
     def stop(self, number: int) -> None:
         """A template that has forked is spared, as it tells how its ranks end."""

@@ -10,8 +10,8 @@ import os
 
 import torch
 
+from ..ending import end_with_gap
 from .plan import LAUNCHED_VARIABLE
-from .refusal import refuse
 from .triggers import Triggers
 
 _SPAWNS = dict.fromkeys(("torch.multiprocessing", "torch.multiprocessing.spawn"), "start_processes")
@@ -24,7 +24,7 @@ def install() -> None:
 def _before_spawn() -> None:
     is_one_of_many = LAUNCHED_VARIABLE in os.environ and "RANK" in os.environ
     if is_one_of_many and not torch.distributed.is_initialized():
-        refuse(
+        end_with_gap(
             "each rank of --ranks would spawn ranks of its own",
             "Give --gpus-per-node in place of --ranks.",
         )

@@ -20,11 +20,11 @@ from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any, NoReturn
 
+from ..ending import end_with_gap
 from . import capacity, leaving, messages, output, script, triggers
 from .inheritance import Inheritance
 from .plan import Share
 from .preload import MANY_RANKS, preload
-from .refusal import refuse
 
 _SPAWNS = r"\b(spawn|start_processes|notebook_launcher)\("
 _MAY_SPAWN = rf"{_SPAWNS}|\bProcess\("
@@ -72,7 +72,13 @@ class Template:
         original = getattr(owner, name)
 
         def hooked(*args: Any, **kwargs: Any) -> Any:
-            return original(*args, **kwargs) if self._is_over else hook(original, *args, **kwargs)
+            try:
+                if self._is_over:
+                    return original(*args, **kwargs)
+                return hook(original, *args, **kwargs)
+            except BaseException as error:
+                _leave_out_own_frames(error)
+                raise
 
         self._hooks.append((owner, name, original, hooked))
         setattr(owner, name, hooked)
@@ -208,7 +214,7 @@ class Template:
                 warnings.simplefilter("ignore", DeprecationWarning)  # of an allocator's own thread
                 return os.fork()
         except OSError as error:
-            refuse(f"rank {rank} cannot be started: {error.strerror}", "Try fewer ranks.")
+            end_with_gap(f"rank {rank} cannot be started: {error.strerror}", "Try fewer ranks.")
 
     def _become(self, rank: int) -> None:
         os.setsid()
@@ -244,6 +250,14 @@ class Template:
     def _at_exit(self) -> None:
         if self._leaves_quickly and self._main:
             leaving.leave_if_successful(self._main)
+
+
+def _leave_out_own_frames(error: BaseException) -> None:
+    """An import that fails is to look as it would without this file."""
+    traceback = error.__traceback__
+    while traceback and traceback.tb_frame.f_globals is globals():
+        traceback = traceback.tb_next
+    error.__traceback__ = traceback
 
 
 def _is_read_by_us_or_torchs_import() -> bool:

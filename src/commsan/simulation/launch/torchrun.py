@@ -14,8 +14,8 @@ from typing import Any
 
 from ...recorder.session import session
 from ...recorder.training.patching import when_imported
+from ..ending import end_with_gap
 from .plan import LAUNCHED_VARIABLE, RANKS_VARIABLE, Plan
-from .refusal import refuse
 
 _FAILURES_LISTED = 8
 _GPU = ("gpu", "auto")
@@ -59,7 +59,10 @@ def _replace_agent(api: Any) -> None:
         if isinstance(entrypoint, str):
             return _launch(config, [entrypoint, *map(str, args)])
         if config.max_nodes > 1:
-            refuse("elastic_launch of a function on several nodes", "Start a script with torchrun.")
+            end_with_gap(
+                "elastic_launch cannot start a function on several nodes here",
+                "Start a script with torchrun.",
+            )
         return original(config, entrypoint, args, **more)
 
     api.launch_agent = launch_agent
@@ -69,7 +72,7 @@ def _launch(config: Any, command: list[str]) -> dict[int, None]:
     from .launcher import launch
 
     if LAUNCHED_VARIABLE in os.environ:
-        refuse("each rank of --ranks would start a torchrun of its own", "Leave out --ranks.")
+        end_with_gap("each rank of --ranks would start a torchrun of its own", "Leave out --ranks.")
     plan = _plan(config, command)
     with open(_lock_path(config), "w") as lock:
         try:
@@ -97,7 +100,7 @@ def _plan(config: Any, command: list[str]) -> Plan:
     size = _asked_ranks() or sizes[-1]
     if size not in sizes or size < 1:
         counts = f"{sizes[0]}" if len(sizes) == 1 else f"{sizes[0]} to {sizes[-1]}"
-        refuse(
+        end_with_gap(
             f"--ranks is {size}, but torchrun starts {counts}, {per_node} on each node",
             "Leave out --ranks, and set the size with --nnodes and --nproc-per-node.",
         )
