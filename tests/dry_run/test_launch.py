@@ -50,6 +50,7 @@ def test_ranks_share_their_imports_but_no_draws_or_offsets(four_nodes):
     facts = facts_of(four_nodes)
 
     assert len({each["imported by"] for each in facts}) == 2
+    assert len({each["begun by"] for each in facts}) == 16
     assert facts[0]["hash"] != facts[1]["hash"]
     # torch draws from only 24 bits, so two of its draws can be equal by chance.
     assert all(len({each["draws"][kind] for each in facts}) > 12 for kind in range(3))

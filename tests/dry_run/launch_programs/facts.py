@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+BEGUN_BY = os.readlink("/proc/self")
 RANK = os.environ["RANK"]
 NAMES = ("LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_MAX_RESTARTS")
 
@@ -34,6 +35,7 @@ facts = {
     **{name: os.environ[name] for name in NAMES},
     "arguments": sys.argv[1:],
     "imported by": settings.IMPORTED_BY,
+    "begun by": BEGUN_BY,
     "hash": hash("a"),
     "line": settings.LINES.readline().decode(),
     "draws": [random.random(), np.random.rand(), torch.rand(1, device="cpu").item()],

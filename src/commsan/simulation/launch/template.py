@@ -92,7 +92,9 @@ class Template:
                 setattr(owner, name, original)
 
     def _import(self, original: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1).f_back
+        caller: FrameType | None = sys._getframe()
+        while caller and not (args and caller.f_globals is args[0]):  # others wrap it too
+            caller = caller.f_back
         if caller is None:
             return original(name, *args, **kwargs)
         if self._main is None and caller.f_globals is vars(sys.modules["__main__"]):
