@@ -8,8 +8,8 @@ import sys
 import torch
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_INSIDE = (TORCH_FOLDER, _OWN_FOLDER, f"<{__name__.rpartition('.')[0]}")
+OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INSIDE = (TORCH_FOLDER, OWN_FOLDER, f"<{__name__.rpartition('.')[0]}")
 # The tests that torch ships are written for GPUs, like any job.
 _OUTSIDE = os.path.join(TORCH_FOLDER, "testing")
 

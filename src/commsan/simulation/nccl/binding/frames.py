@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_C10D = tuple(f"{_TORCH}distributed/{name}.py" for name in ("distributed_c10d", "c10d_logger"))
+from ...callers import OWN_FOLDER, is_job
 
-own_files = [f"{Path(__file__).parents[3]}{os.sep}"]  # how their names start
+# What lies between a job's line and a group's method, when it calls torch.distributed itself.
+_PASSED_THROUGH = ("/distributed_c10d.py", "/c10d_logger.py", "/contextlib.py")
+
+own_files = [OWN_FOLDER]  # how their names start
 
 
 def uncompiled(code: CodeType) -> CodeType:
@@ -61,12 +62,7 @@ def callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def is_called_by_job() -> bool:
+def is_jobs_own_call() -> bool:
     """Tell whether no part of torch but its public functions lies between the job and here."""
     files = (frame.f_code.co_filename for frame in callers())
-    first = next((f for f in files if f not in _C10D and not f.endswith("/contextlib.py")), _TORCH)
-    return not first.startswith(_TORCH)
-
-
-def is_jobs(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith((_TORCH, *own_files))
+    return any(map(is_job, islice((f for f in files if not f.endswith(_PASSED_THROUGH)), 1)))

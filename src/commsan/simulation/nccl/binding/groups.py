@@ -105,28 +105,33 @@ def _making_groups(original: Any) -> Callable[..., Any]:
 
 def _backends_by_device(name: str) -> dict[str, str]:
     if ":" in name:
-        return {device: backend for device, _, backend in map(_pair, name.split(","))}
+        pairs = (each.partition(":") for each in name.split(","))
+        return {device: backend for device, _, backend in pairs}
     return {"cuda": "nccl" if name == dist.Backend.UNDEFINED else name}
-
-
-def _pair(text: str) -> tuple[str, str, str]:
-    return text.lower().partition(":")
 
 
 def _new_real(make: Callable[..., Any], given: _Arguments) -> Any:
     device_id, given = given["device_id"], {**given, "device_id": None}
     if not host.is_dry_run:
         return make(**given)
-    given["timeout"] = gloo.allowing_for_load(given["timeout"], given["group_size"])
+    timeout = given["timeout"]
+    given["timeout"] = gloo.allowing_for_load(timeout, given["group_size"])
     with gloo.connecting(given["group_size"]):
         group, store = make(**given)
     if type(group) is ProcessGroup:
         group.bound_device_id = device_id
-        if _device_types_of(group) == [_CPU] and not hasattr(torch.library, "get_kernel"):
-            # Such a release leaves only the CUDA kernel by which to reach the backend.
-            backend = _native_backend_of(group, _CPU)
-            group._register_backend(_CUDA, ProcessGroup.BackendType.GLOO, backend)
+        if _CPU in _device_types_of(group):
+            _adapt_gloo(group, timeout)
     return group, store
+
+
+def _adapt_gloo(group: ProcessGroup, timeout: timedelta) -> None:
+    backend = _native_backend_of(group, _CPU)
+    if isinstance(backend, dist.ProcessGroupGloo):
+        backend.options._timeout = timeout  # for reports; its connections keep the longer one
+        if _CUDA not in _device_types_of(group) and not hasattr(torch.library, "get_kernel"):
+            # Such a release leaves only the CUDA kernel by which to reach the backend.
+            group._register_backend(_CUDA, ProcessGroup.BackendType.GLOO, backend)
 
 
 def _new_simulated(given: _Arguments, backends: dict[str, str]) -> Any:
@@ -235,13 +240,13 @@ def _placeholder(rank: int, size: int) -> Any:
 
 def _host_group(described: Group, store: Store, timeout: timedelta) -> ProcessGroup:
     """Make the Gloo half of a group that has both, as a group that the job cannot look up."""
-    name = f"{described.name}:{hash(described.ranks):x}:cpu"
+    name = f"{described.name}:cpu"
     given = {
         "group_size": len(described.ranks),
         "group_rank": described.rank,
         "global_ranks_in_group": list(described.ranks) if dist.is_initialized() else [],
         "backend": dist.Backend.GLOO,
-        "store": store,
+        "store": PrefixStore(f"{hash(described.ranks):x}/", store),  # splits can share a name
         "group_name": name,
         "timeout": timeout,
         "pg_tag": name,

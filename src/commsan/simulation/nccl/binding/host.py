@@ -96,7 +96,7 @@ class Host:
         return os.environ.get("NCCL_STAND_IN_JOB") or f"children-of-{os.getppid()}"
 
     def is_large(self, tensor: torch.Tensor) -> bool:
-        return self.is_dry_run and marks.is_large(tensor) and not self.thread.sends_objects
+        return self.is_dry_run and not self.thread.sends_objects and marks.is_large(tensor)
 
     def tell(self, request: str, *arguments: object) -> None:
         """Leave a note that concerns no other rank, to go with the next launch or request."""

@@ -207,7 +207,7 @@ def _request(
     is_on_host = (
         host.is_dry_run and name != "barrier" and any(map(marks.is_on_host, outputs + inputs))
     )
-    is_jobs = is_on_host and call and not host.thread.sends_objects and frames.is_called_by_job()
+    is_jobs = is_on_host and call and not host.thread.sends_objects and frames.is_jobs_own_call()
     if is_jobs and not backend.takes_host_tensors:
         raise as_on_gpu(RuntimeError("No backend type associated with device type cpu"))
     try:

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ...callers import is_called_by_job
 from ...errors import NotSimulated
 from ...tensors import marks
 from . import frames, streams
@@ -85,7 +85,7 @@ def _unpickling(original: Any) -> Callable[..., Any]:
 
 def _telling_the_job(answer: Callable[[], object], original: Any) -> Callable[..., Any]:
     def ask(group: dist.ProcessGroup | None = None) -> Any:
-        if frames.is_jobs(sys._getframe(1)):
+        if is_called_by_job():
             backend = backend_of(group or dist.group.WORLD)
             if backend and not backend.takes_host_tensors:
                 return answer()

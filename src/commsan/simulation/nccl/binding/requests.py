@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...errors import as_on_gpu
+from ...tensors import marks
 from ..model.operations import REDUCE_DTYPES, REDUCE_OPS, Contents, Kind, Primitive, Reduction, Span
 from . import memory
 from .host import host
@@ -60,7 +61,8 @@ def _raw(tensor: Tensor) -> Span:
     """Take a tensor as the calls do that never look at its strides."""
     if tensor.layout is not torch.strided:
         raise as_on_gpu(ValueError("Tensors must be CUDA and dense"))
-    return memory.block_of(tensor, host.is_large(tensor))
+    is_hollow = marks.is_hollow(tensor) and not host.thread.sends_objects
+    return memory.block_of(tensor, is_hollow or host.is_large(tensor))
 
 
 def _dense(tensor: Tensor, who: str) -> Span:
