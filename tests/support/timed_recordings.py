@@ -23,7 +23,7 @@ from commsan.supervisor.ranks.rank_reader import _split
 class _RingInMemory(rings.Ring):
     memory = bytearray(format.HEADER_BYTES + format.RING_SLOTS * format.SLOT.size)
 
-    def __init__(self, path):
+    def __init__(self, path, slots):
         self._memory, self._numbers = self.memory, itertools.count()
 
     def written(self):

@@ -70,7 +70,7 @@ def dry_run(
         prepare=prepare,
         dry_run=DryRunWatch(steps, stall_limit),
     )
-    recording = Options("", strict, recorder=options.recorder)
+    recording = Options("", strict, recorder=options.recorder, is_dry_run=True)
     with sandbox(options.out, allow_side_effects, words) as box:
         options = replace(options, gaps=isolation_gaps(box.missing))
         return supervise(words, options, recording, FlightRecorderConfig())

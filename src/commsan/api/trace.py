@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from commsan.analysis.trace.drawing import draw_trace
+from commsan.analysis.trace.gaps import dry_run_gaps
 from commsan.api.paths import StrPath, names_of
 from commsan.knowledge.masking import masked
 from commsan.model.errors import InputError
@@ -56,6 +57,7 @@ def trace(
         findings = [finding for message in recorded.verdicts for finding in message.findings]
         read, fetch = partial(read_excerpt, recorded.files), op_fetcher(recorded.files)
         drawn = draw_trace(recorded.nodes, findings, read, fetch, chosen_steps, chosen_ranks)
+    gaps += dry_run_gaps(recorded.nodes)
     written = Stage(name="trace", status="passed", detail=f"open {target} at ui.perfetto.dev")
     report = masked(replace(drawn.report, gaps=(*gaps, *drawn.report.gaps), stages=(written,)))
     redactor = Redactor() if redact else None

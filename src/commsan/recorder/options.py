@@ -40,6 +40,7 @@ class Options(NamedTuple):
     check_training: bool = False
     recorder: Recorder = "auto"
     nccl_plugin: str = ""  # the library's path, where NCCL has been told to search for it
+    is_dry_run: bool = False  # all the ranks share this machine
 
     def export(self, environ: dict[str, str]) -> None:
         """Have every Python that starts with this environment load the recorder."""

@@ -5,30 +5,31 @@ from __future__ import annotations
 import os
 import time
 
-from . import format, identity
+from . import crowding, format, identity
 from .process import lifecycle
 from .session import SETTINGS, contained, session
 from .thread_state import thread_states
 from .writer.journal import Journal
 
 
-def open_ring() -> Journal:
+def open_ring(world_size: int) -> Journal:
     """Start a ring in place of the present one, and with it the sampler and the exit hooks."""
     path = os.path.join(session.options.spool, f"{time.monotonic_ns():020d}-{os.getpid()}")
-    journal = Journal(path + format.RING_SUFFIX)
+    crowd = max(world_size, 1) if session.options.is_dry_run else 0
+    journal = Journal(path + format.RING_SUFFIX, crowding.ring_slots(crowd))
     if session.journal:
         session.journal.event("superseded")
         session.journal.ring.close()
     session.journal = journal
     journal.set_sticky("process", "process", **identity.of_process())
     session.write_gaps()
-    lifecycle.start(path)
+    lifecycle.start(path, crowd)
     return journal
 
 
 def open_early(rank: int, size: int, address: str) -> Journal:
     """Start a ring that the first world of torch's takes over, if the process makes one."""
-    journal = open_ring()
+    journal = open_ring(size)
     journal.set_sticky("world", "world", rank=rank, size=size, address=address, nth=0)
     return journal
 

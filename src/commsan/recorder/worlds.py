@@ -146,7 +146,7 @@ def _begin_world(rank: int, size: int, address: str) -> Journal:
     global _intercepting, _journal_is_used, _is_in_world, _place, _awaits_torch, _has_lost_torch
     _place, _awaits_torch, _has_lost_torch = (rank, size), False, False
     holders.clear()
-    journal = session.journal if session.journal and not _journal_is_used else rings.open_ring()
+    journal = session.journal if session.journal and not _journal_is_used else rings.open_ring(size)
     if session.options.fingerprint:
         journal.on_finish = fingerprints.on_finish
     _journal_is_used = _is_in_world = True

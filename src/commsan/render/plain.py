@@ -7,7 +7,6 @@ from typing import TextIO
 _CONTROL = re.compile(
     "[\x00-\x08\x0a-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
-ERASE = "\x1b[K"  # on a terminal, from the cursor to the end of its line
 
 
 def printable(text: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import sys
@@ -50,6 +51,7 @@ def end_with_gap(
     leave(summary)
 
 
+@functools.cache
 def spool() -> Path:
     return Path(options.Options.decode(os.environ[options.VARIABLE]).spool)
 

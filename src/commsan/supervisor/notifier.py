@@ -44,7 +44,7 @@ class Notifier:
         self._is_closed = threading.Event()
 
     def say(self, text: str) -> None:
-        _print(f"commsan: {printable(mask(text))}")
+        self._print(f"commsan: {printable(mask(text))}")
 
     def steady(self, findings: Sequence[Finding], now: float) -> list[Finding]:
         """Return those that have stood for a moment, since a late rank can change the blame."""
@@ -59,7 +59,7 @@ class Notifier:
     def tell(self, findings: Sequence[Finding]) -> None:
         for finding in self._page_news(findings):
             colour, width = wants_colour(sys.stderr), terminal_width(sys.stderr)
-            _print(f"\ncommsan: {render_finding(finding, colour, width)}\n")
+            self._print(f"\ncommsan: {render_finding(finding, colour, width)}\n")
             if (so_far := self._output_bytes()) is not None:
                 self._printed[_identity(finding)] = finding, so_far
 
@@ -80,7 +80,7 @@ class Notifier:
     def conclude(self, report: Report, whereabouts: str) -> None:
         self._page_news([finding for finding in report.findings if finding.severity != "note"])
         shown = replace(report, findings=tuple(map(self._without_repeats, report.findings)))
-        _print("\n" + render_text(shown, wants_colour(sys.stderr), terminal_width(sys.stderr)))
+        self._print("\n" + render_text(shown, wants_colour(sys.stderr), terminal_width(sys.stderr)))
         if report.recorder_reason and self._options.recorder == "auto":
             self.say(f"recorded in Python: {report.recorder_reason}")
         if whereabouts:
@@ -95,6 +95,10 @@ class Notifier:
         self._is_closed.set()
         for hook in self._hooks:
             hook.join(_ENDING_S)
+
+    def _print(self, text: str) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            write_line(self._options.erase + text, sys.stderr)
 
     def _without_repeats(self, finding: Finding) -> Finding:
         printed, then = self._printed.get(_identity(finding), (None, 0))
@@ -153,11 +157,6 @@ class Notifier:
 
 def _one_line(finding: Finding) -> str:
     return " ".join(line.strip() for line in render_json(finding).split("\n"))
-
-
-def _print(text: str) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        write_line(text, sys.stderr)
 
 
 def _identity(finding: Finding) -> _Identity:

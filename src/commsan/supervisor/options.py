@@ -35,3 +35,8 @@ class RunOptions:
     @property
     def command(self) -> str:
         return "dry-run" if self.dry_run else "run"
+
+    @property
+    def erase(self) -> str:
+        """What to print before a line, to remove a dry run's progress from the terminal."""
+        return self.dry_run.progress.erasure if self.dry_run else ""

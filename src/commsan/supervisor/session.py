@@ -76,15 +76,14 @@ def supervise(
             run.dry_run.begin(folder)
         if run.prepare:
             command = run.prepare(command, environ, folder)
-        job = JobProcess(
-            command, environ, cleanup.enter_context(contextlib.closing(Output(folder))), signals
-        )
+        output = cleanup.enter_context(contextlib.closing(Output(folder, run.erase)))
+        job = JobProcess(command, environ, output, signals)
         # The job takes seconds to import torch, so what is loaded only now does not delay it.
         from commsan.supervisor.nodes.node import Node
         from commsan.supervisor.ranks.spool import Spool
 
         prepare_formats()
-        spool = Spool(folder, lambda: signals.first_ending_ns)
+        spool = Spool(folder, lambda: signals.first_ending_ns, recording.is_dry_run)
         report = SupervisorThreads(Node(name, run, spool, job), spool, signals).until(
             job.wait, dumps
         )

@@ -47,9 +47,6 @@ def _untimed(summary: RankSummary, still_s: float) -> RankSummary:
     return replace(
         summary,
         waited_s=summary.waited_s if summary.ending else min(summary.waited_s, still_s),
-        frozen_s=0.0,
-        is_stopped=False,
-        host_bytes=None,
         device_bytes=None,
         ignored_timeouts=(),
         world_timeout_s=None,

@@ -50,14 +50,17 @@ class StepLimit:
             self._decide(living, rest)
 
     def _is_at_rest(self, node: NodeState, rest: Sequence[RankSummary]) -> bool:
-        """While any rank is on its way, the devices of the held ones may yet catch up."""
+        """While any rank is on its way, the devices of the held ones may yet catch up.
+
+        If they are stuck, the analysis gets the time to prove it.
+        """
         still_s = standstill_s(rest)
         if still_s >= _ASLEEP_S or min(summary.quiet_s for summary in rest) >= _BUSY_S:
             return True
         if still_s < _BLOCKED_S:
             return False
         blocked = blocked_ranks(node)
-        return all(summary.held or summary.recording in blocked for summary in rest)
+        return all(not summary.held and summary.recording in blocked for summary in rest)
 
     def _decide(self, living: Sequence[RankSummary], rest: Sequence[RankSummary]) -> None:
         behind = [summary for summary in rest if not self._is_served(summary)]

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from commsan.analysis.dry_run.cuts import cuts_of
 from commsan.analysis.trace.excerpt import Excerpt
 from commsan.analysis.trace.steps import has_times
 from commsan.model.finding import Gap
 from commsan.model.ranges import Ranges
-from commsan.model.recording import RankSummary
+from commsan.model.recording import NodeState, RankSummary
 from commsan.model.words import listed
 
 WHAT_IS_KEPT = "A long run keeps only its first and last records, and those around a finding."
@@ -28,6 +29,13 @@ _Lack = tuple[str, str]  # a summary and a remedy
 def last_step(summary: RankSummary) -> int:
     """Return the last step that a rank has begun."""
     return max(summary.steps.step if summary.steps else 0, summary.pace.step if summary.pace else 0)
+
+
+def dry_run_gaps(nodes: Sequence[NodeState]) -> list[Gap]:
+    if not nodes[0].dry_run:
+        return []
+    untimed = Gap(summary="this is a dry run, so the order of its calls holds but not their times")
+    return [untimed, *(cut.gap for cut in cuts_of(nodes[0]))]
 
 
 def world_gaps(

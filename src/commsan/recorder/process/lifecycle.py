@@ -17,12 +17,12 @@ _sampler: Sampler | None = None
 _hooked = False
 
 
-def start(path: str) -> None:
+def start(path: str, crowd: int) -> None:
     """`path` is that of the new ring, without its suffix."""
     global _sampler, _hooked
     if _sampler is None:
         session.main_thread = threading.main_thread().ident or 0
-        _sampler = Sampler()
+        _sampler = Sampler(crowd)
     if not _hooked:
         _hooked = True
         atexit.register(_at_exit)

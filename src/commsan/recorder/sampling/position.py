@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
-import os
 
 from ..session import TIMES, contained, session
 from ..thread_state import thread_states
 from ..writer import frames, stacks
 from ..writer.journal import Journal
+from . import scheduling
 
 _QUIET_TICKS_SAMPLED = 2400  # or an idle rank's samples would in time replace its last calls
 
@@ -29,20 +28,9 @@ class PositionSampler:
             positions = frames.positions_of_thread(session.main_thread)
             stack = stacks.of_positions(positions, self._stacks)
         before, self._collections = self._collections, _full_collections()
-        journal.sample(stack, _starved_ns(), self._collections != before)
+        journal.sample(stack, scheduling.starved_ns(), self._collections != before)
 
 
 def _full_collections() -> int:
     """A callback could time each one, but an exception from a signal would be lost in it."""
     return int(gc.get_stats()[-1]["collections"])
-
-
-def _starved_ns() -> int:
-    """Return how long the main thread has waited for a processor, where Linux tells that."""
-    with contextlib.suppress(OSError, IndexError):
-        file = os.open("/proc/self/schedstat", os.O_RDONLY)
-        try:
-            return int(os.read(file, 128).split()[1])
-        finally:
-            os.close(file)
-    return 0

@@ -7,13 +7,12 @@ import itertools
 import sys
 import time
 
-from ...model.sampling import SAMPLE_PERIOD_S
-from .. import upkeep
+from .. import crowding, upkeep
 from ..session import ENDINGS, contained, session
 from ..thread_state import thread_states
 from ..writer.journal import Journal
 from ..writer.ring import DumpRequests
-from . import threads, unseen
+from . import scheduling, threads, unseen
 from .position import PositionSampler
 
 # Uneven, so that the samples do not keep time with the steps. The job's `random` is not touched.
@@ -25,7 +24,8 @@ _TICKS_BEFORE_DEVICE = 4  # asking about the device takes milliseconds, too much
 class Sampler:
     """Writes the rank's heartbeat, samples it when it is blocked, and serves dump requests."""
 
-    def __init__(self) -> None:
+    def __init__(self, crowd: int) -> None:
+        self._crowd = crowd
         # Held while it is inside torch, where the interpreter's shutdown would abort it.
         self._working = _thread.allocate_lock()
         self._stopped = False
@@ -39,7 +39,7 @@ class Sampler:
             if has_clock
             else time.CLOCK_PROCESS_CPUTIME_ID
         )
-        self._ticked_at, self._cpu_time = time.monotonic(), time.clock_gettime(self._main_clock)
+        self._ticked_at, self._cpu_time = time.monotonic(), self._busy_s()
         self._last_sample: object = None
         self._quiet_ticks = 0
         self._dumps_made = DumpRequests()
@@ -56,10 +56,15 @@ class Sampler:
     def _run(self) -> None:
         shares = itertools.cycle(_PERIOD_SHARES)
         while not self._stopped and not session.broken:
-            time.sleep(SAMPLE_PERIOD_S * next(shares))
+            time.sleep(crowding.sample_period_s(self._crowd) * next(shares))
             with self._working:
                 if session.journal and not self._stopped:
                     self._tick(session.journal)
+
+    def _busy_s(self) -> float:
+        """In a crowd, a rank that computes gets as little of a processor as one that waits."""
+        starved_ns = scheduling.starved_ns() if self._crowd else 0
+        return time.clock_gettime(self._main_clock) + starved_ns / 1e9
 
     def note_process_state(self, journal: Journal) -> None:
         unseen.look()
@@ -81,8 +86,9 @@ class Sampler:
         position = journal.last_activity
         quiet = journal is self._journal and position == self._position
         self._journal, self._position = journal, position
-        now, cpu_time = time.monotonic(), time.clock_gettime(self._main_clock)
+        now, cpu_time = time.monotonic(), self._busy_s()
         is_idle = cpu_time - self._cpu_time < _IDLE_SHARE * (now - self._ticked_at)
+        is_idle = is_idle and not (self._crowd and scheduling.is_runnable())
         self._ticked_at, self._cpu_time = now, cpu_time
         states = list(thread_states.items())
         waits, self._waits = self._waits, {ident: s.waiting for ident, s in states if s.waiting}

@@ -87,8 +87,8 @@ class Journal:
         "_subject_ids", "_tags", "last_activity", "on_finish", "refusals", "ring",
     )  # fmt: skip
 
-    def __init__(self, path: str) -> None:
-        self.ring = Ring(path)
+    def __init__(self, path: str, slots: int = format.RING_SLOTS) -> None:
+        self.ring = Ring(path, slots)
         self.last_activity = -1  # the slot of the latest issue or completion
         self.on_finish: Callable[[Journal, OpRef, int], None] | None = None
         self.refusals: Counter[str] = Counter()  # by group

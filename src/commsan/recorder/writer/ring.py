@@ -33,8 +33,8 @@ class Ring:
 
     __slots__ = ("_fd", "_memory", "_numbers")
 
-    def __init__(self, path: str) -> None:
-        size = HEADER_BYTES + RING_SLOTS * _SLOT_BYTES
+    def __init__(self, path: str, slots: int = RING_SLOTS) -> None:
+        size = HEADER_BYTES + slots * _SLOT_BYTES
         unfinished = path + ".new"
         self._fd = os.open(unfinished, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
@@ -42,7 +42,7 @@ class Ring:
             self._memory = mmap.mmap(self._fd, size)
             # The kernel drops this lock when the process ends, in any PID namespace.
             fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            format.HEADER.pack_into(self._memory, 0, format.RING_MAGIC, format.VERSION, RING_SLOTS)
+            format.HEADER.pack_into(self._memory, 0, format.RING_MAGIC, format.VERSION, slots)
             os.rename(unfinished, path)
         except OSError:
             os.close(self._fd)
@@ -55,7 +55,7 @@ class Ring:
         self, kind: int, value: int = 0, signature: int = 0, stack: int = 0, subject: int = 0
     ) -> int:
         slot = next(self._numbers)
-        offset = HEADER_BYTES + slot % RING_SLOTS * _SLOT_BYTES
+        offset = HEADER_BYTES + slot * _SLOT_BYTES % (len(self._memory) - HEADER_BYTES)
         now, stamp = monotonic_ns(), slot + 1 & STAMP_MASK
         _pack_slot(self._memory, offset, kind, subject, signature, stack, value, now, stamp)
         return slot
@@ -67,10 +67,11 @@ class Ring:
         text = event.encode()
         count = max(-(-len(text) // TEXT_BYTES), 2)
         kind, start, slot = format.TEXT_START, 0, 0
+        room = len(self._memory) - HEADER_BYTES
         # All its slots are drawn in one call, so that no other thread's come between.
         for slot in list(itertools.islice(self._numbers, count)):
             part, stamp = text[start : start + TEXT_BYTES], slot + 1 & STAMP_MASK
-            offset = HEADER_BYTES + slot % RING_SLOTS * _SLOT_BYTES
+            offset = HEADER_BYTES + slot * _SLOT_BYTES % room
             _pack_text(self._memory, offset, kind, len(part), part, stamp)
             start, count = start + TEXT_BYTES, count - 1
             kind = format.TEXT_END if count == 1 else format.TEXT_MORE

@@ -12,13 +12,12 @@ import resource
 import shutil
 from typing import NamedTuple
 
-from ...recorder import format
+from ...recorder import crowding, format
 from ...recorder.options import VARIABLE, Options
 from .plan import SPARE_VARIABLE
 
 _OWN_BYTES = 10 << 20  # a rank's threads, and what it makes in joining a group
 _COPIED_SHARE = 0.02  # of its template's memory, as Python counts references in place
-_RING_BYTES = format.HEADER_BYTES + format.RING_SLOTS * format.SLOT.size
 _TASKS_PER_RANK = 3  # the process, the recorder's thread and the backend's
 _DESCRIPTORS_PER_RANK = 2  # in the store's host and in the supervisor
 _OTHER_DESCRIPTORS = 64
@@ -58,8 +57,9 @@ def check_memory(size: int, needs: Footprint) -> None:
 def check_limits(size: int) -> None:
     check_memory(size, Footprint(0, _OWN_BYTES))
     spool = Options.decode(os.environ[VARIABLE]).spool
-    what = f"the disk of {os.path.dirname(spool)}, at {_RING_BYTES >> 20} MiB of records each"
-    _check(size, shutil.disk_usage(spool).free // _RING_BYTES, what, "set TMPDIR to a larger one")
+    ring_bytes = format.HEADER_BYTES + crowding.ring_slots(size) * format.SLOT.size
+    what = f"the disk of {os.path.dirname(spool)}, at {ring_bytes >> 20} MiB of records each"
+    _check(size, shutil.disk_usage(spool).free // ring_bytes, what, "set TMPDIR to a larger one")
     if (tasks := _soft_limit(resource.RLIMIT_NPROC)) and os.getuid():
         _check(size, tasks // _TASKS_PER_RANK, f"the limit of {tasks} processes", "raise ulimit -u")
     if descriptors := _soft_limit(resource.RLIMIT_NOFILE):

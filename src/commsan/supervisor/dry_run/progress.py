@@ -5,19 +5,20 @@ from typing import TextIO
 
 from commsan.model.dry_run import DryRun
 from commsan.model.words import counted, gigabytes
-from commsan.render.plain import ERASE, wants_colour, write_line
+from commsan.render.plain import wants_colour, write_line
 
 _FIRST_LINE_S, _LONGEST_PAUSE_S = 10.0, 60.0
 _HINT_AFTER_STEPS = 3
 _HINT = "commsan: the job runs to its end; --steps N would stop it after N steps"
+_ERASE = "\x1b[K"  # from the cursor to the end of its line
 # The cursor stays where it was, so that the job's next output erases the text and takes its place.
-_IN_PLACE = f"\x1b7\x1b[?7l{{}}{ERASE}\x1b[?7h\x1b8"
+_IN_PLACE = f"\x1b7\x1b[?7l{{}}{_ERASE}\x1b[?7h\x1b8"
 
 
 class ProgressLine:
     def __init__(self, stream: TextIO, step_limit: int | None) -> None:
         self._stream, self._step_limit = stream, step_limit
-        self._is_in_place = wants_colour(stream)
+        self.erasure = _ERASE if wants_colour(stream) else ""
         self._due_s = _FIRST_LINE_S
         self._may_hint = step_limit is None
 
@@ -27,8 +28,8 @@ class ProgressLine:
         with contextlib.suppress(OSError, ValueError):
             if self._may_hint and is_long:
                 self._may_hint = False
-                write_line(ERASE * self._is_in_place + _HINT, self._stream)
-            if self._is_in_place:
+                write_line(self.erasure + _HINT, self._stream)
+            if self.erasure:
                 self._write(_IN_PLACE.format(text))
             elif elapsed_s >= self._due_s:
                 self._due_s = elapsed_s + min(elapsed_s, _LONGEST_PAUSE_S)
@@ -36,7 +37,7 @@ class ProgressLine:
 
     def erase(self) -> None:
         with contextlib.suppress(OSError, ValueError):
-            self._write(ERASE * self._is_in_place)
+            self._write(self.erasure)
 
     def _write(self, text: str) -> None:
         self._stream.write(text)

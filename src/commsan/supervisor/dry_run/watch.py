@@ -36,7 +36,7 @@ class DryRunWatch:
         self._steps = StepLimit(steps) if steps else None
         self._stall_limit_s = stall_limit_s
         self._memory = MemoryWatch(spare_bytes())
-        self._progress = ProgressLine(sys.stderr, steps)
+        self.progress = ProgressLine(sys.stderr, steps)
         self._covered = DryRun(ending="running")
         self._beat = self._written = -1
 
@@ -54,11 +54,11 @@ class DryRunWatch:
                 if self._must_end(latest()):
                     self._end(spool, job)
                 else:
-                    self._progress.show(self._covered, self._memory.spare, time.monotonic() - began)
+                    self.progress.show(self._covered, self._memory.spare, time.monotonic() - began)
             if not job.was_stopped:  # a launcher may have ended the process that left a note
                 self._add_notes(spool)
         finally:
-            self._progress.erase()
+            self.progress.erase()
             (self._spool / LIMIT_FILE).unlink(missing_ok=True)
 
     def _must_end(self, node: NodeState) -> bool:

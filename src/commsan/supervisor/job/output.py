@@ -28,10 +28,10 @@ class Output:
     Where the relay cannot start, the job writes straight to the streams and nothing is kept.
     """
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, erase: str = "") -> None:
         self.ends: dict[int, int] = {}  # what the job is to write to, by the stream it stands for
         self.gaps: list[Gap] = []
-        self._folder = folder
+        self._folder, self._erase = folder, erase
         self._spares: dict[int, _Spare] = {}
         self._watcher: threading.Thread | None = None
         self._started_at, self._early_deaths = 0.0, 0
@@ -126,7 +126,12 @@ class Output:
             self._control.settimeout(_ANSWER_S)
             passed.enter_context(theirs)
             folder = os.path.abspath(self._folder or "")
-            settings = {"streams": streams, "supervisor": theirs.fileno(), "folder": folder}
+            settings = {
+                "streams": streams,
+                "supervisor": theirs.fileno(),
+                "folder": folder,
+                "erase": self._erase,
+            }
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, relay.SIGNALS)
             passed.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             self._process = subprocess.Popen(

@@ -68,11 +68,15 @@ class Ends(NamedTuple):
 class Stream(threading.Thread):
     """Copies the job's stdout or its stderr to where it was going, and to the log."""
 
-    def __init__(self, ends: Ends, log: OutputLog, shutdown: int) -> None:
-        """`shutdown` becomes readable when the supervisor has sent SHUTDOWN."""
+    def __init__(self, ends: Ends, log: OutputLog, shutdown: int, erase: str = "") -> None:
+        """`shutdown` becomes readable when the supervisor has sent SHUTDOWN.
+
+        `erase` removes the supervisor's line of progress from a terminal, before a line begins.
+        """
         super().__init__()
         self._source, self._target, self._spare = ends
         self._log, self._shutdown = log, shutdown
+        self._erase = erase.encode() if os.isatty(self._target) else b""
         self._may_use_cat = True
         self.copied = 0
         self._is_busy = False
@@ -82,12 +86,13 @@ class Stream(threading.Thread):
         unfinished = b""  # only whole lines are kept, so that streams do not cut into each other
         with contextlib.suppress(OSError):  # a terminal ends in an error, and a reader may leave
             while data := self._read():
+                erase = b"" if unfinished else self._erase
                 lines, newline, unfinished = (unfinished + data).rpartition(b"\n")
                 if len(unfinished) > _LINE_LIMIT:
                     lines, newline, unfinished = lines + newline + unfinished, b"", b""
                 if lines or newline:
                     self._log.append(lines + newline)
-                _write_all(self._target, data)
+                _write_all(self._target, erase + data)
                 self.copied += len(data)
         if unfinished:
             self._log.append(unfinished + b"\n")
@@ -192,7 +197,9 @@ def _main() -> None:
     settings = json.loads(os.environ[SETTINGS])
     log = OutputLog(settings["folder"])
     shutdown, shutdown_writer = os.pipe()
-    streams = [Stream(Ends(*ends), log, shutdown) for ends in settings["streams"]]
+    streams = [
+        Stream(Ends(*ends), log, shutdown, settings["erase"]) for ends in settings["streams"]
+    ]
     for source, _, spare in settings["streams"]:
         os.set_inheritable(source, False)
         os.set_inheritable(spare, False)

@@ -14,7 +14,7 @@ from commsan.model.recording import Ending, RankSummary, StopReason
 from commsan.readers.recording.history import History
 from commsan.readers.recording.ring import Fault, RingReader, read_fault
 from commsan.readers.recording.slots import shorten_stack
-from commsan.recorder import format
+from commsan.recorder import crowding, format
 from commsan.supervisor.ranks.cpu_idle import CpuIdleWatch, StoppedWatch
 
 _SILENT_NS, _FRESH_NS = 1_000_000_000, 3_000_000_000
@@ -53,7 +53,8 @@ class RankReader:
 
     _history_type = History
 
-    def __init__(self, path: Path, pauses: Sequence[Pause]) -> None:
+    def __init__(self, path: Path, pauses: Sequence[Pause], is_dry_run: bool = False) -> None:
+        self._is_dry_run = is_dry_run  # then the process's own times and sizes mean nothing
         self.name = path.stem
         self.history = self._history_type(self.name, read_source=True)
         self.facts = self.history.facts
@@ -89,7 +90,8 @@ class RankReader:
         """Read what is new, and return it for the archive."""
         self.read_at, self._heartbeat = time.monotonic_ns(), self._ring.heartbeat_ns
         pieces = drain_ring(self._ring, self.name, self.history, is_over)
-        self._watch_process(is_over)
+        if not self._is_dry_run:
+            self._watch_process(is_over)
         return pieces
 
     def update_ending(self, is_over: bool, in_teardown: bool) -> None:
@@ -119,6 +121,7 @@ class RankReader:
         if self.final:
             return self.final
         summary = self.history.summary(self.read_at)
+        wants_memory = summary.quiet_s > _MEMORY_AFTER_QUIET_S and not self._is_dry_run
         return replace(
             summary,
             generation=self.generation,
@@ -127,7 +130,7 @@ class RankReader:
             is_fresh=self._is_fresh and not self._is_stopped,
             frozen_s=0.0 if self._is_fresh else self._less_pauses(self._frozen_s),
             is_stopped=self._is_stopped,
-            host_bytes=self._host_bytes() if summary.quiet_s > _MEMORY_AFTER_QUIET_S else None,
+            host_bytes=self._host_bytes() if wants_memory else None,
         )
 
     def freeze(self, reason: StopReason) -> None:
@@ -147,7 +150,8 @@ class RankReader:
 
     @property
     def _is_fresh(self) -> bool:
-        return self.read_at - self._heartbeat < _FRESH_NS
+        crowd = self.facts.world.size if self._is_dry_run else 0
+        return self.read_at - self._heartbeat < _FRESH_NS * crowding.slowdown(crowd)
 
     def _watch_process(self, is_over: bool) -> None:
         """A rank whose sampler has gone quiet can only be watched from outside."""

@@ -12,12 +12,13 @@ from commsan.analysis.recordings.worlds import has_failed, is_victim
 from commsan.model.finding import Gap
 from commsan.model.lanes import EVERY_GROUP
 from commsan.model.recording import RankSummary, StopReason
-from commsan.recorder import format
+from commsan.recorder import crowding, format
 from commsan.supervisor.ranks.generations import Generations
 from commsan.supervisor.ranks.nccl_reader import NcclReader
 from commsan.supervisor.ranks.rank_reader import Pause, Piece, RankReader
 
 _PERIOD_S, _BUSY_PERIOD_S = 0.1, 0.005
+_LONGEST_PERIOD_S = 1.0
 _BUSY_SLOTS = format.RING_SLOTS // 16
 _CALM_NS = 250_000_000  # after an uneventful drain, the next can wait this long
 _SUFFIXES = (format.RING_SUFFIX, format.NCCL_SUFFIX, format.BROKEN_SUFFIX)
@@ -33,10 +34,16 @@ _DUPLICATE = "two worlds meet at one address and cannot be told apart, so they a
 class Spool:
     """Finds this node's rings, and holds their summaries and their unarchived records."""
 
-    def __init__(self, folder: Path, signalled_at: Callable[[], int | None] = lambda: None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        signalled_at: Callable[[], int | None] = lambda: None,
+        is_dry_run: bool = False,
+    ) -> None:
         """`signalled_at` gives the monotonic time at which a signal first asked the job to end."""
         self.folder = folder
         self._signalled_at = signalled_at
+        self._is_dry_run = is_dry_run
         self._is_signalled = False
         self._lock = threading.Lock()
         self._readers: dict[str, RankReader] = {}
@@ -59,7 +66,12 @@ class Spool:
         while not done.wait(period):
             if period == _BUSY_PERIOD_S or self._needs_draining():
                 is_busy = self.drain() > _BUSY_SLOTS * format.SLOT.size
-                period = _BUSY_PERIOD_S if is_busy else _PERIOD_S
+                period = _BUSY_PERIOD_S if is_busy else self._period_s
+
+    @property
+    def _period_s(self) -> float:
+        crowd = len(self._readers) if self._is_dry_run else 0
+        return min(_PERIOD_S * crowding.slowdown(crowd), _LONGEST_PERIOD_S)
 
     def _needs_draining(self) -> bool:
         """Much of a drain's cost is the same however little it reads, and the job may pay it."""
@@ -173,7 +185,7 @@ class Spool:
             path = self.folder / name
             try:
                 if path.suffix == format.RING_SUFFIX:
-                    self._readers[path.stem] = RankReader(path, self._pauses)
+                    self._readers[path.stem] = RankReader(path, self._pauses, self._is_dry_run)
                 elif path.suffix == format.NCCL_SUFFIX:
                     self._readers[path.stem] = NcclReader(path, self._pauses)
                 else:
