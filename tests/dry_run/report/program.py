@@ -74,6 +74,6 @@ def waits_for_a_signal(rank):
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
+    dist.init_process_group(os.environ.get("BACKEND", "gloo"))
     globals()[sys.argv[1]](dist.get_rank())
     dist.destroy_process_group()

@@ -8,6 +8,7 @@ import msgspec
 from commsan.knowledge.masking import masked
 from commsan.model.dry_run import Cut
 from commsan.model.finding import Gap
+from commsan.model.ranks import MAX_RANK
 from commsan.model.recording import RankSummary
 from commsan.readers.recording.slots import Decoder, shorten_stack
 from commsan.simulation.channel import CUT_SUFFIX
@@ -43,7 +44,7 @@ def cuts_in(notes: Sequence[Note], summaries: Sequence[RankSummary]) -> list[Cut
     for gap, same in alike.items():
         ranks = {rank for note in same for rank in note.ranks}
         ranks.update(rank_of[note.pid] for note in same if note.pid in rank_of)
-        first = min(same, key=lambda note: rank_of.get(note.pid, -1))
+        first = min(same, key=lambda note: rank_of.get(note.pid, MAX_RANK))
         frames = shorten_stack([decoder.frame(*frame) for frame in first.frames])
         cuts.append(Cut(gap=masked(gap), ranks=tuple(sorted(ranks)), frames=frames))
     return cuts

@@ -1,0 +1,137 @@
+"""When the supervisor ends a dry run, lets its ranks go on, and what it shows meanwhile."""
+
+import io
+import os
+import pty
+
+import pytest
+from msgspec.structs import replace
+from written_runs import ended, loading, rank, waiting
+
+from commsan.analysis.dry_run.step_limit import StepLimit
+from commsan.model.dry_run import DryRun, DryRunState
+from commsan.model.recording import NodeState
+from commsan.model.steps import StepSummary
+from commsan.recorder import crowding, format
+from commsan.supervisor.dry_run.memory import MemoryWatch
+from commsan.supervisor.dry_run.notes import cuts_in, read_notes
+from commsan.supervisor.dry_run.progress import ProgressLine
+
+GB = 10**9
+
+
+def held(number, after, device="done", seconds=3.0):
+    return replace(loading(number, 2, seconds), held=device, held_after=after, is_idle=True)
+
+
+def blocked(steps, position=1, seconds=3.0):
+    summary = StepSummary(step=steps, is_over=True)
+    return replace(waiting(1, 2, seconds), is_idle=True, position=position, steps=summary)
+
+
+def review(limit, *ranks):
+    limit.review(NodeState(node="a", run="", started_ns=0, ranks=ranks, dry_run=DryRunState()))
+    return "end" if limit.is_reached else "gap" if limit.cut else limit.limit
+
+
+@pytest.mark.parametrize(
+    ("other", "outcome"),
+    [
+        ([held(1, 2)], "end"),
+        ([], 2),
+        ([rank(1, 2)], 2),
+        ([loading(1, 2, seconds=20)], 2),
+        ([blocked(1, seconds=0.5)], 2),
+        ([replace(blocked(1), is_idle=False)], 2),
+        ([held(1, 2, "busy")], 2),
+        ([ended(1, 2, exit_code=1)], 2),
+        ([blocked(1)], 3),
+        ([blocked(2)], 3),
+        ([held(1, 2, "busy", seconds=6)], 3),
+        ([replace(loading(1, 2, seconds=6), is_idle=True)], 3),
+        ([loading(1, 2, seconds=40)], 3),
+        ([ended(1, 2)], 3),
+    ],
+)
+def test_a_held_rank_goes_on_only_once_the_other_cannot(other, outcome):
+    assert review(StepLimit(2), held(0, 2), *other) == outcome
+
+
+def test_a_rank_that_has_not_noticed_a_raise_is_not_at_the_limit():
+    limit = StepLimit(2)
+
+    assert [review(limit, held(0, 2), blocked(2)) for _ in range(3)] == [3, 3, 3]
+    assert review(limit, held(0, 2), held(1, 3, seconds=0)) == 3
+
+
+def test_a_wait_that_belongs_to_the_next_step_costs_one_more():
+    limit = StepLimit(2)
+
+    assert review(limit, held(0, 2), blocked(2, position=10)) == 3
+    assert review(limit, held(0, 3), blocked(3, position=20)) == "end"
+
+
+def test_a_rank_without_an_optimizer_does_not_keep_the_job_going():
+    limit = StepLimit(2)
+
+    rounds = [review(limit, held(0, limit.limit), blocked(0, position)) for position in range(4)]
+
+    assert rounds == [3, 5, 9, "end"]
+
+
+def test_a_wait_that_never_ends_is_never_taken_for_covered():
+    limit = StepLimit(2)
+
+    rounds = [review(limit, held(0, limit.limit), blocked(2, seconds=40)) for _ in range(7)]
+
+    assert rounds == [3, 5, 9, 17, 33, 65, "gap"]
+    assert limit.cut.gap.summary == "rank 1 was still waiting after the others had run 63 more steps"
+
+
+def test_memory_runs_out_sooner_for_a_job_that_grows_fast():
+    slow, fast = MemoryWatch(8 * GB), MemoryWatch(8 * GB)
+
+    assert [slow.review(int(each * GB)) for each in (1, 0.45, 0.35, 0.3)] == [None] * 4
+    assert "8.0 GB was free at the start" in slow.review(GB // 5).gap.summary
+    assert fast.review(int(0.3 * GB))
+
+
+def test_a_log_gets_few_lines_of_progress_and_one_hint():
+    log = io.StringIO()
+    progress = ProgressLine(log, None)
+
+    for second in range(200):
+        progress.show(DryRun(ending="running", size=8, ranks=8, steps=5, calls=1200), GB, second)
+
+    hint, first, *rest = log.getvalue().splitlines()
+    assert "--steps" in hint and len(rest) == 4
+    assert first == "commsan: 8 of 8 ranks, 5 steps, 1,200 calls, 1.0 GB free, 10 s"
+
+
+def test_a_terminal_gets_its_progress_in_place(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    screen, end = pty.openpty()
+    with open(screen, "rb") as shown, open(end, "w") as terminal:
+        ProgressLine(terminal, 2).show(DryRun(ending="running", size=8, ranks=3, steps=1), GB, 0)
+        text = os.read(shown.fileno(), 1000).decode()
+
+    assert "3 of 8 ranks, 1 of 2 steps" in text and "\n" not in text
+
+
+def test_notes_with_one_reason_make_one_gap_and_a_damaged_one_still_ends_the_run(tmp_path):
+    (tmp_path / "1.cut").write_text('{"summary": "no GPU", "pid": 11, "frames": [["a.py", 3, "f"]]}')
+    (tmp_path / "2.cut").write_text('{"summary": "no GPU", "pid": 5, "ranks": [3]}')
+    (tmp_path / "3.cut").write_text("{")
+
+    same, damaged = cuts_in(read_notes(tmp_path), [rank(1, pid=11)])
+
+    assert (same.gap.summary, same.ranks, same.frames[0].line) == ("no GPU", (1, 3), 3)
+    assert "unreadable" in damaged.gap.summary
+
+
+def test_only_a_crowd_gets_smaller_rings_and_fewer_samples():
+    crowds = (0, 64, 128, 256, 1024)
+
+    assert [crowding.ring_slots(each) * format.SLOT.size >> 20 for each in crowds] == [8, 8, 4, 2, 2]
+    assert [crowding.sample_period_s(each) for each in crowds] == [0.25, 0.25, 0.5, 1, 4]
