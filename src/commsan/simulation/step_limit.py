@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from ..recorder.training.patching import observe, when_imported
 from ..recorder.training.steps import progress
 from .channel import LIMIT_FILE
 from .ending import flush_output, leave, spool
+from .nccl import binding as nccl
 
 _FIRST_POLL_S, _LONGEST_POLL_S = 0.01, 0.5
 
@@ -36,12 +36,13 @@ def _before_step(step: int) -> None:
     if journal is None or _is_allowed(step) or _may_be_in_first_step():
         return
     flush_output()
-    is_device_done = _watch_device()
+    # Only what the rank has waited for counts, and not a receive posted for the next step.
+    awaited = nccl.record_event(nccl.current_stream())
     pause, told = _FIRST_POLL_S, ""
     try:
         while not _is_allowed(step):
             # Waiting for the device would turn its lag into a call that the job never made.
-            if (hold := "done" if is_device_done() else "busy") != told:
+            if (hold := "done" if nccl.is_done(awaited) else "busy") != told:
                 journal.event("held", device=(told := hold), after=step - 1)
             time.sleep(pause := min(2 * pause, _LONGEST_POLL_S))
     finally:
@@ -60,11 +61,6 @@ def _may_be_in_first_step() -> bool:
     """How many optimizers make a step shows only once one of them has stepped again."""
     is_first = progress.done == 1 and progress.is_over
     return is_first and any(weakref.ref(each) not in progress.stepped for each in _optimizers)
-
-
-def _watch_device() -> Callable[[], bool]:
-    """Return a test of whether the calls that this rank has waited for so far have finished."""
-    return lambda: True
 
 
 @contained(TRAINING)

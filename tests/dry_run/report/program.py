@@ -1,4 +1,4 @@
-"""Jobs on Gloo that a dry run has to end. The first argument names one."""
+"""Jobs that a dry run has to end. The first argument names one."""
 
 import itertools
 import os
@@ -46,6 +46,56 @@ def logs_on_one_rank(rank):
             dist.recv(torch.ones(1), 1)  # nothing sends it
 
 
+def hangs_on_the_device(rank):
+    """No host ever waits, as nothing reads a result."""
+    groups = [dist.new_group(), dist.new_group()]
+    for step in training(torch.nn.Linear(4, 4)):
+        for group in groups[::-1] if step == 2 and rank else groups:
+            dist.all_reduce(torch.empty(1 << 20), group=group)
+
+
+def prefetches(rank):
+    groups = [dist.new_group(), dist.new_group()]
+    for group in groups:
+        dist.batch_isend_irecv(
+            [dist.P2POp(dist.irecv if rank else dist.isend, torch.ones(1), 1 - rank, group)]
+        )[0].wait()
+
+    def post():
+        return dist.batch_isend_irecv(
+            [dist.P2POp(dist.irecv, torch.ones(1), 1 - rank, groups[rank])]
+        )[0]
+
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    receive = post()
+    while True:
+        model(torch.ones(2, 4)).sum().backward()
+        dist.batch_isend_irecv([dist.P2POp(dist.isend, torch.ones(1), 1 - rank, groups[1 - rank])])[
+            0
+        ].wait()
+        receive.wait()
+        receive = post()
+        optimizer.step()
+
+
+def pipeline(rank):
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    while True:
+        passed = torch.ones(2, 4)
+        if rank:
+            dist.recv(passed, 0)
+            model(passed.requires_grad_()).sum().backward()
+            dist.send(passed.grad, 0)
+        else:
+            output = model(passed)
+            dist.send(output.detach(), 1)
+            dist.recv(gradient := torch.empty(2, 4), 1)
+            output.backward(gradient)
+        optimizer.step()
+
+
 def serves_without_optimizer(rank):
     while rank == 1:
         dist.recv(torch.ones(1), 0)
@@ -74,6 +124,6 @@ def waits_for_a_signal(rank):
 
 
 if __name__ == "__main__":
-    dist.init_process_group(os.environ.get("BACKEND", "gloo"))
+    dist.init_process_group(os.environ.get("BACKEND", "nccl"))
     globals()[sys.argv[1]](dist.get_rank())
     dist.destroy_process_group()

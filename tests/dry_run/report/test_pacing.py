@@ -85,7 +85,9 @@ def test_a_wait_that_never_ends_is_never_taken_for_covered():
     rounds = [review(limit, held(0, limit.limit), blocked(2, seconds=40)) for _ in range(7)]
 
     assert rounds == [3, 5, 9, 17, 33, 65, "gap"]
-    assert limit.cut.gap.summary == "rank 1 was still waiting after the others had run 63 more steps"
+    assert (
+        limit.cut.gap.summary == "rank 1 was still waiting after the others had run 63 more steps"
+    )
 
 
 def test_memory_runs_out_sooner_for_a_job_that_grows_fast():
@@ -120,7 +122,9 @@ def test_a_terminal_gets_its_progress_in_place(monkeypatch):
 
 
 def test_notes_with_one_reason_make_one_gap_and_a_damaged_one_still_ends_the_run(tmp_path):
-    (tmp_path / "1.cut").write_text('{"summary": "no GPU", "pid": 11, "frames": [["a.py", 3, "f"]]}')
+    (tmp_path / "1.cut").write_text(
+        '{"summary": "no GPU", "pid": 11, "frames": [["a.py", 3, "f"]]}'
+    )
     (tmp_path / "2.cut").write_text('{"summary": "no GPU", "pid": 5, "ranks": [3]}')
     (tmp_path / "3.cut").write_text("{")
 
@@ -133,5 +137,11 @@ def test_notes_with_one_reason_make_one_gap_and_a_damaged_one_still_ends_the_run
 def test_only_a_crowd_gets_smaller_rings_and_fewer_samples():
     crowds = (0, 64, 128, 256, 1024)
 
-    assert [crowding.ring_slots(each) * format.SLOT.size >> 20 for each in crowds] == [8, 8, 4, 2, 2]
+    assert [crowding.ring_slots(each) * format.SLOT.size >> 20 for each in crowds] == [
+        8,
+        8,
+        4,
+        2,
+        2,
+    ]
     assert [crowding.sample_period_s(each) for each in crowds] == [0.25, 0.25, 0.5, 1, 4]

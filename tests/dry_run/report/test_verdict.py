@@ -5,7 +5,7 @@ import json
 import pytest
 from click.testing import CliRunner
 from msgspec.structs import replace
-from written_runs import LOADING, TRAINING, clock, ended, loading, rank, run, waiting  # noqa: F401
+from written_runs import LOADING, TRAINING, ended, loading, rank, waiting
 
 import commsan
 from commsan.cli import main
@@ -21,7 +21,7 @@ from commsan.supervisor.final_report import analyzer_for, final_report
 
 GAP = Gap(summary="flash_attn needs a GPU", remedy="Choose another attention.")
 KERNEL = (Frame("/job/model.py", 9, "forward", "return flash_attn(q, k, v)"),)
-LAST_CALL = Op(rank=0, index=1, group="0", kind="all_reduce", backend="gloo", step=40)
+LAST_CALL = Op(rank=0, index=1, group="0", kind="all_reduce", seq=40, backend="gloo", step=40)
 
 
 def raised(kind="ValueError", message="no", frames=LOADING, from_peers=False):
@@ -78,7 +78,10 @@ INCOMPLETE = {
     "a launcher that failed": (node([], 2), "the command failed with status 2 before any rank"),
     "no rank": (node([]), "no process of the command called init_process_group"),
     "no call": (node([ended(n, 2, lanes=()) for n in (0, 1)]), "no rank communicated"),
-    "a world each": (node([replace(finished(0, 1), address=f"a:{n}") for n in (0, 1)]), "no rank c"),
+    "a world each": (
+        node([replace(finished(0, 1), address=f"a:{n}") for n in (0, 1)]),
+        "no rank c",
+    ),
     "calls only before training": (node([ended(n, 2) for n in (0, 1)]), "each rank trained alone"),
     "some ranks": (node([finished(n, 4) for n in (0, 1)]), "only 2 of 4 ranks took part"),
     "a script's own failure": (node([finished(0), finished(1)], 7), "the command failed with st"),
@@ -173,7 +176,7 @@ def test_no_format_passes_an_incomplete_run(format):
 
 
 @pytest.mark.parametrize("command", ["diagnose", "status"])
-def test_other_commands_agree_on_an_incomplete_run(run, command):  # noqa: F811
+def test_other_commands_agree_on_an_incomplete_run(run, command):
     state = INCOMPLETE["a rank's gap"][0]
     run.node("a", state.ranks, is_finished=True, status=1, dry_run=state.dry_run)
 

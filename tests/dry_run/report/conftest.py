@@ -1,0 +1,1 @@
+from written_runs import clock, run  # noqa: F401
