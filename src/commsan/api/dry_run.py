@@ -61,7 +61,10 @@ def dry_run(
 
     options = RunOptions(
         out=Path(out).absolute(),
-        limits=Limits(stall_after_s=stall_after, expect_backend=expect_backend),
+        limits=Limits(
+            stall_after_s=min(stall_after, stall_limit or stall_after),
+            expect_backend=expect_backend,
+        ),
         on_hang=on_hang or "stop",
         halt=halt,
         on_finding=tuple(on_finding),

@@ -41,4 +41,5 @@ class DryRunState(Struct, frozen=True, kw_only=True):
 
     step_limit: int | None = None
     has_reached_limit: bool = False
+    are_devices_stuck: bool = False
     cuts: tuple[Cut, ...] = ()

@@ -2,6 +2,6 @@
 
 from __future__ import annotations
 
-# It holds the step up to which ranks may go, or 0 for any. It is gone once the supervisor is.
+# It holds --steps and the step up to which ranks may now go, or zeros. It ends with the supervisor.
 LIMIT_FILE = "step-limit"
 CUT_SUFFIX = ".cut"  # why a process cannot go on, as JSON

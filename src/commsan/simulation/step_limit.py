@@ -22,39 +22,41 @@ from .nccl import binding as nccl
 _FIRST_POLL_S, _LONGEST_POLL_S = 0.01, 0.5
 
 _optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+_awaited: list[str | None] = []  # the device's work up to --steps, once the host is past them
 
 
 def install() -> None:
     hooks.before_step.append(_before_step)
+    hooks.on_new_world.append(_awaited.clear)
     observe(torch.optim.Optimizer, "__init__", after=_after_optimizer_init)
     when_imported("deepspeed.runtime.engine", _patch_deepspeed)
 
 
 @contained(TRAINING)
 def _before_step(step: int) -> None:
-    journal = session.journal
-    if journal is None or _is_allowed(step) or _may_be_in_first_step():
+    journal, (steps, _) = session.journal, _limits()
+    if journal is None or not steps or step <= steps or _may_be_in_first_step():
         return
+    if not _awaited:
+        # Only what the rank has waited for counts, and not a receive posted for the next step.
+        _awaited.append(nccl.record_event(nccl.current_stream()))
     flush_output()
-    # Only what the rank has waited for counts, and not a receive posted for the next step.
-    awaited = nccl.record_event(nccl.current_stream())
     pause, told = _FIRST_POLL_S, ""
     try:
-        while not _is_allowed(step):
+        while step > _limits()[1]:
             # Waiting for the device would turn its lag into a call that the job never made.
-            if (hold := "done" if nccl.is_done(awaited) else "busy") != told:
+            if (hold := "done" if nccl.is_done(_awaited[0]) else "busy") != told:
                 journal.event("held", device=(told := hold), after=step - 1)
             time.sleep(pause := min(2 * pause, _LONGEST_POLL_S))
     finally:
         journal.event("held", device=None, after=0)
 
 
-def _is_allowed(step: int) -> bool:
+def _limits() -> list[int]:
     try:
-        limit = int((spool() / LIMIT_FILE).read_bytes())
+        return list(map(int, (spool() / LIMIT_FILE).read_bytes().split()))
     except FileNotFoundError:
         leave("its supervisor has gone")
-    return not limit or step <= limit
 
 
 def _may_be_in_first_step() -> bool:

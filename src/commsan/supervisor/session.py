@@ -73,7 +73,7 @@ def supervise(
         run.nccl.export(environ, str(folder))
         cleanup.enter_context(serving_builds(folder, run.recorder))
         if run.dry_run:
-            run.dry_run.begin(folder)
+            run.dry_run.begin(folder, dumps)
         if run.prepare:
             command = run.prepare(command, environ, folder)
         output = cleanup.enter_context(contextlib.closing(Output(folder, run.erase)))

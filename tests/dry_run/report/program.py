@@ -15,63 +15,63 @@ def training(model, last=None):
     """Yield each step's number once the optimizer has stepped."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in itertools.islice(itertools.count(1), last):
-        model(torch.ones(2, 4)).sum().backward()
+        model(torch.ones(2, 4, device="cuda")).sum().backward()
         optimizer.step()
         yield step
 
 
 def ddp():
-    return DistributedDataParallel(torch.nn.Linear(4, 4))
+    return DistributedDataParallel(torch.nn.Linear(4, 4).cuda())
 
 
 def endless(rank):
     for step in training(ddp()):
-        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.ones(1, device="cuda"))
         os.write(1, f"rank {rank} logged step {step}\n".encode())
 
 
 def two_optimizers(rank):
-    first, second = (torch.nn.Linear(4, 4) for _ in range(2))
+    first, second = (torch.nn.Linear(4, 4).cuda() for _ in range(2))
     optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in (first, second)]
     while True:
         for number, model in enumerate((first, second)):
-            model(torch.ones(2, 4)).sum().backward()
-            dist.all_reduce(torch.ones(1 + number * rank))
+            model(torch.ones(2, 4, device="cuda")).sum().backward()
+            dist.all_reduce(torch.ones(1 + number * rank, device="cuda"))
             optimizers[number].step()
 
 
 def logs_on_one_rank(rank):
     for step in training(ddp()):
         if step == 2 and rank == 0:
-            dist.recv(torch.ones(1), 1)  # nothing sends it
+            dist.recv(torch.ones(1, device="cuda"), 1)  # nothing sends it
 
 
 def hangs_on_the_device(rank):
     """No host ever waits, as nothing reads a result."""
     groups = [dist.new_group(), dist.new_group()]
-    for step in training(torch.nn.Linear(4, 4)):
+    for step in training(torch.nn.Linear(4, 4).cuda()):
         for group in groups[::-1] if step == 2 and rank else groups:
-            dist.all_reduce(torch.empty(1 << 20), group=group)
+            dist.all_reduce(torch.empty(1 << 20, device="cuda"), group=group)
 
 
 def prefetches(rank):
     groups = [dist.new_group(), dist.new_group()]
     for group in groups:
         dist.batch_isend_irecv(
-            [dist.P2POp(dist.irecv if rank else dist.isend, torch.ones(1), 1 - rank, group)]
+            [dist.P2POp(dist.irecv if rank else dist.isend, torch.ones(1, device="cuda"), 1 - rank, group)]
         )[0].wait()
 
     def post():
         return dist.batch_isend_irecv(
-            [dist.P2POp(dist.irecv, torch.ones(1), 1 - rank, groups[rank])]
+            [dist.P2POp(dist.irecv, torch.ones(1, device="cuda"), 1 - rank, groups[rank])]
         )[0]
 
-    model = torch.nn.Linear(4, 4)
+    model = torch.nn.Linear(4, 4).cuda()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     receive = post()
     while True:
-        model(torch.ones(2, 4)).sum().backward()
-        dist.batch_isend_irecv([dist.P2POp(dist.isend, torch.ones(1), 1 - rank, groups[1 - rank])])[
+        model(torch.ones(2, 4, device="cuda")).sum().backward()
+        dist.batch_isend_irecv([dist.P2POp(dist.isend, torch.ones(1, device="cuda"), 1 - rank, groups[1 - rank])])[
             0
         ].wait()
         receive.wait()
@@ -80,10 +80,10 @@ def prefetches(rank):
 
 
 def pipeline(rank):
-    model = torch.nn.Linear(4, 4)
+    model = torch.nn.Linear(4, 4).cuda()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     while True:
-        passed = torch.ones(2, 4)
+        passed = torch.ones(2, 4, device="cuda")
         if rank:
             dist.recv(passed, 0)
             model(passed.requires_grad_()).sum().backward()
@@ -91,16 +91,16 @@ def pipeline(rank):
         else:
             output = model(passed)
             dist.send(output.detach(), 1)
-            dist.recv(gradient := torch.empty(2, 4), 1)
+            dist.recv(gradient := torch.empty(2, 4, device="cuda"), 1)
             output.backward(gradient)
         optimizer.step()
 
 
 def serves_without_optimizer(rank):
     while rank == 1:
-        dist.recv(torch.ones(1), 0)
-    for _ in training(torch.nn.Linear(4, 4)):
-        dist.send(torch.ones(1), 1)
+        dist.recv(torch.ones(1, device="cuda"), 0)
+    for _ in training(torch.nn.Linear(4, 4).cuda()):
+        dist.send(torch.ones(1, device="cuda"), 1)
 
 
 def meets_a_gap(rank):
@@ -124,6 +124,7 @@ def waits_for_a_signal(rank):
 
 
 if __name__ == "__main__":
-    dist.init_process_group(os.environ.get("BACKEND", "nccl"))
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl")
     globals()[sys.argv[1]](dist.get_rank())
     dist.destroy_process_group()

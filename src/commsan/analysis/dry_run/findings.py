@@ -8,7 +8,7 @@ from commsan.model.finding import Finding, Gap
 from commsan.model.recording import RankSummary
 
 _OF_THE_MACHINE = (
-    *("config.", "host.", "network.", "rendezvous.", "peer.lost", "timeout."),
+    *("host.", "network.", "rendezvous.", "peer.lost", "timeout."),
     *("process.host-oom", "process.terminated", "process.slow", "process.frozen"),
 )
 _LONGER_TIMEOUT = "Ranks take turns on this machine's cores. Give the groups a longer timeout."
@@ -30,6 +30,6 @@ def jobs_own(
             gaps.append(
                 Gap(summary=f"{start}: {finding.summary}", remedy=" ".join(finding.fix[:1]))
             )
-        elif not finding.cause.startswith(_OF_THE_MACHINE):
+        elif is_error or not finding.cause.startswith(("config.", *_OF_THE_MACHINE)):
             kept.append(finding)
     return kept, gaps

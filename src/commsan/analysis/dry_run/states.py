@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from commsan.analysis.dry_run.cuts import cuts_of
 from commsan.analysis.recordings.hazards import followed_a_failure
 from commsan.analysis.recordings.worlds import is_victim
-from commsan.model.dry_run import Cut
+from commsan.model.dry_run import Cut, DryRunState
 from commsan.model.frames import user_frames
 from commsan.model.lanes import EVERY_GROUP
 from commsan.model.ops import Op
@@ -18,7 +18,7 @@ from commsan.model.recording import NodeState, RankSummary
 
 
 def without_side_effects(nodes: Sequence[NodeState]) -> list[NodeState]:
-    return [_node(node) if node.dry_run else node for node in nodes]
+    return [_node(node, node.dry_run) if node.dry_run else node for node in nodes]
 
 
 def standstill_s(ranks: Sequence[RankSummary]) -> float:
@@ -29,15 +29,13 @@ def standstill_s(ranks: Sequence[RankSummary]) -> float:
     return min((summary.quiet_s for summary in living), default=0.0)
 
 
-def _node(node: NodeState) -> NodeState:
+def _node(node: NodeState, state: DryRunState) -> NodeState:
     cuts = cuts_of(node)
+    ranks = [_before_the_cut(s) if _was_cut(s, cuts) else s for s in node.ranks]
     # Ranks share the cores, so waiting for one that computes, or that we hold, says nothing.
-    still_s = 0.0 if cuts or any(s.held for s in node.ranks) else standstill_s(node.ranks)
-    ranks = (
-        _untimed(_before_the_cut(summary) if _was_cut(summary, cuts) else summary, still_s)
-        for summary in node.ranks
-    )
-    return replace(node, ranks=tuple(ranks), signal="")
+    still_s = 0.0 if any(summary.held for summary in ranks) else standstill_s(ranks)
+    limits = replace(node.limits, stall_after_s=0.0) if state.are_devices_stuck else node.limits
+    return replace(node, ranks=tuple(_untimed(s, still_s) for s in ranks), signal="", limits=limits)
 
 
 def _untimed(summary: RankSummary, still_s: float) -> RankSummary:

@@ -10,12 +10,14 @@ from msgspec.structs import replace
 
 from commsan.analysis.dry_run.coverage import coverage_of
 from commsan.analysis.dry_run.cuts import cuts_of
+from commsan.analysis.dry_run.devices import are_devices_stuck
 from commsan.analysis.dry_run.step_limit import StepLimit, blocked_ranks
 from commsan.analysis.recordings.worlds import main_stack
 from commsan.model.dry_run import Cut, DryRun, DryRunState
 from commsan.model.finding import Gap
 from commsan.model.ranks import name_ranks
 from commsan.model.recording import NodeState
+from commsan.recorder.crowding import slowdown
 from commsan.recorder.files import write_atomically
 from commsan.simulation.channel import LIMIT_FILE
 from commsan.supervisor.dry_run.memory import MemoryWatch
@@ -26,6 +28,7 @@ from commsan.supervisor.native.memory import spare_bytes
 from commsan.supervisor.ranks.spool import Spool
 
 _PERIOD_S = 0.2
+_STUCK_S, _DUMPS_S = 4.0, 10.0
 
 
 class DryRunWatch:
@@ -40,9 +43,9 @@ class DryRunWatch:
         self._covered = DryRun(ending="running")
         self._beat = self._written = -1
 
-    def begin(self, spool: Path) -> None:
+    def begin(self, spool: Path, dumps: Path) -> None:
         """Call this before the job starts."""
-        self._spool = spool
+        self._spool, self._dumps = spool, dumps
         self._write_limit()
 
     def watch(
@@ -66,6 +69,9 @@ class DryRunWatch:
         is_new, self._beat = node.beat != self._beat, node.beat
         if is_new and not cut:
             self._covered = coverage_of(node, self.state)
+            if are_devices_stuck(node, _STUCK_S * slowdown(self._covered.size)):
+                self.state = replace(self.state, are_devices_stuck=True)
+                return True
             cut = self._stall(node) or self._review_steps(node)
         self.state = replace(self.state, cuts=(cut,) if cut else ())
         # A signal has been passed on, and the job is to end in its own way.
@@ -93,9 +99,20 @@ class DryRunWatch:
 
     def _end(self, spool: Spool, job: JobProcess) -> None:
         spool.drain()
-        spool.freeze("dry-run")
+        spool.freeze("hang" if self.state.are_devices_stuck else "dry-run")
         self._add_notes(spool)
+        if self.state.are_devices_stuck:
+            self._collect_dumps(spool)
         job.kill()
+
+    def _collect_dumps(self, spool: Spool) -> None:
+        """Only they show in which order each device took its calls."""
+        spool.request_dumps(is_stopping=True)
+        deadline = time.monotonic() + _DUMPS_S * slowdown(self._covered.size)
+        while len(list(self._dumps.glob("*[0-9]"))) < self._covered.size:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(_PERIOD_S)
 
     def _add_notes(self, spool: Spool) -> None:
         if notes := read_notes(self._spool):
@@ -104,6 +121,7 @@ class DryRunWatch:
             self.state = replace(self.state, cuts=(*cuts, *self.state.cuts))
 
     def _write_limit(self) -> None:
-        if (limit := self._steps.limit if self._steps else 0) != self._written:
-            write_atomically(self._spool / LIMIT_FILE, b"%d" % limit, "supervisor")
+        steps, limit = self.state.step_limit or 0, self._steps.limit if self._steps else 0
+        if limit != self._written:
+            write_atomically(self._spool / LIMIT_FILE, b"%d %d" % (steps, limit), "supervisor")
             self._written = limit
