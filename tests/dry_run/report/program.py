@@ -4,7 +4,6 @@ import itertools
 import os
 import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -55,28 +54,19 @@ def hangs_on_the_device(rank):
 
 
 def prefetches(rank):
-    groups = [dist.new_group(), dist.new_group()]
+    groups = [dist.new_group(), dist.new_group()]  # one for each direction
+
+    def post(call, group):
+        op = dist.P2POp(call, torch.ones(1, device="cuda"), 1 - rank, group)
+        return dist.batch_isend_irecv([op])[0]
+
     for group in groups:
-        dist.batch_isend_irecv(
-            [dist.P2POp(dist.irecv if rank else dist.isend, torch.ones(1, device="cuda"), 1 - rank, group)]
-        )[0].wait()
-
-    def post():
-        return dist.batch_isend_irecv(
-            [dist.P2POp(dist.irecv, torch.ones(1, device="cuda"), 1 - rank, groups[rank])]
-        )[0]
-
-    model = torch.nn.Linear(4, 4).cuda()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    receive = post()
-    while True:
-        model(torch.ones(2, 4, device="cuda")).sum().backward()
-        dist.batch_isend_irecv([dist.P2POp(dist.isend, torch.ones(1, device="cuda"), 1 - rank, groups[1 - rank])])[
-            0
-        ].wait()
+        dist.barrier(group)
+    receive = post(dist.irecv, groups[rank])
+    for _ in training(torch.nn.Linear(4, 4).cuda()):
+        post(dist.isend, groups[1 - rank]).wait()
         receive.wait()
-        receive = post()
-        optimizer.step()
+        receive = post(dist.irecv, groups[rank])
 
 
 def pipeline(rank):
@@ -117,10 +107,13 @@ def meets_a_gap(rank):
 def waits_for_a_signal(rank):
     for _ in training(ddp(), 2):
         pass
-    Path(sys.argv[2], f"ready{rank}").touch()
+    os.write(2, f"rank {rank} is ready\n".encode())
     while rank:
         time.sleep(1)
-    dist.barrier()
+    try:
+        dist.barrier()
+    finally:
+        dist.all_reduce(torch.ones(1, device="cuda"))
 
 
 if __name__ == "__main__":

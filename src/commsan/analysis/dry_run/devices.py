@@ -6,7 +6,7 @@ On a cluster such a wait may be the network's fault. Here there is none to blame
 from commsan.analysis.dry_run.states import standstill_s, without_side_effects
 from commsan.analysis.recordings.states import world_of
 from commsan.analysis.recordings.worlds import RecordedWorld, recorded_worlds
-from commsan.model.recording import ANY_TAG, NodeState, RankSummary
+from commsan.model.recording import ANY_TAG, NodeState
 
 
 def are_devices_stuck(node: NodeState, after_s: float) -> bool:
@@ -23,14 +23,5 @@ def _is_stuck(recorded: RecordedWorld) -> bool:
     if not is_seen or not any(s.blocked_in and recorded.ranks[s.rank].device_busy for s in living):
         return False
     lanes = ((s.rank, lane) for s in summaries for lane in s.lanes if lane.key.tag != ANY_TAG)
-    if not any(lane.last and recorded.is_unmet(rank, lane) for rank, lane in lanes):
-        return True  # no call is missing that any host could yet make
-    are_hosts_blocked = all(state.blocked_in and not state.host_is_free for state in living)
-    return are_hosts_blocked and not any(map(_may_be_released, summaries))
-
-
-def _may_be_released(summary: RankSummary) -> bool:
-    return bool(summary.unseen) or any(
-        thread.may_time_out or thread.handler != "none" or not thread.is_main
-        for thread in summary.threads
-    )
+    # No call is missing that a host could yet make.
+    return not any(lane.last and recorded.is_unmet(rank, lane) for rank, lane in lanes)
