@@ -10,8 +10,11 @@ import torch
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSIDE = (TORCH_FOLDER, OWN_FOLDER, f"<{__name__.rpartition('.')[0]}")
-# The tests that torch ships are written for GPUs, like any job.
-_OUTSIDE = os.path.join(TORCH_FOLDER, "testing")
+# The tests that torch ships are written for GPUs, like any job, and so is SyncBatchNorm.
+_OUTSIDE = (
+    os.path.join(TORCH_FOLDER, "testing"),
+    os.path.join(TORCH_FOLDER, "nn", "modules", "batchnorm.py"),
+)
 
 
 def is_job(file: str) -> bool:

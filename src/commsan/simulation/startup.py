@@ -10,6 +10,7 @@ _VARIABLES = {
     # Compiled code would pass by the redirects, and its kernels need a GPU.
     "TORCHDYNAMO_DISABLE": "1",
     "PYTORCH_JIT": "0",
+    "USE_HUB_KERNELS": "NO",  # those that transformers would download
     # Ranks outnumber cores, and a pool of threads does not survive a fork.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",

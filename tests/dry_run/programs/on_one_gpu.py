@@ -140,6 +140,74 @@ def as_on_gpu_a_large_data_set_gives_real_batches():
     assert torch.stack([tokens[5:7], tokens[9:11]]).cuda().sum().item() == 30
 
 
+def as_on_gpu_sync_batch_norm_of_two_parts_is_batch_norm_of_the_whole():
+    x, gradient = torch.randn(2, 5, 3, 4, device="cuda")
+    layer, parts = nn.BatchNorm1d(3).cuda(), x.split([2, 3])
+    weight, bias = layer.weight.data.uniform_(), layer.bias.data.uniform_()
+    running = layer.running_mean.clone(), layer.running_var.clone()
+    output = layer(leaf := x.clone().requires_grad_())
+    output.backward(gradient)
+
+    counts = torch.tensor([8.0, 12.0], device="cuda")
+    each = map(torch.stack, zip(*(torch.batch_norm_stats(p, 1e-5) for p in parts), strict=True))
+    stats = torch.batch_norm_gather_stats_with_counts(x, *each, *running, 0.1, 1e-5, counts)
+    sums = torch.batch_norm_backward_reduce(gradient, x, *stats, weight, True, True, True)
+    found = (
+        torch.batch_norm_elemt(x, weight, bias, *stats, 1e-5),
+        torch.batch_norm_backward_elemt(gradient, x, *stats, weight, *sums[:2], counts.int()),
+        *sums[2:],
+        *running,
+    )
+    expected = (output, leaf.grad, layer.weight.grad, layer.bias.grad, *[*layer.buffers()][:2])
+    for one, other in zip(found, expected, strict=True):
+        assert torch.allclose(one, other, atol=1e-4)
+
+
+def a_checkpoint_leaves_out_what_is_large_and_made_up():
+    large = torch.randn(LARGE, device="cuda")
+    state = {"large": large, "view": large[1:], "mean": large.mean(), "ids": torch.arange(300_000)}
+    torch.save(state, "state.pt")
+    pickled = pickle.dumps(state)
+    assert os.path.getsize("state.pt") < 3 << 20 and len(pickled) < 7 << 20
+    for loaded in (torch.load("state.pt"), torch.load("state.pt", mmap=True)):
+        assert [is_made_up(each) for each in loaded.values()] == [True, True, True, False]
+        assert loaded["view"].data_ptr() == loaded["large"][1].data_ptr()
+        assert loaded["ids"][-1].item() == 299_999
+    assert pickle.loads(pickled)["view"].shape == (4095, 4096)
+
+
+def large_weights_are_not_read_from_a_checkpoint():
+    arrays = (numpy.ones(1 << 19), numpy.ones(1 << 19, int), numpy.ones(1 << 13))
+    torch.save([torch.from_numpy(each) for each in arrays], "real.pt")
+    assert [is_made_up(each) for each in torch.load("real.pt")] == [True, False, False]
+
+
+def a_made_up_gradient_never_overflows():
+    weight, scaler = nn.Parameter(torch.ones(2, device="cuda")), torch.amp.GradScaler()
+    optimizer = torch.optim.Adam([weight])
+    scaler.scale((weight.half() * torch.randn(LARGE, device="cuda").mean()).sum()).backward()
+    scaler.step(optimizer)
+    assert optimizer.state[weight]["step"] == 1
+
+
+def flash_attention_gives_its_shapes():
+    import flash_attn.bert_padding
+    from flash_attn import flash_attn_func
+    from flash_attn.flash_attn_interface import flash_attn_varlen_qkvpacked_func
+
+    q = torch.randn(2, 8192, 32, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    flash_attn_func(q, q[:, :, :8], q[:, :, :8], causal=True).sum().backward()
+    assert q.grad.shape == q.shape
+    mask = torch.tensor([[1, 1, 0], [1, 0, 0]], device="cuda")
+    packed = torch.ones(2, 3, 3, 4, 8, device="cuda")
+    qkv, indices, starts, longest, _ = flash_attn.bert_padding.unpad_input(packed, mask)
+    output = flash_attn_varlen_qkvpacked_func(qkv, starts, longest)
+    assert starts.tolist() == [0, 2, 3] and is_made_up(output)
+    assert flash_attn.bert_padding.pad_input(output, indices, 2, 3).shape == (2, 3, 4, 8)
+    with pytest.raises(ModuleNotFoundError):
+        import flash_attn.ops
+
+
 def a_large_model_trains_in_little_memory():
     optimizer = torch.optim.AdamW(nn.Linear(1, 1).parameters())  # it imports much
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

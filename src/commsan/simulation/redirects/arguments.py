@@ -39,6 +39,12 @@ def _for_fsdp(device: Any) -> Any:
     return CPU
 
 
+def _unnamed(hook: Any) -> Any:
+    if not getattr(hook, "__name__", "").startswith("bf16_compress"):
+        return hook
+    return functools.wraps(hook, assigned=())(lambda *args: None)
+
+
 _Converters = dict[str, Callable[[Any], Any]]
 _DEVICE: _Converters = {"device": to_cpu}
 _DEVICE_TYPE: _Converters = {"device_type": type_to_cpu}
@@ -56,6 +62,11 @@ TABLE: dict[str, dict[str, _Converters]] = {
             "device_ids": _without_gpus,
             "output_device": returning(None),
         },
+        # These refuse SyncBatchNorm and bfloat16 without a GPU.
+        "DistributedDataParallel._passing_sync_batchnorm_handle": {
+            "module": lambda module: torch.nn.Identity() if gpus.is_in_use() else module
+        },
+        "DistributedDataParallel._check_comm_hook": {"hook": _unnamed},
     },
     # Workers would multiply the processes, and are forked from ranks that seem to fill all memory.
     "torch.utils.data.dataloader": {
@@ -78,6 +89,10 @@ TABLE: dict[str, dict[str, _Converters]] = {
     "torch.distributed.fsdp.fully_sharded_data_parallel": {
         "FullyShardedDataParallel.__init__": {"device_id": _for_fsdp},
     },
+    "torch.distributed.fsdp._init_utils": {
+        "_init_intra_and_inter_node_groups": {"num_devices_per_node": lambda _: gpus.count()},
+        "_check_module_states_for_sync_module_states": {"module_states": returning([])},
+    },
     "torch.distributed.fsdp.sharded_grad_scaler": {
         "ShardedGradScaler.__init__": {"device": type_to_cpu},
     },
@@ -96,6 +111,7 @@ def install() -> None:
     for module, functions in TABLE.items():
         when_imported(module, functools.partial(_convert, functions))
     when_imported("torch.distributed.device_mesh", _show_mesh_on_gpus)
+    when_imported("torch.distributed.fsdp._flat_param", _copy_offloaded_parameters)
     for name in _AUTOCAST_SETTINGS:
         wrap(torch, name, _for_cpu_autocast)
     torch.get_autocast_gpu_dtype = functools.partial(torch.get_autocast_dtype, "cpu")
@@ -124,6 +140,15 @@ def _show_mesh_on_gpus(module: ModuleType) -> None:
         vars(self)["device_type"] = kind  # where older releases keep it
 
     module.DeviceMesh.device_type = property(device_type, store)
+
+
+def _copy_offloaded_parameters(module: ModuleType) -> None:
+    """FSDP moves a parameter to the host, and then frees the memory that it was in."""
+
+    def copying(original: Function) -> Function:
+        return lambda *args, **kwargs: original(*args, **kwargs, copy=True)
+
+    wrap(module.FlatParamHandle, "flat_param_to", copying)
 
 
 def _for_cpu_autocast(original: Function) -> Function:

@@ -72,6 +72,14 @@ def _replace_flex_attention(module: ModuleType) -> None:
     wrap(module, "flex_attention", _plain_attention)
 
 
+def made_up_attention(query: Tensor, key: Tensor, value: Tensor, is_grouped: bool) -> Tensor:
+    attend = torch.nn.functional.scaled_dot_product_attention
+    output = attend(query, key, value, enable_gqa=is_grouped)
+    if marks.has_memory(output):
+        marks.mark_made_up(marks.storage_of(output))
+    return output
+
+
 def _plain_attention(original: Function) -> Function:
     """The CPU's flex attention has no backward pass. This has its shapes, but not its values."""
     parameters = inspect.signature(original)
@@ -79,11 +87,7 @@ def _plain_attention(original: Function) -> Function:
     def flex_attention(*args: Any, **kwargs: Any) -> Any:
         given = parameters.bind(*args, **kwargs).arguments
         query, key, value = given["query"], given["key"], given["value"]
-        output = torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, enable_gqa=given.get("enable_gqa", False)
-        )
-        if marks.has_memory(output):
-            marks.mark_made_up(marks.storage_of(output))
+        output = made_up_attention(query, key, value, given.get("enable_gqa", False))
         if wanted := given.get("return_aux"):
             scores = [output.float().sum(-1) if each else None for each in wanted]
             return output, original.__globals__["AuxOutput"](*scores)

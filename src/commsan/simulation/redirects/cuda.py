@@ -18,7 +18,7 @@ from ..tensors import marks
 from . import devices, factories, generators, streams
 from .replacing import for_job, nothing, replace, returning, stand_in_class, wrap
 
-_CUDA_VERSION = "12.8"
+CUDA_VERSION = "12.8"
 _PROPERTIES = types.SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
     total_memory=80 << 30,
@@ -190,6 +190,7 @@ TABLES: dict[str, dict[str, object]] = {
         "range": _no_context,
     },
     "torch.cuda.profiler": {"start": nothing, "stop": nothing, "profile": _no_context},
+    "torch.autograd.profiler": {"emit_nvtx": _no_context},
     "torch.cuda.amp.common": {"amp_definitely_not_available": returning(False)},
     "torch.accelerator": {
         **_SHARED,
@@ -209,6 +210,8 @@ def install() -> None:
     for name, table in TABLES.items():
         replace(sys.modules[name], table)
     wrap(torch, "set_default_tensor_type", _setting_default_type)
+    # FSDP's offloading waits for its stream, which to torch is the CPU's.
+    torch.cpu.Stream.synchronize = lambda self: nccl.synchronize_stream()
     if torch.version.cuda is None:
         del torch.version.cuda
         torch.version.__getattr__ = _version
@@ -217,4 +220,4 @@ def install() -> None:
 def _version(name: str) -> str | None:
     if name != "cuda":
         raise AttributeError(f"module 'torch.version' has no attribute {name!r}")
-    return _CUDA_VERSION if is_called_by_job() else None
+    return CUDA_VERSION if is_called_by_job() else None

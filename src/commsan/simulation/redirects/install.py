@@ -2,9 +2,25 @@
 
 from __future__ import annotations
 
-from . import arguments, cpu_operators, cuda, factories, tensor_methods, triton
+import importlib
+
+_PARTS = (
+    "factories",
+    "tensor_methods",
+    "cuda",
+    "arguments",
+    "cpu_operators",
+    "batch_norm",
+    "checkpoints",
+    # Other packages
+    "absent",
+    "deepspeed",
+    "flash_attn",
+    "safetensors",
+    "triton",
+)
 
 
 def install() -> None:
-    for part in (factories, tensor_methods, cuda, arguments, cpu_operators, triton):
-        part.install()
+    for part in _PARTS:
+        importlib.import_module(f".{part}", __package__).install()

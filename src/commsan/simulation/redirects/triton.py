@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import builtins
 from types import ModuleType
 from typing import Any
 
 from ...recorder.training.patching import when_imported
-from ..callers import is_called_by_job
 from ..tensors import marks
 from ..tensors.skipping import tensors_in
-from .replacing import Function, wrap
+from .replacing import Function
 
 _CONSTANTS = {
     "__version__": "3.5.0",
@@ -20,11 +18,10 @@ _CONSTANTS = {
 
 
 def install() -> None:
-    wrap(builtins, "__import__", _importing)
     when_imported("triton.runtime.jit", _skip_launches)
 
 
-def _launch(*args: Any, **kwargs: Any) -> None:
+def skip_launch(*args: Any, **kwargs: Any) -> None:
     """Nothing says which of its tensors a kernel writes."""
     for tensor in tensors_in((*args, *kwargs.values()), []):
         if marks.has_memory(tensor):
@@ -32,7 +29,7 @@ def _launch(*args: Any, **kwargs: Any) -> None:
 
 
 def _skip_launches(module: ModuleType) -> None:
-    module.KernelInterface.__getitem__ = lambda self, grid: _launch
+    module.KernelInterface.__getitem__ = lambda self, grid: skip_launch
 
 
 class _Anything:
@@ -47,7 +44,7 @@ class _Anything:
         return self
 
     def __getitem__(self, grid: Any) -> Function:
-        return _launch
+        return skip_launch
 
     def __iter__(self) -> Any:
         return iter(())
@@ -58,15 +55,5 @@ class _Anything:
     __or__ = __ror__ = __call__
 
 
-def _importing(original: Function) -> Function:
-    """The stand-in stays out of `sys.modules`, where torch's compiler would take it for Triton."""
-
-    def import_module(name: str, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(name, *args, **kwargs)
-        except ModuleNotFoundError as error:
-            if error.name == "triton" == name.partition(".")[0] and is_called_by_job():
-                return _Anything()
-            raise
-
-    return import_module
+def stand_in(name: str) -> _Anything:
+    return _Anything()

@@ -30,4 +30,6 @@ INDEXING = {"argmax": 1, "argmin": 1, "max": 1, "min": 1, "sort": 1, "topk": 2}
 ANSWERS = {"all": True, "_is_all_true": True, "equal": True, "allclose": True}
 
 # A made-up value must not trip these.
-ASSERTIONS = frozenset(("_assert_async", "_functional_assert_async"))
+ASSERTIONS = frozenset(
+    ("_assert_async", "_functional_assert_async", "_amp_foreach_non_finite_check_and_unscale_")
+)

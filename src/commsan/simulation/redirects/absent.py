@@ -1,0 +1,37 @@
+"""Lets the job import packages that cannot be installed without a GPU."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable
+from typing import Any
+
+from ..callers import is_called_by_job
+from . import flash_attn, triton
+from .replacing import Function, wrap
+
+# By package: what gives the stand-in for one of its modules, or None.
+_PACKAGES: dict[str, Callable[[str], Any]] = {
+    "triton": triton.stand_in,
+    "flash_attn": flash_attn.stand_in,
+}
+
+
+def install() -> None:
+    wrap(builtins, "__import__", _importing)
+
+
+def _importing(original: Function) -> Function:
+    """A stand-in stays out of `sys.modules`, where torch's compiler would take it for real."""
+
+    def import_module(name: str, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(name, *args, **kwargs)
+        except ModuleNotFoundError as error:
+            package = name.partition(".")[0]
+            find = _PACKAGES.get(package) if error.name == package and is_called_by_job() else None
+            if find is None or find(name) is None:
+                raise
+            return find(name if (args[2] if len(args) > 2 else kwargs.get("fromlist")) else package)
+
+    return import_module
