@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from commsan.knowledge.exceptions.remedies import remedy_for
-from commsan.model.frames import Frame, user_frames
+from commsan.model.frames import Frame, name_line, user_frames
 from commsan.model.ranks import name_ranks
 from commsan.model.words import listed
 
@@ -61,13 +61,8 @@ def _own_advice(text: str, headline: str) -> tuple[str, ...]:
     return (f"The message goes on:{advice}",) if advice else ()
 
 
-def _place(frame: Frame) -> str:
-    parts = frame.file.split("/")
-    return f"{'/'.join(parts[-2 if parts[-1].startswith('__') else -1 :])}:{frame.line}"
-
-
 def _for_unknown(frames: Sequence[Frame], spread: Spread) -> tuple[str, ...]:
-    places = [_place(frame) for frame in user_frames(frames)]
+    places = [name_line(frame) for frame in user_frames(frames)]
     if not places:
         start = "Find where it is raised: no traceback is shown, so have the program print one."
     elif len(places) == 1:

@@ -47,7 +47,7 @@ class Frame(Struct, frozen=True, gc=False):
 def owner(file: str) -> int:
     """Return whose code a file is: USER, FRAMEWORK, TORCH or INTERPRETER, most useful first."""
     file = file.replace("\\", "/")
-    if "/commsan/recorder/" in file or "/commsan/simulation/" in file:
+    if "/commsan/recorder/" in file or is_in_simulation(file):
         return INTERPRETER
     if package := installed_name(file):
         if package.startswith(_DECORATORS):
@@ -58,9 +58,20 @@ def owner(file: str) -> int:
     return TORCH if _TORCH.search(file) else USER
 
 
+def is_in_simulation(file: str) -> bool:
+    """Tell whether a file is of the code that a dry run loads into the job."""
+    return "/commsan/simulation/" in file
+
+
 def installed_name(file: str) -> str:
     """Return a file's path from the folder of installed packages, or "" if it is not in one."""
     return _INSTALLED.split(file)[-1] if _INSTALLED.search(file) else ""
+
+
+def name_line(frame: Frame) -> str:
+    """Return "train.py:7", or "data/__init__.py:7"."""
+    parts = frame.file.split("/")
+    return f"{'/'.join(parts[-2 if parts[-1].startswith('__') else -1 :])}:{frame.line}"
 
 
 def user_frames(frames: Sequence[Frame]) -> list[Frame]:

@@ -113,13 +113,23 @@ class NcclCalls(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return {lane.key.group for lane in self.lanes} | {op.group for op in self.recent}
 
 
-class RecordedException(Struct, frozen=True, kw_only=True):
+class RecordedException(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """An exception that a rank raised or was handling."""
 
     type: str
     message: str
     frames: tuple[Frame, ...]
     from_peers: bool  # it only says that other ranks did not answer
+    # Only in a dry run: what the simulation says of it, and the exceptions that led to it.
+    origin: str = ""  # one of `model.origins`
+    earlier: tuple["RecordedException", ...] = ()
+
+
+class MadeUpRead(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A stack at which a dry run's Python got a value that was never computed."""
+
+    frames: tuple[Frame, ...]
+    raised: bool = False  # an operator raised on such values, and so returned none
 
 
 class Hazard(Struct, frozen=True, kw_only=True):
@@ -246,6 +256,7 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     nccl: NcclCalls | None = None  # what the NCCL plugin recorded in its process
     worker: Worker | None = None
     pace: Pace | None = None
+    made_up: tuple[MadeUpRead, ...] = ()  # only in a dry run
     held: Hold | None = None
     held_after: int = 0  # the last step that it was allowed
 

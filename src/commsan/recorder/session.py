@@ -39,6 +39,7 @@ TIMES = "where its time goes"
 SERVERS = "its server's groups and requests"
 NATIVE = "natively"
 COMPARING = "hashes of weights and batches"
+MADE_UP = "where it reads made-up values"
 
 PROTECT_THREAD = "commsan-protect"  # the name of our threads that wait for dropped sends
 

@@ -3,6 +3,7 @@
 from commsan.model.dry_run import DryRun
 from commsan.model.words import counted
 
+BRANCHES_HEADING = "these lines branched on made-up values, so a real run may go another way:"
 _ENDINGS = {
     "running": "so far",
     "finished": "to the job's end",

@@ -43,6 +43,8 @@ def render_markdown(report: Report) -> str:
     if report.dry_run:
         blocks.append(f"**Covered:** {coverage_phrase(report.dry_run)}.")
         blocks += _labelled("Cut short at", _fenced(_source(report.dry_run.sites, _ROWS)))
+        branches = _fenced(_source(report.dry_run.branches, _ROWS))
+        blocks += _labelled("Branched on made-up values", branches)
     if report.timing and not report.progress:
         blocks.append(f"**Timing:** {phrases.timing_phrase(report.timing)}.")
     for runs in by_metric(report.curves)[:2]:

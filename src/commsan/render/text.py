@@ -13,7 +13,7 @@ from commsan.model.report import Report, Stage
 from commsan.model.words import counted
 from commsan.render import phrases
 from commsan.render.curves import by_metric, difference_table
-from commsan.render.dry_run import coverage_phrase
+from commsan.render.dry_run import BRANCHES_HEADING, coverage_phrase
 from commsan.render.plain import clip, printable
 from commsan.render.progress import progress_rows, state_phrase
 from commsan.render.terminal import GUTTER, NO_LABEL, Span, TerminalPage, aligned
@@ -72,6 +72,10 @@ def render_finding(finding: Finding, colour: bool = False, width: int | None = N
     writer.finding(finding, is_root=True)
     writer.omissions()
     return str(writer.page)
+
+
+def _branch_phrase(site: Site) -> str:
+    return f"{phrases.location(site)}  {site.code}" + (f"  ({site.label})" if site.label else "")
 
 
 def _side_cells(side: Side) -> tuple[str, ...]:
@@ -149,6 +153,9 @@ class _ReportWriter:
         gaps = phrases.merged_gaps(gap for gap in report.gaps if gap != told)
         gaps = list(self._take(gaps, self.limits.rows, "gap"))
         self._list(("gaps", "warning"), [phrases.gap_phrase(gap) for gap in gaps])
+        if report.dry_run and report.dry_run.branches:
+            lines = self._take(report.dry_run.branches, self.limits.rows, "branch site")
+            self._list(("made up", "warning"), [BRANCHES_HEADING, *map(_branch_phrase, lines)], 2)
         if report.dry_run and (report.root_cause or report.is_incomplete):
             self.page.item(("covered", "faint"), (coverage_phrase(report.dry_run), "faint"))
         elif report.root_cause and report.scope:

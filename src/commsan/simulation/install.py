@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import sys
 
-from . import step_limit
-from .launch import hooks as launch
+from .ending import end_with_gap
+
+_REPORT_IT = "Please report this as a bug in commsan, with the release of torch."
 
 
 def install() -> None:
     if hasattr(sys, "_commsan_simulation"):
         return
     sys._commsan_simulation = True  # type: ignore[attr-defined]
+    try:
+        _install()
+    except Exception as error:  # a job that caught this would go on with half of it
+        end_with_gap(f"the simulation could not start: {error!r}", _REPORT_IT, error)
+
+
+def _install() -> None:
+    from . import step_limit
+    from .launch import hooks as launch
     from .nccl import binding as nccl
     from .redirects import install as redirects
     from .tensors import kernels
+    from .witness import install as witness
 
+    witness.install()
     kernels.install()
     redirects.install()
     step_limit.install()

@@ -11,7 +11,7 @@ from commsan.analysis.rank_sets import with_culprits
 from commsan.analysis.recordings.gaps import NO_RANKS
 from commsan.analysis.recordings.worlds import RecordedWorld, recorded_worlds
 from commsan.model.backends import traits_of
-from commsan.model.dry_run import DryRun, DryRunEnding, DryRunState
+from commsan.model.dry_run import Cut, DryRun, DryRunEnding, DryRunState
 from commsan.model.finding import Gap
 from commsan.model.frames import sites_of
 from commsan.model.recording import ANY_TAG, Lane, NodeState, RankSummary
@@ -33,9 +33,12 @@ def with_coverage(report: Report, nodes: Sequence[NodeState], final: bool) -> Re
         return report
     findings, failures = jobs_own(report.findings, node.ranks)
     report = replace(report, findings=tuple(findings))
-    root, cuts = report.root_cause, cuts_of(node)
-    covered = coverage_of(node, node.dry_run)
-    gaps = [cut.gap for cut in cuts] or failures
+    known = with_cuts(report, cuts := cuts_of(node)).dry_run or DryRun(ending="running")
+    root, covered = (
+        report.root_cause,
+        replace(coverage_of(node, node.dry_run), branches=known.branches),
+    )
+    gaps = [cut.gap for cut in cuts] or ([known.gap] if known.gap else failures)
     if final and not node.is_finished:
         gaps.append(_UNWATCHED)
     ending = "cut-short" if gaps else _ending(node, node.dry_run)
@@ -45,17 +48,25 @@ def with_coverage(report: Report, nodes: Sequence[NodeState], final: bool) -> Re
         gaps.append(Gap(summary=summary, remedy="Read what it printed."))
     if ending in ("finished", "step-limit"):
         gaps += filter(None, [_too_little(covered, node)])
-    sites = sites_of(cuts[0].frames, min(cuts[0].ranks, default=None)) if cuts else ()
     backends = {lane.backend for each in recorded_worlds(nodes) for lane in _traffic(each)}
     others = [_ONLY_GLOO] if final and backends == {"gloo"} else []
     others += (gap for gap in report.gaps if gap != NO_RANKS)
     return replace(
         report,
-        dry_run=replace(covered, ending=ending, gap=next(iter(gaps), None), sites=sites),
+        dry_run=replace(covered, ending=ending, gap=next(iter(gaps), None), sites=known.sites),
         gaps=distinct([*gaps, *others]),
         stages=(),  # of --check-training, which made-up weights rule out
         ranks=with_culprits(report.ranks, root.ranks if root else ()),
     )
+
+
+def with_cuts(report: Report, cuts: Sequence[Cut]) -> Report:
+    """Add their gaps, and make the first the reason why the run is incomplete."""
+    if not cuts:
+        return report
+    sites = sites_of(cuts[0].frames, min(cuts[0].ranks, default=None))
+    dry_run = replace(report.dry_run or DryRun(ending="running"), gap=cuts[0].gap, sites=sites)
+    return replace(report, dry_run=dry_run, gaps=(*(cut.gap for cut in cuts), *report.gaps))
 
 
 def coverage_of(node: NodeState, state: DryRunState) -> DryRun:

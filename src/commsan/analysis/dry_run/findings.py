@@ -10,6 +10,7 @@ from commsan.model.recording import RankSummary
 _OF_THE_MACHINE = (
     *("host.", "network.", "rendezvous.", "peer.lost", "timeout."),
     *("process.host-oom", "process.terminated", "process.slow", "process.frozen"),
+    "data.",  # a loss that is not finite, say, which was computed from made-up values
 )
 _LONGER_TIMEOUT = "Ranks take turns on this machine's cores. Give the groups a longer timeout."
 

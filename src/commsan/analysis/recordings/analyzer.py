@@ -46,6 +46,7 @@ from commsan.analysis.recordings.worlds import (
     left_behind,
     recorded_worlds,
 )
+from commsan.analysis.shortfalls.review import ShortfallReview, with_shortfalls
 from commsan.analysis.verdict.observation import (
     Observation,
     SourceReport,
@@ -166,9 +167,12 @@ class Analyzer:
             if not group.is_ambiguous
             for finding in _analyse_across(self._states[group.recorded.name], group, this)
         ]
-        analysed = []
+        analysed, shortfalls = [], []
         for recorded in worlds:
             world, found = _analyse_if_open(self._states[recorded.name], recorded, this)
+            if recorded.is_dry_run:
+                shortfalls.append(ShortfallReview(recorded, world))
+                found = shortfalls[-1].kept(found)
             lost_a_node = any(node.node in gone for node in recorded.nodes.values())
             if succeeded and (lost_a_node or _was_restarted(recorded, worlds)):
                 result.survived_errors |= first_error(found) is not None
@@ -187,7 +191,7 @@ class Analyzer:
         stages, uncompared = coverage(reviews, report.findings) if final else ([], [])
         gaps = [*report.gaps, *gaps, *uncompared]
         report = replace(report, groups=groups, gaps=distinct(gaps), stages=tuple(stages))
-        result.found = SourceReport(observations, report)
+        result.found = SourceReport(observations, with_shortfalls(report, shortfalls, final))
         return result
 
     def _stale(self, nodes: Sequence[NodeState], now: float, final: bool) -> set[str]:

@@ -44,7 +44,7 @@ def own_failures(
     """
     failed = [s for rank, s in recorded.ranks.items() if has_failed(s) or rank in handled]
     failed.sort(key=lambda s: s.ending.time_ns if s.ending else 0)
-    raised = {s.rank: handled.get(s.rank) or _own_exception(s) for s in failed}
+    raised = {s.rank: handled.get(s.rank) or own_exception(s) for s in failed}
 
     def kind_and_line(summary: RankSummary) -> Hashable:
         if failure := raised[summary.rank]:
@@ -190,7 +190,7 @@ def bare_symptom(recorded: RecordedWorld, world: World) -> Finding | None:
     )
 
 
-def _own_exception(summary: RankSummary) -> RecordedException | None:
+def own_exception(summary: RankSummary) -> RecordedException | None:
     if summary.failure and summary.failure.from_peers:
         return next((f for f in reversed(summary.handling.values()) if not f.from_peers), None)
     return summary.failure

@@ -16,6 +16,7 @@ from commsan.analysis.recordings.server_logs import with_engines_errors
 from commsan.analysis.recordings.silent_nodes import with_silent_nodes
 from commsan.analysis.recordings.stall_history import has_ended, stall_key
 from commsan.analysis.recordings.worlds import former_ranks, left_behind, recorded_worlds
+from commsan.analysis.shortfalls.logged import review_logged
 from commsan.analysis.verdict.causality import explains, without_covered_warnings
 from commsan.analysis.verdict.merge import merge_reports
 from commsan.analysis.verdict.observation import (
@@ -79,8 +80,8 @@ class FinalAnalysis:
 
     def outputs_to_read(self) -> list[NodeState]:
         """Return the nodes of the blamed ranks first, and then those that failed."""
-        node = self._nodes[0]
-        if node.dry_run and (cuts_of(node) or not node.status):
+        node, known = self._nodes[0], self._result.report.dry_run
+        if node.dry_run and (cuts_of(node) or (known and known.gap) or not node.status):
             return []  # it would only tell of this machine, or of how we ended the job
         blamed = set(self._root.ranks if self._root else ())
 
@@ -108,6 +109,8 @@ class FinalAnalysis:
         report = merge_reports([recorded, *added])
         if dumps and self.needs_device_times():
             report = with_slowness(report, dumps.times, attempt=0)
+        if output and self._nodes[0].dry_run:
+            report = review_logged(report, findings_of(observations), output)
         report = with_silent_nodes(report, self._nodes, running)
         return with_coverage(report, self._nodes, final=True)
 

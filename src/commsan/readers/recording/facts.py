@@ -6,7 +6,14 @@ from msgspec.structs import asdict, replace
 
 from commsan.model.finding import Gap
 from commsan.model.frames import Frame
-from commsan.model.recording import Hold, IgnoredTimeout, RankSummary, RecordedException, world_name
+from commsan.model.recording import (
+    Hold,
+    IgnoredTimeout,
+    MadeUpRead,
+    RankSummary,
+    RecordedException,
+    world_name,
+)
 from commsan.readers.recording.slots import Decoder, Event
 
 _MAKINGS_KEPT = 64
@@ -78,6 +85,7 @@ class RankFacts:
         self._unseen: dict[str, bool] = {}  # whether each library is only known to be loaded
         self.communicators_made: dict[_MakingEvent, None] = {}
         self._gaps: dict[Gap, None] = {}
+        self._made_up: dict[MadeUpRead, None] = {}
         self._held = _HeldEvent()
 
     def take(self, event: Event, position: int) -> None:
@@ -106,6 +114,9 @@ class RankFacts:
                 self.uncounted.setdefault(event["group"], position)
             case "gap":
                 self._gaps[Gap(summary=event["summary"], remedy=event["remedy"])] = None
+            case "made_up":
+                frames = self._decoder.frames(event["stack"])
+                self._made_up[MadeUpRead(frames=frames, raised=bool(event["raised"]))] = None
             case "left":
                 self.has_left, self.is_leaving = True, event.get("is_waiting", False)
                 self._exit_frames = self._decoder.frames(event["stack"])
@@ -153,6 +164,7 @@ class RankFacts:
             only_loaded=tuple(name for name, only in self._unseen.items() if only),
             uncounted=dict(self.uncounted),
             gaps=tuple(self._gaps),
+            made_up=tuple(self._made_up),
             broken=self.broken,
             recorder=self._recorder,
             recorder_reason=self._recorder_reason,

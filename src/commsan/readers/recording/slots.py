@@ -150,7 +150,12 @@ class Decoder:
 
     def exception(self, encoded: Event) -> RecordedException:
         fields = {key: encoded[key] for key in ("type", "message", "from_peers")}
-        return RecordedException(frames=self.frames(encoded["stack"]), **fields)
+        return RecordedException(
+            frames=self.frames(encoded["stack"]),
+            origin=str(encoded.get("origin", "")),
+            earlier=tuple(map(self.exception, encoded.get("earlier", ()))),
+            **fields,
+        )
 
     def failure_of(self, event: Event) -> RecordedException | None:
         """Return the exception, if any, with which a rank exits or leaves its world."""

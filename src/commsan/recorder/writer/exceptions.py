@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import re
+from collections.abc import Callable, Iterator
 from traceback import walk_tb
 from types import FrameType, TracebackType
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from ...model.secrets import mask
 from . import stacks
 
 _MESSAGE_LIMIT = 2000
+_CHAIN_LIMIT = 8
 # Errors that only say that other ranks did not answer. This is decided in the job, and not by the
 # catalogue of signatures, because it decides whether the failed call keeps its sequence number
 # (Journal.on_issue_error), on which the number of every later call depends.
@@ -30,11 +32,33 @@ class ExceptionSummary(NamedTuple):
     message: str
     stack: stacks.Stack
     is_from_peers: bool
+    origin: str = ""
+    earlier: tuple[ExceptionSummary, ...] = ()  # those that led to it, the latest first
+
+
+# A dry run sets this, and its verdict then also needs the exceptions that led to one.
+origin_of: Callable[[BaseException], str] | None = None
 
 
 def summarise(error: BaseException, traceback: TracebackType | None = None) -> ExceptionSummary:
+    summary = _summarise_one(error, traceback)
+    if origin_of is None:
+        return summary
+    earlier = itertools.islice(_leading_to(error), _CHAIN_LIMIT)
+    return summary._replace(earlier=tuple(map(_summarise_one, earlier)))
+
+
+def _summarise_one(
+    error: BaseException, traceback: TracebackType | None = None
+) -> ExceptionSummary:
     stack = stacks.of_traceback(traceback or error.__traceback__)
-    return ExceptionSummary(type(error).__name__, _message(error), stack, _is_from_peers(error))
+    name, origin = type(error).__name__, origin_of(error) if origin_of else ""
+    return ExceptionSummary(name, _message(error), stack, _is_from_peers(error), origin)
+
+
+def _leading_to(error: BaseException) -> Iterator[BaseException]:
+    while (earlier := error.__cause__ or error.__context__) is not None:
+        yield (error := earlier)
 
 
 def is_from_signal_handler(error: BaseException | None) -> bool:
@@ -63,7 +87,7 @@ def _message(error: BaseException) -> str:
 
 def _is_from_peers(error: BaseException | None) -> bool:
     """Tell whether an error, or one that led to it, only says that other ranks did not answer."""
-    for _ in range(8):
+    for _ in range(_CHAIN_LIMIT):
         if error is None:
             break
         if _FROM_PEERS.search(f"{type(error).__name__}: {_message(error)}"):

@@ -220,12 +220,17 @@ class Journal:
 
     def encode_error(self, error: BaseException | ExceptionSummary) -> dict[str, object]:
         summary = error if isinstance(error, ExceptionSummary) else summarise(error)
-        return {
+        encoded: dict[str, object] = {
             "type": summary.type,
             "message": summary.message,
             "stack": self.stack_id(summary.stack),
             "from_peers": summary.is_from_peers,
         }
+        if summary.origin or summary.earlier:
+            encoded.update(
+                origin=summary.origin, earlier=[*map(self.encode_error, summary.earlier)]
+            )
+        return encoded
 
     def stack_id(self, stack: Stack) -> int:
         """Return a stack's id, writing its definition if this segment has none yet."""

@@ -19,7 +19,13 @@ from . import devices, factories, generators, streams
 from .replacing import for_job, nothing, replace, returning, stand_in_class, wrap
 
 CUDA_VERSION = "12.8"
-_PROPERTIES = types.SimpleNamespace(
+
+
+class _Properties(types.SimpleNamespace):
+    """A class of ours, so that a property which it lacks is not blamed on the job."""
+
+
+_PROPERTIES = _Properties(
     name="NVIDIA H100 80GB HBM3",
     total_memory=80 << 30,
     major=9,

@@ -3,7 +3,7 @@
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,10 +13,12 @@ from commsan.analysis.dry_run.cuts import cuts_of
 from commsan.analysis.dry_run.devices import are_devices_stuck
 from commsan.analysis.dry_run.step_limit import StepLimit, blocked_ranks
 from commsan.analysis.recordings.worlds import main_stack
+from commsan.analysis.shortfalls.endings import Excuses
 from commsan.model.dry_run import Cut, DryRun, DryRunState
 from commsan.model.finding import Gap
 from commsan.model.ranks import name_ranks
-from commsan.model.recording import NodeState
+from commsan.model.recording import NodeState, RankSummary
+from commsan.readers.python_source import read_python
 from commsan.recorder.crowding import slowdown
 from commsan.recorder.files import write_atomically
 from commsan.simulation.channel import LIMIT_FILE
@@ -40,8 +42,16 @@ class DryRunWatch:
         self._stall_limit_s = stall_limit_s
         self._memory = MemoryWatch(spare_bytes())
         self.progress = ProgressLine(sys.stderr, steps)
+        self._excuses = Excuses(read_python)
         self._covered = DryRun(ending="running")
         self._beat = self._written = -1
+
+    def state_at(self, ranks: Sequence[RankSummary]) -> DryRunState:
+        """A failure that is the dry run's doing is published with its cut, never before it."""
+        state = self.state
+        told = {rank for cut in state.cuts for rank in cut.ranks}
+        excused = self._excuses.cuts(summary for summary in ranks if summary.rank not in told)
+        return replace(state, cuts=(*state.cuts, *excused))
 
     def begin(self, spool: Path, dumps: Path) -> None:
         """Call this before the job starts."""

@@ -105,7 +105,7 @@ class Publisher:
             ranks=tuple(map(abridged, summaries)),
             gaps=(*gaps, *self._gaps),
             signal=self._job.signals.ending if self._job else "",
-            dry_run=self._options.dry_run.state if self._options.dry_run else None,
+            dry_run=self._options.dry_run and self._options.dry_run.state_at(summaries),
         )
 
     def publish_start(self, message: LeaderMessage) -> None:

@@ -1,0 +1,1 @@
+"""Adds to the recording what the verdict needs to tell the dry run's faults from the job's."""
