@@ -9,45 +9,16 @@ Memory is the peak of the whole process tree's proportional set size.
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-import psutil
+from cost import measure
 
 CULPRIT, TARGET_RATIO, TARGET_MB = 43, 20, 300
 LARGER = ((1024, 2000), (4096, 2000), (16384, 100))
 PROGRAMS = Path(sys.executable).parent
-
-
-class Cost(NamedTuple):
-    wall_s: float
-    cpu_s: float
-    megabytes: float
-
-    def __str__(self) -> str:
-        return f"{self.wall_s:7.2f} s {self.cpu_s:7.2f} s of CPU {self.megabytes:6.0f} MB"
-
-
-def measure(command: list[str | Path], output: Path) -> Cost:
-    started, before, peak = time.perf_counter(), os.times(), 0
-    with output.open("w") as file:
-        process = psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT)
-        while True:
-            with suppress(psutil.Error):
-                tree = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(each.memory_full_info().pss for each in tree))
-            with suppress(psutil.TimeoutExpired):
-                process.wait(0.2)
-                break
-    after = os.times()
-    cpu = sum(after[2:4]) - sum(before[2:4])
-    return Cost(time.perf_counter() - started, cpu, peak / 1e6)
 
 
 def run(ranks: int, entries: int, with_peer: bool, timed: bool) -> None:

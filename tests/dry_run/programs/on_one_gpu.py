@@ -281,6 +281,39 @@ def a_loader_starts_no_workers():
     assert list(loader) == [os.getpid()] * 2
 
 
+def as_on_gpu_attention_is_an_operator_for_gpus():
+    class Names(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            names.append(operator.name())
+            return operator(*args, **(kwargs or {}))
+
+    names, query = [], torch.randn(1, 2, 8, 16, device=GPU, dtype=torch.half, requires_grad=True)
+    with Names():
+        nn.functional.scaled_dot_product_attention(query, query, query).sum().backward()
+    assert sum("_scaled_dot_product" in name for name in names) == 2
+    assert not any("for_cpu" in name for name in names)
+
+
+def as_on_gpu_small_attention_has_the_right_gradient():
+    query = torch.randn(1, 2, 8, 16, device=GPU, requires_grad=True)
+    mask = torch.ones(8, 8, dtype=torch.bool, device=GPU).tril()
+    by_hand = (query @ query.mT / 2).masked_fill(~mask, -torch.inf).softmax(-1) @ query
+    (expected,) = torch.autograd.grad(by_hand.square().sum(), query)
+    for causal in ({"is_causal": True}, {"attn_mask": mask}):
+        found = nn.functional.scaled_dot_product_attention(query, query, query, scale=0.5, **causal)
+        assert torch.allclose(
+            *torch.autograd.grad(found.square().sum(), query), expected, atol=1e-3
+        )
+
+
+def no_activation_touches_a_large_gradient():
+    x = torch.empty(1 << 28, device=GPU, requires_grad=True)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for name in ("relu", "gelu", "silu", "mish", "elu", "softplus", "hardswish", "logsigmoid"):
+        getattr(nn.functional, name)(x).sum().backward()
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < x.nbytes >> 12
+
+
 def outcome_of(check):
     reader, writer = os.pipe()
     if not (child := os.fork()):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import inspect
 from collections.abc import Callable
 from types import ModuleType
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from ...recorder.training.patching import when_imported
 from ..tensors import marks
+from ..tensors.kernels import aten_library
 from .replacing import Function, wrap
 
 # Autocast runs these in float32 on CUDA but not on the CPU, and the dtypes of messages follow.
@@ -26,8 +26,7 @@ _AUTOCAST = torch._C.DispatchKeySet(torch.DispatchKey.AutocastCPU)
 
 
 def install() -> None:
-    library = torch._C._dispatch_library("IMPL", "aten", "")
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # threads may run operators to the last
+    library = aten_library()
     for name in _IN_FLOAT32:
         if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCPU"):
             library.impl(f"aten::{name}", "AutocastCPU", _in_float32(name), False)

@@ -10,6 +10,8 @@ _PARTS = (
     "cuda",
     "arguments",
     "cpu_operators",
+    "attention",
+    "dtensor",
     "batch_norm",
     "checkpoints",
     # Other packages

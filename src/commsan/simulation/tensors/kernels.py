@@ -37,13 +37,19 @@ _captures: list[None] = []
 
 def install() -> None:
     made_up.keep_large_allocations_untouched()
-    library = torch._C._dispatch_library("IMPL", "aten", "")
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # threads may run operators to the last
+    library = aten_library()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that _to_copy's kernel is overridden
         for name in torch._C._dispatch_get_all_op_names():
             if name.startswith("aten::") and _is_intercepted(name):
                 library.impl(name, "BackendSelect", _kernel(name), True)
+
+
+def aten_library() -> Any:
+    """Return a library whose kernels stay registered until the process is gone."""
+    library = torch._C._dispatch_library("IMPL", "aten", "")
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # threads may run operators to the last
+    return library
 
 
 @contextlib.contextmanager
@@ -62,7 +68,9 @@ def _is_intercepted(name: str) -> bool:
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     if name[6:].startswith(operators.LEFT_ALONE) or not any(has(name, k) for k in _IMPLEMENTED):
         return False
-    if has(name, "BackendSelect") or has(name, "CompositeImplicitAutograd"):
+    if has(name, "BackendSelect") or (
+        has(name, "CompositeImplicitAutograd") and not has(name, "CPU")
+    ):
         return False
     base, _, overload = name.partition(".")
     arguments = torch._C._get_schema(base, overload).arguments

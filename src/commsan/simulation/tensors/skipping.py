@@ -18,6 +18,7 @@ _MOST_SHAPES = 1 << 16
 _FALLBACKS = (
     DispatchKey.CompositeExplicitAutogradNonFunctional,
     DispatchKey.CompositeExplicitAutograd,
+    DispatchKey.CompositeImplicitAutograd,
 )
 _PLAIN = frozenset((int, float, bool, str, torch.dtype))
 _functions = torch._C._VariableFunctions

@@ -88,8 +88,11 @@ def train(scenario):
     parallel_state.destroy_model_parallel()
 
 
-for name in sys.argv[1:]:
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", f"file://{os.path.abspath(name)}", rank=rank, world_size=size)
-    train(name)
-    dist.destroy_process_group()
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        dist.init_process_group(
+            "gloo", f"file://{os.path.abspath(name)}", rank=rank, world_size=size
+        )
+        train(name)
+        dist.destroy_process_group()

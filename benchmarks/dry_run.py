@@ -1,0 +1,90 @@
+"""What a dry run of a large job costs, beside the same dry run on one node of eight ranks.
+
+    python benchmarks/dry_run.py ddp      # 2 steps of DDP on 256 ranks
+    python benchmarks/dry_run.py llama    # a step of torchtitan's Llama 3 8B on 64 ranks
+
+Llama's sequences are 8,192 long, and its ranks are TP 4 x PP 8 x FSDP 2; on one node there is no
+pipeline. It needs `make frameworks`. All of commsan's and the job's processes are counted.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from cost import Cost, measure
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "support"))
+import titan_files
+from jobs import COMMSAN, ENVIRONMENT, framework_python, torchrun
+
+PER_NODE = 8
+
+
+class Size(NamedTuple):
+    nodes: int
+    steps: int
+    target: str
+
+
+SIZES = {"ddp": Size(32, 2, "60 s and 6,000 MB"), "llama": Size(8, 1, "900 s of CPU and 8,000 MB")}
+
+
+def command_of(job: str, nodes: int, folder: Path) -> list[str]:
+    options = ["--nnodes", str(nodes)]
+    if job == "ddp":
+        return torchrun(
+            PER_NODE, Path(__file__).absolute().with_stem("dry_run_ddp"), options=options
+        )
+    titan_files.write_files(folder, "8B", 8192)
+    layout = [
+        "--parallelism.tensor_parallel_degree=4",
+        f"--parallelism.pipeline_parallel_degree={nodes}",
+        f"--training.local_batch_size={nodes}",  # a microbatch for each rank of the pipeline
+    ]
+    python = framework_python("torchtitan")
+    return torchrun(PER_NODE, *titan_files.ENTRY_POINT, *layout, python=python, options=options)
+
+
+def run(job: str, nodes: int) -> Cost:
+    ranks, steps = nodes * PER_NODE, SIZES[job].steps
+    with tempfile.TemporaryDirectory() as work:
+        folder = Path(work)
+        command = [*COMMSAN, "dry-run", "--out", "out", "--steps", str(steps), "--"]
+        command += command_of(job, nodes, folder)
+        output = folder / "output"
+        cost = measure(command, output, cwd=folder, env={**os.environ, **ENVIRONMENT})
+        report = json.loads((folder / "out" / "report.json").read_text())
+        covered = report["dry_run"]
+        if (
+            report["findings"]
+            or report["gaps"]
+            or (covered["ranks"], covered["steps"]) != (ranks, steps)
+        ):
+            sys.exit(f"the dry run was not clean and complete:\n{output.read_text()[-6000:]}")
+    print(f"{job} on {ranks:4} ranks {covered['calls']:7,} calls {cost}", flush=True)
+    return cost
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("job", choices=SIZES)
+    parser.add_argument("--nodes", type=int, help="of the large run")
+    args = parser.parse_args()
+    size = SIZES[args.job]
+    nodes = args.nodes or size.nodes
+    small, large = run(args.job, 1), run(args.job, nodes)
+    print(
+        f"{nodes} times the ranks take {large.cpu_s / small.cpu_s:.1f} times the CPU time and "
+        f"{large.megabytes / small.megabytes:.1f} times the memory; "
+        f"the target for {size.nodes * PER_NODE} ranks is {size.target}"
+    )
+
+
+if __name__ == "__main__":
+    main()
