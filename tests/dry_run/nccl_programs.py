@@ -138,6 +138,7 @@ def slow_rank():
     while RANK and time.monotonic() < end:
         pass
     dist.all_reduce(value := ones(1), group=nccl)
+    dist.monitored_barrier(gloo, timedelta(seconds=1))
     dist.barrier(gloo)
     return value.item()
 

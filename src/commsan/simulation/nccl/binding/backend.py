@@ -135,12 +135,16 @@ class Backend:
     def supports_tensor_alloc(self, device: object) -> bool:
         return False
 
-    def _refuse(self, *_: object, **__: object) -> NoReturn:
+    def reject(self, method: str) -> NoReturn:
+        who = "Backend nccl2" if self.name() == "nccl2" else "ProcessGroupNCCL"
+        raise as_on_gpu(RuntimeError(f"{who} does not support {method}"))
+
+    def _not_simulated(self, *_: object, **__: object) -> NoReturn:
         raise NotSimulated("the use of NCCL's backend object for calls, memory or its communicator")
 
-    allreduce = broadcast = send = recv = barrier = _comm_ptr = _refuse
-    register_mem_pool = deregister_mem_pool = perform_nocolor_split = _refuse
-    mem_allocator = comm_ptr = property(_refuse)
+    allreduce = broadcast = send = recv = barrier = _comm_ptr = _not_simulated
+    register_mem_pool = deregister_mem_pool = perform_nocolor_split = _not_simulated
+    mem_allocator = comm_ptr = property(_not_simulated)
 
     def eager_connect_single_device(self, device: torch.device) -> None:
         self.bound_device_id = device

@@ -26,7 +26,6 @@ _WHOLES = {
     "gather_into_tensor_": (True, False),
     "alltoall_base_": (True, True),
 }
-_WITHOUT_DATA = ("barrier", "monitored_barrier_")
 
 
 def install() -> None:
@@ -35,6 +34,15 @@ def install() -> None:
     frames.replace_method(Work, "wait", _with_allowance)
     frames.replace_method(dist.ProcessGroupGloo, "_set_default_timeout", _with_allowance)
     frames.replace_method(ProcessGroup, "set_timeout", _with_allowance)
+    frames.replace_method(ProcessGroup, "monitored_barrier", _with_allowance)
+
+
+def unwrapped(backend: Any) -> Any:
+    return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it
+
+
+def is_gloo(backend: Any) -> bool:
+    return isinstance(unwrapped(backend), dist.ProcessGroupGloo)
 
 
 def allowing_for_load(timeout: timedelta, ranks: int = 1) -> timedelta:
@@ -45,8 +53,10 @@ def allowing_for_load(timeout: timedelta, ranks: int = 1) -> timedelta:
 
 
 def _with_allowance(original: Any) -> Callable[..., Any]:
-    def method(self: Any, timeout: timedelta | None = None) -> Any:
-        return original(self) if timeout is None else original(self, allowing_for_load(timeout))
+    def method(self: Any, timeout: timedelta | None = None, *args: Any, **kwargs: Any) -> Any:
+        if timeout is None:
+            return original(self, *args, **kwargs)
+        return original(self, allowing_for_load(timeout), *args, **kwargs)
 
     return method
 
@@ -86,7 +96,7 @@ def call(
     args = list(named.values())
     inputs_at = list(named).index("process_group") - 1
     outputs, inputs = flat(args[0]), flat(args[inputs_at])
-    if name in _WITHOUT_DATA or not all(map(marks.has_memory, (*outputs, *inputs))):
+    if name == "barrier" or not all(map(marks.has_memory, (*outputs, *inputs))):
         return run(*args), False
     counts = [group.size() if is_whole else 1 for is_whole in _WHOLES.get(name, (False, False))]
     is_replaced = _may_replace(name, named) and any(

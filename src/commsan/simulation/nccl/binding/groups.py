@@ -53,6 +53,7 @@ def install() -> None:
         "abort": lambda backend, group: backend.abort(),
         "set_timeout": lambda backend, group, timeout: backend.set_timeout(timeout),
         "split_group": _split,
+        "monitored_barrier": lambda backend, *_, **__: backend.reject("monitoredBarrier"),
     }
     for name, method in methods.items():
         frames.replace_method(ProcessGroup, name, _routing_to(method))
@@ -127,10 +128,10 @@ def _new_real(make: Callable[..., Any], given: _Arguments) -> Any:
 
 def _adapt_gloo(group: ProcessGroup, timeout: timedelta) -> None:
     backend = _native_backend_of(group, _CPU)
-    if isinstance(backend, dist.ProcessGroupGloo):
-        backend.options._timeout = timeout  # for reports; its connections keep the longer one
-        if _CUDA not in _device_types_of(group) and not hasattr(torch.library, "get_kernel"):
-            # Such a release leaves only the CUDA kernel by which to reach the backend.
+    if gloo.is_gloo(backend):
+        # Reports show this one, while its connections keep the longer one.
+        gloo.unwrapped(backend).options._timeout = timeout
+        if _CUDA not in _device_types_of(group):  # our kernels reach it through torch's CUDA ones
             group._register_backend(_CUDA, ProcessGroup.BackendType.GLOO, backend)
 
 

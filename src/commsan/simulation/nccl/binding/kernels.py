@@ -28,7 +28,6 @@ _ISSUING = ("all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter"
 _REFUSED = {
     "recv_any_source_": "recvAnysource",
     "allgather_coalesced_": "allgather_coalesced",
-    "monitored_barrier_": "monitoredBarrier",
 }
 
 
@@ -144,7 +143,7 @@ def _kernel(name: str, key: str) -> Callable[..., Any]:
             run = functools.partial(overload._handle.redispatch_boxed, cuda)
         else:
             run = functools.partial(original.call_boxed, keyset)
-        if not host.is_dry_run or group._get_backend(_CPU).name() != "gloo":
+        if not host.is_dry_run or not gloo.is_gloo(group._get_backend(_CPU)):
             return run(*args)
         with torch._C.DisableTorchFunction():
             result, is_replaced = gloo.call(name, named, group, run)
@@ -212,8 +211,7 @@ def _request(
         raise as_on_gpu(RuntimeError("No backend type associated with device type cpu"))
     try:
         if name in _REFUSED:
-            who = "Backend nccl2" if backend.name() == "nccl2" else "ProcessGroupNCCL"
-            raise as_on_gpu(RuntimeError(f"{who} does not support {_REFUSED[name]}"))
+            backend.reject(_REFUSED[name])
         return BUILDERS[name](_arguments(backend, outputs, inputs, named, call))
     except Exception as error:
         may_be_gloos = is_on_host or all(marks.place_of(each) is None for each in inputs)

@@ -23,8 +23,9 @@ from .host import host
 
 _COLLECTIVES = (
     *("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"),
-    *("send_object_list", "recv_object_list", "barrier"),
+    *("send_object_list", "recv_object_list"),
 )
+_BARRIERS = ("barrier", "monitored_barrier")
 # What the job's code gets from these for a group that has only NCCL.
 _DEVICES: dict[str, Callable[[], object]] = {
     "_get_object_coll_device": lambda: "cuda",
@@ -34,7 +35,7 @@ _DEVICES: dict[str, Callable[[], object]] = {
 
 
 def install() -> None:
-    for name in _COLLECTIVES:
+    for name in (*_COLLECTIVES, *_BARRIERS):
         frames.replace_function(name, _sending_objects)
     frames.replace_function("_tensor_to_object", _unpickling)
     for name, answer in _DEVICES.items():
@@ -55,7 +56,8 @@ def _sending_objects(original: Any) -> Callable[..., Any]:
         backend = backend_of(group)
         if backend and backend.host_group and not _names_gpu(original.__name__, given, group):
             given["group"] = backend.host_group
-        outer, host.thread.sends_objects = host.thread.sends_objects, original.__name__ != "barrier"
+        outer = host.thread.sends_objects
+        host.thread.sends_objects = original.__name__ in _COLLECTIVES
         try:
             return original(*bound.args, **bound.kwargs)
         finally:
