@@ -1,14 +1,17 @@
 """What is the dry run's own doing ends as a named gap, and the job's bugs stay findings."""
 
+import shutil
 from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
 import torch
-from guessing import Guessed, dry_run, line_of
+from guessing import PROGRAM, Guessed, dry_run, line_of
 from msgspec.structs import replace
+from written_runs import ended
 
-from commsan.analysis.shortfalls.endings import excuse_for_exception
+import commsan
+from commsan.analysis.shortfalls.endings import Excuses, excuse_for_exception
 from commsan.analysis.shortfalls.spread import Spread
 from commsan.knowledge.shortfalls import catalogue, sensitivity_of, shortfall_for
 from commsan.model import origins
@@ -183,6 +186,18 @@ def test_an_operator_that_raises_on_made_up_inputs_may_not_mind_their_values(tex
     assert bool(excuse_for_exception(failure, spread)) == is_excused
 
 
+def test_ranks_that_end_alike_share_a_gap_and_their_victims_have_none():
+    memory = raised("MemoryError")
+    ranks = [
+        ended(0, failure=memory),
+        ended(1, failure=replace(raised("OSError: Connection reset"), from_peers=True)),
+        ended(2, failure=memory),
+        ended(3, failure=raised("KeyError: 3")),
+    ]
+    (cut,) = Excuses(no_python).cuts(ranks)
+    assert cut.ranks == (0, 2) and "too little memory" in cut.gap.summary
+
+
 STAND_IN = """
 class Stream:
     def wait(self): pass
@@ -280,3 +295,17 @@ def test_the_jobs_own_bug_stays_an_error_beside_made_up_values(name, cause, cert
     assert (error["cause"], error["certainty"]) == (cause, certainty), job.stderr
     assert line_of(name) in [site["line"] for site in error["sites"]]
     assert job.report["dry_run"]["gap"] is None
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("name", ["gives_up", "parted"])
+def test_diagnose_agrees_and_proves_nothing_once_the_source_is_gone(name, tmp_path):
+    copy = Path(shutil.copy(PROGRAM, tmp_path))
+    job = dry_run(name, tmp_path, program=copy)
+    assert (
+        commsan.diagnose([job.out]).dry_run.gap.summary == job.report["dry_run"]["gap"]["summary"]
+    )
+    copy.unlink()
+    later = commsan.diagnose([job.out])
+    assert later.dry_run.is_incomplete
+    assert "proven" not in [finding.certainty for finding in later.findings]

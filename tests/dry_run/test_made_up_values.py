@@ -41,6 +41,14 @@ PROGRAMS = {
             pass
         kept = [each for each in made.tolist() if each]  # branch
     """,
+    "on several lines": """
+        if (
+            rank == 0
+            and not rank
+            and (made > 3 or made > 0)  # branch
+        ):
+            pass
+    """,
     "through names": """
         loss = made.item()
         mean = abs(loss) / 2

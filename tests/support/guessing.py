@@ -18,9 +18,9 @@ from commsan.readers.python_source import read_python
 PROGRAM = ROOT / "tests" / "dry_run" / "gaps" / "program.py"
 
 
-def dry_run(name, folder, spawns=False):
+def dry_run(name, folder, spawns=False, program=PROGRAM):
     ranks = ["--gpus-per-node" if spawns else "--ranks", "2"]
-    job = [sys.executable, str(PROGRAM), name, str(free_port())]
+    job = [sys.executable, str(program), name, str(free_port())]
     options = ["--out", "out", "--allow-side-effects", *ranks]
     return execute([*COMMSAN, "dry-run", *options, "--", *job], folder)
 

@@ -38,6 +38,8 @@ def healthy(x, rank, world):
     scaler.step(optimizer)  # branch
     if rank == 0:
         print(loss, f"{loss:.2f}", loss.item())
+    mean = (loss / world).clone() if world > 1 else loss  # this computes, and reads nothing
+    torch.ones(2, device="cuda").masked_fill_(x[0, :2] > 0, mean.detach()) if rank else None
     if not torch.isfinite(x).all():  # branch
         raise FloatingPointError("NaN in the input")
     if loss.item() < 10:  # spike

@@ -101,10 +101,6 @@ INCOMPLETE = {
         node([cut_off(waiting(0, 2)), rank(1, 2, ending=Ending(how="vanished", time_ns=0))], 1),
         "rank 1 was killed",
     ),
-    "an allocation": (
-        node([finished(0), ended(1, 2, failure=raised("MemoryError", ""))], 1),
-        "this machine had no memory for rank 1",
-    ),
     "a timeout": (
         node([cut_off(waiting(0, 2), "Timed out waiting 5000ms for recv"), loading(1, 2)], 1),
         "a timeout ran out",

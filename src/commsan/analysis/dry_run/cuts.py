@@ -1,6 +1,5 @@
 """Why a dry run ended early, where that is not the job's fault."""
 
-import re
 from collections.abc import Sequence
 
 from commsan.analysis.recordings.worlds import has_failed
@@ -10,9 +9,6 @@ from commsan.model.ranks import name_ranks
 from commsan.model.recording import NodeState, RankSummary
 
 LESS_MEMORY = "Run fewer ranks, or use a machine with more memory."
-_NO_MEMORY = re.compile(
-    r"^MemoryError|can't allocate memory|Cannot allocate memory|std::bad_alloc|start new thread"
-)
 
 
 def cuts_of(node: NodeState) -> list[Cut]:
@@ -24,19 +20,7 @@ def cuts_of(node: NodeState) -> list[Cut]:
         cuts.append(Cut(gap=Gap(summary=f"it was stopped from outside by {node.signal}")))
     explained = {rank for cut in cuts for rank in cut.ranks}
     failed = [s for s in node.ranks if has_failed(s) and s.rank not in explained]
-    return [*cuts, *_out_of_memory(failed), *_killed(failed)]
-
-
-def _out_of_memory(failed: Sequence[RankSummary]) -> list[Cut]:
-    errors = {
-        s.rank: s.failure
-        for s in failed
-        if s.failure and _NO_MEMORY.search(f"{s.failure.type}: {s.failure.message}")
-    }
-    if not errors:
-        return []
-    gap = Gap(summary=f"this machine had no memory for {name_ranks(errors)}", remedy=LESS_MEMORY)
-    return [Cut(gap=gap, ranks=tuple(sorted(errors)), frames=errors[min(errors)].frames)]
+    return [*cuts, *_killed(failed)]
 
 
 def _killed(failed: Sequence[RankSummary]) -> list[Cut]:

@@ -30,6 +30,7 @@ class Choice(NamedTuple):
     frame: Frame
     call: str = ""  # one that is made or left out by it
     remark: str = ""
+    head: int = 0  # the first line of its statement or expression
 
 
 def choices_in(spread: Spread, ops: Sequence[Op]) -> Iterator[Choice]:
@@ -40,14 +41,17 @@ def choices_in(spread: Spread, ops: Sequence[Op]) -> Iterator[Choice]:
         for branch in route_of(spread.read_python, op.frames).branches
     }
     for scope, place in spread.places.items():
-        branches = spread.flow(scope).branches
+        flow = spread.flow(scope)
+        branches = flow.branches
         function = getattr(scope, "name", place.frame.function)
         for path in paths_within((scope,)) if branches else ():
             if test := branches.get(path[-1]):
-                line = getattr(test, "lineno", 0)
+                tainted = [node for node in ast.walk(test) if node in flow.taints]
+                line = getattr((test, *tainted)[-1], "lineno", 0)  # of a test on several lines
                 frame = Frame(place.frame.file, line, function, quoted(place.source.line(line)))
                 call = _first_call(_decided_by(path), place.source.tree, _CALLS_DEEP)
-                yield Choice(frame, call or passed.get(path[-1], ""))
+                head = getattr(path[-1], "lineno", line)
+                yield Choice(frame, call or passed.get(path[-1], ""), head=head)
     for read in spread.reads:
         if read.raised or not outside_torch(read.frames):
             continue

@@ -22,7 +22,7 @@ from commsan.knowledge.shortfalls import sensitivity_of
 from commsan.model import origins
 from commsan.model.dry_run import Cut, DryRun
 from commsan.model.finding import Finding, Gap, Site
-from commsan.model.frames import USER, Frame, name_line, owner, user_frames
+from commsan.model.frames import USER, Frame, name_line, outside_torch, owner, user_frames
 from commsan.model.ops import World
 from commsan.model.recording import MadeUpRead, RankSummary, RecordedException
 from commsan.model.report import Report
@@ -31,6 +31,7 @@ SIMULATED = "GPUs were simulated, so a real run may not fail here"
 _OF_SIZES = ("collective.shape-mismatch", "p2p.size-mismatch")
 _OF_CALLS = (Kind.MISMATCH, Kind.QUEUED_MISMATCH, Kind.CROSSED_CALLS, Kind.HANG)
 _SIZES_MADE_UP = "some tensors' sizes came from made-up values"
+_UNREAD = "the source is not at hand, so a made-up value may have led to this"
 _KINDS_OF_RANK = 64  # whose reads differ; they are many only where each rank runs its own code
 
 
@@ -84,7 +85,15 @@ class ShortfallReview:
             finding = with_note(finding, SIMULATED)
         elif seen.kind in _OF_CALLS:
             finding = self._doubted_calls(seen)
+        if seen.is_error and self._cannot_tell(finding):
+            finding = at_most_likely(with_note(finding, _UNREAD))
         return replace(seen, finding=finding)
+
+    def _cannot_tell(self, finding: Finding) -> bool:
+        """Tell whether it is in a file that read made-up values, and has changed or gone since."""
+        reads = (read for summary in self._involved(finding) for read in summary.made_up)
+        files = {frame.file for read in reads for frame in outside_torch(read.frames)[-1:]}
+        return any(s.file in files and not self._read_python(s.file) for s in finding.sites)
 
     def _excuse(self, seen: Observation, blamed: Sequence[RankSummary]) -> Excuse | None:
         first = blamed[0]
@@ -133,8 +142,10 @@ class ShortfallReview:
         # Such a line may also hold a call, which is then not what the ranks differ by.
         calls = {(side.site.file, side.site.line) for side in finding.sides if side.site}
         if not finding.cause.endswith("dtype-mismatch") or len(calls) > 1:
-            choices = (choice.frame for _, choice in self._choices)
-            yield from (f for f in choices if (f.file, f.line) in lines.keys() - calls)
+            others = lines.keys() - calls
+            for _, (frame, _, _, head) in self._choices:
+                if (frame.file, head or frame.line) in others:
+                    yield frame
         for summary in self._involved(finding):
             for site in lines.values() if summary.made_up else ():
                 frame = Frame(site.file, site.line, site.function)

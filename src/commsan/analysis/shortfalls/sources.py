@@ -48,7 +48,11 @@ def sources_at(place: Place) -> dict[ast.AST, Known]:
         **{call: Taint.SHAPE for call in calls if _COUNTS.fullmatch(last_name(call))},
         **{call: Taint.VALUE for call in calls if _is_read(call)},
     }
-    implicit = [each for node in nodes for each in _converted_by(node) if covers(each, line)]
+    converted = [each for node in nodes for each in _converted_by(node)]
+    implicit = [part for each in converted for part in _operands(each) if covers(part, line)]
+    # The line of `if (` stands for the last part of the test below it.
+    opened = (node for node in nodes if getattr(node, "lineno", 0) == line)
+    implicit = implicit or [_operands(each)[-1] for node in opened for each in _converted_by(node)]
     if explicit or implicit:
         return explicit or dict.fromkeys(implicit, Taint.VALUE)
     # What is left is a mask, or a tensor given as a size.
@@ -64,6 +68,12 @@ def covers(node: ast.AST, line: int) -> bool:
 def _is_read(call: ast.Call) -> bool:
     is_method = isinstance(call.func, ast.Attribute)
     return bool(_READS.fullmatch(dotted(call.func) or "." * is_method + last_name(call)))
+
+
+def _operands(test: ast.expr) -> list[ast.expr]:
+    if isinstance(test, ast.BoolOp):
+        return [part for each in test.values for part in _operands(each)]
+    return [test]
 
 
 def _converted_by(node: ast.AST) -> Iterator[ast.expr]:

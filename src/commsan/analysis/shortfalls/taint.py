@@ -20,7 +20,10 @@ _NUMBERS = Taint.VALUE | Taint.HELD
 # A tuple or a dictionary is known part by part, as in `return loss.item(), step`.
 Known = Taint | dict[object, Taint]
 
-_TELLS_NOTHING = re.compile(r"isinstance|hasattr|callable|type|str|repr|format|keys|dtype|device")
+_TELLS_NOTHING = re.compile(
+    r"isinstance|hasattr|callable|type|str|repr|format|keys|dtype|device|requires_grad|grad_fn"
+    r"|n?dim|is_(cuda|contiguous|floating_point|tensor|sparse)"
+)
 _MEASURES = re.compile(r"len|shape|size|numel")
 _WRAPS = re.compile(r"(as_|new_)?tensor|[A-Z]\w*Tensor|from_numpy|list|tuple|dict|set|deque")
 _KEEPS = re.compile(r"sorted|reversed|zip|enumerate|values|items|copy|to|cuda|cpu|clone|detach")

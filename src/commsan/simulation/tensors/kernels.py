@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -30,6 +31,7 @@ _SMALLEST_LIMIT = options.current().real_bytes
 # Small inputs whose sizes multiply to more than this may give a large result, as a mask does.
 _LARGE_PRODUCT = _SMALLEST_LIMIT << 5
 
+_values_of = torch._C.TensorBase.tolist  # unlike the method, it announces no read
 _tensor = torch._C._VariableFunctions.tensor
 _backends: dict[int, Any] = {}  # by key set
 _captures: list[None] = []
@@ -193,7 +195,7 @@ def _compute(
         if marks.has_memory(tensor):
             marks.mark_made_up(storage_of(tensor))
             # Made-up values easily give 0/0, and a job that sees a NaN loss stops.
-            if tensor.numel() == 1 and not math.isfinite(abs(sum(tensor.view(1).tolist()))):
+            if tensor.numel() == 1 and not math.isfinite(abs(sum(_values_of(tensor.view(1))))):
                 made_up.fill(tensor, 1.0)
     return results
 
@@ -210,7 +212,8 @@ def _read_scalar(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
     tensor = args[0]
     nccl.settle([tensor])
     if marks.is_made_up(tensor):
-        reads.note_made_up_read()
+        if sys._getframe(2).f_code is not Operator.call.__code__:  # else another operator asks
+            reads.note_made_up_read()
         if marks.is_hollow(tensor):
             value = made_up.value_for(tensor.dtype)
             return bool(value) if tensor.dtype is torch.bool else value

@@ -14,6 +14,7 @@ from ...recorder.writer.journal import Journal
 from .origins import is_ours
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_PRINTING = f"{_TORCH_FOLDER}_tensor_str.py"
 _STACKS = 256
 _STACKS_PER_LINE_OF_TORCH = 16  # such as that in trunc_normal_, which every layer reaches
 _TOO_MANY = f"read made-up values from over {_STACKS} stacks, so not all its branches are listed"
@@ -43,6 +44,8 @@ def _add(stack: stacks.Stack, raised: bool) -> None:
     if not stack.lines or key in _reads:
         return
     line = stack.lines[0]
+    if line.file == _PRINTING or line.function == "__format__":
+        return
     _counts[line] += line.file.startswith(_TORCH_FOLDER)
     if not raised and _counts[line] > _STACKS_PER_LINE_OF_TORCH:
         return
