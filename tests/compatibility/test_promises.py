@@ -60,6 +60,18 @@ def test_a_recording_with_times_gives_its_causes_of_slowness():
     assert report.timing.step == 45 and report.timing.ranks[1].transfer_s < 0.1
 
 
+def test_a_recording_of_a_dry_run_gives_its_coverage_and_its_gap():
+    report = commsan.diagnose(HERE / "recording-0.1.0-dry-run.tar.gz")
+    covered = report.dry_run
+
+    assert (
+        report.is_incomplete
+        and covered == commsan.load_report(HERE / "report-0.1.0-dry-run.json").dry_run
+    )
+    assert (covered.ending, covered.ranks, covered.steps) == ("cut-short", 2, 2)
+    assert (covered.sites[0].file, covered.sites[0].line) == ("/opt/job/train.py", 18)
+
+
 @pytest.mark.parametrize("path", sorted(HERE.glob("report-*.json")), ids=lambda path: path.name)
 def test_a_report_of_schema_1_opens_whole(path):
     def holds(opened, stored):

@@ -71,7 +71,7 @@ def dry_run(
         suppressions=use_config(config).suppressions,
         recorder=choose_recorder(recorder),
         prepare=prepare,
-        dry_run=DryRunWatch(steps, stall_limit),
+        dry_run=DryRunWatch(steps, stall_limit, stops_hangs=on_hang != "report"),
     )
     recording = Options("", strict, recorder=options.recorder, is_dry_run=True)
     with sandbox(options.out, allow_side_effects, words) as box:

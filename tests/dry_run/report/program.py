@@ -93,6 +93,18 @@ def serves_without_optimizer(rank):
         dist.send(torch.ones(1, device="cuda"), 1)
 
 
+def overflows_in_every_step(rank):
+    import deepspeed
+
+    model = torch.nn.Linear(4, 4)
+    config = {"train_micro_batch_size_per_gpu": 2, "fp16": {"enabled": True, "loss_scale": 1}}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    while True:
+        engine.backward(engine(torch.ones(2, 4).cuda().half()).sum() * float("inf"))
+        engine.step()
+
+
 def meets_a_gap(rank):
     from _commsan.simulation.ending import end_with_gap
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from jobs import COMMSAN, assert_unharmed, execute, marked_lines
+from jobs import COMMSAN, assert_unharmed, execute, framework_python, marked_lines
 from supervised import commsan_with
 
 import commsan
@@ -15,9 +15,9 @@ PROGRAM = Path(__file__).with_name("program.py")
 longer = pytest.mark.frameworks
 
 
-def command(name, *flags, commsan=COMMSAN):
+def command(name, *flags, commsan=COMMSAN, python=sys.executable):
     options = ["--allow-side-effects", "--out", "out", "--ranks", "2", *flags]
-    return [*commsan, "dry-run", *options, "--", sys.executable, str(PROGRAM), name]
+    return [*commsan, "dry-run", *options, "--", python, str(PROGRAM), name]
 
 
 def assert_incomplete(job, reason):
@@ -50,6 +50,16 @@ def test_steps_ends_a_job_whose_ranks_cannot_all_wait_at_the_limit(name, tmp_pat
 
     assert_unharmed(job)
     assert (job.report["dry_run"]["ending"], job.report["dry_run"]["steps"]) == ("step-limit", 2)
+
+
+@longer
+def test_steps_that_deepspeed_skips_count_too(tmp_path):
+    python = framework_python("trainers")
+    start = command("overflows_in_every_step", "--steps", "2", python=python)
+
+    job = execute(start, tmp_path, {"DS_ACCELERATOR": "cuda"})
+
+    assert (job.status, job.report["dry_run"]["steps"]) == (0, 2), job.stderr
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 from written_runs import ended, loading, rank, waiting
 
+from commsan.analysis.dry_run.devices import are_devices_stuck
 from commsan.analysis.dry_run.step_limit import StepLimit
 from commsan.model.dry_run import DryRun, DryRunState
 from commsan.model.recording import NodeState
@@ -29,8 +30,12 @@ def blocked(steps, position=1, seconds=3.0):
     return replace(waiting(1, 2, seconds), is_idle=True, position=position, steps=summary)
 
 
+def node(*ranks):
+    return NodeState(node="a", run="", started_ns=0, ranks=ranks, dry_run=DryRunState())
+
+
 def review(limit, *ranks):
-    limit.review(NodeState(node="a", run="", started_ns=0, ranks=ranks, dry_run=DryRunState()))
+    limit.review(node(*ranks))
     return "end" if limit.is_reached else "gap" if limit.cut else limit.limit
 
 
@@ -88,6 +93,18 @@ def test_a_wait_that_never_ends_is_never_taken_for_covered():
     assert (
         limit.cut.gap.summary == "rank 1 was still waiting after the others had run 63 more steps"
     )
+
+
+@pytest.mark.parametrize(
+    ("calls", "seconds", "is_stuck"), [(41, 9, True), (41, 1, False), (40, 9, False)]
+)
+def test_devices_are_stuck_only_if_they_stay_busy_with_no_call_missing(calls, seconds, is_stuck):
+    def on_device(number, seq):
+        summary = waiting(number, 2, seconds, backend="nccl", seq=seq)
+        lanes = (replace(summary.lanes[0], backend="nccl"),)
+        return replace(held(number, 2, "busy", seconds), lanes=lanes, device_busy=("0",))
+
+    assert are_devices_stuck(node(on_device(0, 41), on_device(1, calls)), 4) == is_stuck
 
 
 def test_memory_runs_out_sooner_for_a_job_that_grows_fast():

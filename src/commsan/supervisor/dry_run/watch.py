@@ -36,10 +36,10 @@ _STUCK_S, _DUMPS_S = 4.0, 10.0
 class DryRunWatch:
     """Its `state` is published with the node's."""
 
-    def __init__(self, steps: int | None, stall_limit_s: float | None) -> None:
+    def __init__(self, steps: int | None, stall_limit_s: float | None, stops_hangs: bool) -> None:
         self.state = DryRunState(step_limit=steps)
         self._steps = StepLimit(steps) if steps else None
-        self._stall_limit_s = stall_limit_s
+        self._stall_limit_s, self._stops_hangs = stall_limit_s, stops_hangs
         self._memory = MemoryWatch(spare_bytes())
         self.progress = ProgressLine(sys.stderr, steps)
         self._excuses = Excuses(read_python)
@@ -79,17 +79,17 @@ class DryRunWatch:
         is_new, self._beat = node.beat != self._beat, node.beat
         if is_new and not cut:
             self._covered = coverage_of(node, self.state)
-            if are_devices_stuck(node, _STUCK_S * slowdown(self._covered.size)):
+            patience_s = _STUCK_S * slowdown(self._covered.size)
+            if self._stops_hangs and are_devices_stuck(node, patience_s):
                 self.state = replace(self.state, are_devices_stuck=True)
                 return True
             cut = self._stall(node) or self._review_steps(node)
         self.state = replace(self.state, cuts=(cut,) if cut else ())
-        # A signal has been passed on, and the job is to end in its own way.
-        is_shown = is_new and not node.signal and bool(cuts_of(node))
+        is_shown = is_new and bool(cuts_of(node))
         return bool(cut or is_shown or self.state.has_reached_limit or read_notes(self._spool))
 
     def _review_steps(self, node: NodeState) -> Cut | None:
-        if self._steps is None or node.signal:
+        if self._steps is None:
             return None
         self._steps.review(node)
         self.state = replace(self.state, has_reached_limit=self._steps.is_reached)
