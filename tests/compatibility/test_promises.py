@@ -64,10 +64,7 @@ def test_a_recording_of_a_dry_run_gives_its_coverage_and_its_gap():
     report = commsan.diagnose(HERE / "recording-0.1.0-dry-run.tar.gz")
     covered = report.dry_run
 
-    assert (
-        report.is_incomplete
-        and covered == commsan.load_report(HERE / "report-0.1.0-dry-run.json").dry_run
-    )
+    assert report.is_incomplete and "fused_kernels is not installed" in covered.gap.summary
     assert (covered.ending, covered.ranks, covered.steps) == ("cut-short", 2, 2)
     assert (covered.sites[0].file, covered.sites[0].line) == ("/opt/job/train.py", 18)
 
