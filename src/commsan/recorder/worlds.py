@@ -143,7 +143,7 @@ def _enter_world(rank: int, size: int, address: str) -> Journal:
 
 
 def _begin_world(rank: int, size: int, address: str) -> Journal:
-    global _intercepting, _journal_is_used, _is_in_world, _place, _awaits_torch, _has_lost_torch
+    global _journal_is_used, _is_in_world, _place, _awaits_torch, _has_lost_torch
     _place, _awaits_torch, _has_lost_torch = (rank, size), False, False
     holders.clear()
     journal = session.journal if session.journal and not _journal_is_used else rings.open_ring(size)
@@ -159,6 +159,15 @@ def _begin_world(rank: int, size: int, address: str) -> Journal:
     )
     rings.write_settings(journal)
     _worlds_at[address] += 1
+    intercept()
+    loading.on_new_world()
+    hooks.notify(hooks.on_new_world)
+    return journal
+
+
+def intercept() -> None:
+    """Put in the hooks on calls and on training, which no process needs before its first world."""
+    global _intercepting
     if not _intercepting:
         _intercepting = True
         kernels.install()
@@ -166,9 +175,6 @@ def _begin_world(rank: int, size: int, address: str) -> Journal:
         training.install()
         comparing.install()
         subjects.install()
-    loading.on_new_world()
-    hooks.notify(hooks.on_new_world)
-    return journal
 
 
 @contained(None)

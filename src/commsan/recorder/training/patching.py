@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from types import WrapperDescriptorType
 from typing import Any
 
 from torch.compiler import is_compiling
@@ -51,9 +52,11 @@ def observe(
             after(result, *args, **kwargs)
         return result
 
-    with contextlib.suppress(TypeError, ValueError):  # a function in C may have none
-        # Unlike `signature`, `getfullargspec` does not follow `__wrapped__`.
-        observed.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
+    # A slot's signature says nothing, and to read it `inspect` would touch every module.
+    if not isinstance(original, WrapperDescriptorType):
+        with contextlib.suppress(TypeError, ValueError):  # a function in C may have none
+            # Unlike `signature`, `getfullargspec` does not follow `__wrapped__`.
+            observed.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
     setattr(owner, name, uncompiled(observed, with_callees=False))
 
 

@@ -17,38 +17,45 @@ from . import script
 
 _exit = os._exit  # the recorder will wrap it, and has noted the exit by then
 _SUSPENDED = (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
-_exiting: list[tuple[FrameType, int]] = []  # the stack of the latest sys.exit() without an error
 
 
-def watch_exits() -> None:
-    """No exit hook is told the status, so it has to be inferred."""
-    original = sys.exit
+class QuickExit:
+    """Made in the template just before it forks, where looking at every module costs no copy."""
 
-    def exit(status: Any = None, /) -> Any:
-        _exiting.clear()
-        frame: FrameType | None = sys._getframe(1)
-        while frame and (status is None or status == 0):
-            _exiting.append((frame, frame.f_lasti))
-            frame = frame.f_back
-        original(status)
+    def __init__(self, main: FrameType) -> None:
+        self._main = main
+        self._modules, self._newest = script.own_modules(), next(reversed(sys.modules))
+        self._exiting: list[tuple[FrameType, int]] = []  # the stack of the latest sys.exit(0)
+        self._watch_exits()
 
-    exit.__module__, exit.__qualname__ = "sys", "exit"
-    sys.exit = exit
+    def _watch_exits(self) -> None:
+        """No exit hook is told the status, so it has to be inferred."""
+        original = sys.exit
+
+        def exit(status: Any = None, /) -> Any:
+            self._exiting.clear()
+            frame: FrameType | None = sys._getframe(1)
+            while frame and (status is None or status == 0):
+                self._exiting.append((frame, frame.f_lasti))
+                frame = frame.f_back
+            original(status)
+
+        exit.__module__, exit.__qualname__ = "sys", "exit"
+        sys.exit = exit
+
+    def leave_if_successful(self) -> None:
+        """Call this as the last exit hook. A rank that may have failed ends in the ordinary way."""
+        main, exiting = self._main, self._exiting
+        has_returned = opcode.opname[main.f_code.co_code[main.f_lasti]].startswith("RETURN_")
+        if has_returned or (exiting and all(frame.f_lasti == at for frame, at in exiting)):
+            _run_destructors([*self._modules, *script.own_modules(after=self._newest)])
+            ctypes.CDLL(None).fflush(None)
+            _exit(0)
 
 
-def leave_if_successful(main: FrameType) -> None:
-    """Call this as the last exit hook. A rank that may have failed ends in the ordinary way."""
-    has_returned = opcode.opname[main.f_code.co_code[main.f_lasti]].startswith("RETURN_")
-    has_exited = bool(_exiting) and all(frame.f_lasti == at for frame, at in _exiting)
-    if has_returned or has_exited:
-        _run_destructors()
-        ctypes.CDLL(None).fflush(None)
-        _exit(0)
-
-
-def _run_destructors() -> None:
+def _run_destructors(modules: list[object]) -> None:
     """Finalise what the rank has made, and what the job's own modules hold."""
-    held = [value for module in script.own_modules() for value in vars(module).values()]
+    held = [value for module in modules for value in vars(module).values()]
     objects = {id(each): each for each in (*held, *gc.get_objects())}.values()
     files = [sys.stdout, sys.stderr]
     for each in objects:

@@ -7,12 +7,17 @@ import sys
 from collections.abc import Callable
 from importlib.util import find_spec
 
+from ...recorder.session import contained
 from . import script
 from .script import Import
 
 MANY_RANKS = 8  # of one template; from here on an import that proves needless costs little
-# An optimizer's first use imports the first, and the others take a rank almost as long.
-_LAZY_PARTS = ("torch._dynamo", "torch.distributed.tensor", "torch.distributed.fsdp")
+_CROWDED_RANKS = 32  # from here on, a few megabytes in each rank matter
+# An optimizer's first use imports the first, and a model or its first step the others.
+_LAZY_PARTS = (
+    *("torch._dynamo", "torch.distributed.tensor", "torch.distributed.fsdp"),
+    "torch.profiler._cupti_monitor",
+)
 _NEEDS_LAZY_PARTS = r"optim|compile|DistributedDataParallel|fsdp|Trainer"
 
 
@@ -33,6 +38,20 @@ def preload(ranks: int, imports: list[Import], has_forked: Callable[[], bool]) -
         elif not is_past_own or not line or module.partition(".")[0] == "torch":
             with contextlib.suppress(Exception):  # the job's own import will raise it again
                 __import__(module, fromlist=names)
+    if ranks >= _CROWDED_RANKS and hasattr(sys, "_commsan_recorder") and not has_forked():
+        _prepare_first_world()
+
+
+@contained(None)
+def _prepare_first_world() -> None:
+    """Do once what would make each rank copy megabytes as it joins a group and wraps its model."""
+    from ...recorder import worlds
+    from ...recorder.native import loading
+
+    worlds.intercept()
+    loading.on_new_world()
+    with contextlib.suppress(Exception):
+        sys.modules["torch._dynamo.trace_rules"].clear_lru_cache()  # DDP's constructor would
 
 
 def _is_installed(module: str) -> bool:

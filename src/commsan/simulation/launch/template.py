@@ -48,7 +48,8 @@ class Template:
         self._inheritance = Inheritance()
         self._main: FrameType | None = None
         self._outline = script.Outline(None, [])
-        self._is_over = self._is_preloading = self._leaves_quickly = False
+        self._is_over = self._is_preloading = False
+        self._exit: leaving.QuickExit | None = None
         self._is_undecided = False  # whether the script is a rank, or will start the ranks itself
         self._always = triggers.Triggers(triggers.THREADS, self._before_thread)
         self._groups = triggers.Triggers(triggers.GROUPS, self._fork)
@@ -197,6 +198,8 @@ class Template:
             with contextlib.suppress(Exception):
                 stream.flush()
         self._inheritance.before_fork()
+        if self._main and len(self._ranks) >= MANY_RANKS:
+            self._exit = leaving.QuickExit(self._main)
         gc.freeze()  # or each rank's collections would write to every object that it inherits
         # The launcher may signal a rank at once, and must not reach this process's own handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -229,9 +232,6 @@ class Template:
         with output.streams_of(self._plan, rank) as streams:
             for target, stream in enumerate(streams, 1):
                 os.dup2(stream, target)
-        self._leaves_quickly = len(self._ranks) >= MANY_RANKS
-        if self._leaves_quickly:
-            leaving.watch_exits()
         if hasattr(sys, "_commsan_recorder"):
             from ...recorder.install import open_if_rank
 
@@ -250,8 +250,8 @@ class Template:
             self._channel.send(message)
 
     def _at_exit(self) -> None:
-        if self._leaves_quickly and self._main:
-            leaving.leave_if_successful(self._main)
+        if self._exit:
+            self._exit.leave_if_successful()
 
 
 def _leave_out_own_frames(error: BaseException) -> None:
