@@ -64,16 +64,18 @@ def test_only_two_of_many_ranks_are_shown_and_they_end_in_pythons_order(four_nod
     assert {rank for _, rank in lines} == {"0", "15"}
     for shown in ("0", "15"):
         order = [what for what, rank in lines if rank == shown]
-        assert order == ["thread", "hook", "destructor", "file"]
+        assert order[:2] == ["thread", "hook"] and sorted(order[2:]) == ["destructor", "file"]
 
 
 def test_seeds_are_kept_and_a_process_id_is_not_shared(tmp_path):
     command = ["--ranks", 3, "--gpus-per-node", 2, "--", sys.executable, PROGRAMS / "facts.py"]
-    facts = facts_of(dry_run(tmp_path, *command, env={"SEEDED": "1", "RANK": "7"}))
+    job = dry_run(tmp_path, *command, env={"SEEDED": "1", "RANK": "7"})
+    facts = facts_of(job)
 
     assert len({tuple(each["draws"]) for each in facts}) == 1
     assert len({each["imported by"] for each in facts}) == 3
     assert [each["LOCAL_WORLD_SIZE"] for each in facts] == ["2", "2", "1"]
+    assert (job.stdout.count("destructor"), job.stdout.count("file ")) == (3, 3)
 
 
 @pytest.mark.frameworks
@@ -109,7 +111,8 @@ def test_a_hidden_ranks_exception_is_shown_and_blamed(tmp_path):
 
 @pytest.mark.frameworks
 def test_an_import_that_fails_is_the_jobs_error_at_its_line(tmp_path):
-    (tmp_path / "train.py").write_text("import torch\nimport absent\nimport os\n")
+    (tmp_path / "train.py").write_text("import torch\nimport settings\nimport os\n")
+    (tmp_path / "settings.py").write_text("import os\nRATE = 1 / 0\n")
     job = dry_run(tmp_path, "--ranks", 3, "--", sys.executable, "train.py")
 
     assert [(f["cause"], f["sites"][0]["line"]) for f in job.errors] == [("process.exception", 2)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import itertools
 import os
 import re
 import sys
@@ -46,12 +45,11 @@ def source_of(file: str) -> str:
         return ""
 
 
-def own_modules(after: str = "") -> list[object]:
-    """Return the job's own modules and its script, of those imported after the one named."""
-    newest_first = itertools.takewhile(lambda item: item[0] != after, reversed(sys.modules.items()))
+def own_modules() -> list[object]:
+    """Return the main script, and the job's own modules that have been imported."""
     return [
         module
-        for name, module in list(newest_first)
+        for name, module in list(sys.modules.items())
         if name == "__main__" or (_file_of(module) and is_jobs(_file_of(module)))
     ]
 

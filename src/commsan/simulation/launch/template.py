@@ -49,7 +49,7 @@ class Template:
         self._main: FrameType | None = None
         self._outline = script.Outline(None, [])
         self._is_over = self._is_preloading = False
-        self._exit: leaving.QuickExit | None = None
+        self._teardown: leaving.Teardown | None = None
         self._is_undecided = False  # whether the script is a rank, or will start the ranks itself
         self._always = triggers.Triggers(triggers.THREADS, self._before_thread)
         self._groups = triggers.Triggers(triggers.GROUPS, self._fork)
@@ -198,8 +198,7 @@ class Template:
             with contextlib.suppress(Exception):
                 stream.flush()
         self._inheritance.before_fork()
-        if self._main and len(self._ranks) >= MANY_RANKS:
-            self._exit = leaving.QuickExit(self._main)
+        self._teardown = leaving.Teardown(is_quick=len(self._ranks) >= MANY_RANKS)
         gc.freeze()  # or each rank's collections would write to every object that it inherits
         # The launcher may signal a rank at once, and must not reach this process's own handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -250,8 +249,8 @@ class Template:
             self._channel.send(message)
 
     def _at_exit(self) -> None:
-        if self._exit:
-            self._exit.leave_if_successful()
+        if self._teardown:
+            self._teardown.begin()
 
 
 def _leave_out_own_frames(error: BaseException) -> None:
