@@ -246,6 +246,9 @@ def slow(*values):
     [
         ("self_test", "that line depends on a made-up value", False),
         ("routed_by_sums", "that line depends on a made-up value", False),
+        slow("checked_by_torch", "that line depends on a made-up value", False),
+        slow("refused_by_an_operator", "that line depends on a made-up value", False),
+        slow("masked", "that line depends on a made-up value", False),
         slow("gives_up", "depends on a made-up value", False),
         slow("lacks_a_package", "a_package_of_the_cluster is not installed", False),
         slow("lacks_data", "shard-1.bin", False),

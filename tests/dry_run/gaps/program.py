@@ -53,15 +53,30 @@ def self_test(x, rank, world):
     assert ones[0].item() == world  # self_test
 
 
+def checked_by_torch(x, rank, world):
+    total = torch.ones_like(x).sum()
+    torch.testing.assert_close(total, torch.full_like(total, x.numel()))  # checked_by_torch
+
+
+def refused_by_an_operator(x, rank, world):
+    table = torch.nn.Embedding(4, 4, device="cuda")
+    table((x.mean() + 50).long())  # refused_by_an_operator
+
+
+def masked(x, rank, world):
+    chosen = torch.ones(4, device="cuda")[x[0, :4] > 50]
+    chosen.view(2, 2)  # masked
+
+
 def parted(x, rank, world):
-    spike = x.square().mean().item() * 100**rank > 10
+    spike = x.square().mean().item() + 100 * rank > 50
     if not spike:  # parted
         dist.all_reduce(x)
     dist.broadcast(x, 0)
 
 
 def gives_up(x, rank, world):
-    if rank == 1 and x.mean() > 0.5:
+    if rank == 1 and x.mean() < 50:
         sys.exit(2)  # gives_up
 
 
