@@ -1,11 +1,12 @@
 """One real pytest session holds a test for each way to start ranks, as torch is slow to import."""
 
+import os
 import re
 import sys
 import xml.etree.ElementTree as xml
 
 import pytest
-from jobs import SUPPORT, execute
+from jobs import ROOT, SUPPORT, execute
 
 RANKS = """\
 import os, sys, time
@@ -108,7 +109,7 @@ def session(folder, tests, *flags):
     (folder / "test_it.py").write_text(tests)
     plugins = ["-p", "commsan.pytest_plugin", "-p", "xdist.plugin", "-o", "junit_logging=all"]
     command = [sys.executable, "-m", "pytest", *plugins, "--junitxml=results.xml", *flags]
-    path = str(SUPPORT)
+    path = os.pathsep.join([str(SUPPORT), str(ROOT / "src")])
     outcome = execute(command, folder, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": path})
     told = {}
     if (folder / "results.xml").exists():
@@ -208,3 +209,51 @@ def test_a_bad_config_is_a_usage_error(tmp_path):
     outcome, _ = session(tmp_path, UNTOUCHED, "--commsan")
     assert outcome.status == pytest.ExitCode.USAGE_ERROR
     assert "commsan.toml: suppression 1 needs a reason" in outcome.stderr
+
+
+GPU_TESTS = """\
+import subprocess
+import pytest, torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from jobs import torchrun
+
+pytestmark = pytest.mark.skipif(
+    torch.cuda.device_count() != 2 or not dist.is_nccl_available(), reason="needs two GPUs"
+)
+
+def work(rank, store, fault):
+    torch.cuda.set_device(0 if fault == "shared" else rank)
+    dist.init_process_group("nccl", init_method=store, rank=rank, world_size=2)
+    value = torch.ones(2, device="cuda")
+    if fault == "hang":
+        works = [dist.irecv(value.clone(), 1 - rank), dist.isend(value, 1 - rank)]
+        [each.wait() for each in works]
+    if fault == "driver":
+        torch.cuda.current_blas_handle()
+    dist.all_reduce(value)
+    assert value.tolist() == [2, 2]
+    dist.destroy_process_group()
+
+def start(tmp_path, fault, method="fork"):
+    mp.start_processes(work, (f"file://{tmp_path}/store", fault), 2, start_method=method)
+
+def test_one_gpu(): assert torch.ones(2, device="cuda").sum().item() == 2
+def test_hang(tmp_path): start(tmp_path, "hang")
+def test_forked(tmp_path): start(tmp_path, "none")
+def test_not_simulated(tmp_path): start(tmp_path, "driver")
+def test_shared(tmp_path): start(tmp_path, "shared")
+def test_spawned(tmp_path): start(tmp_path, "none", "spawn")
+def test_torchrun(): subprocess.run(torchrun(2, "ranks.py", "dtype"), check=True)
+"""
+
+
+def test_gpu_tests_run_on_simulated_gpus(tmp_path):
+    outcome, told = session(tmp_path, GPU_TESTS, "--commsan-dry-run", "--commsan-gpus", "2")
+
+    assert "4 failed, 3 passed" in outcome.stdout, outcome.stdout
+    assert "checked the ranks of 6 tests, on simulated GPUs" in outcome.stdout
+    assert "error[deadlock.cycle]" in told["test_hang"]
+    assert "Duplicate GPU" in told["test_shared"]
+    assert "error[collective.dtype-mismatch]" in told["test_torchrun"]
+    assert "incomplete" in told["test_not_simulated"] and "error[" not in told["test_not_simulated"]

@@ -55,7 +55,7 @@ def dry_run(
     remove_reports(Path(out))
 
     def prepare(words: Sequence[str], environ: dict[str, str], spool: Path) -> Sequence[str]:
-        simulation.Options(gpus_per_node, real_limit << 10).export(environ)
+        environ[simulation.VARIABLE] = simulation.Options(gpus_per_node, real_limit << 10).encode()
         words = launching(words, ranks, spare_bytes(), environ, spool)
         return box.wrap(words, passed_through=[spool])
 

@@ -15,11 +15,14 @@ USUAL_GPUS_PER_NODE = 8
 class Options(NamedTuple):
     gpus_per_node: int | None = None  # only if the user has stated it
     real_bytes: int = REAL_BYTES  # the largest floating-point tensor that is really computed
+    test: str = ""  # under pytest, the one that started this process
 
-    def export(self, environ: dict[str, str]) -> None:
-        environ[VARIABLE] = json.dumps(self._asdict())
+    def encode(self) -> str:
+        return json.dumps(self._asdict())
+
+    @classmethod
+    def read(cls) -> Options:
+        return cls(**json.loads(os.environ.get(VARIABLE, "{}")))
 
 
-@functools.cache
-def current() -> Options:
-    return Options(**json.loads(os.environ.get(VARIABLE, "{}")))
+current = functools.cache(Options.read)

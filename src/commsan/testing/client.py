@@ -31,6 +31,7 @@ class Settings(msgspec.Struct):
     suppressions: tuple[Suppression, ...]
     recorder: Recorder = "auto"
     nccl: PluginSetup = msgspec.field(default_factory=PluginSetup)
+    is_dry_run: bool = False
     may_interrupt: bool = False
     spool: str = ""
     pytest_pid: int = 0

@@ -2,9 +2,7 @@
 
 import contextlib
 import os
-import runpy
 import signal
-import sys
 import threading
 import traceback
 from collections.abc import Generator, Iterator
@@ -17,7 +15,9 @@ from commsan.readers.config import load_config
 from commsan.recorder import options
 from commsan.recorder.delegation import prepare_plugin
 from commsan.recorder.nccl import setup
+from commsan.simulation import options as simulation
 from commsan.testing.client import INTERRUPT, DaemonClient, Settings
+from commsan.testing.in_process import record_forked_child
 
 _SECTION = "commsan"
 
@@ -28,12 +28,12 @@ class Sanitizer:
     """The pytest plugin that `--commsan` registers."""
 
     def __init__(self, config: pytest.Config) -> None:
+        self._is_dry_run = config.getoption("commsan_dry_run")
         try:
             self._suppressions = load_config(None).suppressions
             self._recorder = options.choose_recorder(config.getoption("commsan_recorder"))
-            self._nccl = setup.PluginSetup(
-                setup.choose_mode(config.getoption("commsan_nccl_plugin"))
-            )
+            mode = "off" if self._is_dry_run else config.getoption("commsan_nccl_plugin")
+            self._nccl = setup.PluginSetup(setup.choose_mode(mode))
         except InputError as error:
             raise pytest.UsageError(f"commsan: {error}") from None
         self._config = config
@@ -47,6 +47,9 @@ class Sanitizer:
         """Only here are the variables set, so that xdist's workers do not pass for ranks."""
         if item.get_closest_marker("no_commsan"):
             return (yield)
+        if self._is_dry_run:
+            named = simulation.Options.read()._replace(test=item.nodeid[-200:])
+            os.environ[simulation.VARIABLE] = named.encode()
         with self._recording(self._client or self._start()):
             return (yield)
 
@@ -69,7 +72,8 @@ class Sanitizer:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         count = len(self._checked)
         tests = f"{count} test{'s' * (count != 1)}"
-        terminalreporter.write_line(f"commsan: checked the ranks of {tests}")
+        simulated = ", on simulated GPUs" * self._is_dry_run
+        terminalreporter.write_line(f"commsan: checked the ranks of {tests}{simulated}")
         if self._nccl.notice:
             terminalreporter.write_line(f"commsan: {self._nccl.notice}")
 
@@ -85,6 +89,7 @@ class Sanitizer:
             suppressions=self._suppressions,
             recorder=self._recorder,
             nccl=self._nccl,
+            is_dry_run=self._is_dry_run,
         )
         if threading.current_thread() is threading.main_thread():
             signal.signal(INTERRUPT, self._interrupt)
@@ -123,11 +128,7 @@ class Sanitizer:
         if self._recording_in == os.getppid() and options.VARIABLE in os.environ:
             if self._client:
                 self._nccl.load_here(self._client.spool)
-            boot = runpy.run_path(str(options.BOOT_FOLDER / "sitecustomize.py"))
-            if "torch" in sys.modules:
-                boot["_start_recorder"]()
-            else:
-                boot["_wait_for_use"]()
+            record_forked_child()
 
     def _interrupt(self, number: int, frame: object) -> None:
         if self._is_in_phase:

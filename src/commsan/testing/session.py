@@ -18,6 +18,7 @@ from commsan.model.report import Report
 from commsan.readers.report import load_report
 from commsan.recorder.format import NCCL_SUFFIX, RING_SUFFIX
 from commsan.render.text import render_text
+from commsan.supervisor.dry_run.watch import DryRunWatch
 from commsan.supervisor.job.output import Output
 from commsan.supervisor.job.process import JobProcess
 from commsan.supervisor.job.signals import Signals
@@ -66,18 +67,23 @@ class SupervisedRun:
 
     def supervise(self) -> None:
         settings, folder = self._channel.settings, self._channel.spool
+        dumps, limit_s = self._out / "flight" / "none", settings.stall_limit_s
+        dry_run = DryRunWatch(None, limit_s) if settings.is_dry_run else None
+        if dry_run:
+            dry_run.begin(folder, dumps)
         options = RunOptions(
             out=self._out,
             run_id="pytest",
             on_hang="stop",
-            limits=Limits(stall_limit_s=settings.stall_limit_s),
+            limits=Limits(stall_limit_s=None if dry_run else limit_s),
             suppressions=settings.suppressions,
             nccl=settings.nccl,
+            dry_run=dry_run,
         )
         spool = Spool(folder)
         node = Node(new_node_name(), options, spool, self._ranks)
         self._report = SupervisorThreads(node, spool, self._signals).until(
-            self._wait_for_ranks, self._out / "flight" / "none"
+            self._wait_for_ranks, dumps
         )
         # What could not be read would otherwise begin one run after another.
         for path in self._finished_files:
@@ -137,7 +143,11 @@ class SupervisedRun:
         self._told.update(keyed)
         report = replace(report, findings=news, action="unknown", exclude=())
         text = render_text(report)
-        return Answer(text + self._keep(test), True) if report.root_cause else Answer(text, False)
+        # A test need not communicate, but one that the simulation cut short has not passed.
+        is_cut_short = report.dry_run is not None and report.dry_run.ending == "cut-short"
+        if report.root_cause or is_cut_short:
+            return Answer(text + self._keep(test), True)
+        return Answer(text, False)
 
     def _keep(self, test: str) -> str:
         name = re.sub(r"[^\w.-]+", "-", test)[-120:].strip("-.")

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ... import options
 from ...errors import as_on_gpu
 from ...tensors import marks
 from ..model.operations import LAUNCH_QUEUE_DEPTH, Launch, Membership, Primitive, Span
@@ -92,7 +93,8 @@ class Host:
     def _job(self) -> str:
         """Name what all the ranks share. A dry run may start them from different parents."""
         if self.is_dry_run:
-            return f"{zlib.crc32(os.environ.get(_RUN_VARIABLE, '').encode()):x}"
+            run = os.environ.get(_RUN_VARIABLE, "") + options.Options.read().test
+            return f"{zlib.crc32(run.encode()):x}"
         return os.environ.get("NCCL_STAND_IN_JOB") or f"children-of-{os.getppid()}"
 
     def is_large(self, tensor: torch.Tensor) -> bool:
