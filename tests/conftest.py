@@ -37,7 +37,11 @@ SLOW = (
 )
 # Tests that share jobs through a fixture stay on one worker. These, like those for a GPU, have
 # none, and are many.
-SPREAD = ("test_names_the_cause_the_rank_and_the_line", "test_gives_nccls_answer_on_the_stand_in")
+SPREAD = (
+    "test_a_dry_run_names_the_cause_the_rank_and_the_line",
+    "test_names_the_cause_the_rank_and_the_line",
+    "test_gives_nccls_answer_on_the_stand_in",
+)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -32,6 +32,11 @@ def on_gpu(name):
     return _on_nccl(CASES[name], "on_gpu", ON_GPU, GPU_STALL_LIMIT_S)
 
 
+def on_simulated_gpus(name):
+    """The same in a dry run."""
+    return _on_nccl(CASES[name], "on_nccl", {}, stall_limit_s=5)
+
+
 def _on_nccl(case, key, env, stall_limit_s):
     changes = case.get(key, case.get("on_nccl", {}))
     if "cause" in changes:

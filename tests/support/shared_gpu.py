@@ -19,8 +19,12 @@ synchronize = torch.cuda.synchronize
 def install():
     # NCCL refuses two ranks on one GPU of one host, so each rank claims a host of its own.
     os.environ["NCCL_HOSTID"] = f"host{os.environ['RANK']}"
-    torch.cuda.set_device(DEVICE)
-    torch._C._set_default_tensor_type(torch.cuda.FloatTensor)  # a default device is a torch mode
+    move_to(DEVICE)
+
+
+def move_to(device):
+    torch.cuda.set_device(device)
+    torch.set_default_tensor_type(torch.cuda.FloatTensor)  # a default device is a torch mode
     torch.ones(8).zero_().add_(1).sum().item()  # loading a kernel waits for the device's work
     _replace_first_argument(dist, "init_process_group", "nccl")
     _replace_first_argument(device_mesh, "init_device_mesh", "cuda")

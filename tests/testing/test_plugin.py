@@ -254,6 +254,6 @@ def test_gpu_tests_run_on_simulated_gpus(tmp_path):
     assert "4 failed, 3 passed" in outcome.stdout, outcome.stdout
     assert "checked the ranks of 6 tests, on simulated GPUs" in outcome.stdout
     assert "error[deadlock.cycle]" in told["test_hang"]
-    assert "Duplicate GPU" in told["test_shared"]
+    assert "error[device.duplicate]" in told["test_shared"]
     assert "error[collective.dtype-mismatch]" in told["test_torchrun"]
     assert "incomplete" in told["test_not_simulated"] and "error[" not in told["test_not_simulated"]

@@ -62,7 +62,8 @@ def dry_run(
     options = RunOptions(
         out=Path(out).absolute(),
         limits=Limits(
-            stall_after_s=min(stall_after, stall_limit or stall_after),
+            stall_after_s=stall_after,
+            stall_limit_s=stall_limit,
             expect_backend=expect_backend,
         ),
         on_hang=on_hang or "stop",

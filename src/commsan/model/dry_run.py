@@ -42,4 +42,5 @@ class DryRunState(Struct, frozen=True, kw_only=True):
     step_limit: int | None = None
     has_reached_limit: bool = False
     are_devices_stuck: bool = False
+    self_killed: tuple[int, ...] = ()  # the ids of processes that sent themselves SIGKILL
     cuts: tuple[Cut, ...] = ()

@@ -68,14 +68,14 @@ class SupervisedRun:
     def supervise(self) -> None:
         settings, folder = self._channel.settings, self._channel.spool
         dumps, limit_s = self._out / "flight" / "none", settings.stall_limit_s
-        dry_run = DryRunWatch(None, limit_s) if settings.is_dry_run else None
+        dry_run = DryRunWatch(None, limit_s, stops_hangs=True) if settings.is_dry_run else None
         if dry_run:
             dry_run.begin(folder, dumps)
         options = RunOptions(
             out=self._out,
             run_id="pytest",
             on_hang="stop",
-            limits=Limits(stall_limit_s=None if dry_run else limit_s),
+            limits=Limits(stall_limit_s=limit_s),
             suppressions=settings.suppressions,
             nccl=settings.nccl,
             dry_run=dry_run,

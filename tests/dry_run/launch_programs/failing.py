@@ -1,7 +1,6 @@
 """The last rank but one fails in the way that is named, while the others wait."""
 
 import os
-import signal
 import sys
 import time
 
@@ -11,6 +10,6 @@ dist.init_process_group("gloo")
 dist.barrier()
 if dist.get_rank() == dist.get_world_size() - 2:
     if sys.argv[1] == "killed":
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.system(f"kill -KILL {os.getpid()}")  # from outside, as when memory runs out
     raise ValueError("no such shard")
 time.sleep(600)

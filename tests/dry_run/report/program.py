@@ -116,16 +116,20 @@ def meets_a_gap(rank):
                 dist.barrier()
 
 
-def waits_for_a_signal(rank):
+def waits_for_a_signal(rank, pause=time.sleep):
     for _ in training(ddp(), 2):
         pass
     os.write(2, f"rank {rank} is ready\n".encode())
     while rank:
-        time.sleep(1)
+        pause(1)
     try:
         dist.barrier()
     finally:
         dist.all_reduce(torch.ones(1, device="cuda"))
+
+
+def computes_for_ever(rank):
+    waits_for_a_signal(rank, pause=abs)
 
 
 if __name__ == "__main__":

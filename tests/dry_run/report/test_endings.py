@@ -97,8 +97,8 @@ def test_ctrl_c_is_a_gap(stage):
 
 
 @longer
-def test_the_stall_limit_is_a_gap(tmp_path):
-    job = execute(command("waits_for_a_signal", "--stall-limit", "3"), tmp_path)
+def test_the_stall_limit_is_a_gap_while_a_rank_computes(tmp_path):
+    job = execute(command("computes_for_ever", "--stall-limit", "3"), tmp_path)
 
     assert (job.status, job.errors) == (3, []), job.stderr
     assert "dry run incomplete: --stall-limit passed" in job.stderr

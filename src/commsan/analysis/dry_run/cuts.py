@@ -20,7 +20,7 @@ def cuts_of(node: NodeState) -> list[Cut]:
         cuts.append(Cut(gap=Gap(summary=f"it was stopped from outside by {node.signal}")))
     explained = {rank for cut in cuts for rank in cut.ranks}
     failed = [s for s in node.ranks if has_failed(s) and s.rank not in explained]
-    return [*cuts, *_killed(failed)]
+    return [*cuts, *_killed([s for s in failed if s.pid not in node.dry_run.self_killed])]
 
 
 def _killed(failed: Sequence[RankSummary]) -> list[Cut]:

@@ -32,7 +32,8 @@ _MAX_QUOTE = 600
 # A recording has an exception's bare name, and signatures are written for a traceback's.
 _PRINTED_NAMES = {"OutOfMemoryError": "torch.OutOfMemoryError"}
 # The catalogue's other causes are left to the job's output, which shows the lines around them.
-_CAUSES_OF_EXCEPTIONS = ("process.exception", "process.device-oom", "device.ipc")
+_TOLD_BY_SIGNATURE = ("device.ipc", "device.duplicate")
+_CAUSES_OF_EXCEPTIONS = ("process.exception", "process.device-oom", *_TOLD_BY_SIGNATURE)
 
 
 def own_failures(
@@ -218,7 +219,7 @@ def _raised(world: World, failed: Sequence[RankSummary], failure: RecordedExcept
     if not (match := _known_cause(failure)):
         return replace(finding, fix=(fix, *more))
     who = name_ranks(finding.ranks)
-    if match.signature.from_site or match.signature.cause == "device.ipc":
+    if match.signature.from_site or match.signature.cause in _TOLD_BY_SIGNATURE:
         finding = replace(finding, summary=match.summary(who), evidence=quote)
     return replace(finding, cause=match.signature.cause, fix=match.fix(who))
 

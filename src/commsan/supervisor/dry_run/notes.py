@@ -11,7 +11,7 @@ from commsan.model.finding import Gap
 from commsan.model.ranks import MAX_RANK
 from commsan.model.recording import RankSummary
 from commsan.readers.recording.slots import Decoder, shorten_stack
-from commsan.simulation.channel import CUT_SUFFIX
+from commsan.simulation.channel import CUT_SUFFIX, KILLED_SUFFIX
 
 
 class Note(msgspec.Struct, frozen=True):
@@ -31,6 +31,11 @@ def read_notes(spool: Path) -> list[Note]:
         except (OSError, ValueError, msgspec.DecodeError) as error:
             notes.append(Note(f"a process could not go on, and its reason is unreadable: {error}"))
     return notes
+
+
+def self_killed(spool: Path) -> tuple[int, ...]:
+    names = (path.stem for path in spool.glob(f"*{KILLED_SUFFIX}"))
+    return tuple(sorted(int(name) for name in names if name.isdecimal()))
 
 
 def cuts_in(notes: Sequence[Note], summaries: Sequence[RankSummary]) -> list[Cut]:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from commsan.analysis.dry_run.coverage import coverage_of
 from commsan.analysis.dry_run.cuts import cuts_of
 from commsan.analysis.dry_run.devices import are_devices_stuck
+from commsan.analysis.dry_run.states import standstill_s
 from commsan.analysis.dry_run.step_limit import StepLimit, blocked_ranks
 from commsan.analysis.recordings.worlds import main_stack
 from commsan.analysis.shortfalls.endings import Excuses
@@ -23,7 +24,7 @@ from commsan.recorder.crowding import slowdown
 from commsan.recorder.files import write_atomically
 from commsan.simulation.channel import LIMIT_FILE
 from commsan.supervisor.dry_run.memory import MemoryWatch
-from commsan.supervisor.dry_run.notes import cuts_in, read_notes
+from commsan.supervisor.dry_run.notes import cuts_in, read_notes, self_killed
 from commsan.supervisor.dry_run.progress import ProgressLine
 from commsan.supervisor.job.process import JobProcess
 from commsan.supervisor.native.memory import spare_bytes
@@ -51,7 +52,7 @@ class DryRunWatch:
         state = self.state
         told = {rank for cut in state.cuts for rank in cut.ranks}
         excused = self._excuses.cuts(summary for summary in ranks if summary.rank not in told)
-        return replace(state, cuts=(*state.cuts, *excused))
+        return replace(state, cuts=(*state.cuts, *excused), self_killed=self_killed(self._spool))
 
     def begin(self, spool: Path, dumps: Path) -> None:
         """Call this before the job starts."""
@@ -97,13 +98,14 @@ class DryRunWatch:
         return self._steps.cut
 
     def _stall(self, node: NodeState) -> Cut | None:
-        limit_s = self._stall_limit_s
+        """While no rank computes, this machine's speed plays no part, and the analysis judges."""
+        limit_s = None if standstill_s(node.ranks) else self._stall_limit_s
         late = [s for s in node.ranks if limit_s and s.waited_s >= limit_s and not s.held]
         blocked = blocked_ranks(node) if late else ()
         if not (late := [summary for summary in late if summary.recording in blocked]):
             return None
         ranks = [summary.rank for summary in late]
-        summary = f"--stall-limit passed while {name_ranks(ranks)} waited, and no hang was proven"
+        summary = f"--stall-limit passed while {name_ranks(ranks)} waited for one that computes"
         gap = Gap(summary=summary, remedy="Ranks share this machine, so allow more time.")
         return Cut(gap=gap, frames=main_stack(late[0]))
 
