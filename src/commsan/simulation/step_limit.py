@@ -20,6 +20,7 @@ from .ending import flush_output, leave, spool
 from .nccl import binding as nccl
 
 _FIRST_POLL_S, _LONGEST_POLL_S = 0.01, 0.5
+_MOST_STEPS_AHEAD = 1  # of a device that has not finished --steps
 
 _optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 _awaited: list[str | None] = []  # the device's work up to --steps, once the host is past them
@@ -50,6 +51,9 @@ def _before_step(step: int) -> None:
             time.sleep(pause := min(2 * pause, _LONGEST_POLL_S))
     finally:
         journal.event("held", device=None, after=0)
+    if step > steps + _MOST_STEPS_AHEAD:
+        # A real host stops too, once its queue is full. Only then does the hang show as a wait.
+        nccl.synchronize_event(_awaited[0])
 
 
 def _limits() -> list[int]:

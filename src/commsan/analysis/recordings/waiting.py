@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from commsan.analysis.describe import hosts_of, operation, sites_for
+from commsan.analysis.dry_run.states import standstill_s
 from commsan.analysis.findings import at_most_likely, with_note
 from commsan.analysis.hangs.graph import WaitGraph
 from commsan.analysis.hangs.search import find_hangs
@@ -156,6 +157,10 @@ def _review_teardown(
 
 def is_stuck(recorded: RecordedWorld, world: World) -> bool:
     """Tell whether every rank that is left has been blocked for a while."""
+    summaries = list(recorded.ranks.values())
+    if recorded.is_dry_run and any(summary.device_busy for summary in summaries):
+        # A simulated device takes no time, so it is busy only while it waits for another.
+        return standstill_s(summaries) >= _STUCK_AFTER_S
     living = [state for state in world.ranks.values() if state.status == "running"]
     return (
         len(world.ranks) == recorded.size
