@@ -3,6 +3,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from jobs import can_isolate
 
 import commsan
 from commsan.recorder.options import choose_recorder
@@ -65,6 +66,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    if "dry_run" in item.path.parts and not can_isolate():
+        pytest.skip("needs user, mount and network namespaces")
     if item.get_closest_marker("gpu"):
         torch = pytest.importorskip("torch")
         if not torch.cuda.is_available():

@@ -134,12 +134,8 @@ class Person:
 
 @pytest.fixture(scope="module")
 def source():
-    """Return a copy of the package that any user may read, if this machine has the means."""
+    """Return a copy of the package that any user may read."""
     with tempfile.TemporaryDirectory() as folder:
-        with sandbox(Path(folder, "out"), accept_missing=True) as box:
-            # Only the kernel's refusal is a reason to skip, and not a failure of ours.
-            if box.missing and not works("unshare", "-Urmni", "mount", "-t", "tmpfs", "x", folder):
-                pytest.skip("needs user, mount and network namespaces")
         shutil.copytree(Path(commsan.__file__).parent, Path(folder, "commsan"))
         subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
         yield folder

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 import pytest
-from jobs import ROOT, execute
+from jobs import ROOT, can_isolate, execute
 
 from commsan.cli.group import COMMANDS, main
 
@@ -64,6 +64,8 @@ def test_documented_flags_exist(page, line):
 
 @pytest.mark.parametrize(("script", "shown"), list(transcripts()))
 def test_examples_of_output_are_true(script, shown, checkout):
+    if "dry-run" in script and not can_isolate():
+        pytest.skip("needs user, mount and network namespaces")
     job = shell(script, checkout)
 
     # A job may end before a finding is told live, and the last report has it without this prefix.

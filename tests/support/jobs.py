@@ -1,6 +1,7 @@
 """Starts real jobs on loopback, with or without commsan."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -53,6 +54,13 @@ class Outcome:
 
     def having(self, cause):
         return [finding for finding in self.report["findings"] if finding["cause"] == cause]
+
+
+@functools.cache
+def can_isolate():
+    """Tell whether the kernel has the means that a dry run asks for."""
+    command = "unshare -Urmni mount -t tmpfs none /tmp"
+    return subprocess.run(command, shell=True, capture_output=True).returncode == 0
 
 
 def framework_python(name):

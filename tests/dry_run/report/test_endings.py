@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from jobs import COMMSAN, assert_unharmed, execute, framework_python, marked_lines
+from jobs import COMMSAN, ROOT, assert_unharmed, execute, framework_python, marked_lines
 from supervised import commsan_with
 
 import commsan
@@ -145,3 +145,13 @@ def test_run_never_loads_the_simulation(tmp_path):
 
     assert job.stdout.splitlines() == ["loaded []"] * 2, job.stderr
     assert job.report["groups"] and job.report["dry_run"] is None
+
+
+@longer
+def test_a_mismatch_stops_hosts_that_never_wait_for_their_devices(tmp_path):
+    flags = ("--out", "out", "--steps", "2", "--ranks", "3")
+    script = ROOT / "examples" / "gpu_job.py"
+    job = execute([*COMMSAN, "dry-run", *flags, "--", sys.executable, script], tmp_path)
+
+    assert [error["cause"] for error in job.errors] == ["collective.shape-mismatch"], job.stderr
+    assert (job.status, job.report["dry_run"]["ending"]) == (1, "stopped"), job.stderr
