@@ -120,6 +120,17 @@ def test_results_are_the_same_whenever_hosts_collect_them(seed):
     assert [writes[-1][0] for writes in final] == [3 << 11] * 2
 
 
+@pytest.mark.parametrize(("ends_launches", "results"), [(True, []), (False, [(3, False)])])
+def test_a_rank_may_leave_its_last_call_behind_and_never_times_out(ends_launches, results):
+    job = Job()
+    job.launch(0, all_reduce(1))
+    job.cluster.leave(job.ranks[0], ends_launches)
+    assert job.cluster.advance(9999) == []
+
+    job.launch(1, all_reduce(2))
+    assert job.collect(1) == results
+
+
 def test_an_event_holds_only_what_its_stream_had_been_given():
     job = Job()
     rank = job.ranks[0]

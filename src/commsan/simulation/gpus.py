@@ -36,7 +36,7 @@ def current() -> int:
 
 
 def select(index: int) -> None:
-    _check(index)
+    check(index)
     _state.selected = index
 
 
@@ -59,7 +59,7 @@ def use(index: int | None) -> int:
     """Note that a tensor is put on this GPU, or on the current one, and return its index."""
     index = current() if index is None else index
     if index not in _state.used:
-        _check(index)
+        check(index)
         _state.used.add(index)
     _state.latest = index
     return index
@@ -94,7 +94,7 @@ def _visible() -> list[str] | None:
     return [name for name in names if name not in ("", "-1")] or None
 
 
-def _check(index: int) -> None:
+def check(index: int) -> None:
     """A job may leave some of a node's GPUs without a process, so `count` can be too low."""
     is_known = _visible() is not None or options.current().gpus_per_node
     if index >= (count() if is_known else max(count(), options.USUAL_GPUS_PER_NODE)):

@@ -91,7 +91,7 @@ def _making_groups(original: Any) -> Callable[..., Any]:
         bound.apply_defaults()
         given: _Arguments = bound.arguments
         if given["device_id"] is not None and given["device_id"].type == "cuda":
-            gpus.use(given["device_id"].index)
+            gpus.check(given["device_id"].index)
         if host.is_dry_run and not given["global_ranks_in_group"]:
             given["store"].set_timeout(
                 gloo.allowing_for_load(given["timeout"], given["group_size"])

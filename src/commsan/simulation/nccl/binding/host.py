@@ -165,13 +165,14 @@ class Host:
         """Another thread's answer may have brought some of the same results."""
         finished = []  # freeing their tensors can run the job's code, so that comes last
         with self.lock:
-            for item in items[self._taken_in - first :]:
+            while self._taken_in - first < len(items):
+                item = items[self._taken_in - first]
+                self._taken_in += 1
                 if isinstance(item, int):
                     finished.append(self._forget(item))
                 else:
                     writer = next(iter(self.pending[item.span.buffer].values()))
                     memory.write(item, writer.buffers)
-                self._taken_in += 1
             self.tell("acknowledge", self._taken_in)
         for kernel in finished:
             if kernel.on_finish:

@@ -54,11 +54,12 @@ class Cluster:
     def join(self, settings: Settings) -> Rank:
         return Rank(self, settings)
 
-    def leave(self, rank: Rank) -> None:
-        """A process has ended, and its kernels with it."""
+    def leave(self, rank: Rank, ends_launches: bool = True) -> None:
+        """A process has ended, and usually its kernels with it."""
         for watchdog in rank.watchdogs.values():
             watchdog.stop()
-        rank.device.abort(rank.device.unfinished)
+        if ends_launches:
+            rank.device.abort(rank.device.unfinished)
 
     def advance(self, now: float, waited: float | None = None) -> list[Timeout]:
         """Move the clock on, and that of timeouts to `waited`, or else to the same time."""

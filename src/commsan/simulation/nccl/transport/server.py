@@ -217,7 +217,8 @@ class Server:
         if process and process.first is connection:
             del self._processes[connection.pid], self._process_of[process.rank]
             os.close(process.stderr)
-            self._cluster.leave(process.rank)
+            # A dry run's ranks are far apart, so one may end long before its last calls can.
+            self._cluster.leave(process.rank, ends_launches=self._patience is None)
         elif process:
             process.blocked.pop(connection, None)
 
