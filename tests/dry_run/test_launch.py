@@ -67,6 +67,7 @@ def test_only_two_of_many_ranks_are_shown_and_they_end_in_pythons_order(four_nod
         assert order[:2] == ["thread", "hook"] and sorted(order[2:]) == ["destructor", "file"]
 
 
+@pytest.mark.frameworks
 def test_seeds_are_kept_and_a_process_id_is_not_shared(tmp_path):
     command = ["--ranks", 3, "--gpus-per-node", 2, "--", sys.executable, PROGRAMS / "facts.py"]
     job = dry_run(tmp_path, *command, env={"SEEDED": "1", "RANK": "7"})
@@ -128,6 +129,7 @@ def test_a_killed_rank_is_named_by_its_global_number(tmp_path):
     assert "rank      : 2 (local_rank: 0)" in job.stderr and "rank 2 was killed" in job.stderr
 
 
+@pytest.mark.frameworks
 def test_a_signal_to_the_launcher_reaches_every_rank(tmp_path):
     rank = "trap 'echo got $RANK; exit' TERM; mkdir $RANK; while :; do sleep 0.1; done"
     first = 'until [ -d 0 -a -d 1 ]; do sleep 0.1; done; kill "$PPID"'
@@ -151,7 +153,11 @@ def test_a_script_that_spawns_runs_once_and_sees_a_gpu_for_each_rank(tmp_path):
     [
         (["--ranks", 10**7, "--", "true"], "10000000 ranks do not fit"),
         (["--", "sh", "-c", "srun -n 4 python train.py"], "does not start srun"),
-        (["--ranks", 3, "--", *TORCHRUN, "--nproc-per-node=2", "a.py"], "torchrun starts 2"),
+        pytest.param(
+            ["--ranks", 3, "--", *TORCHRUN, "--nproc-per-node=2", "a.py"],
+            "torchrun starts 2",
+            marks=pytest.mark.frameworks,
+        ),
         pytest.param(
             ["--ranks", 2, "--", "env", sys.executable, PROGRAMS / "spawning.py"],
             "would spawn ranks of its own",
