@@ -17,9 +17,10 @@ def at_start() -> None:
 
 def after_torch() -> None:
     """Call this after all else that wraps `init_process_group`."""
-    from . import torchrun
+    from . import torchrun, trainers
 
     torchrun.install()
+    trainers.install()
     if LAUNCHED_VARIABLE in os.environ:
         from . import spawning
 
