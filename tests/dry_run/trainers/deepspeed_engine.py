@@ -1,14 +1,12 @@
 """DeepSpeed's engines, with the optimizers of its config."""
 
-import os
-
 import cases
 import deepspeed
 import torch
 from deepspeed.pipe import PipelineModule
 from torch import nn
 
-WIDTH, STEPS = int(os.environ.get("WIDTH", "8192")), 3
+WIDTH, STEPS = 8192, 3
 
 
 def layers():

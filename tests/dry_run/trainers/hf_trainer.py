@@ -3,6 +3,7 @@
 import os
 
 import cases
+import safetensors.torch
 import torch
 from accelerate.state import AcceleratorState
 from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments
@@ -39,6 +40,12 @@ LAYOUTS = {
 }
 
 
+def load(attention):
+    return AutoModelForCausalLM.from_pretrained(
+        "llama", attn_implementation=attention, dtype=torch.float32
+    )
+
+
 def train(layout, precision, attention="sdpa"):
     environment = dict(os.environ)
     kind, options = LAYOUTS[layout]
@@ -57,11 +64,14 @@ def train(layout, precision, attention="sdpa"):
         **{precision: True},
         **options,
     )
-    model = AutoModelForCausalLM.from_pretrained(
-        "llama", attn_implementation=attention, dtype=torch.float32
-    )
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(1000, (8, 2048))]
-    trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:2])
+    trainer = Trainer(
+        load(attention),
+        arguments,
+        train_dataset=rows,
+        eval_dataset=rows[:2],
+        compute_metrics=lambda found: {"rows": len(found.predictions)},
+    )
     try:
         trainer.train()
         assert trainer.accelerator.distributed_type.name == kind
@@ -70,10 +80,35 @@ def train(layout, precision, attention="sdpa"):
         assert not trainer.accelerator.optimizer_step_was_skipped
         assert sum("eval_loss" in entry for entry in trainer.state.log_history) == STEPS
         trainer.save_model()
+        arguments.max_steps += 1
+        if kind == "DEEPSPEED":  # it refuses a second plugin
+            AcceleratorState._reset_state()
+        trainer = Trainer(load(attention), arguments, train_dataset=rows, eval_dataset=rows[:2])
+        assert trainer.train(resume_from_checkpoint=True).global_step == STEPS + 1
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
         os.environ.clear()
         os.environ.update(environment)
+
+
+def generate():
+    gpu = int(os.environ["LOCAL_RANK"])
+    model = AutoModelForCausalLM.from_pretrained("llama", device_map={"": gpu})
+    tokens = model.generate(torch.randint(1000, (2, 16), device=gpu), max_new_tokens=2)
+    cases.assert_on_nccl(tokens)
+
+
+def small_tensors_read_back():
+    name, gpu = f"{os.getpid()}.safetensors", int(os.environ["LOCAL_RANK"])
+    large = {str(each): torch.randn(1023, 1025, dtype=each) for each in (torch.half, torch.double)}
+    saved = {**large, "ids": torch.arange(5), "flags": torch.ones(3, dtype=torch.bool)}
+    safetensors.torch.save_file(saved, name, {"note": "kept"})
+    loaded = safetensors.torch.load_file(name, device=gpu)
+    cases.assert_on_nccl(loaded["ids"])
+    assert loaded["ids"].tolist() == [0, 1, 2, 3, 4] and loaded["flags"].tolist() == [True] * 3
+    with safetensors.safe_open(name, "numpy") as file:  # which is the library's own reader
+        assert file.metadata() == {"note": "kept"}
+        assert all(file.get_tensor(key).shape == loaded[key].shape == (1023, 1025) for key in large)
 
 
 def publish():

@@ -12,6 +12,7 @@ from typing import Any
 from ...recorder.training.patching import when_imported
 from ..ending import end_with_gap, spool
 from ..redirects.replacing import Function, wrap
+from .plan import LAUNCHED_VARIABLE
 
 _LIGHTNING = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 _OTHER_NODE = "COMMSAN_DRY_RUN_OTHER_NODE"  # set for those that the first node has started
@@ -22,6 +23,7 @@ def install() -> None:
     for package in _LIGHTNING:
         when_imported(f"{package}.strategies.launchers.subprocess_script", _patch_script_launcher)
         when_imported(f"{package}.strategies.launchers.multiprocessing", _patch_spawning_launcher)
+        when_imported(f"{package}.plugins.environments.torchelastic", _patch_elastic_environment)
 
 
 def _patch_accelerate(module: ModuleType) -> None:
@@ -60,6 +62,26 @@ def _starting_all_nodes(module: ModuleType, original: Function) -> Function:
             launcher.procs.append(subprocess.Popen(command, env=environ | {_OTHER_NODE: "1"}))
 
     return start
+
+
+def _patch_elastic_environment(module: ModuleType) -> None:
+    """Nodes of the wrong size are no fault of the job's if --ranks has made them."""
+
+    def with_ranks_flag(original: Function) -> Function:
+        def validate(environment: Any, num_devices: int, num_nodes: int) -> None:
+            if LAUNCHED_VARIABLE in os.environ:
+                sizes = environment.world_size(), int(os.environ["LOCAL_WORLD_SIZE"])
+                if sizes != (num_devices * num_nodes, num_devices):
+                    end_with_gap(
+                        f"Lightning is given devices={num_devices} and num_nodes={num_nodes}, "
+                        f"but --ranks has started {sizes[0]} ranks, {sizes[1]} on each node",
+                        f"Give --ranks {num_devices * num_nodes} --gpus-per-node {num_devices}.",
+                    )
+            original(environment, num_devices, num_nodes)
+
+        return validate
+
+    wrap(module.TorchElasticEnvironment, "validate_settings", with_ranks_flag)
 
 
 def _patch_spawning_launcher(module: ModuleType) -> None:

@@ -15,6 +15,7 @@ from .replacing import Function, returning, wrap
 from .triton import skip_launch
 
 _OPTIMIZERS = ("fused_adam", "fused_lamb", "fused_lion", "cpu_adam", "cpu_adagrad", "cpu_lion")
+_FOR_NVME = ("async_io", "gds", "pin_memory")
 # By module, the classes whose has_overflow() decides whether a step is skipped.
 _OVERFLOW_CHECKS = {
     "deepspeed.runtime.utils": "CheckOverflow",
@@ -42,7 +43,8 @@ class _Optimizer:
 
 def _load(builder: Any, verbose: bool = False) -> _Optimizer:
     if builder.name not in _OPTIMIZERS:
-        raise NotSimulated(f"DeepSpeed's extension {builder.name}")
+        use = " (for NVMe or pinned memory)" if builder.name in _FOR_NVME else ""
+        raise NotSimulated(f"DeepSpeed's extension {builder.name}{use}")
     return _Optimizer()
 
 
