@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from jobs import COMMSAN, execute, framework_python, sanitize, torchrun
-from same_calls import assert_same_calls
+from same_calls import assert_same_calls, described
 
 pytestmark = pytest.mark.frameworks
 
@@ -121,6 +121,11 @@ def test_a_skipped_batch_is_traced_to_its_rank(python, tmp_path):
     assert [finding["ranks"] for finding in job.errors] == [[1]], job.stderr
 
 
+def without_gathered(op):
+    """On Gloo accelerate gathers into a list, and on NCCL into one tensor."""
+    return described(op).partition("->")[0] if op.kind == "all_gather" else described(op)
+
+
 @pytest.mark.parametrize("case", ["zero:2", "zero:3", "trainer"])
 def test_the_calls_are_those_of_a_real_run(case, python, tmp_path):
     command = torchrun(2, JOBS / "on_either.py", case, python=python)
@@ -128,4 +133,5 @@ def test_the_calls_are_those_of_a_real_run(case, python, tmp_path):
     dry = dry_run(command, tmp_path / "dry", "--real-limit", "1")
     assert real.status == 0, real.stderr
     assert_clean(dry, 2)
-    assert assert_same_calls(real.out, dry.out) > 30
+    describe = without_gathered if case == "trainer" else described
+    assert assert_same_calls(real.out, dry.out, describe) > 30
