@@ -244,7 +244,7 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("name", "lack", "spawns"),
     [
-        ("self_test", "that line depends on a made-up value", False),
+        slow("self_test", "that line depends on a made-up value", False),
         ("routed_by_sums", "that line depends on a made-up value", False),
         slow("checked_by_torch", "that line depends on a made-up value", False),
         slow("refused_by_an_operator", "that line depends on a made-up value", False),

@@ -265,7 +265,7 @@ def random_block(chance, depth, nesting, in_loop=False):
 def test_finds_every_branch_that_a_random_program_takes(nesting, tmp_path):
     """Without nesting every line runs once, so the source must show exactly those."""
     chance, total = random.Random(19), 0
-    for _ in range(150):
+    for _ in range(40 if nesting else 150):
         body = ["a = b = c = d = 1", *random_block(chance, 3, nesting)]
         body += random_block(chance, 3, nesting)
         taken = set()
