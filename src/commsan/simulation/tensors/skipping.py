@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import DispatchKey, Tensor
 
+from ..nccl import binding as nccl
 from . import made_up, marks, operators
 from .made_up import CPU, META, Layout, empty_strided
 
@@ -113,6 +114,8 @@ def skip_writing(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         layouts = [layouts] if type(layouts) is Layout else layouts or ()
         for tensor, layout in zip(tensors, layouts, strict=False):
             tensor.resize_(layout.shape)
+    # A result that came later would pass for what this operator wrote.
+    nccl.settle([tensor for tensor in tensors if not marks.is_large(tensor)])
     is_overwritten = operator.has_out or operator.name in operators.OVERWRITING
     for tensor in tensors:
         marks.mark_made_up(marks.storage_of(tensor))
