@@ -8,7 +8,7 @@ import pytest
 from jobs import COMMSAN, execute, framework_python, sanitize, torchrun
 from same_calls import assert_same_calls, described
 
-pytestmark = pytest.mark.frameworks
+pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(1200)]
 
 JOBS = Path(__file__).parent / "trainers"
 MOST_MIB = 250  # that a case may add to a rank; its smallest layer has more
