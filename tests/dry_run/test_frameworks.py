@@ -87,7 +87,7 @@ def megatron(release, ranks, *arguments, script="megatron_gpt.py"):
 
 
 def test_megatrons_freed_send_buffer_is_found(tmp_path):
-    job = dry_run(megatron("0.12", 2, "--tp=1"), tmp_path)
+    job = dry_run(megatron("0.12", 2, "--tp=1", "--fused"), tmp_path)
 
     assert_covered(job, 2, "async.buffer-modified")  # stock NCCL keeps the memory
     (finding,) = job.having("async.buffer-modified")

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ..callers import is_called_by_job
-from . import flash_attn, triton
+from . import flash_attn, megatron, triton
 from .replacing import Function, wrap
 
 # By package: what gives the stand-in for one of its modules, or None.
 _PACKAGES: dict[str, Callable[[str], Any]] = {
     "triton": triton.stand_in,
     "flash_attn": flash_attn.stand_in,
+    **dict.fromkeys(megatron.EXTENSIONS, megatron.EXTENSIONS.get),
 }
 
 

@@ -18,6 +18,7 @@ _PARTS = (
     "absent",
     "deepspeed",
     "flash_attn",
+    "megatron",
     "safetensors",
     "triton",
 )

@@ -27,6 +27,7 @@ parser.add_argument("--tp", type=int, default=2)
 parser.add_argument("--width", type=int, default=4096, help="also the length, and the vocabulary")
 parser.add_argument("--sharded", action="store_true", help="use the distributed optimizer")
 parser.add_argument("--no-deallocate", action="store_true")
+parser.add_argument("--fused", action="store_true", help="use CUDA extensions")
 args = parser.parse_args()
 
 
@@ -64,6 +65,8 @@ config = TransformerConfig(
     bf16=True,
     params_dtype=torch.bfloat16,
     pipeline_dtype=torch.bfloat16,
+    gradient_accumulation_fusion=args.fused,
+    masked_softmax_fusion=args.fused,
     overlap_p2p_comm=True,
     batch_p2p_comm=False,
     deallocate_pipeline_outputs=not args.no_deallocate,
