@@ -5,6 +5,7 @@
 
 Llama's sequences are 8,192 long, and its ranks are TP 4 x PP 8 x FSDP 2; on one node there is no
 pipeline. It needs `make frameworks`. All of commsan's and the job's processes are counted.
+Each size runs twice, since watching so many processes' memory takes a core.
 """
 
 import argparse
@@ -21,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "support"))
 import titan_files
 from jobs import COMMSAN, ENVIRONMENT, framework_python, torchrun
 
-PER_NODE = 8
+PER_NODE, PAUSE_S = 8, 0.05
 
 
 class Size(NamedTuple):
@@ -44,28 +45,31 @@ def command_of(job: str, nodes: int, folder: Path) -> list[str]:
         "--parallelism.tensor_parallel_degree=4",
         f"--parallelism.pipeline_parallel_degree={nodes}",
         f"--training.local_batch_size={nodes}",  # a microbatch for each rank of the pipeline
+        f"--training.steps={SIZES[job].steps}",
     ]
     python = framework_python("torchtitan")
     return torchrun(PER_NODE, *titan_files.ENTRY_POINT, *layout, python=python, options=options)
 
 
-def run(job: str, nodes: int) -> Cost:
-    ranks, steps = nodes * PER_NODE, SIZES[job].steps
+def run_once(job: str, nodes: int, pause_s: float | None) -> tuple[Cost, int]:
+    """Return its cost and its calls. With --steps, ranks would be killed and their time lost."""
     with tempfile.TemporaryDirectory() as work:
-        folder = Path(work)
-        command = [*COMMSAN, "dry-run", "--out", "out", "--steps", str(steps), "--"]
-        command += command_of(job, nodes, folder)
-        output = folder / "output"
-        cost = measure(command, output, cwd=folder, env={**os.environ, **ENVIRONMENT})
+        folder, output = Path(work), Path(work, "output")
+        command = [*COMMSAN, "dry-run", "--out", "out", "--", *command_of(job, nodes, folder)]
+        cost = measure(command, output, pause_s, cwd=folder, env={**os.environ, **ENVIRONMENT})
         report = json.loads((folder / "out" / "report.json").read_text())
         covered = report["dry_run"]
-        if (
-            report["findings"]
-            or report["gaps"]
-            or (covered["ranks"], covered["steps"]) != (ranks, steps)
-        ):
+        is_whole = (covered["ranks"], covered["steps"]) == (nodes * PER_NODE, SIZES[job].steps)
+        if report["findings"] or report["gaps"] or not is_whole:
             sys.exit(f"the dry run was not clean and complete:\n{output.read_text()[-6000:]}")
-    print(f"{job} on {ranks:4} ranks {covered['calls']:7,} calls {cost}", flush=True)
+    return cost, covered["calls"]
+
+
+def run(job: str, nodes: int) -> Cost:
+    timed, calls = run_once(job, nodes, None)
+    watched, _ = run_once(job, nodes, PAUSE_S)
+    cost = timed._replace(megabytes=watched.megabytes)
+    print(f"{job} on {nodes * PER_NODE:4} ranks {calls:7,} calls {cost}", flush=True)
     return cost
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-WIDTH, BLOCKS, CLASSES, BATCH, SAMPLES = 4096, 4, 10, 32, 1 << 15
+WIDTH, BLOCKS, CLASSES, BATCH, STEPS = 4096, 4, 10, 32, 2
 
 gpu = int(os.environ["LOCAL_RANK"])
 torch.cuda.set_device(gpu)
@@ -17,7 +17,7 @@ blocks = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()) for _ in range(BLOCK
 layers = nn.Sequential(nn.Embedding(CLASSES, WIDTH), *blocks, nn.Linear(WIDTH, CLASSES))
 model = DistributedDataParallel(layers.cuda(), device_ids=[gpu])
 optimizer = torch.optim.AdamW(model.parameters())
-data = TensorDataset(torch.arange(SAMPLES) % CLASSES)
+data = TensorDataset(torch.arange(STEPS * BATCH * dist.get_world_size()) % CLASSES)
 for (labels,) in DataLoader(data, BATCH, sampler=DistributedSampler(data), pin_memory=True):
     labels = labels.cuda(non_blocking=True)
     optimizer.zero_grad()
