@@ -3,8 +3,8 @@
 import os
 import subprocess
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,27 +20,45 @@ class Cost(NamedTuple):
         return f"{self.wall_s:7.2f} s {self.cpu_s:7.2f} s of CPU {self.megabytes:6.0f} MB"
 
 
-def measure(
-    command: Sequence[str | Path], output: Path, pause_s: float | None = 0.2, **options
-) -> Cost:
-    """`pause_s` lies between looks at the memory, and None leaves them out.
+def pss_of(root: psutil.Process) -> int:
+    total = 0
+    for each in (root, *root.children(recursive=True)):
+        with suppress(psutil.Error):
+            total += each.memory_full_info().pss
+    return total
 
-    The CPU time is that of the processes which their parents have waited for.
-    """
+
+def pss_while_stopped(root: psutil.Process) -> int:
+    """A look at hundreds of running processes would add up shares from different moments."""
+    with ExitStack() as resuming:
+        for each in (root, *root.children(recursive=True)):
+            with suppress(psutil.Error):
+                each.suspend()
+                resuming.callback(_resume, each)
+        return pss_of(root)
+
+
+def _resume(process: psutil.Process) -> None:
+    with suppress(psutil.Error):
+        process.resume()
+
+
+def measure(
+    command: Sequence[str | Path],
+    output: Path,
+    look: Callable[[psutil.Process], int] = pss_of,
+    pause_s: float = 0.2,
+    **options,
+) -> Cost:
+    """The CPU time is that of the processes which their parents have waited for."""
     started, before, peak = time.perf_counter(), os.times(), 0
     with output.open("w") as file:
         process = psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT, **options)
         while True:
+            with suppress(psutil.Error):
+                peak = max(peak, look(process))
             with suppress(psutil.TimeoutExpired):
                 process.wait(pause_s)
                 break
-            with suppress(psutil.Error):
-                peak = max(peak, sum(map(_pss, [process, *process.children(recursive=True)])))
     cpu = sum(os.times()[2:4]) - sum(before[2:4])
     return Cost(time.perf_counter() - started, cpu, peak / 1e6)
-
-
-def _pss(process: psutil.Process) -> int:
-    with suppress(psutil.Error):
-        return process.memory_full_info().pss
-    return 0

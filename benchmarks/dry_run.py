@@ -5,7 +5,7 @@
 
 Llama's sequences are 8,192 long, and its ranks are TP 4 x PP 8 x FSDP 2; on one node there is no
 pipeline. It needs `make frameworks`. All of commsan's and the job's processes are counted.
-Each size runs twice, since watching so many processes' memory takes a core.
+Each size runs twice, since its processes are stopped for each look at their memory.
 """
 
 import argparse
@@ -16,13 +16,13 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from cost import Cost, measure
+from cost import Cost, measure, pss_while_stopped
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "support"))
 import titan_files
 from jobs import COMMSAN, ENVIRONMENT, framework_python, torchrun
 
-PER_NODE, PAUSE_S = 8, 0.05
+PER_NODE, PAUSE_S = 8, 0.5
 
 
 class Size(NamedTuple):
@@ -51,12 +51,16 @@ def command_of(job: str, nodes: int, folder: Path) -> list[str]:
     return torchrun(PER_NODE, *titan_files.ENTRY_POINT, *layout, python=python, options=options)
 
 
-def run_once(job: str, nodes: int, pause_s: float | None) -> tuple[Cost, int]:
+def run_once(job: str, nodes: int, is_watched: bool) -> tuple[Cost, int]:
     """Return its cost and its calls. With --steps, ranks would be killed and their time lost."""
     with tempfile.TemporaryDirectory() as work:
         folder, output = Path(work), Path(work, "output")
         command = [*COMMSAN, "dry-run", "--out", "out", "--", *command_of(job, nodes, folder)]
-        cost = measure(command, output, pause_s, cwd=folder, env={**os.environ, **ENVIRONMENT})
+        command = ["nice", "-n", "19", *command] if is_watched else command
+        look = pss_while_stopped if is_watched else lambda process: 0
+        cost = measure(
+            command, output, look, PAUSE_S, cwd=folder, env={**os.environ, **ENVIRONMENT}
+        )
         report = json.loads((folder / "out" / "report.json").read_text())
         covered = report["dry_run"]
         is_whole = (covered["ranks"], covered["steps"]) == (nodes * PER_NODE, SIZES[job].steps)
@@ -66,8 +70,8 @@ def run_once(job: str, nodes: int, pause_s: float | None) -> tuple[Cost, int]:
 
 
 def run(job: str, nodes: int) -> Cost:
-    timed, calls = run_once(job, nodes, None)
-    watched, _ = run_once(job, nodes, PAUSE_S)
+    timed, calls = run_once(job, nodes, is_watched=False)
+    watched, _ = run_once(job, nodes, is_watched=True)
     cost = timed._replace(megabytes=watched.megabytes)
     print(f"{job} on {nodes * PER_NODE:4} ranks {calls:7,} calls {cost}", flush=True)
     return cost
