@@ -35,7 +35,18 @@ def pss_while_stopped(root: psutil.Process) -> int:
             with suppress(psutil.Error):
                 each.suspend()
                 resuming.callback(_resume, each)
-        return pss_of(root)
+        # One that is exiting does not stop, and hands its shares to the others meanwhile.
+        mapped = _count_mapped(root)
+        total = pss_of(root)
+        return total if _count_mapped(root) == mapped else 0
+
+
+def _count_mapped(root: psutil.Process) -> int:
+    count = 0
+    for each in root.children(recursive=True):
+        with suppress(psutil.Error):
+            count += each.memory_info().rss > 0
+    return count
 
 
 def _resume(process: psutil.Process) -> None:

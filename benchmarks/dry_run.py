@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "support"))
 import titan_files
 from jobs import COMMSAN, ENVIRONMENT, framework_python, torchrun
 
-PER_NODE, PAUSE_S = 8, 0.5
+PER_NODE, PAUSE_S = 8, 0.25
 
 
 class Size(NamedTuple):
@@ -56,7 +56,6 @@ def run_once(job: str, nodes: int, is_watched: bool) -> tuple[Cost, int]:
     with tempfile.TemporaryDirectory() as work:
         folder, output = Path(work), Path(work, "output")
         command = [*COMMSAN, "dry-run", "--out", "out", "--", *command_of(job, nodes, folder)]
-        command = ["nice", "-n", "19", *command] if is_watched else command
         look = pss_while_stopped if is_watched else lambda process: 0
         cost = measure(
             command, output, look, PAUSE_S, cwd=folder, env={**os.environ, **ENVIRONMENT}
