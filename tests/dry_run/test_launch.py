@@ -9,7 +9,7 @@ from jobs import COMMSAN, execute, only_error
 from ports import free_port
 
 from commsan.model.errors import InputError
-from commsan.simulation.launch import capacity, script
+from commsan.simulation.launch import capacity, nvidia_smi, script
 from commsan.simulation.launch.clusters import without_starter
 from commsan.simulation.launch.launcher import shares_of
 from commsan.simulation.launch.plan import SPARE_VARIABLE, Plan
@@ -32,6 +32,7 @@ def four_nodes(tmp_path_factory):
     """A cluster's job script, as it is."""
     flags = "--nnodes 2:4 --nproc-per-node gpu --rdzv-backend c10d --rdzv-endpoint node0:29500"
     line = f"srun -N 4 -J test {' '.join(TORCHRUN)} {flags} --max-restarts 3 -m facts --lr 1"
+    line = f"test $(nvidia-smi -L | wc -l) = 4 && {line}"
     folder = tmp_path_factory.mktemp("nodes")
     return dry_run(folder, "--gpus-per-node", 4, "--", "sh", "-c", f"cd {PROGRAMS} && {line}")
 
@@ -171,6 +172,19 @@ def test_a_refusal_is_a_gap_and_not_the_jobs_fault(words, expected, tmp_path):
 
     assert job.status != 0 and job.errors == []
     assert any(expected in gap["summary"] for gap in job.report["gaps"]), job.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--query-gpu=count --format=csv,noheader -i 1", ["2"]),
+        ("--query-gpu index,memory.used --format csv,noheader,nounits", ["0, 0", "1, 0"]),
+        ("--query-gpu=memory.total,x --format=csv --id=0", ["memory.total, x", "81920 MiB, [N/A]"]),
+        ("topo -m", []),
+    ],
+)
+def test_nvidia_smi_answers_for_the_simulated_gpus(line, expected):
+    assert nvidia_smi.answer(line.split(), count=2) == expected
 
 
 def test_a_refusal_says_how_many_ranks_fit(monkeypatch):

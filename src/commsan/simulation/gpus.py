@@ -27,8 +27,7 @@ _state = _State()
 def count() -> int:
     if (visible := _visible()) is not None:
         return len(visible)
-    per_node = int(os.environ.get("LOCAL_WORLD_SIZE") or options.USUAL_GPUS_PER_NODE)
-    return options.current().gpus_per_node or per_node
+    return options.gpus_on_node()
 
 
 def current() -> int:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 VARIABLE = "COMMSAN_DRY_RUN"
 REAL_BYTES = 32 << 10
 USUAL_GPUS_PER_NODE = 8
+GPU_NAME, GPU_BYTES = "NVIDIA H100 80GB HBM3", 80 << 30
 
 
 class Options(NamedTuple):
@@ -26,3 +27,7 @@ class Options(NamedTuple):
 
 
 current = functools.cache(Options.read)
+
+
+def gpus_on_node() -> int:
+    return current().gpus_per_node or int(os.environ.get("LOCAL_WORLD_SIZE") or USUAL_GPUS_PER_NODE)

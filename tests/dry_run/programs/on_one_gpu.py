@@ -274,6 +274,25 @@ def triton_kernels_do_nothing():
     assert is_made_up(output) and output.tolist() == [0] * 4
 
 
+def a_custom_operator_for_cuda_runs_and_its_compiled_kernel_does_not():
+    kernel = torch.cuda._compile_kernel("__global__ void fill(float* x) {}", "fill")
+    kernel.set_shared_memory_config(1024)
+
+    @torch.library.custom_op("checks::fill", mutates_args=(), device_types="cuda")
+    def fill(x: torch.Tensor) -> torch.Tensor:
+        kernel((1, 1, 1), (32, 1, 1), (output := x.new_empty(5),))
+        return output
+
+    output = fill(torch.ones(2, device=GPU))
+    assert output.shape == (5,) and is_made_up(output)
+
+
+def a_failed_import_shows_only_the_jobs_frames():
+    with pytest.raises(ModuleNotFoundError) as raised:
+        import no_such_package  # noqa: F401
+    assert len(raised.traceback) == 1 or sys.version_info < (3, 11)
+
+
 def a_loader_starts_no_workers():
     loader = torch.utils.data.DataLoader(
         range(4), 2, num_workers=8, pin_memory=True, collate_fn=lambda _: os.getpid()

@@ -16,6 +16,9 @@ from .capacity import allow_more_files
 from .launcher import python_of
 from .plan import RANKS_VARIABLE, SPARE_VARIABLE
 
+# By program: the module that stands in for it.
+_PROGRAMS = {**dict.fromkeys(clusters.NAMES, "clusters"), "nvidia-smi": "nvidia_smi"}
+
 
 def launching(
     words: Sequence[str], ranks: int | None, spare_bytes: int, environ: dict[str, str], spool: Path
@@ -50,11 +53,11 @@ def _calling(module: str, function: str, python: str) -> list[str]:
 def _hide_cluster(environ: dict[str, str], folder: Path) -> None:
     """Put programs of ours first on the path, for the job's shell scripts to find."""
     folder.mkdir()
-    call = shlex.join(_calling("clusters", "stand_in", sys.executable))
-    for name in clusters.NAMES:
+    for name, module in _PROGRAMS.items():
+        call = shlex.join(_calling(module, "stand_in", sys.executable))
         (folder / name).write_text(f'#!/bin/sh\nexec {call} {name} "$@"\n')
         (folder / name).chmod(0o755)
-        if not os.access(folder / name, os.X_OK) and shutil.which(name):
+        if module == "clusters" and not os.access(folder / name, os.X_OK) and shutil.which(name):
             raise InputError(
                 f"cannot keep the job from starting {name}, as no program can run from "
                 f"{folder.parent.parent}: set TMPDIR to another folder"

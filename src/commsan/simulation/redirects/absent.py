@@ -28,10 +28,13 @@ def _importing(original: Function) -> Function:
     def import_module(name: str, *args: Any, **kwargs: Any) -> Any:
         try:
             return original(name, *args, **kwargs)
-        except ModuleNotFoundError as error:
+        except BaseException as error:
             package = name.partition(".")[0]
-            find = _PACKAGES.get(package) if error.name == package and is_called_by_job() else None
+            is_absent = isinstance(error, ModuleNotFoundError) and error.name == package
+            find = _PACKAGES.get(package) if is_absent and is_called_by_job() else None
             if find is None or find(name) is None:
+                # Otherwise this function would follow each import in the job's traceback.
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
                 raise
             return find(name if (args[2] if len(args) > 2 else kwargs.get("fromlist")) else package)
 

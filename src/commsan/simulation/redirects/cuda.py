@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .. import gpus
+from .. import gpus, options
 from ..callers import is_called_by_job
 from ..nccl import binding as nccl
 from ..tensors import marks
@@ -26,8 +26,8 @@ class _Properties(types.SimpleNamespace):
 
 
 _PROPERTIES = _Properties(
-    name="NVIDIA H100 80GB HBM3",
-    total_memory=80 << 30,
+    name=options.GPU_NAME,
+    total_memory=options.GPU_BYTES,
     major=9,
     minor=0,
     multi_processor_count=132,

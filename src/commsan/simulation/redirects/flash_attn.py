@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...recorder.training.patching import when_imported
+from ..errors import NotSimulated
 from .cpu_operators import made_up_attention
 from .replacing import Function, converting, replace, wrap
 
@@ -17,6 +19,7 @@ from .replacing import Function, converting, replace, wrap
 def install() -> None:
     when_imported("flash_attn.flash_attn_interface", functools.partial(replace, table=_ATTENTION))
     when_imported("transformers.modeling_utils", _choose_sdpa)
+    when_imported("kernels", lambda module: wrap(module, "get_kernel", _from_hub))
 
 
 def stand_in(name: str) -> Any:
@@ -50,6 +53,20 @@ def _unpad(hidden_states: Tensor, attention_mask: Tensor) -> tuple[Any, ...]:
 def _pad(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     padded = hidden_states.new_zeros(batch * seqlen, *hidden_states.shape[1:])
     return padded.index_copy(0, indices, hidden_states).unflatten(0, (batch, seqlen))
+
+
+def _from_hub(original: Function) -> Function:
+    """The hub's kernels are downloaded for the GPU that is found."""
+
+    def get_kernel(repo_id: str, *args: Any, **kwargs: Any) -> Any:
+        if re.search("flash.?att", repo_id):
+            return _MODULES["flash_attn"]
+        try:
+            return original(repo_id, *args, **kwargs)
+        except OSError as error:
+            raise NotSimulated(f"the kernel {repo_id} from the hub") from error
+
+    return get_kernel
 
 
 def _choose_sdpa(module: ModuleType) -> None:

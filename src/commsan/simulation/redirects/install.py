@@ -14,6 +14,7 @@ _PARTS = (
     "dtensor",
     "batch_norm",
     "checkpoints",
+    "gpu_kernels",
     # Other packages
     "absent",
     "deepspeed",
