@@ -287,6 +287,12 @@ def a_custom_operator_for_cuda_runs_and_its_compiled_kernel_does_not():
     assert output.shape == (5,) and is_made_up(output)
 
 
+def as_on_gpu_libraries_find_the_raw_stream():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice()) == stream.cuda_stream
+    assert not hasattr(torch._C, "_cuda_no_such_function")
+
+
 def a_failed_import_shows_only_the_jobs_frames():
     with pytest.raises(ModuleNotFoundError) as raised:
         import no_such_package  # noqa: F401

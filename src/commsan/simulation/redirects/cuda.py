@@ -210,6 +210,13 @@ TABLES: dict[str, dict[str, object]] = {
     # The CPU has only these two kinds of attention, so they cannot be turned off.
     "torch._C": dict.fromkeys(("_set_sdp_use_flash", "_set_sdp_use_math"), nothing),
 }
+# What libraries of kernels take from `torch._C`, as it is quicker than `torch.cuda`.
+_NATIVE: dict[str, object] = {
+    "_cuda_getCurrentRawStream": lambda index: streams.current_stream().cuda_stream,
+    "_cuda_getDevice": gpus.current,
+    "_cuda_getDeviceCount": gpus.count,
+    "_cuda_setDevice": _select,
+}
 
 
 def install() -> None:
@@ -218,9 +225,17 @@ def install() -> None:
     wrap(torch, "set_default_tensor_type", _setting_default_type)
     # FSDP's offloading waits for its stream, which to torch is the CPU's.
     torch.cpu.Stream.synchronize = lambda self: nccl.synchronize_stream()
+    torch._C.__getattr__ = _native
     if torch.version.cuda is None:
         del torch.version.cuda
         torch.version.__getattr__ = _version
+
+
+def _native(name: str) -> object:
+    """Torch takes these names for a sign of a build with CUDA, so only the job finds them."""
+    if name not in _NATIVE or not is_called_by_job():
+        raise AttributeError(f"module 'torch._C' has no attribute {name!r}")
+    return _NATIVE[name]
 
 
 def _version(name: str) -> str | None:

@@ -17,6 +17,7 @@ _PARTS = (
     "gpu_kernels",
     # Other packages
     "absent",
+    "bitsandbytes",
     "deepspeed",
     "flash_attn",
     "megatron",

@@ -39,17 +39,22 @@ _captures: list[None] = []
 
 def install() -> None:
     made_up.keep_large_allocations_untouched()
-    library = aten_library()
+    intercept("aten")
+
+
+def intercept(namespace: str) -> None:
+    """Skip the work of these operators on large tensors. None of them may communicate."""
+    library = aten_library(namespace)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that _to_copy's kernel is overridden
         for name in torch._C._dispatch_get_all_op_names():
-            if name.startswith("aten::") and _is_intercepted(name):
+            if name.startswith(f"{namespace}::") and _is_intercepted(name):
                 library.impl(name, "BackendSelect", _kernel(name), True)
 
 
-def aten_library() -> Any:
+def aten_library(namespace: str = "aten") -> Any:
     """Return a library whose kernels stay registered until the process is gone."""
-    library = torch._C._dispatch_library("IMPL", "aten", "")
+    library = torch._C._dispatch_library("IMPL", namespace, "")
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # threads may run operators to the last
     return library
 
@@ -68,7 +73,8 @@ def _is_intercepted(name: str) -> bool:
     if name == "aten::_to_copy":
         return True
     has = torch._C._dispatch_has_kernel_for_dispatch_key
-    if name[6:].startswith(operators.LEFT_ALONE) or not any(has(name, k) for k in _IMPLEMENTED):
+    is_left_alone = name.removeprefix("aten::").startswith(operators.LEFT_ALONE)
+    if is_left_alone or not any(has(name, k) for k in _IMPLEMENTED):
         return False
     if has(name, "BackendSelect") or (
         has(name, "CompositeImplicitAutograd") and not has(name, "CPU")
@@ -88,8 +94,7 @@ def _kernel(name: str) -> Callable[..., Any]:
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal operator, run
         if operator is None:
-            base, _, overload = name[6:].partition(".")
-            operator = Operator(getattr(getattr(torch.ops.aten, base), overload or "default"))
+            operator = Operator(torch._library.utils.lookup_op(name))
             if torch.Tag.inplace_view in operator.overload.tags:
                 run = _pass_on
         backend = _backends.get(keys.raw_repr())
