@@ -1,10 +1,11 @@
 """What a mode of `commsan run` costs a training step, and what it adds to a job's start and end.
 
-    python benchmarks/step.py [--job torchtitan|ddp] [--modes run,fingerprint] [-- TITAN ARGUMENTS]
+    python benchmarks/step.py [--job torchtitan|ddp|gpu] [--modes run,strict] [-- TITAN ARGUMENTS]
 
 It needs two idle cores, and for torchtitan `make frameworks`. The DDP job's steps take about 5 ms.
+The GPU job's ranks share one device, so with `--ranks 1` its step is more like a real one.
 
-Whole runs differ by more than these costs. So a bare job and a recorded one, each of two ranks,
+Whole runs differ by more than these costs. So a bare job and a recorded one, of `--ranks` ranks,
 take turns of a quarter of a second while the other's processes are stopped. That gives the cost
 inside the ranks: calls, hooks and the sampler. The recorded job then runs alone, to give the
 processor time of its supervisor. The total counts all of that time as if the job waited for it.
@@ -34,14 +35,14 @@ import commsan
 
 TESTS = Path(__file__).parent.parent / "tests"
 sys.path.insert(0, str(TESTS / "support"))
-from jobs import COMMSAN, ENVIRONMENT, framework_python, torchrun  # noqa: E402
+from jobs import COMMSAN, ENVIRONMENT, NCCL_ON_LOOPBACK, framework_python, torchrun  # noqa: E402
 
 SCRIPT = Path(__file__).absolute().with_name("step_jobs.py")
-RANKS, TURN_S, WARM_UP_S, ALONE_S = 2, 0.25, 2.0, 6.0
+TURN_S, WARM_UP_S, ALONE_S = 0.25, 2.0, 6.0
 OPT_IN = ("protect", "strict", "fingerprint", "check-training")
-FLAGS = {"run": [], **{flag: [f"--{flag}"] for flag in OPT_IN}}
+FLAGS = {"run": [], "device": ["--nccl-plugin=device"], **{flag: [f"--{flag}"] for flag in OPT_IN}}
 UNRECORDED = {"bare": {}, "DETAIL": {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}}
-ROUNDS = {"torchtitan": 4, "ddp": 5}
+ROUNDS = {"torchtitan": 4, "ddp": 5, "gpu": 3}
 
 
 class Spent(NamedTuple):
@@ -70,14 +71,15 @@ def python_of(job):
 class Job:
     """A job that has taken its first step, and takes more when it is told to."""
 
-    def __init__(self, mode, name, arguments, cleanup):
+    def __init__(self, mode, options, arguments, cleanup):
+        name, ranks = options.job, options.ranks
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         address = str(folder / "turns")
         self._listener = cleanup.enter_context(socket.create_server(address, family=socket.AF_UNIX))
-        command = torchrun(RANKS, SCRIPT, address, name, *arguments, python=python_of(name))
+        command = torchrun(ranks, SCRIPT, address, name, *arguments, python=python_of(name))
         if mode in FLAGS:
             command = [*COMMSAN, "run", *FLAGS[mode], "--", *command]
-        environment = {**os.environ, **ENVIRONMENT, **UNRECORDED.get(mode, {})}
+        environment = {**os.environ, **ENVIRONMENT, **NCCL_ON_LOOPBACK, **UNRECORDED.get(mode, {})}
         self._log, began = folder / "log", time.perf_counter()
         with self._log.open("w") as log:
             self._root = psutil.Popen(
@@ -85,7 +87,7 @@ class Job:
             )
         cleanup.callback(self._kill)
         self.report = folder / "commsan-out" / "report.json"
-        self._ranks = [self._accept() for _ in range(RANKS)]
+        self._ranks = [self._accept() for _ in range(ranks)]
         self._answers()
         self.start_s = time.perf_counter() - began
         everything = self._processes()
@@ -174,7 +176,7 @@ def measure(mode, number, options, arguments):
     with contextlib.ExitStack() as cleanup:
         pair = [None, None]
         for side in (number % 2, 1 - number % 2):  # the second may find warmer caches
-            job = pair[side] = Job(mode if side else "bare", options.job, arguments, cleanup)
+            job = pair[side] = Job(mode if side else "bare", options, arguments, cleanup)
             step = job.run_for(WARM_UP_S)
             if side:
                 share = job.supervisor_share()
@@ -212,6 +214,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--job", choices=ROUNDS, default="torchtitan")
     parser.add_argument("--modes", default="run", help=", ".join([*FLAGS, *UNRECORDED]))
+    parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--seconds", type=float, default=14, help="of turns, in each round")
     options, arguments = parser.parse_known_args()

@@ -1,8 +1,9 @@
 """The jobs that `step.py` times. A rank takes as many steps as it is told to, and then waits.
 
-torchrun step_jobs.py SOCKET torchtitan|ddp [TORCHTITAN ARGUMENTS]
+torchrun step_jobs.py SOCKET torchtitan|ddp|gpu [TORCHTITAN ARGUMENTS]
 """
 
+import os
 import runpy
 import sys
 import time
@@ -63,6 +64,31 @@ def ddp(turns, arguments):
                 return
 
 
+def gpu(turns, arguments):
+    """A transformer of 100 million parameters under DDP. The ranks share one GPU."""
+    import torch
+    import torch.distributed as dist
+    from torch import nn
+
+    os.environ["NCCL_HOSTID"] = f"host{os.environ['RANK']}"
+    torch.cuda.set_device(0)
+    dist.init_process_group("nccl")
+    layer = nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True, device="cuda")
+    model = nn.parallel.DistributedDataParallel(nn.TransformerEncoder(layer, 8))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    while True:
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(torch.randn(8, 1024, 1024, device="cuda")).square().mean()
+        loss.backward()
+        optimizer.step()
+        dist.all_reduce(loss := loss.detach())
+        loss.item()  # or a turn would end before its work on the device
+        if not turns.goes_on():
+            dist.destroy_process_group()
+            return
+
+
 if __name__ == "__main__":
     address, name, *arguments = sys.argv[1:]
-    {"torchtitan": torchtitan, "ddp": ddp}[name](Turns(address), arguments)
+    {"torchtitan": torchtitan, "ddp": ddp, "gpu": gpu}[name](Turns(address), arguments)

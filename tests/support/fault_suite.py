@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 from jobs import NCCL_ON_LOOPBACK, marked_lines
 from ports import free_port
 
@@ -16,6 +17,7 @@ ON_GPU = {**NCCL_ON_LOOPBACK, "SHARED_GPU": "1"}
 # For `at_once`: the first world to pass the limit stops all, and the rest must be stalled by then.
 UNTIL_ALL_STALL = ("--on-hang", "report", "--stall-after", "1", "--stall-limit", "8")
 GPU_STALL_LIMIT_S = 15  # ranks that share a GPU take seconds to connect
+GPU_LIMIT = ("--stall-limit", str(GPU_STALL_LIMIT_S))
 
 
 def on_stand_in(name, generation):
@@ -35,6 +37,11 @@ def on_gpu(name):
 def on_simulated_gpus(name):
     """The same in a dry run."""
     return _on_nccl(CASES[name], "on_nccl", {}, stall_limit_s=5)
+
+
+def shared_on_gpu(group, value=ON_GPU):
+    """Return the parameter of a fixture whose one job on real NCCL several tests look at."""
+    return pytest.param(value, id="gpu", marks=[pytest.mark.gpu, pytest.mark.xdist_group(group)])
 
 
 def _on_nccl(case, key, env, stall_limit_s):

@@ -79,6 +79,13 @@ def torchrun(ranks, script, *arguments, python=sys.executable, options=()):
     ]
 
 
+def torchrun_as_hosts(ranks, script, *arguments):
+    """Ranks can share a GPU only if NCCL and their framework take each for a host of its own."""
+    pose = "NCCL_HOSTID=host$RANK GROUP_RANK=$RANK LOCAL_RANK=0 LOCAL_WORLD_SIZE=1"
+    command = ["sh", "-c", f'{pose} exec "$@"', "sh", sys.executable, script, *arguments]
+    return torchrun(ranks, *command, options=["--no-python"])
+
+
 def execute(command, folder, env=None, timeout=240):
     """Run a command to its end. If it outlasts `timeout`, end it and all that it started."""
     folder.mkdir(parents=True, exist_ok=True)

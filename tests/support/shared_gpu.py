@@ -28,6 +28,7 @@ def move_to(device):
     torch.ones(8).zero_().add_(1).sum().item()  # loading a kernel waits for the device's work
     _replace_first_argument(dist, "init_process_group", "nccl")
     _replace_first_argument(device_mesh, "init_device_mesh", "cuda")
+    torch.randn, torch.randperm = map(_on_its_generators_device, (torch.randn, torch.randperm))
 
 
 @contextlib.contextmanager
@@ -35,6 +36,17 @@ def capture():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         yield graph
+
+
+def _on_its_generators_device(draw):
+    """Samplers bring a generator for the CPU, which cannot fill a tensor on the default device."""
+
+    def call(*args, generator=None, **kwargs):
+        if generator is None:
+            return draw(*args, **kwargs)
+        return draw(*args, generator=generator, device=generator.device, **kwargs).to(DEVICE)
+
+    return call
 
 
 def _replace_first_argument(module, name, value):

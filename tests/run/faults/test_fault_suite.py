@@ -1,9 +1,20 @@
 import os
+import re
 
 import msgspec
 import pytest
-from fault_suite import CASES, FOLDER, GENERATIONS, PYTHON, launch, marks, on_gpu, on_stand_in
-from jobs import SUPPORT, execute, sanitize, torchrun
+from fault_suite import (
+    CASES,
+    FOLDER,
+    GENERATIONS,
+    ON_GPU,
+    PYTHON,
+    launch,
+    marks,
+    on_gpu,
+    on_stand_in,
+)
+from jobs import SUPPORT, assert_unharmed, execute, sanitize, torchrun
 
 import commsan
 
@@ -106,3 +117,26 @@ def test_correct_programs_stay_quiet_on_the_stand_in(generation, plain_results, 
     alarms = {f["cause"] for f in job.report["findings"] if f["severity"] != "note"}
     assert alarms <= {"process.slow"}, job.stderr
     assert sorted(job.stdout.splitlines()) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "flags",
+    [
+        (),
+        ("--recorder", "python"),
+        ("--nccl-plugin", "device"),
+        ("--strict", "--protect", "--check-training", "--fingerprint"),
+    ],
+    ids=["default", "python", "device", "opt-in"],
+)
+def test_correct_programs_stay_quiet_on_a_gpu(flags, tmp_path):
+    uses = re.findall(r"^def (\w+)\(rank", (FOLDER / "programs" / "correct.py").read_text(), re.M)
+    uses = [use for use in uses if use not in (*GLOO_ONLY, "forked_loaders")]
+    plain = execute(launch(3, "correct.py", *uses), tmp_path, ON_GPU, timeout=TIMEOUT_S)
+    assert plain.status == 0, plain.stderr
+    command = launch(3, "correct.py", *uses)
+    job = sanitize(command, tmp_path, "--on-hang", "stop", *flags, env=ON_GPU, timeout=TIMEOUT_S)
+
+    assert_unharmed(job)
+    assert sorted(job.stdout.splitlines()) == sorted(plain.stdout.splitlines())

@@ -94,7 +94,20 @@ def slow_host(rank, size):
 
 
 def slow_device(rank, size):
-    steps(12, lambda: torch.cuda._sleep(int(2e8) * (rank == 2)))
+    steps(20, lambda: torch.cuda._sleep(int(2e8) * (rank == 2)))
+
+
+def trains_until_told(rank, size):
+    """After six steps, the last rank waits for a file."""
+    model = DistributedDataParallel(nn.Linear(6, 6).cuda())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(1, 9):
+        while (rank, step) == (size - 1, 7) and not os.path.exists("enough"):
+            time.sleep(0.1)
+        loss = model(ones(4, 6) * rank).sum()
+        loss.backward()
+        optimizer.step()
+        loss.item()
 
 
 def late(rank, size):

@@ -3,13 +3,12 @@
 from pathlib import Path
 
 import pytest
-from fault_suite import GPU_STALL_LIMIT_S, ON_GPU, launch
+from fault_suite import GPU_LIMIT, GPU_STALL_LIMIT_S, ON_GPU, launch
 from jobs import assert_unharmed, marked_lines, only_error, sanitize
 
 pytestmark = pytest.mark.gpu
 
 PROGRAM = Path(__file__).parents[1] / "trust" / "on_nccl.py"
-LIMIT = ("--stall-limit", str(GPU_STALL_LIMIT_S))
 EAGER = {"EAGER": "1"}
 
 
@@ -58,7 +57,7 @@ def test_a_job_that_only_looks_hung_is_left_alone(run, scenario, ranks, variable
     ids=named,
 )
 def test_the_rank_that_a_communicator_lacks_is_named(run, scenario, variables, advice):
-    job = run(scenario, 3, *LIMIT, **variables)
+    job = run(scenario, 3, *GPU_LIMIT, **variables)
 
     assert advice in only_error(job, "collective.missing-rank", [2])["fix"][0]
 
@@ -67,7 +66,7 @@ def test_the_rank_that_a_communicator_lacks_is_named(run, scenario, variables, a
     "variables", [{"TORCH_FR_BUFFER_SIZE": "0"}, {"TORCH_NCCL_BLOCKING_WAIT": "1"}], ids=named
 )
 def test_without_counters_a_hang_is_still_found_beside_a_gap(run, variables):
-    job = run("absent_from_a_collective", 2, *LIMIT, **variables)
+    job = run("absent_from_a_collective", 2, *GPU_LIMIT, **variables)
 
     only_error(job, "collective.missing-rank", [1])
     assert any("cannot read nccl's counters" in gap["summary"] for gap in job.report["gaps"])
@@ -76,11 +75,11 @@ def test_without_counters_a_hang_is_still_found_beside_a_gap(run, variables):
 def test_counters_that_differ_at_rest_are_no_stall(run):
     rest = str(GPU_STALL_LIMIT_S + 2)
 
-    assert_unharmed(run("messages_end_out_of_order", 3, *LIMIT, LONG_ENOUGH_S=rest))
+    assert_unharmed(run("messages_end_out_of_order", 3, *GPU_LIMIT, LONG_ENOUGH_S=rest))
 
 
 def test_a_batch_waits_for_its_partner(run):
-    only_error(run("absent_from_a_batch", 2, *LIMIT), "p2p.unmatched", [1])
+    only_error(run("absent_from_a_batch", 2, *GPU_LIMIT), "p2p.unmatched", [1])
 
 
 def test_a_batched_send_is_followed_to_the_batchs_own_handle(run):
@@ -90,25 +89,25 @@ def test_a_batched_send_is_followed_to_the_batchs_own_handle(run):
 
 
 def test_a_batched_message_cannot_meet_a_plain_one(run):
-    root = only_error(run("only_one_end_batches", 2, *LIMIT), "p2p.unmatched", [0, 1])
+    root = only_error(run("only_one_end_batches", 2, *GPU_LIMIT), "p2p.unmatched", [0, 1])
 
     assert "Only one end uses batch_isend_irecv" in root["fix"][0]
 
 
 def test_calls_before_the_first_capture_are_still_compared(run):
-    job = run("differs_before_a_capture", 3, *LIMIT)
+    job = run("differs_before_a_capture", 3, *GPU_LIMIT)
 
     assert only_error(job, "collective.dtype-mismatch", [1])["certainty"] == "proven"
 
 
 def test_a_shrunk_group_keeps_the_global_ranks(run):
-    job = run("differs_after_shrinking", 3, *LIMIT, **EAGER)
+    job = run("differs_after_shrinking", 3, *GPU_LIMIT, **EAGER)
 
     only_error(job, "collective.dtype-mismatch", [0, 2])
 
 
 def test_an_extra_call_that_holds_up_the_teardown_is_named(run):
-    only_error(run("extra_call_at_the_end", 3, *LIMIT), "collective.missing-rank", [2])
+    only_error(run("extra_call_at_the_end", 3, *GPU_LIMIT), "collective.missing-rank", [2])
 
 
 @pytest.mark.parametrize("flags", [(), ("--strict",)], ids=["default", "strict"])

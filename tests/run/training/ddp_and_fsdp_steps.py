@@ -17,6 +17,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+DEVICE = torch.empty(0).device
+
 
 def network():
     return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
@@ -99,7 +101,7 @@ def nested_optimizers():
 
 def overflowing_scaler():
     model = DDP(network())
-    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
+    optimizer, scaler = sgd(model), torch.amp.GradScaler(DEVICE.type)
     for step in range(3):
         scaler.scale(loss_of(model) * (1 if step == 1 else torch.inf)).backward()
         scaler.step(optimizer)
@@ -109,7 +111,7 @@ def overflowing_scaler():
 
 
 def fsdp1():
-    loss = loss_of(plain(FullyShardedDataParallel(network(), device_id=torch.device("cpu"))))
+    loss = loss_of(plain(FullyShardedDataParallel(network(), device_id=DEVICE)))
     dist.all_reduce(clashing())
     loss.backward()
 

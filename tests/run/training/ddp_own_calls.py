@@ -325,7 +325,7 @@ def discarded_through_helper():
 def ok_conversions_that_copy_nothing():
     table, other, third = matrix(rank).clone(), matrix(rank).clone(), matrix(rank).clone()
     dist.all_reduce(table.contiguous())
-    dist.all_reduce(other.float().to("cpu"), async_op=True).wait()
+    dist.all_reduce(other.float().to(TOTAL.device), async_op=True).wait()
     total_in_place(third.contiguous())
     slots = [torch.empty(4, 3) for _ in range(world)]
     same = [slot.contiguous() for slot in slots]
@@ -358,7 +358,7 @@ def ok_memory_of_numpy_on_gloo():
 def ok_no_result_wanted():
     dist.all_reduce(torch.zeros(1))
     dist.all_reduce(torch.ones(4).float() * rank)
-    dist.all_reduce(torch.tensor([1.0]).to("cpu"))
+    dist.all_reduce(torch.tensor([1.0]).to(TOTAL.device))
     dist.all_reduce(torch.tensor([rank]))
     dist.all_reduce(matrix(rank))
     token = torch.ones(1) + 1

@@ -22,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+DEVICE = torch.empty(0).device
 KEPT = []  # models that are still alive when their world ends
 
 
@@ -113,7 +114,7 @@ def closure_with_two_rates():
 
 def loss_scale():
     model = DDP(Network())
-    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu", 256 if RANK == 1 else 1024)
+    optimizer, scaler = sgd(model), torch.amp.GradScaler(DEVICE.type, 256 if RANK == 1 else 1024)
     for _ in range(4):
         optimizer.zero_grad()
         scaler.scale((model(batch()) - 1).square().mean()).backward()
@@ -210,7 +211,7 @@ def fsdp1_hybrid():
         Network(),
         sharding_strategy=ShardingStrategy.HYBRID_SHARD,
         device_mesh=mesh("replicate", "shard"),
-        device_id=torch.device("cpu"),
+        device_id=DEVICE,
     )
     train(model, torch.optim.SGD(model.parameters(), lr=0.1 if RANK == 2 else 0.05))
 

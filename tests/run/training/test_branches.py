@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from fault_suite import UNTIL_ALL_STALL, at_once
+from fault_suite import GPU_LIMIT, ON_GPU, UNTIL_ALL_STALL, at_once
 from jobs import execute, marked_lines, sanitize
 
 import commsan
@@ -75,6 +75,18 @@ def led_from(name, findings):
 
 @pytest.mark.parametrize("name", SPLITS)
 def test_the_branch_leads(name, job):
+    check_branch(job, name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["rank_only_if", "swallowed_error", "while_on_data", "extra_send"])
+def test_the_branch_leads_on_a_gpu(name, tmp_path):
+    command = at_once(SCRIPT, {name: SPLITS[name][0]})
+
+    check_branch(sanitize(command, tmp_path, *GPU_LIMIT, env=ON_GPU), name)
+
+
+def check_branch(job, name):
     finding = led_from(name, job.errors)
 
     assert (finding["cause"], finding["ranks"]) == SPLITS[name][1:], job.stderr

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from fault_suite import launch
+from fault_suite import ON_GPU, launch, shared_on_gpu
 from jobs import execute, marked_lines, sanitize
 
 PROGRAM = Path(__file__).with_name("ddp_own_calls.py")
@@ -25,11 +25,14 @@ REFUSED_BY_NCCL = {
 UNDAMAGED_ON_STAND_IN = "aliased_exchange"
 ON_GLOO = [name for name in NAMES if not name.endswith("_on_nccl")]
 ON_NCCL = [name for name in NAMES if not name.endswith("_on_gloo") and name not in REFUSED_BY_NCCL]
+# A loader's forked workers cannot use CUDA.
+WITH_WORKERS = "sampler_with_workers"
 SETUPS = {
     "gloo": (ON_GLOO, (), {}),
     "nccl": (ON_NCCL, (), {"NCCL_STAND_IN": "nccl"}),
     "every_flag": (ON_GLOO, ("--strict", "--protect", "--fingerprint"), {}),
 }
+REAL_NCCL = ([name for name in ON_NCCL if name != WITH_WORKERS], (), ON_GPU)
 ONE_RANK = {
     "layout_expanded": [0],
     "layout_transposed_root": [0],
@@ -42,9 +45,9 @@ ONE_RANK = {
 }
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+@pytest.fixture(scope="module", params=[*SETUPS, shared_on_gpu("own-calls", "gpu")])
 def job(request, tmp_path_factory):
-    names, flags, env = SETUPS[request.param]
+    names, flags, env = SETUPS.get(request.param, REAL_NCCL)
     folder = tmp_path_factory.mktemp(request.param)
     job = sanitize(launch(2, PROGRAM, *names), folder, *flags, env=env)
     job.names, job.setup = names, request.param

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from fault_suite import launch
+from fault_suite import launch, shared_on_gpu
 from jobs import marked_lines, sanitize
 from msgspec.structs import replace
 
@@ -72,10 +72,11 @@ def record(folder, ranks, names, *flags, env=None):
     }
 
 
-@pytest.fixture(scope="module")
-def recorded(tmp_path_factory):
+@pytest.fixture(scope="module", params=[pytest.param({}, id="gloo"), shared_on_gpu("replicas")])
+def recorded(request, tmp_path_factory):
     names = [*DIVERGED, *SUSPECTED, *DUPLICATED, *CORRECT]
-    return record(tmp_path_factory.mktemp("replicas"), 4, names, "--check-training")
+    folder = tmp_path_factory.mktemp("replicas")
+    return record(folder, 4, names, "--check-training", env=request.param)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from fault_suite import launch
+from fault_suite import launch, shared_on_gpu
 from jobs import only_error, sanitize
 
 PROGRAM = Path(__file__).with_name("ddp_and_fsdp_steps.py")
@@ -22,9 +22,9 @@ STEPS = {
 }
 
 
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    return sanitize(launch(2, PROGRAM, *STEPS), tmp_path_factory.mktemp("steps"))
+@pytest.fixture(scope="module", params=[pytest.param({}, id="gloo"), shared_on_gpu("steps")])
+def job(request, tmp_path_factory):
+    return sanitize(launch(2, PROGRAM, *STEPS), tmp_path_factory.mktemp("steps"), env=request.param)
 
 
 @pytest.mark.parametrize("name", STEPS)

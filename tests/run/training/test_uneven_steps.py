@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from fault_suite import UNTIL_ALL_STALL, at_once
+from fault_suite import GPU_LIMIT, ON_GPU, UNTIL_ALL_STALL, at_once
 from jobs import marked_lines, sanitize
 
 import commsan
@@ -43,6 +43,16 @@ def job(request, tmp_path_factory):
 
 @pytest.mark.parametrize("name", CASES)
 def test_names_the_step_and_the_line(job, name):
+    check(job, name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["skips_a_bad_loss", "skips_a_batch", "short_shard"])
+def test_names_them_on_a_gpu(name, tmp_path):
+    check(sanitize(at_once(SCRIPT, {name: 2}), tmp_path, *GPU_LIMIT, env=ON_GPU), name)
+
+
+def check(job, name):
     (finding,) = (f for f in job.errors if any(site["function"] == name for site in f["sites"]))
     step, summary = CASES[name]
 

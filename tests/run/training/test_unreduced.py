@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from fault_suite import launch
+from fault_suite import launch, shared_on_gpu
 from jobs import marked_lines, sanitize
 
 PROGRAM = Path(__file__).with_name("ddp_unreduced.py")
@@ -22,9 +22,10 @@ FAULTY = {
 CORRECT = re.findall(r"^def (ok_\w+)", PROGRAM.read_text(), re.MULTILINE)
 
 
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    return sanitize(launch(2, PROGRAM, *FAULTY, *CORRECT), tmp_path_factory.mktemp("unreduced"))
+@pytest.fixture(scope="module", params=[pytest.param({}, id="gloo"), shared_on_gpu("unreduced")])
+def job(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unreduced")
+    return sanitize(launch(2, PROGRAM, *FAULTY, *CORRECT), folder, env=request.param)
 
 
 def replicas(job, name):

@@ -2,7 +2,7 @@
 
 python worlds_at_once.py SCRIPT FUNCTION:RANKS:PORT...
 
-With NCCL_STAND_IN set, they run on the stand-in for NCCL.
+With NCCL_STAND_IN set, they run on the stand-in for NCCL, and with SHARED_GPU=1 on real NCCL.
 """
 
 import atexit
@@ -32,6 +32,10 @@ for name, size, port in worlds:
             atexit.register(lambda: os._exit(hasattr(sys, "last_value")))
             os.environ.update(RANK=str(rank), WORLD_SIZE=size, MASTER_PORT=port)
             os.environ.update(MASTER_ADDR="127.0.0.1", NCCL_STAND_IN_JOB=f"{os.getppid()}-{port}")
+            if os.environ.get("SHARED_GPU"):
+                import shared_gpu
+
+                shared_gpu.install()
             dist.init_process_group("gloo")
             all_ready.wait()
             functions[name](rank)
