@@ -55,10 +55,8 @@ def start(tmp_path):
         ("TORCH_NCCL_BLOCKING_WAIT=on", "booleans", "Invalid value for environment variable"),
         ("TORCH_NCCL_DUMP_ON_TIMEOUT=", "booleans", "Invalid value for environment variable"),
         ("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC=long", "not a number", "Invalid value for environment"),
-        ("NCCL_ALGO=Rnig", "fails to start", "invalid usage"),
-        ("NCCL_PROTO=Simpel", "fails to start", "invalid usage"),
         ("PYTORCH_CUDA_ALLOC_CONF=expandable_segments:true", "exactly True", "True"),
-        ("PYTORCH_CUDA_ALLOC_CONF=expandable_segments=True", "no ':'", "expandable_segments=True"),
+        ("PYTORCH_CUDA_ALLOC_CONF=expandable_segments=True", "no ':'", "Allocator"),
         ("PYTORCH_CUDA_ALLOC_CONF=expandable_segment:True", "unknown option", "expandable_segment"),
         ("CUDA_VISIBLE_DEVICES=0,0", "CUDA refuses", "invalid device ordinal"),
     ],
@@ -68,6 +66,14 @@ def test_a_setting_that_is_said_to_end_the_job_does(claims, start, settings, cla
 
     assert claim in claims(settings)
     assert job.status != 0 and message in job.stderr, job.stderr
+
+
+@pytest.mark.parametrize("settings", ["NCCL_ALGO=Rnig", "NCCL_PROTO=Simpel"])
+def test_a_misspelt_algorithm_ends_a_job_of_several_ranks(claims, start, settings):
+    job = start(settings, torchrun(2, NCCL_PROGRAMS, "trains"))
+
+    assert "fails to start" in claims(settings)
+    assert job.status != 0 and "invalid usage" in job.stderr, job.stderr
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def process(rank, kind, at, started, nccl):
     )
 
 
-def take(folder, kinds, *, at=1000, started=100, nccl=False, job="7//", nodes=None):
+def take(folder, kinds, *, at=1000, started=100, nccl=False, job="7//", nodes=None, ras=()):
     """Two ranks to a node."""
     for node in nodes or range((len(kinds) + 1) // 2):
         ranks = list(enumerate(kinds))[2 * node : 2 * node + 2]
@@ -71,6 +71,7 @@ def take(folder, kinds, *, at=1000, started=100, nccl=False, job="7//", nodes=No
             time_s=at,
             world_size=len(kinds),
             processes=tuple(process(rank, kind, at, started, nccl) for rank, kind in ranks),
+            ras=ras,
         )
         (folder / f"{job[0]}-{node}-{at}.json").write_bytes(msgspec.json.encode(taken))
 
@@ -224,3 +225,27 @@ def test_no_job_is_in_error_while_one_rank_gets_on(kinds, nccl):
     with tempfile.TemporaryDirectory() as folder:
         take(Path(folder), [*kinds, "evaluates"], nccl=nccl)
         assert diagnose(folder).root_cause is None
+
+
+def ras_report(*counts):
+    ranks = [
+        {
+            "rank": rank,
+            "host": "10.0.0.1",
+            "pid": 100 + rank,
+            "status": {"init_state": 0, "async_error": 0},
+            "collective_counts": {"AllReduce": count},
+        }
+        for rank, count in enumerate(counts)
+    ]
+    communicator = {"hash": "0x1", "size": 2, "ranks_count": 2, "ranks": ranks}
+    about = {"nccl_version": "2.28.9", "communicators_count": 1}
+    return json.dumps({**about, "communicators": [communicator]}, indent=2)
+
+
+@pytest.mark.parametrize(("later", "is_hung"), [((10, 9), False), ((10, 8), True), ((9, 8), True)])
+def test_ranks_that_look_stuck_are_not_while_all_their_counts_grow(later, is_hung, tmp_path):
+    reports = ras_report(9, 8), ras_report(*later)
+    take(tmp_path, ["spins on a result", "polls"], nccl=True, ras=reports)
+
+    assert bool(verdict(tmp_path)) == is_hung

@@ -38,9 +38,21 @@ def install(options: Options) -> None:
             follow_job(options.nccl_plugin)
         if options.strict:
             strict.install()
+            follow_synchronising()
     except Exception:
         session.stop_recording()
     open_if_rank()
+
+
+def follow_synchronising() -> None:
+    """Tell `--strict` whenever the job has waited for its whole device."""
+    import torch
+
+    from .async_ops import strict
+    from .training.patching import observe
+
+    for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice"):
+        observe(torch._C, name, after=strict.after_synchronising)
 
 
 def open_if_rank() -> None:

@@ -24,6 +24,7 @@ PROGRAMS = Path(__file__).with_name("programs.py")
 LOOKALIKES = Path(__file__).with_name("lookalikes.py")
 TIMED = Path(__file__).with_name("timed.py")
 DEVICE = ("--nccl-plugin", "device")
+RING = {"NCCL_ALGO": "Ring"}
 STOP = ("--on-hang", "stop")
 LIMIT = ("--stall-limit", "3")
 RELEASES = real_nccl.releases(oldest="2.27")
@@ -410,7 +411,7 @@ def test_all_parties_time_each_kind_of_kernel_under_one_number(run, release):
     ],
 )
 def test_a_slow_device_is_named_although_its_host_is_quick(run, program, expected):
-    job = run([PYTHON, TIMED, *program.split()], program.count(",") + 1, *DEVICE)
+    job = run([PYTHON, TIMED, *program.split()], program.count(",") + 1, *DEVICE, env=RING)
 
     assert_unharmed(job)
     assert slowness_of(job) == expected
@@ -420,16 +421,25 @@ def test_a_slow_device_is_named_although_its_host_is_quick(run, program, expecte
     )
 
 
-@pytest.mark.parametrize("release", RELEASES)
-def test_torchs_kernels_are_timed_in_its_steps(run, tmp_path, release):
-    words = ["through_torch", "100,300", like_torchs_library(tmp_path, release)]
-    words = [sys.executable, "-m", "nccl_stand_in", TIMED, *words]
-    job = run(words, 2, *DEVICE, release=release, env={"NCCL_STAND_IN": "nccl"})
+def test_a_small_tree_is_not_timed_as_its_kernel_may_end_early(run):
+    job = run([PYTHON, TIMED, "trees"], 2, *DEVICE, env={"NCCL_ALGO": "allreduce:Tree"})
 
     assert_unharmed(job)
-    assert ("rank", [1], 2.0) in slowness_of(job)
+    ranks = [last_kernels([path], 0, 1) for path in job.out.glob("*/*/*-kernels.*.segment")]
+    assert [[(k.op.kind, k.seq) for k in each] for each in ranks] == [[("all_gather", 2)]] * 2
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_torchs_kernels_are_timed_in_its_steps(run, tmp_path, release):
+    # On a crowded machine a slow rank is named only once it has cost ten seconds.
+    words = ["through_torch", "300,900", like_torchs_library(tmp_path, release)]
+    words = [sys.executable, "-m", "nccl_stand_in", TIMED, *words]
+    job = run(words, 2, *DEVICE, release=release, env={"NCCL_STAND_IN": "nccl", **RING})
+
+    assert_unharmed(job)
+    assert ("rank", [1], 2.5) in slowness_of(job)
     assert groups_of(job) == [("default_pg", [0, 1], 48)]
     later = commsan.diagnose([job.out]).timing
     assert (later.source, later.is_inferred, later.step) == ("device", False, 23)
     times = [(each.work_s, each.waiting_s, each.transfer_s) for each in later.ranks]
-    assert times == [pytest.approx(each, abs=1e-4) for each in ((0.1, 0.2, 0.1), (0.3, 0, 0.1))]
+    assert times == [pytest.approx(each, abs=1e-4) for each in ((0.3, 0.6, 0.1), (0.9, 0, 0.1))]

@@ -59,6 +59,15 @@ def every_kind():
     meet("done")
 
 
+def trees():
+    nccl, world = join()
+    plan_steps(nccl, "100,100")
+    world.all_reduce(16)
+    world.all_gather(16)
+    await_kernels(1)
+    meet("done")
+
+
 def direct(computing_ms):
     nccl, world = join()
     plan_steps(nccl, computing_ms)

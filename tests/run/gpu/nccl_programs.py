@@ -161,6 +161,11 @@ def both_receive(rank, size):
         second(ones(8), 1 - rank)
 
 
+def both_send_first(rank, size):
+    dist.send(ones(8), 1 - rank)
+    dist.recv(ones(8), 1 - rank)
+
+
 def skipped_send(rank, size):
     for step in range(3):
         exchange(rank, size, skip=(rank, step) == (1, 2))
@@ -175,7 +180,7 @@ def stalled_device(rank, size):
 
 def out_of_memory(rank, size):
     if rank == 1:
-        ones(1 << 40)  # fault
+        torch.ones(1 << 40, device="cuda")  # fault
     dist.all_reduce(ones(8))
 
 

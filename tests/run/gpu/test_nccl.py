@@ -69,7 +69,17 @@ def test_a_healthy_job_is_quiet_and_unchanged(flags, tmp_path):
 def test_other_modes_of_the_backend_are_quiet_too(setting, tmp_path):
     variables = dict([setting.split("=")])
 
-    assert_unharmed(run("trains", 2, tmp_path, "--on-hang", "stop", "--halt", **variables))
+    job = run("trains", 2, tmp_path, "--on-hang", "stop", "--halt", **variables)
+
+    assert_unharmed(job, *["config.conflict"] * ("BLOCKING_WAIT" in setting))
+
+
+def test_nccl_refuses_two_ranks_that_both_begin_with_a_send(tmp_path):
+    plain = execute(torchrun(2, NCCL_PROGRAMS, "both_send_first"), tmp_path, NCCL_ON_LOOPBACK, 100)
+    job = run("both_send_first", 2, tmp_path)
+
+    assert plain.status != 0 and "is neither AF_INET" in plain.stderr, plain.stderr
+    assert [finding["cause"] for finding in job.errors] == ["p2p.unmatched"], job.stderr
 
 
 def test_a_slow_host_is_named(tmp_path):
@@ -125,6 +135,7 @@ def test_a_stalled_device_is_named_from_the_dumps(tmp_path):
 
     assert job.errors[0]["cause"] in ("device.stalled", "timeout.unexplained"), job.stderr
     assert set(job.errors[0]["ranks"]) <= {1}
+    assert len(list(job.out.glob("flight/*/rank_?"))) == 3
 
 
 @pytest.mark.parametrize("name", [name for name in FAULTS if name != "buffer_written"])

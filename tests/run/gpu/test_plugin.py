@@ -24,11 +24,11 @@ DEVICE = ("--nccl-plugin", "device")
 
 @pytest.fixture
 def run(tmp_path):
-    def run(program, name, *flags, ranks=3):
+    def run(program, name, *flags, ranks=3, **variables):
         if program == CALLERS and not find_spec(library := name.partition("_")[0]):
             pytest.skip(f"needs {library}")
         command = torchrun_as_hosts(ranks, program, name, free_port())
-        return sanitize(command, tmp_path, *flags, env=NCCL_ON_LOOPBACK, timeout=120)
+        return sanitize(command, tmp_path, *flags, env=NCCL_ON_LOOPBACK | variables, timeout=120)
 
     return run
 
@@ -75,8 +75,16 @@ def test_a_deadlock_of_torchs_calls_is_found_with_the_devices_events(run):
 
 
 def test_a_slow_device_is_named_from_its_kernels_times(run):
-    job = run(NCCL_PROGRAMS, "slow_device", *DEVICE)
+    job = run(NCCL_PROGRAMS, "slow_device", *DEVICE, NCCL_ALGO="Ring")
 
     assert_unharmed(job)
     assert job.report["timing"]["source"] == "device"
     assert [finding["ranks"] for finding in job.having("process.slow")] == [[2]], job.stderr
+
+
+def test_a_trees_early_ends_blame_no_other_rank(run):
+    job = run(NCCL_PROGRAMS, "slow_device", *DEVICE, NCCL_ALGO="allreduce:Tree")
+
+    assert_unharmed(job)
+    assert job.report["timing"]["source"] == "launch"
+    assert all(finding["ranks"] == [2] for finding in job.having("process.slow")), job.stderr

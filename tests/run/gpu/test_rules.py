@@ -120,3 +120,9 @@ def test_work_whose_handle_was_dropped_is_still_done(run, flags):
 
 def test_a_small_send_that_nobody_receives_is_a_warning(run):
     assert_unharmed(run("small_send_is_never_received", 2), "p2p.unmatched")
+
+
+def test_a_wait_to_connect_is_over_once_the_job_trains(run):
+    rest = str(GPU_STALL_LIMIT_S + 2)
+
+    assert_unharmed(run("trains_without_a_pause", 2, *GPU_LIMIT, LONG_ENOUGH_S=rest))

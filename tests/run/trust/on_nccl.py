@@ -6,6 +6,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from inside_recorder import recorder_module
 
 if "SHARED_GPU" in os.environ:
     from shared_gpu import DEVICE, capture, synchronize
@@ -27,6 +28,13 @@ def absent_from_a_collective(rank):
         time.sleep(600)
     dist.all_reduce(torch.ones(4))
     synchronize()
+
+
+def absent_and_slow_to_dump(rank):
+    native = torch._C._distributed_c10d
+    dump = native._dump_fr_trace
+    native._dump_fr_trace = lambda **options: time.sleep(1.2) or dump(**options)
+    absent_from_a_collective(rank)
 
 
 def absent_from_a_batch(rank):
@@ -195,11 +203,30 @@ def drops_its_handles(rank):
     assert (value[0].item(), message[0].item()) == (2, 0)
 
 
+def drops_its_handles_as_on_cuda(rank):
+    """A build of torch for CPUs lacks the function that `torch.cuda.synchronize` ends in."""
+    global synchronize
+    torch._C._cuda_synchronize = synchronize
+    recorder_module("install").follow_synchronising()
+    synchronize = torch._C._cuda_synchronize
+    drops_its_handles(rank)
+
+
 def small_send_is_never_received(rank):
     for _ in range(1 if rank else 2):
         (dist.recv if rank else dist.send)(torch.ones(2), 1 - rank)
         synchronize()
     dist.barrier()
+
+
+def trains_without_a_pause(rank):
+    """DDP makes the first call from C++, where nothing records that its wait to connect ended."""
+    time.sleep(rank)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    end, is_over = time.monotonic() + LONG_ENOUGH_S, torch.zeros(1)
+    while not is_over.item():
+        model(torch.ones(2)).sum().backward()
+        dist.all_reduce(is_over.fill_(time.monotonic() > end))
 
 
 def extra_call_at_the_end(rank):

@@ -21,7 +21,7 @@ def each(**marks):
     return pytest.mark.parametrize("_", [pytest.param(n, marks=mark) for n, mark in marks.items()])
 
 
-@runs("absent_from_a_collective", 2, *LIMIT, on="nccl2")
+@runs("absent_and_slow_to_dump", 2, *LIMIT, on="nccl2")
 def test_nccl2_names_an_absent_rank_and_dumps_its_own_recorder(job):
     only_error(job, "collective.missing-rank", [1])
 
@@ -121,3 +121,13 @@ def test_split_group_needs_the_outsiders(job):
 @each(**{name: runs("extra_call_at_the_end", 3, on=name) for name in ("nccl", "nccl2")})
 def test_an_extra_call_that_holds_up_the_teardown_is_proven(job, _):
     assert only_error(job, "collective.missing-rank", [2])["certainty"] == "proven"
+
+
+@runs("trains_without_a_pause", 2, "--stall-limit", "8", LONG_ENOUGH_S="9")
+def test_a_wait_to_connect_is_over_once_the_job_trains(job):
+    assert_unharmed(job)
+
+
+@runs("drops_its_handles_as_on_cuda", 2, "--strict")
+def test_strict_lets_a_job_synchronise_the_device_instead_of_waiting(job):
+    assert_unharmed(job)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from commsan.analysis.describe import distinct
 from commsan.analysis.hangs.observed import ObservedWait, observed_roots
 from commsan.analysis.inspections.activity import STUCK_S, JobActivity, RankActivity, is_running
+from commsan.analysis.inspections.ras import counts_grow
 from commsan.analysis.inspections.stacks import (
     absence_finding,
     name_of,
@@ -27,9 +28,18 @@ _AGAIN = (
 
 def is_progressing(job: JobActivity) -> bool:
     """Return whether ranks that are out of step may only be on their way."""
-    if _is_past_timeout(job) or any(each.is_stopped for each in job.ranks):
+    if any(each.is_stopped for each in job.ranks):
         return False
-    return any(map(_makes_progress, job.ranks))
+    return _still_launches(job) or (
+        not _is_past_timeout(job) and any(map(_makes_progress, job.ranks))
+    )
+
+
+def _still_launches(job: JobActivity) -> bool:
+    """A host that spends each step at one line looks stuck, but NCCL counts its calls."""
+    latest = {(each.content.host, each.content.pod): each for each in job.snapshots}
+    asked = [each for each in job.snapshots if each.reports and each in latest.values()]
+    return bool(asked) and counts_grow(asked[-1].reports)
 
 
 def may_be_late(job: JobActivity) -> set[int | None]:
@@ -51,7 +61,7 @@ def review_waits(job: JobActivity) -> Finding | None:
     # A stopped process is a fault whether or not anyone is seen to wait for it.
     if stopped := [each for each in job.ranks if each.is_stopped]:
         return _stopped(stopped, waiting)
-    if not waiting:
+    if not waiting or _still_launches(job):
         return None if is_progressing(job) else _by_stacks(job)
     roots = observed_roots("stack", [_wait_of(job, waiting)])
     absent = [each for each in roots.get("absent", ()) if isinstance(each, RankActivity)]

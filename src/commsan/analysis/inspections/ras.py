@@ -73,6 +73,22 @@ def review_ras(
             yield _out_of_step(stuck or uneven, ranks, confirmed=bool(stuck))
 
 
+def counts_grow(reports: Sequence[RasReport]) -> bool:
+    """Tell whether every listed process launched a collective between the last two reports."""
+    if len(reports) < 2:
+        return False
+    before, after = map(_launched_by_process, reports[-2:])
+    return bool(after) and all(count > before.get(who, count) for who, count in after.items())
+
+
+def _launched_by_process(report: RasReport) -> Counter[Hashable]:
+    launched: Counter[Hashable] = Counter()
+    for communicator in report.communicators:
+        for each in _counted(communicator):
+            launched[each.who] += sum((each.member.counts or {}).values())
+    return launched
+
+
 def _counts(communicator: RasCommunicator) -> object:
     return communicator.furthest, [(each.rank, each.counts) for each in communicator.members]
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from commsan.analysis.recordings.comparison import keeps_tag_order
-from commsan.analysis.recordings.device import may_yet_show_on_device, stuck_on_device
+from commsan.analysis.recordings.device import left_unmet, may_yet_show_on_device, stuck_on_device
 from commsan.analysis.recordings.worlds import (
     RecordedWorld,
     has_caught_its_error,
@@ -91,7 +91,8 @@ def _held(recorded: RecordedWorld, summary: RankSummary) -> Blocked:
         if recorded.is_unmet(summary.rank, lane)
     )
     if lost_its_peers(summary):
-        return Blocked(unwatched or unfinished_last(summary), is_settled=True)
+        ops = unwatched or unfinished_last(summary) or left_unmet(recorded, summary)
+        return Blocked(ops, is_settled=True)
     is_sure = innermost.function == _BACKWARD or innermost.file.endswith(_NATIVE_WAITS)
     may_wait = "wait" in innermost.code or any(p in innermost.file for p in _MAYBE_NATIVE_WAITS)
     if summary.is_idle and (is_sure or may_wait):

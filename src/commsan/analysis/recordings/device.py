@@ -4,7 +4,8 @@ import re
 from itertools import dropwhile
 from typing import NamedTuple
 
-from commsan.analysis.recordings.worlds import RecordedWorld, main_stack
+from commsan.analysis.recordings.queued_calls import stuck_by_order
+from commsan.analysis.recordings.worlds import RecordedWorld, is_victim, main_stack
 from commsan.model.backends import traits_of
 from commsan.model.frames import user_frames
 from commsan.model.lanes import BATCH_TAG
@@ -50,6 +51,9 @@ def stuck_on_device(recorded: RecordedWorld, summary: RankSummary) -> OnDevice:
     if not ops and host_is_blocked and not host_is_in_call:
         # Nothing else holds the device, so a send that might have finished unreceived has not.
         ops = [op for lane in lanes for op in _unreceived(recorded, lane)]
+    if not ops and (first := stuck_by_order(recorded).get(summary.rank)):
+        # Never sure, since calls on different streams need not keep their order.
+        return OnDevice((first,), host_is_blocked=host_is_blocked)
     if not ops:
         lasts = [lane.last for lane in lanes if lane.last and lane.key.group in busy]
         return OnDevice(tuple(sorted(lasts, key=lambda op: op.turn)[-1:]))
@@ -64,6 +68,28 @@ def stuck_on_device(recorded: RecordedWorld, summary: RankSummary) -> OnDevice:
     return OnDevice(
         tuple(together), is_sure and summary.quiet_s >= _CONFIRMED_AFTER_S, host_is_blocked
     )
+
+
+def left_unmet(recorded: RecordedWorld, summary: RankSummary) -> tuple[Op, ...]:
+    """Return the earliest call of a rank that lost its peers, for which a party did not stay.
+
+    Between hosts NCCL fails as soon as that party has left, before any counter shows a wait.
+    """
+
+    def has_left_before(op: Op) -> bool:
+        lanes, group = recorded.lanes[lane_of(op)], recorded.groups.get(op.group)
+        parties = (op.peer,) if op.is_p2p else group.ranks if group else ()
+        return any(
+            (party.has_left or party.ending) and not is_victim(party)
+            for rank in parties
+            if rank is not None and (party := recorded.ranks.get(rank))
+            if op.is_p2p or rank not in lanes or lanes[rank].count < (op.seq or 0)
+        )
+
+    lanes = [lane for lane in summary.lanes if traits_of(lane.backend).runs_ahead]
+    unmet = (op for lane in lanes for op in _first_unmet(recorded, summary, lane, is_busy=True))
+    left = [op for op in unmet if _lacks_a_partner(recorded, op) and has_left_before(op)]
+    return tuple(sorted(left, key=lambda op: op.turn)[:1])
 
 
 def may_yet_show_on_device(summary: RankSummary) -> bool:

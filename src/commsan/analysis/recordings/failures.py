@@ -15,6 +15,7 @@ from commsan.analysis.describe import (
     site_of,
 )
 from commsan.analysis.exception_fixes import Spread, exception_fixes
+from commsan.analysis.findings import at_most_likely
 from commsan.analysis.grouping import grouped_by
 from commsan.analysis.hangs.search import hang_fallout
 from commsan.analysis.recordings.worlds import RecordedWorld, has_failed, is_victim, lost_its_peers
@@ -32,7 +33,7 @@ _MAX_QUOTE = 600
 # A recording has an exception's bare name, and signatures are written for a traceback's.
 _PRINTED_NAMES = {"OutOfMemoryError": "torch.OutOfMemoryError"}
 # The catalogue's other causes are left to the job's output, which shows the lines around them.
-_TOLD_BY_SIGNATURE = ("device.ipc", "device.duplicate")
+_TOLD_BY_SIGNATURE = ("device.ipc", "device.duplicate", "p2p.unmatched")
 _CAUSES_OF_EXCEPTIONS = ("process.exception", "process.device-oom", *_TOLD_BY_SIGNATURE)
 
 
@@ -221,6 +222,8 @@ def _raised(world: World, failed: Sequence[RankSummary], failure: RecordedExcept
     who = name_ranks(finding.ranks)
     if match.signature.from_site or match.signature.cause in _TOLD_BY_SIGNATURE:
         finding = replace(finding, summary=match.summary(who), evidence=quote)
+    if match.signature.cause == "p2p.unmatched":  # its message has other causes too
+        finding = at_most_likely(finding)
     return replace(finding, cause=match.signature.cause, fix=match.fix(who))
 
 

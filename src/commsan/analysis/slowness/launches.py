@@ -6,13 +6,13 @@ Lateness alone proves nothing. A host that runs ahead of its device may lead ano
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import attrgetter
 from statistics import median, median_low
 
 from commsan.analysis.slowness.cause import Cause
 from commsan.analysis.slowness.lines import awaits_device, line_of
 from commsan.analysis.slowness.matching import Parties
 from commsan.analysis.slowness.window import Window
-from commsan.model.frames import path_of
 
 _LEAST_LATE_S, _LEAST_LATE_SHARE, _MOST_SHARE = 0.02, 0.1, 0.9
 _SAMPLING_ERROR = 1.25
@@ -30,9 +30,11 @@ def late_host(window: Window, matched: Sequence[Parties], offsets: dict[int, int
     frames = line_of(window, own, usual, len(ranks) / len(peers)) if peers and usual else ()
     if not frames or awaits_device(frames):
         return None
-    line = path_of(frames)[-1]
+    # A lambda shares its line with its caller, which the peers are in too.
+    place = attrgetter("file", "line", "function")
     own_share, usual_share = (
-        sum(line in path_of(s) for s in each) / len(each) for each in (own, usual)
+        sum(place(frames[0]) in map(place, stack) for stack in each) / len(each)
+        for each in (own, usual)
     )
     sampled = (own_share - usual_share) * window.step_s
     extra = min(

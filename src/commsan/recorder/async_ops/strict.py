@@ -12,7 +12,7 @@ from ..session import BUFFERS, contained
 from ..writer import stacks
 from .buffers import Span, has_memory
 from .pending import pending
-from .watch import WRITING_METHODS, report, written_span
+from .watch import WRITING_METHODS, report, untrack, written_span
 
 # The functions that read values and yet return no tensor.
 _READ_INTO_PYTHON = {
@@ -33,6 +33,14 @@ class _EveryUse(TorchFunctionMode):  # type: ignore[misc]
 def install() -> None:
     """Never leave the mode: leaving it out of order would pop one of the job's own."""
     _EveryUse().__enter__()
+
+
+@contained(BUFFERS)
+def after_synchronising(*_: object) -> None:
+    """The device has finished even the work whose handles are gone, and cannot be asked."""
+    for op in list(pending):
+        if op.is_dropped and op.traits.runs_ahead:
+            untrack(op)
 
 
 @contained(BUFFERS)

@@ -41,6 +41,7 @@ class Sampler:
         )
         self._ticked_at, self._cpu_time = time.monotonic(), self._busy_s()
         self._last_sample: object = None
+        self._has_shown_a_wait = False
         self._quiet_ticks = 0
         self._dumps_made = DumpRequests()
         self._device: dict[str, object] = {}
@@ -99,13 +100,17 @@ class Sampler:
             busy, reserved = upkeep.current.device_state(position)
             self._device = {"device_busy": busy, "device_bytes": reserved}
         is_blocked = quiet or any(waits.get(ident) is refs for ident, refs in self._waits.items())
-        if is_blocked and (described := threads.describe(journal)) is not None:
+        # No record ends a call from C++, so only a new sample shows that it has returned.
+        if (is_blocked or self._has_shown_a_wait) and (
+            described := threads.describe(journal)
+        ) is not None:
             sample = {
                 "after": position if quiet else None,
                 "idle": is_idle,
                 "threads": described,
                 **self._device,
             }
+            self._has_shown_a_wait = any(thread["waiting"] for thread in described)
             if sample != self._last_sample:
                 self._last_sample = sample
                 journal.idle_event("sample", **sample)

@@ -26,7 +26,7 @@ _SHORTEST_BEAT_S, _LONGEST_BEAT_S = 0.3, 2.0
 _CALM_BEAT_S = 1.8
 _SMALL_WORLD = 16
 _RENDEZVOUS_EVERY_S = 1.0
-_DUMP_S = 1.0
+_LONGEST_DUMP_S = 5.0
 _OTHERS_FINISH_S = 8.0
 _OTHERS_FAIL_S = 3.0  # a scheduler is waiting for this node's status to end the rest
 _WHY = {"hang": "it can never finish", "stall": "--stall-limit has passed", "error": "--halt"}
@@ -230,13 +230,22 @@ class Node:
         is_alone = self._spool.holds_whole_world or self._options.dry_run
         delay = 0.0 if is_alone or not living else 1 + 2 * self._period
         if any(traits_of(lane.backend).runs_ahead for each in living for lane in each.lanes):
-            self._spool.request_dumps(is_stopping=True)
-            delay = max(delay, _DUMP_S)
+            delay = max(delay - self._await_dumps(), 0.0)
         if may_restart:
             time.sleep(delay)
             job.stop_ranks(summary.pid for summary in living)
         else:
             job.stop(delay)
+
+    def _await_dumps(self) -> float:
+        """Have the ranks write Flight Recorder's dumps, and return the seconds that this took."""
+        asked_ns = time.monotonic_ns()
+        self._spool.request_dumps(is_stopping=True)
+        while (taken_s := (time.monotonic_ns() - asked_ns) / 1e9) < _LONGEST_DUMP_S:
+            if not self._spool.is_dumping(asked_ns):
+                break
+            time.sleep(0.05)
+        return taken_s
 
 
 def _likely_status(ranks: tuple[RankSummary, ...]) -> int:

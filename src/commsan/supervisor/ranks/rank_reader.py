@@ -19,6 +19,7 @@ from commsan.supervisor.ranks.cpu_idle import CpuIdleWatch, StoppedWatch
 
 _SILENT_NS, _FRESH_NS = 1_000_000_000, 3_000_000_000
 _ACTIVE_NS = 200_000_000  # the sampler says nothing of a rank that has been quiet for less
+_TICK_NS = 100_000_000  # by then a sampler that has just missed a request is asleep again
 _CAUGHT_UP_SLOTS = 1024  # a shorter read has caught up with the writer
 _MEMORY_AFTER_QUIET_S = 2
 _RECORDER_FOLDER = str(Path(format.__file__).parent)
@@ -140,6 +141,12 @@ class RankReader:
     def request_dump(self, is_stopping: bool) -> None:
         if not self.is_closed:
             self._ring.request_dump(is_stopping)
+
+    def is_dumping(self, asked_ns: int) -> bool:
+        """The sampler writes the dump, and only then its next heartbeat."""
+        if self.is_closed or self.facts.has_exited:
+            return False
+        return asked_ns - _FRESH_NS < self._ring.heartbeat_ns < asked_ns + _TICK_NS
 
     def abandon(self, reason: str) -> None:
         """Stop reading a damaged ring, and keep only which rank it was."""

@@ -155,6 +155,10 @@ class Spool:
             for reader in self._open():
                 reader.request_dump(is_stopping)
 
+    def is_dumping(self, asked_ns: int) -> bool:
+        with self._lock:
+            return any(reader.is_dumping(asked_ns) for reader in self._open())
+
     def freeze(self, reason: StopReason) -> None:
         with self._lock:
             for reader in (*self._ranks(), *self._plugins_by_host().values()):

@@ -245,11 +245,26 @@ static void count_kernel(Communicator* communicator, int change) {
   }
 }
 
+// NCCL takes a kernel's end from its first thread. In a tree, that one is done once it has passed
+// its data up, so a rank seems not to wait unless the data overflows the channels' buffers.
+static bool may_end_early(const Call* call, const Event* event) {
+  enum { BUFFERED_ELEMENTS = 2 << 20 };  // of two bytes, in a channel's default 4 MiB
+  if (is_message(call->kind) || !event->collective_launched.algorithm) return false;
+  return !strcasecmp(event->collective_launched.algorithm, "tree") &&
+         call->count <= (uint64_t)BUFFERED_ELEMENTS * event->collective_launched.channels;
+}
+
 static Handle timed_launch(Communicator* communicator, const Call* call, const Event* event) {
   int channels = is_message(call->kind) ? event->message_launched.channels
                                         : event->collective_launched.channels;
   uint32_t flags = (Handle){.opaque = event->parent}.is_on_default_stream ? ON_DEFAULT_STREAM : 0;
-  return (Handle){.timed = {HANDLE_TIMED_CALL, note_launch(communicator, call, channels, flags)}};
+  uint64_t number = 0;
+  if (may_end_early(call, event)) {
+    count_call(&communicator->launches, call);
+  } else {
+    number = note_launch(communicator, call, channels, flags);
+  }
+  return (Handle){.timed = {HANDLE_TIMED_CALL, number}};
 }
 
 static void* start_kernel(Communicator* communicator, const Event* event) {

@@ -48,6 +48,8 @@ typedef struct {
       int root;
       const char* dtype;
       uint8_t channels;
+      uint8_t warps;
+      const char* algorithm;
     } collective_launched;
     struct {
       const char* function;
