@@ -205,7 +205,20 @@ def flash_attention_gives_its_shapes():
     assert starts.tolist() == [0, 2, 3] and is_made_up(output)
     assert flash_attn.bert_padding.pad_input(output, indices, 2, 3).shape == (2, 3, 4, 8)
     with pytest.raises(ModuleNotFoundError):
-        import flash_attn.ops
+        import flash_attn.models
+
+
+def flash_attentions_norm_and_rotation_give_their_shapes_and_gradients():
+    import flash_attn.layers.rotary
+    from flash_attn.ops.triton.layer_norm import layer_norm_fn
+
+    x = torch.ones(2, 3, 4, 8, device=GPU, dtype=torch.bfloat16)
+    weight = torch.ones(8, device=GPU, requires_grad=True)
+    output, residual = layer_norm_fn(x, weight, None, prenorm=True, residual_in_fp32=True)
+    assert (output.dtype, residual.dtype) == (torch.bfloat16, torch.float32)
+    rotated = flash_attn.layers.rotary.apply_rotary_emb(output, x[0, :, 0], x[0, :, 0])
+    rotated.sum().backward()
+    assert rotated.shape == x.shape and is_made_up(rotated) and weight.grad.shape == (8,)
 
 
 def a_large_model_trains_in_little_memory():

@@ -14,6 +14,9 @@ from ...recorder.training.patching import when_imported
 from ..errors import NotSimulated
 from .cpu_operators import made_up_attention
 from .replacing import Function, converting, replace, wrap
+from .triton import skip_launch
+
+_RARE = ("x1", "weight1", "out", "out_dtype", "residual_out")  # arguments of layer_norm_fn
 
 
 def install() -> None:
@@ -55,6 +58,31 @@ def _pad(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Ten
     return padded.index_copy(0, indices, hidden_states).unflatten(0, (batch, seqlen))
 
 
+def _rotate(x: Tensor, *_: Any, **__: Any) -> Tensor:
+    rotated = x.clone()
+    skip_launch(rotated)
+    return rotated
+
+
+def _normalize(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    *others: Any,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    **kwargs: Any,
+) -> Any:
+    if others or kwargs.get("return_dropout_mask") or any(kwargs.get(n) is not None for n in _RARE):
+        raise NotSimulated("this form of FlashAttention's layer_norm_fn")
+    total = x if residual is None else (x + residual).to(residual.dtype)
+    output = (total * weight if bias is None else total * weight + bias).to(x.dtype)
+    skip_launch(output)
+    is_widened = residual_in_fp32 and residual is None
+    return (output, total.float() if is_widened else total) if prenorm else output
+
+
 def _from_hub(original: Function) -> Function:
     """The hub's kernels are downloaded for the GPU that is found."""
 
@@ -89,10 +117,15 @@ _PARTS = {
     "bert_padding": SimpleNamespace(
         pad_input=_pad, unpad_input=_unpad, index_first_axis=lambda input, indices: input[indices]
     ),
+    "layers.rotary": SimpleNamespace(apply_rotary_emb=_rotate, apply_rotary_emb_func=_rotate),
+    "ops.triton.layer_norm": SimpleNamespace(layer_norm_fn=_normalize, rms_norm_fn=_normalize),
 }
 _MODULES = {
-    "flash_attn": SimpleNamespace(
-        __name__="flash_attn", __version__="2.8.3", **_ATTENTION, **_PARTS
-    ),
+    "flash_attn": SimpleNamespace(__name__="flash_attn", __version__="2.8.3", **_ATTENTION),
+    **{f"flash_attn.{name}": SimpleNamespace() for name in ("layers", "ops", "ops.triton")},
     **{f"flash_attn.{name}": part for name, part in _PARTS.items()},
 }
+for _name, _module in _MODULES.items():
+    _parent, _, _child = _name.rpartition(".")
+    if _parent:
+        setattr(_MODULES[_parent], _child, _module)
