@@ -7,6 +7,9 @@ from typing import TypeVar
 _Error = TypeVar("_Error", bound=BaseException)
 _MARK = "_commsan_as_on_gpu"
 
+# The names that a failed import would have bound, each with the module that tried it.
+unbound_names: set[tuple[str | None, str]] = set()
+
 
 class NotSimulated(RuntimeError):
     """The job needs something that a dry run cannot stand in for. The text names it."""

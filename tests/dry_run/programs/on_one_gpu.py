@@ -306,6 +306,28 @@ def as_on_gpu_libraries_find_the_raw_stream():
     assert not hasattr(torch._C, "_cuda_no_such_function")
 
 
+def a_name_that_a_failed_import_left_out_is_told_from_a_misspelt_one():
+    origin_of = sys.modules["_commsan.simulation.witness.origins"].origin_of
+    scope = {"__name__": "model"}
+    with pytest.raises(ImportError):
+        exec("from fused_kernels import fused_norm", scope)
+    for line, origin in (("fused_norm()", "unbound"), ("fused_nrom()", "")):
+        with pytest.raises(NameError) as raised:
+            exec(line, scope)
+        assert origin_of(raised.value) == origin
+
+
+def torch_finds_a_subclass_of_the_jobs_on_the_cpu():
+    class Quantized(nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return super().__torch_function__(func, types, args, kwargs or {})
+
+    weight = Quantized(torch.ones(2, device=GPU))
+    assert weight.device == GPU and not weight.is_cpu
+    assert eval(compile("weight.device", torch.nn.__file__, "eval")) == HOST
+
+
 def a_failed_import_shows_only_the_jobs_frames():
     with pytest.raises(ModuleNotFoundError) as raised:
         import no_such_package  # noqa: F401

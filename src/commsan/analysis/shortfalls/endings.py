@@ -20,6 +20,7 @@ from commsan.model.recording import Ending, RankSummary, RecordedException
 
 COMPUTE_MORE = "Raise --real-limit until that value is really computed, or try a smaller model."
 _REPORT_IT = "Please report this as a bug in commsan, with the job's output."
+_INSTALL = "Install or build that module, or choose an implementation without it for the dry run."
 _BY_ORIGIN = {
     origins.FAILED: "the simulation itself failed",
     origins.INCOMPLETE: "one of the dry run's stand-ins lacks what the job used",
@@ -97,6 +98,8 @@ def _for_sizes(failure: RecordedException, spread: Spread) -> Excuse | None:
 def _for_one(failure: RecordedException, spread: Spread) -> Excuse | None:
     text = ": ".join(filter(None, [failure.type, failure.message.strip()]))
     frames, quote = failure.frames, text.partition("\n")[0]
+    if failure.origin == origins.UNBOUND:
+        return Excuse(frames, "it uses a module that could not be imported here", _INSTALL, quote)
     if failure.origin != origins.INCOMPLETE and (found := shortfall_for(text, frames)):
         entry, lack = found
         return Excuse(frames, lack, entry.remedy, "" if lack != entry.lack else quote)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import builtins
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from ..callers import is_called_by_job
+from ..errors import unbound_names
 from . import flash_attn, megatron, triton
 from .replacing import Function, wrap
 
@@ -30,12 +32,16 @@ def _importing(original: Function) -> Function:
             return original(name, *args, **kwargs)
         except BaseException as error:
             package = name.partition(".")[0]
+            names = args[2] if len(args) > 2 else kwargs.get("fromlist")
             is_absent = isinstance(error, ModuleNotFoundError) and error.name == package
             find = _PACKAGES.get(package) if is_absent and is_called_by_job() else None
             if find is None or find(name) is None:
+                if isinstance(error, ImportError):
+                    importer = sys._getframe(1).f_globals.get("__name__")
+                    unbound_names.update((importer, each) for each in names or [package])
                 # Otherwise this function would follow each import in the job's traceback.
                 error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
                 raise
-            return find(name if (args[2] if len(args) > 2 else kwargs.get("fromlist")) else package)
+            return find(name if names else package)
 
     return import_module

@@ -17,7 +17,7 @@ from . import devices
 from .replacing import Function, nothing, wrap
 
 _Base = torch._C.TensorBase
-_real_device = _Base.device.__get__
+_device_of = _Base.device.__get__
 # These look at a tensor's device without ever deciding whether to move it.
 _ONLY_LOOKING = (
     os.path.join(TORCH_FOLDER, "distributed", "distributed_c10d.py"),
@@ -32,6 +32,12 @@ def install() -> None:
         setattr(Tensor, name, value)
     for name in ("tolist", "numpy"):
         wrap(Tensor, name, _reading)
+
+
+def _real_device(tensor: Tensor) -> Any:
+    """A subclass's `__torch_function__` asks again from the job's code, and is told of a GPU."""
+    device = _device_of(tensor)
+    return device if device == CPU or device.type != "cuda" else CPU
 
 
 def _gpu_seen_from(file: str, tensor: Tensor) -> Any:
@@ -57,7 +63,7 @@ def _is_cuda(self: Tensor) -> bool:
 
 
 def _is_cpu(self: Tensor) -> bool:
-    return _gpu_seen_from(caller_file(), self) is None and bool(_Base.is_cpu.__get__(self))
+    return _gpu_seen_from(caller_file(), self) is None and bool(_real_device(self) == CPU)
 
 
 def _get_device(self: Tensor) -> int:

@@ -12,12 +12,13 @@ from types import CodeType, FunctionType, ModuleType, TracebackType
 import torch
 
 from ...model import origins
-from ..errors import is_as_on_gpu
+from ..errors import is_as_on_gpu, unbound_names
 
 _PACKAGE = __name__.rsplit(".", 2)[0]
 _FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOT_THE_JOBS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(_FOLDER[:-1]) + os.sep)
 _PYTHONS = (os.path.dirname(os.__file__) + os.sep, "<frozen")
+_MISSED_NAME = re.compile(r"(?:cannot import )?name '(\w+)'")
 _WRONG_CALL = re.compile(r"([\w.<>]+)\(\) (?:got|takes|missing) ")
 
 
@@ -32,6 +33,8 @@ def origin_of(error: BaseException) -> str:
         return ""
     if _misses_part_of_a_stand_in(error):
         return origins.INCOMPLETE
+    if _misses_a_failed_import(error):
+        return origins.UNBOUND
     return origins.FAILED if _has_failed(error) else ""
 
 
@@ -62,6 +65,15 @@ def _is_jobs(code: CodeType) -> bool:
     file = code.co_filename
     is_pythons = file.startswith(_PYTHONS) and "-packages" not in file
     return not is_pythons and not file.startswith(_NOT_THE_JOBS)
+
+
+def _misses_a_failed_import(error: Exception) -> bool:
+    """Jobs import what needs a GPU under `try`, and then use it all the same."""
+    if not (missed := _MISSED_NAME.match(str(error))):
+        return False
+    modules = [each.tb_frame.f_globals.get("__name__") for each in _entries(error.__traceback__)]
+    module = error.name if isinstance(error, ImportError) else modules[-1] if modules else None
+    return isinstance(error, ImportError | NameError) and (module, missed[1]) in unbound_names
 
 
 def _misses_part_of_a_stand_in(error: Exception) -> bool:
