@@ -328,6 +328,14 @@ def torch_finds_a_subclass_of_the_jobs_on_the_cpu():
     assert eval(compile("weight.device", torch.nn.__file__, "eval")) == HOST
 
 
+def as_on_gpu_a_generator_is_where_it_was_made():
+    generator = torch.Generator(device=GPU).manual_seed(1)
+    assert generator.device == GPU and torch.Generator().device == HOST
+    first = torch.randn(2, generator=generator, device=GPU)
+    assert torch.equal(first, torch.randn(2, generator=generator.manual_seed(1), device=GPU))
+    assert isinstance(copy.deepcopy(generator), torch.Generator)
+
+
 def a_failed_import_shows_only_the_jobs_frames():
     with pytest.raises(ModuleNotFoundError) as raised:
         import no_such_package  # noqa: F401

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..callers import is_called_by_job
 from . import devices
 
 Generator = torch.Generator  # the real class, which `install` hides from the job
@@ -28,8 +29,20 @@ def of_gpu() -> Any:
     return _generator
 
 
+class _OnGpu(Generator):  # type: ignore[misc,valid-type]
+    named: Any = None  # the device that the job gave
+
+    @property
+    def device(self) -> Any:
+        return self.named if is_called_by_job() else super().device
+
+
 def make_generator(device: Any = "cpu") -> Any:
-    return Generator(devices.type_to_cpu(device))
+    if not devices.is_gpu(device):
+        return Generator(device)
+    generator = _OnGpu()
+    generator.named = devices.make_device(device)
+    return generator
 
 
 def manual_seed(seed: int) -> None:
