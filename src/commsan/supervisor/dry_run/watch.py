@@ -46,6 +46,7 @@ class DryRunWatch:
         self._excuses = Excuses(read_python)
         self._covered = DryRun(ending="running")
         self._beat = self._written = -1
+        self._still_at = time.monotonic()
 
     def state_at(self, ranks: Sequence[RankSummary]) -> DryRunState:
         """A failure that is the dry run's doing is published with its cut, never before it."""
@@ -99,7 +100,12 @@ class DryRunWatch:
 
     def _stall(self, node: NodeState) -> Cut | None:
         """While no rank computes, this machine's speed plays no part, and the analysis judges."""
-        limit_s = None if standstill_s(node.ranks) else self._stall_limit_s
+        now, limit_s = time.monotonic(), self._stall_limit_s
+        if standstill_s(node.ranks):
+            self._still_at = now
+        # On a busy machine, an idle rank can seem to compute for a moment.
+        if limit_s and now - self._still_at < limit_s:
+            return None
         late = [s for s in node.ranks if limit_s and s.waited_s >= limit_s and not s.held]
         blocked = blocked_ranks(node) if late else ()
         if not (late := [summary for summary in late if summary.recording in blocked]):
