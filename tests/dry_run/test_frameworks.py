@@ -43,7 +43,11 @@ def titan(ranks, folder, arguments, entry_point=titan_files.ENTRY_POINT):
     [
         degrees(tensor_parallel=2, pipeline_parallel=2),
         [*degrees(data_parallel_replicate=2), "--activation_checkpoint.mode=full"],
-        [*degrees(pipeline_parallel=2), "--parallelism.pipeline_parallel_schedule=ZBVZeroBubble"],
+        [
+            *degrees(pipeline_parallel=2),
+            "--parallelism.pipeline_parallel_schedule=ZBVZeroBubble",
+            "--activation_checkpoint.mode=none",
+        ],
         [*degrees(tensor_parallel=2), "--checkpoint.enable", "--checkpoint.interval=1"],
     ],
     ids=["tp-pp", "hsdp", "fsdp-zero-bubble", "fsdp-tp-checkpoint"],
