@@ -198,6 +198,8 @@ def flash_attention_gives_its_shapes():
     q = torch.randn(2, 8192, 32, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     flash_attn_func(q, q[:, :, :8], q[:, :, :8], causal=True).sum().backward()
     assert q.grad.shape == q.shape
+    long = torch.empty(1 << 20, 8, 64, device="cuda", dtype=torch.bfloat16)
+    assert flash_attn.flash_attn_varlen_func(long, long, long).shape == long.shape
     mask = torch.tensor([[1, 1, 0], [1, 0, 0]], device="cuda")
     packed = torch.ones(2, 3, 3, 4, 8, device="cuda")
     qkv, indices, starts, longest, _ = flash_attn.bert_padding.unpad_input(packed, mask)

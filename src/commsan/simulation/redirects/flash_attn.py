@@ -33,7 +33,10 @@ def stand_in(name: str) -> Any:
 def _attend(q: Tensor, k: Tensor, v: Tensor, *_: Any, **kwargs: Any) -> Any:
     """Sequences of several lengths come without a batch, and are taken for one."""
     q, k, v = (each.transpose(-3, -2) for each in (q, k, v))
-    output = made_up_attention(q, k, v, is_grouped=True)
+    if q.dim() == 3:  # without a batch, torch would allocate a score for each pair of tokens
+        output = made_up_attention(q[None], k[None], v[None], is_grouped=True)[0]
+    else:
+        output = made_up_attention(q, k, v, is_grouped=True)
     result = output.transpose(-3, -2).contiguous()
     return (result, output.float().sum(-1), None) if kwargs.get("return_attn_probs") else result
 
