@@ -338,6 +338,12 @@ def as_on_gpu_a_generator_is_where_it_was_made():
     assert isinstance(copy.deepcopy(generator), torch.Generator)
 
 
+def a_tensor_beyond_memory_changes_its_dtype():
+    logits = torch.empty(1 << 20, 1 << 19, device=GPU, dtype=torch.bfloat16).float()
+    assert (logits.shape, logits.dtype) == ((1 << 20, 1 << 19), torch.float32)
+    assert is_made_up(logits)
+
+
 def a_failed_import_shows_only_the_jobs_frames():
     with pytest.raises(ModuleNotFoundError) as raised:
         import no_such_package  # noqa: F401

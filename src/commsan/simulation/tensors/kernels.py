@@ -230,7 +230,12 @@ def _convert(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
     is_number = not isinstance(args[0], Tensor)  # the 2 of `x * 2`, on its way to x's dtype
     if is_number and kwargs.get("dtype") is torch.float32 and type(args[0]) is not complex:
         return _tensor(args[0], dtype=torch.float32, device=made_up.CPU)
-    result = operator.call(_CPU, args, kwargs)
+    try:
+        result = operator.call(_CPU, args, kwargs)
+    except RuntimeError as error:
+        if "can't allocate memory" not in str(error):
+            raise
+        result = made_up.make(skipping.layouts_of(operator, args, {**kwargs, "device": None}))
     if not is_number and kwargs.get("device") is None and marks.is_on_host(args[0]):
         marks.set_place(result, HOST)
     return result
