@@ -11,13 +11,15 @@ from msgspec.structs import replace
 from written_runs import ended
 
 import commsan
+from commsan.analysis.shortfalls.caught import swallowed
 from commsan.analysis.shortfalls.endings import Excuses, excuse_for_exception
 from commsan.analysis.shortfalls.spread import Spread
 from commsan.knowledge.shortfalls import catalogue, sensitivity_of, shortfall_for
 from commsan.model import origins
 from commsan.model.frames import Frame
+from commsan.model.ops import Op
 from commsan.model.python_source import no_python
-from commsan.model.recording import MadeUpRead, RecordedException
+from commsan.model.recording import Caught, MadeUpRead, RecordedException
 from commsan.simulation import errors
 from commsan.simulation.witness.origins import origin_of
 
@@ -237,6 +239,37 @@ def test_tells_our_failures_from_errors_that_pass_through(call, origin, monkeypa
     assert origin_of(caught.value) == origin
 
 
+@pytest.mark.parametrize(
+    ("failing", "handler", "call", "position", "lack"),
+    [
+        ("{}[1]", "Exception", "inside", 9, "caught an error"),
+        ("{}[1]", "", "inside", 9, "caught an error"),
+        ("import einops_9", "Exception", "inside", 1, "einops_9 is not installed"),
+        ("{}[1]", "Exception", "inside", 1, None),  # a later round of the loop got through
+        ("{}[1]", "KeyError", "inside", 9, None),
+        ("import einops_9", "Exception", "outside", 9, None),
+    ],
+)
+def test_an_error_that_ends_the_work_unseen_is_a_gap(
+    failing, handler, call, position, lack, tmp_path
+):
+    text = f"""
+        dist.barrier()  # outside
+        try:
+            dist.barrier()  # inside
+            {failing}
+        except {handler}:
+            raise
+    """
+    program = Guessed(tmp_path, text)
+    last = Op(rank=0, index=5, group="0", kind="barrier", seq=1, frames=(program.frame(call),))
+    caught = Caught(error=program.failure, position=position)
+
+    cuts = swallowed([ended(0, 2, recent=(last,), caught=(caught,))], program.spread.read_python)
+
+    assert [lack in cut.gap.summary for cut in cuts] == [True] * bool(lack)
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.frameworks)
 
@@ -253,6 +286,8 @@ def slow(*values):
         slow("lacks_a_package", "a_package_of_the_cluster is not installed", False),
         slow("lacks_data", "shard-1.bin", False),
         slow("prints_and_returns", "settings.json", False),
+        slow("swallows", "caught an error, and no call came after it (KeyError", False),
+        slow("swallows", "caught an error", True),
         slow("unknown_property", "stand-ins lacks", False),
         slow("crash_in_an_operator", "crashed inside the simulation", False),
         slow("self_test", "that line depends on a made-up value", True),

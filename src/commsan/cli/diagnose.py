@@ -6,7 +6,7 @@ from typing import NoReturn
 import click
 
 from commsan.api.diagnose import diagnose
-from commsan.cli.output import Output, takes_output
+from commsan.cli.output import INCOMPLETE, Output, takes_output
 from commsan.cli.progress import reading_progress
 from commsan.render.plain import terminal_width, wants_colour
 
@@ -66,4 +66,5 @@ def _diagnose_each(paths: tuple[str, ...], output: Output) -> NoReturn:
         output.write(render_json(summary))
     else:
         output.write(render_summary(summary, wants_colour(sys.stdout), terminal_width(sys.stdout)))
-    sys.exit(1 if summary.causes else 0)
+    is_incomplete = any(job.status == "incomplete" for job in summary.jobs)
+    sys.exit(1 if summary.causes else INCOMPLETE if is_incomplete else 0)

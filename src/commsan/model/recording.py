@@ -132,6 +132,13 @@ class MadeUpRead(Struct, frozen=True, kw_only=True, omit_defaults=True):
     raised: bool = False  # an operator raised on such values, and so returned none
 
 
+class Caught(Struct, frozen=True, kw_only=True):
+    """An exception that a dry run's job printed or logged in a handler."""
+
+    error: RecordedException
+    position: int  # of the rank, when it last did so
+
+
 class Hazard(Struct, frozen=True, kw_only=True):
     """Something done to an operation between its issue and its wait."""
 
@@ -257,6 +264,7 @@ class RankSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     worker: Worker | None = None
     pace: Pace | None = None
     made_up: tuple[MadeUpRead, ...] = ()  # only in a dry run
+    caught: tuple[Caught, ...] = ()  # likewise
     held: Hold | None = None
     held_after: int = 0  # the last step that it was allowed
 

@@ -9,10 +9,10 @@ from commsan.model.report import SCHEMA, Action
 
 
 class Job(Struct, frozen=True, kw_only=True):
-    """One job's root cause. `summary` says why, where the job was unreadable."""
+    """One job's root cause. `summary` says why, where it was unreadable or incomplete."""
 
     path: str
-    status: Literal["failed", "no-error", "unreadable"]
+    status: Literal["failed", "no-error", "unreadable", "incomplete"]
     cause: str | None = None
     certainty: Certainty | None = None
     summary: str = ""

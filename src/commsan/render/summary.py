@@ -29,7 +29,8 @@ def render_summary(summary: Summary, colour: bool = False, width: int | None = N
 def _headline(page: TerminalPage, summary: Summary) -> None:
     statuses = Counter(job.status for job in summary.jobs)
     failed = f"{statuses['failed']:,} of {counted(len(summary.jobs), 'job')} failed"
-    rest = f", {statuses['unreadable']:,} unreadable" if statuses["unreadable"] else ""
+    others = (each for each in ("unreadable", "incomplete") if statuses[each])
+    rest = "".join(f", {statuses[each]:,} {each}" for each in others)
     if summary.hosts and summary.hosts[0].suspect > 1:
         rest += f"; {summary.hosts[0].name} is at fault in {summary.hosts[0].suspect:,}"
     page.line((failed, "error" if statuses["failed"] else "good"), (rest, "strong"))
@@ -41,7 +42,7 @@ def _causes(tally: Tally) -> str:
 
 def _job_row(job: Job) -> tuple[str, str, str]:
     if job.cause is None:
-        return job.path, "unreadable", job.summary
+        return job.path, job.status, job.summary
     return job.path, job.action, f"{job.cause} ({job.certainty}): {job.summary}"
 
 

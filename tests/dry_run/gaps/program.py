@@ -144,6 +144,15 @@ def prints_and_returns(x, rank, world):
     sys.exit(1)
 
 
+def swallows(x, rank, world):
+    try:
+        dist.barrier()
+        {}["loss"]  # swallows
+    except Exception as error:
+        print("training failed:", error)
+    sys.exit(dist.destroy_process_group())
+
+
 def own_crash(x, rank, world):
     if rank == 1:
         ctypes.string_at(0)  # own_crash

@@ -6,9 +6,11 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
+MASTER = "node-1.invalid"  # only the cluster knows it
+
 
 def work(rank, size):
-    dist.init_process_group("gloo", f"tcp://127.0.0.1:{os.environ['PORT']}", None, size, rank)
+    dist.init_process_group("gloo", f"tcp://{MASTER}:{os.environ['PORT']}", None, size, rank)
     dist.barrier()
     os.write(1, f"rank {rank} of {size}\n".encode())
     dist.destroy_process_group()

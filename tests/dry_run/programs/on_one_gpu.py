@@ -390,6 +390,28 @@ def no_activation_touches_a_large_gradient():
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < x.nbytes >> 12
 
 
+def as_on_gpu_a_checkpoint_is_mapped_by_a_function():
+    torch.save(torch.ones(2, device=GPU), file := io.BytesIO())
+    file.seek(0)
+    loaded = torch.load(file, map_location=lambda storage, _: storage.cuda(0))
+    assert (loaded.device, loaded.tolist()) == (GPU, [1, 1])
+
+
+def as_on_gpu_a_large_tensor_does_not_fit_into_a_small_one():
+    large = torch.randn(LARGE, device=GPU)
+    for write in (torch.Tensor.copy_, torch.Tensor.add_):
+        write(large, large[0])
+        for shape in (3, LARGE[1]):
+            with pytest.raises(RuntimeError, match="match"):
+                write(torch.zeros(shape, device=GPU), large)
+
+
+def a_failed_import_shows_no_frame_of_ours():
+    with pytest.raises(ModuleNotFoundError) as caught:
+        import a_package_of_the_cluster  # noqa: F401
+    assert len(caught.traceback) == 1 or sys.version_info < (3, 11)
+
+
 def outcome_of(check):
     reader, writer = os.pipe()
     if not (child := os.fork()):

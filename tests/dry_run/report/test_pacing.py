@@ -127,6 +127,17 @@ def test_a_log_gets_few_lines_of_progress_and_one_hint():
     assert first == "commsan: 8 of 8 ranks, 5 steps, 1,200 calls, 1.0 GB free, 10 s"
 
 
+@pytest.mark.parametrize(("steps", "hints"), [(0, 1), (1, 0)])
+def test_a_long_run_without_a_step_says_that_steps_may_not_end_it(steps, hints):
+    log = io.StringIO()
+    progress = ProgressLine(log, 2)
+
+    for second in range(200):
+        progress.show(DryRun(ending="running", size=2, ranks=2, steps=steps, calls=9), GB, second)
+
+    assert log.getvalue().count("no torch optimizer has stepped") == hints
+
+
 def test_a_terminal_gets_its_progress_in_place(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)

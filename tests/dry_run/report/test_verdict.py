@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from written_runs import LOADING, TRAINING, ended, loading, rank, waiting
 
 import commsan
+from commsan.analysis.verdict.summary import summarise
 from commsan.cli import main
 from commsan.model.dry_run import Cut, DryRunState
 from commsan.model.finding import Gap
@@ -17,6 +18,7 @@ from commsan.model.recording import Ending, IgnoredTimeout, NodeState, RecordedE
 from commsan.model.steps import StepSummary
 from commsan.readers.recording.reader import Recorded
 from commsan.render.formats import FORMATS
+from commsan.render.summary import render_summary
 from commsan.supervisor.final_report import analyzer_for, final_report
 
 GAP = Gap(summary="flash_attn needs a GPU", remedy="Choose another attention.")
@@ -179,6 +181,13 @@ def test_other_commands_agree_on_an_incomplete_run(run, command):
     result = CliRunner().invoke(main, [command, str(run.out)])
 
     assert result.exit_code == 3 and f"dry run incomplete: {GAP.summary}" in result.stdout
+
+
+def test_a_summary_of_many_jobs_does_not_pass_an_incomplete_one():
+    summary = summarise([replace(conclude(INCOMPLETE["a rank's gap"][0]), command="diagnose")])
+
+    assert [(job.status, job.summary) for job in summary.jobs] == [("incomplete", GAP.summary)]
+    assert render_summary(summary).startswith("0 of 1 job failed, 1 incomplete")
 
 
 def live(ranks):

@@ -11,6 +11,7 @@ from commsan.analysis.findings import at_most_likely, with_note
 from commsan.analysis.grouping import grouped_by
 from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.analysis.shortfalls import endings
+from commsan.analysis.shortfalls.caught import swallowed
 from commsan.analysis.shortfalls.choices import Choice, choices_in
 from commsan.analysis.shortfalls.dependence import reached_by, taints_at
 from commsan.analysis.shortfalls.endings import Excuse
@@ -47,6 +48,9 @@ class ShortfallReview:
         """Effects have been folded under their causes, and so go with them."""
         reviewed = [each for each in map(self._reviewed, observations) if each]
         return sorted(reviewed, key=lambda each: not each.is_error)
+
+    def swallowed(self) -> list[Cut]:
+        return swallowed(self._recorded.ranks.values(), self._read_python)
 
     def sites(self) -> list[Site]:
         """Return the lines that branched on made-up values, those that matter most first."""
@@ -165,7 +169,10 @@ def with_shortfalls(report: Report, reviews: Sequence[ShortfallReview], final: b
         return report
     branches = distinct_sites(site for each in reviews for site in each.sites()) if final else ()
     known = replace(report, dry_run=DryRun(ending="running", branches=branches))
-    return with_cuts(known, [cut for each in reviews for cut in each.cuts])
+    cuts = [cut for each in reviews for cut in each.cuts]
+    if final and not report.root_cause:
+        cuts += [cut for each in reviews for cut in each.swallowed()]
+    return with_cuts(known, cuts)
 
 
 def is_in_own_code(frames: Sequence[Frame]) -> bool:

@@ -32,6 +32,10 @@ def _job(report: Report) -> Job:
     if not report.command:
         return Job(path=report.scope, status="unreadable", summary=report.gaps[0].summary)
     root = report.root_cause
+    if report.is_incomplete and report.dry_run and (gap := report.dry_run.gap):
+        return Job(
+            path=report.scope, status="incomplete", summary=gap.summary, gaps=len(report.gaps)
+        )
     if root is None:
         return Job(path=report.scope, status="no-error", gaps=len(report.gaps))
     return Job(

@@ -7,6 +7,7 @@ from msgspec.structs import asdict, replace
 from commsan.model.finding import Gap
 from commsan.model.frames import Frame
 from commsan.model.recording import (
+    Caught,
     Hold,
     IgnoredTimeout,
     MadeUpRead,
@@ -86,6 +87,7 @@ class RankFacts:
         self.communicators_made: dict[_MakingEvent, None] = {}
         self._gaps: dict[Gap, None] = {}
         self._made_up: dict[MadeUpRead, None] = {}
+        self._caught: dict[tuple[Frame, ...], Caught] = {}
         self._held = _HeldEvent()
 
     def take(self, event: Event, position: int) -> None:
@@ -117,6 +119,9 @@ class RankFacts:
             case "made_up":
                 frames = self._decoder.frames(event["stack"])
                 self._made_up[MadeUpRead(frames=frames, raised=bool(event["raised"]))] = None
+            case "caught":
+                error = self._decoder.exception(event["error"])
+                self._caught[error.frames] = Caught(error=error, position=position)
             case "left":
                 self.has_left, self.is_leaving = True, event.get("is_waiting", False)
                 self._exit_frames = self._decoder.frames(event["stack"])
@@ -165,6 +170,7 @@ class RankFacts:
             uncounted=dict(self.uncounted),
             gaps=tuple(self._gaps),
             made_up=tuple(self._made_up),
+            caught=tuple(self._caught.values()),
             broken=self.broken,
             recorder=self._recorder,
             recorder_reason=self._recorder_reason,

@@ -15,6 +15,7 @@ from .. import options
 from ..nccl import binding as nccl
 from ..tensors import made_up, marks
 from ..tensors.made_up import CPU, Layout
+from . import devices
 from .replacing import Function, wrap
 
 # Below this the bytes cost little, and may well be a data set's.
@@ -26,6 +27,7 @@ def install() -> None:
     wrap(torch.serialization, "_save", _saving)
     wrap(torch.serialization, "_load", _loading)
     wrap(torch.storage.TypedStorage, "__reduce__", _pickling)
+    wrap(torch.UntypedStorage, "to", _staying)  # `map_location=lambda storage, _: storage.cuda()`
 
 
 def is_left_unwritten(storage: Any) -> bool:
@@ -94,6 +96,13 @@ def _loading(original: Function) -> Function:
         return original(reader, *args, **kwargs)
 
     return load
+
+
+def _staying(original: Function) -> Function:
+    def to(self: Any, *, device: Any, **kwargs: Any) -> Any:
+        return original(self, device=devices.to_cpu(device), **kwargs)
+
+    return to
 
 
 def _pickling(original: Function) -> Function:

@@ -109,6 +109,9 @@ def skip_writing(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
     """Skip an operator whose results are its arguments."""
     targets = operator.targets(args, kwargs)
     tensors = tensors_in(targets, [])
+    is_elementwise = not operator.has_out and (operator.is_pointwise or operator.name == "copy_")
+    if is_elementwise and not all(_fits(each, args[0]) for each in tensors_in(args[1:], [])):
+        operator.call(DispatchKey.CPU, args, kwargs)  # it raises before it touches any memory
     if operator.has_out and not all(tensor.numel() for tensor in tensors):
         layouts = layouts_of(operator, args, kwargs)
         layouts = [layouts] if type(layouts) is Layout else layouts or ()
@@ -124,6 +127,11 @@ def skip_writing(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
     if not operator.returns:
         return None
     return targets[0] if operator.returns == 1 else tuple(targets)
+
+
+def _fits(source: Tensor, target: Tensor) -> bool:
+    pairs = zip(source.shape[::-1], target.shape[::-1], strict=False)
+    return source.dim() <= target.dim() and all(size in (1, room) for size, room in pairs)
 
 
 def make_results(operator: Operator, layouts: Any, args: Arguments, kwargs: Keywords) -> Any:

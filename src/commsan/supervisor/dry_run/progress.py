@@ -10,6 +10,7 @@ from commsan.render.plain import wants_colour, write_line
 _FIRST_LINE_S, _LONGEST_PAUSE_S = 10.0, 60.0
 _HINT_AFTER_STEPS = 3
 _HINT = "commsan: the job runs to its end; --steps N would stop it after N steps"
+_NO_STEPS = "commsan: no torch optimizer has stepped yet; if none does, --steps cannot end the job"
 _ERASE = "\x1b[K"  # from the cursor to the end of its line
 # The cursor stays where it was, so that the job's next output erases the text and takes its place.
 _IN_PLACE = f"\x1b7\x1b[?7l{{}}{_ERASE}\x1b[?7h\x1b8"
@@ -20,15 +21,14 @@ class ProgressLine:
         self._stream, self._step_limit = stream, step_limit
         self.erasure = _ERASE if wants_colour(stream) else ""
         self._due_s = _FIRST_LINE_S
-        self._may_hint = step_limit is None
+        self._hint = _NO_STEPS if step_limit else _HINT
 
     def show(self, covered: DryRun, spare: int, elapsed_s: float) -> None:
         text = f"commsan: {self._phrase(covered, spare)}, {elapsed_s:,.0f} s"
-        is_long = elapsed_s >= _FIRST_LINE_S and covered.steps >= _HINT_AFTER_STEPS
         with contextlib.suppress(OSError, ValueError):
-            if self._may_hint and is_long:
-                self._may_hint = False
-                write_line(self.erasure + _HINT, self._stream)
+            if self._hint and self._may_never_end(covered, elapsed_s):
+                write_line(self.erasure + self._hint, self._stream)
+                self._hint = ""
             if self.erasure:
                 self._write(_IN_PLACE.format(text))
             elif elapsed_s >= self._due_s:
@@ -38,6 +38,11 @@ class ProgressLine:
     def erase(self) -> None:
         with contextlib.suppress(OSError, ValueError):
             self._write(self.erasure)
+
+    def _may_never_end(self, covered: DryRun, elapsed_s: float) -> bool:
+        if self._step_limit:
+            return elapsed_s >= _LONGEST_PAUSE_S and bool(covered.calls) and not covered.steps
+        return elapsed_s >= _FIRST_LINE_S and covered.steps >= _HINT_AFTER_STEPS
 
     def _write(self, text: str) -> None:
         self._stream.write(text)

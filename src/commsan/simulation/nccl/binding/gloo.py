@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
+from ...redirects.replacing import converting, wrap
 from ...tensors import marks
 from . import frames
 from .host import host
@@ -31,6 +33,8 @@ _WHOLES = {
 def install() -> None:
     """Come before the simulated groups, whose own timeouts do not run in real time."""
     frames.replace_function("rendezvous", _patient_rendezvous)
+    meeting = sys.modules["torch.distributed.rendezvous"]
+    wrap(meeting, "_create_c10d_store", converting({"hostname": _on_this_machine}))
     frames.replace_method(Work, "wait", _with_allowance)
     frames.replace_method(dist.ProcessGroupGloo, "_set_default_timeout", _with_allowance)
     frames.replace_method(ProcessGroup, "set_timeout", _with_allowance)
@@ -68,6 +72,11 @@ def _patient_rendezvous(original: Any) -> Callable[..., Any]:
         return original(url, rank, world_size, **kwargs)
 
     return rendezvous
+
+
+def _on_this_machine(master: str) -> str:
+    """A job may name the cluster's master itself, and would then try to reach it for minutes."""
+    return master if master in ("localhost", "::1") or master.startswith("127.") else "127.0.0.1"
 
 
 @contextlib.contextmanager
