@@ -27,7 +27,7 @@ def render_summary(summary: Summary, colour: bool = False, width: int | None = N
 
 
 def _headline(page: TerminalPage, summary: Summary) -> None:
-    statuses = Counter(job.status for job in summary.jobs)
+    statuses = Counter[str](job.status for job in summary.jobs)
     failed = f"{statuses['failed']:,} of {counted(len(summary.jobs), 'job')} failed"
     others = (each for each in ("unreadable", "incomplete") if statuses[each])
     rest = "".join(f", {statuses[each]:,} {each}" for each in others)

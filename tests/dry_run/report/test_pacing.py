@@ -10,6 +10,7 @@ from written_runs import ended, loading, rank, waiting
 
 from commsan.analysis.dry_run.devices import are_devices_stuck
 from commsan.analysis.dry_run.step_limit import StepLimit
+from commsan.analysis.dry_run.twins import shared_ranks
 from commsan.model.dry_run import DryRun, DryRunState
 from commsan.model.recording import NodeState
 from commsan.model.steps import StepSummary
@@ -113,6 +114,21 @@ def test_memory_runs_out_sooner_for_a_job_that_grows_fast():
     assert [slow.review(int(each * GB)) for each in (1, 0.45, 0.35, 0.3)] == [None] * 4
     assert "8.0 GB was free at the start" in slow.review(GB // 5).gap.summary
     assert fast.review(int(0.3 * GB))
+
+
+@pytest.mark.parametrize(
+    ("numbers", "seconds", "summary"),
+    [
+        ((0, 1, 0, 1), 500, "several processes joined as ranks 0-1, and none as ranks 2-3"),
+        ((0, 1, 0, 1), 3, None),
+        ((0, 1), 500, None),
+        ((0, 1, 2, 3) * 2, 500, None),
+    ],
+)
+def test_processes_that_share_a_rank_end_the_run(numbers, seconds, summary):
+    cut = shared_ranks(node(*(replace(waiting(n, 4, seconds), is_idle=True) for n in numbers)))
+
+    assert (cut and cut.gap.summary) == summary
 
 
 def test_a_log_gets_few_lines_of_progress_and_one_hint():

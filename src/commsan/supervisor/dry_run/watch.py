@@ -13,6 +13,7 @@ from commsan.analysis.dry_run.cuts import cuts_of
 from commsan.analysis.dry_run.devices import are_devices_stuck
 from commsan.analysis.dry_run.states import standstill_s
 from commsan.analysis.dry_run.step_limit import StepLimit, blocked_ranks
+from commsan.analysis.dry_run.twins import shared_ranks
 from commsan.analysis.recordings.worlds import main_stack
 from commsan.analysis.shortfalls.endings import Excuses
 from commsan.model.dry_run import Cut, DryRun, DryRunState
@@ -85,7 +86,7 @@ class DryRunWatch:
             if self._stops_hangs and are_devices_stuck(node, patience_s):
                 self.state = replace(self.state, are_devices_stuck=True)
                 return True
-            cut = self._stall(node) or self._review_steps(node)
+            cut = shared_ranks(node) or self._stall(node) or self._review_steps(node)
         self.state = replace(self.state, cuts=(cut,) if cut else ())
         is_shown = is_new and bool(cuts_of(node))
         return bool(cut or is_shown or self.state.has_reached_limit or read_notes(self._spool))
