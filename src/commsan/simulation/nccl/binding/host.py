@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -13,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ....recorder.session import session
 from ... import options
 from ...errors import as_on_gpu
 from ...tensors import marks
@@ -23,6 +25,7 @@ from ..transport.client import Client, Note
 from ..transport.wire import Joining
 from . import memory
 
+_STRICT_LAG_S = 5.0
 _RUN_VARIABLE = "COMMSAN_RECORDER"  # it names a folder that is the run's own
 _MOST_NOTES = 256
 # Until a result is collected the host keeps its tensors, so a dry run does not put it off for ever.
@@ -86,6 +89,9 @@ class Host:
         with self.lock:
             if self.client is None:
                 self.settings = Settings.read(self.generation, os.environ)
+                if self.is_dry_run and session.options.strict:
+                    # A read is early only while its call is in flight, as it would be on a GPU.
+                    self.settings = dataclasses.replace(self.settings, lag_s=_STRICT_LAG_S)
                 folder = os.path.realpath("/proc/self")
                 joining = Joining(self.settings, self.is_dry_run, world_size, folder)
                 self.client = Client(self._job(), joining)
