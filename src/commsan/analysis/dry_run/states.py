@@ -23,7 +23,8 @@ def without_side_effects(nodes: Sequence[NodeState]) -> list[NodeState]:
 
 def standstill_s(ranks: Sequence[RankSummary]) -> float:
     """Return how long no rank has communicated, or 0 if any still computes or waits its turn to."""
-    living = [summary for summary in ranks if not summary.ending and not summary.has_left]
+    # One that has left counts only while its device holds it in the teardown.
+    living = [s for s in ranks if not s.ending and (not s.has_left or s.device_busy)]
     if not all(summary.is_idle and summary.is_fresh for summary in living):
         return 0.0
     return min((summary.quiet_s for summary in living), default=0.0)
