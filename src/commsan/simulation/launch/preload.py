@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
+from collections import abc
 from collections.abc import Callable
 from importlib.util import find_spec
 
+from ...knowledge.variables import known_variables
 from ...recorder.session import contained
 from . import script
 from .script import Import
@@ -18,6 +21,7 @@ _LAZY_PARTS = (
     *("torch._dynamo", "torch.distributed.tensor", "torch.distributed.fsdp"),
     "torch.profiler._cupti_monitor",
 )
+_WIDTH, _WARM_UP_STEPS = 512, 8
 _NEEDS_LAZY_PARTS = r"optim|compile|DistributedDataParallel|fsdp|Trainer"
 
 
@@ -52,6 +56,29 @@ def _prepare_first_world() -> None:
     loading.on_new_world()
     with contextlib.suppress(Exception):
         sys.modules["torch._dynamo.trace_rules"].clear_lru_cache()  # DDP's constructor would
+    with contextlib.suppress(Exception):
+        _warm_up()
+    gc.collect()  # or its optimizer would be frozen, and count as one of the job's
+
+
+def _warm_up() -> None:
+    """Python writes to code as it first runs it, and torch and we fill caches. A backward pass is
+    left out, as autograd may refuse to work in a fork after one."""
+    import torch
+    from torch import nn
+
+    known_variables()
+    for kind in (abc.Mapping, abc.Sequence, abc.Iterable):
+        isinstance(torch.empty(0), kind)  # the first check of a type visits every subclass
+    with torch.random.fork_rng(), torch.device("cpu"):
+        layers = nn.Embedding(8, _WIDTH), nn.Linear(_WIDTH, _WIDTH), nn.GELU(), nn.LayerNorm(_WIDTH)
+        model, labels = nn.Sequential(*layers), torch.zeros(_WIDTH, dtype=torch.long)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(_WARM_UP_STEPS):
+        nn.functional.cross_entropy(model(labels), labels)
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        optimizer.step()
 
 
 def _is_installed(module: str) -> bool:
