@@ -153,6 +153,23 @@ def swallows(x, rank, world):
     sys.exit(dist.destroy_process_group())
 
 
+def swallows_on_one_rank(x, rank, world):
+    try:
+        dist.barrier()
+        if rank == 1:
+            open("shard-1.bin").close()  # swallows_on_one_rank
+        dist.barrier()
+    except Exception:
+        traceback.print_exc()
+    sys.exit(dist.destroy_process_group())
+
+
+def leaves_a_call_queued(x, rank, world):
+    if rank == 0:
+        dist.all_reduce(x)  # leaves_a_call_queued
+    sys.exit()
+
+
 def own_crash(x, rank, world):
     if rank == 1:
         ctypes.string_at(0)  # own_crash

@@ -9,7 +9,7 @@ from commsan.analysis.hangs.wording import MESSAGE_FIX
 from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.model.backends import LIBNCCL, traits_of
 from commsan.model.finding import Finding
-from commsan.model.ops import Op, World
+from commsan.model.ops import CREATIONS, Op, World
 from commsan.model.recording import RankSummary, lane_of
 
 _NEVER_WAITED = "The job ended all the same, as no rank waited for its device to finish the call."
@@ -46,10 +46,19 @@ def _first_unmet(recorded: RecordedWorld, summary: RankSummary) -> Op | None:
     unmet = (
         op
         for op in (*summary.recent, *lasts)
-        if op.backend == LIBNCCL and op.kind != "send" and recorded.is_counted(op.group)
+        if _may_be_left_queued(recorded, summary, op) and recorded.is_counted(op.group)
         if (op.seq or 0) > recorded.met_up_to(summary.rank, lane_of(op))
     )
     return min(unmet, key=lambda op: op.turn, default=None)
+
+
+def _may_be_left_queued(recorded: RecordedWorld, summary: RankSummary, op: Op) -> bool:
+    """A simulated process ends at once, whatever its device has yet to do."""
+    if op.backend == LIBNCCL:
+        return op.kind != "send"
+    is_collective = op.kind not in ("send", "recv", *CREATIONS) and op.state != "failed"
+    is_on_device = traits_of(op.backend).connects_lazily
+    return recorded.is_dry_run and is_collective and is_on_device and not summary.has_left
 
 
 def _is_closed(summary: RankSummary, op: Op) -> bool:

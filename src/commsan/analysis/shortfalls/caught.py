@@ -1,7 +1,7 @@
 """Tells a job that came to its end from one that caught its own failure and exited with 0."""
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from commsan.analysis.branches.places import Place, block, dotted, places_of
 from commsan.analysis.grouping import grouped_by
@@ -25,28 +25,37 @@ def swallowed(ranks: Iterable[RankSummary], read_python: ReadPython) -> list[Cut
         (summary.rank, excuse)
         for summary in ranks
         if summary.ending and not (summary.exit_code or has_failed(summary) or is_victim(summary))
-        for caught in summary.caught
-        if (excuse := _excuse(summary, caught, read_python))
+        if (
+            excuse := swallowed_shortfall(summary, read_python)
+            or _not_recovered(summary, read_python)
+        )
     ]
     alike = grouped_by(excused, lambda each: each[1].lack)
     return [same[0][1].cut(sorted({rank for rank, _ in same})) for same in alike.values()]
 
 
-def _excuse(summary: RankSummary, caught: Caught, read_python: ReadPython) -> Excuse | None:
-    error = caught.error
-    if not summary.recent or not error.frames:
-        return None
-    last = summary.recent[-1]
-    places = places_of(read_python, error.frames)
-    if not places or not places[0] or not (handler := _catch_all_around(places[0], last.frames)):
-        return None
-    if excuse := excuse_for_exception(error, Spread(summary.made_up, read_python)):
-        return excuse
-    if last.index > caught.position:  # it has recovered
-        return None
-    quote = f"{error.type}: {error.message}".partition("\n")[0]
-    lack = f"{name_line(handler)} caught an error, and no call came after it"
-    return Excuse(error.frames, lack, _LET_IT_THROUGH, quote)
+def swallowed_shortfall(summary: RankSummary, read_python: ReadPython) -> Excuse | None:
+    """Return what the dry run lacked, if that ended the `try` of a rank's last call."""
+    spread = Spread(summary.made_up, read_python)
+    errors = (caught.error for caught, _ in _handled(summary, read_python))
+    return next(filter(None, (excuse_for_exception(error, spread) for error in errors)), None)
+
+
+def _not_recovered(summary: RankSummary, read_python: ReadPython) -> Excuse | None:
+    for caught, handler in _handled(summary, read_python):
+        if summary.recent[-1].index <= caught.position:
+            error = caught.error
+            quote = f"{error.type}: {error.message}".partition("\n")[0]
+            lack = f"{name_line(handler)} caught an error, and no call came after it"
+            return Excuse(error.frames, lack, _LET_IT_THROUGH, quote)
+    return None
+
+
+def _handled(summary: RankSummary, read_python: ReadPython) -> Iterator[tuple[Caught, Frame]]:
+    for caught in summary.caught if summary.recent else ():
+        for place in filter(None, places_of(read_python, caught.error.frames)[:1]):
+            if handler := _catch_all_around(place, summary.recent[-1].frames):
+                yield caught, handler
 
 
 def _catch_all_around(place: Place, call: Iterable[Frame]) -> Frame | None:

@@ -11,7 +11,7 @@ from commsan.analysis.findings import at_most_likely, with_note
 from commsan.analysis.grouping import grouped_by
 from commsan.analysis.recordings.worlds import RecordedWorld
 from commsan.analysis.shortfalls import endings
-from commsan.analysis.shortfalls.caught import swallowed
+from commsan.analysis.shortfalls.caught import swallowed, swallowed_shortfall
 from commsan.analysis.shortfalls.choices import Choice, choices_in
 from commsan.analysis.shortfalls.dependence import reached_by, taints_at
 from commsan.analysis.shortfalls.endings import Excuse
@@ -105,6 +105,9 @@ class ShortfallReview:
             return endings.excuse_for_exception(failure, self._spread(first))
         if seen.finding.cause == "process.crash" and first.ending:
             return endings.excuse_for_crash(first.ending)
+        is_missing = seen.is_error and seen.kind is Kind.HANG
+        if is_missing and (excuse := swallowed_shortfall(first, self._read_python)):
+            return excuse
         have_exited = all(summary.exit_code is not None for summary in blamed)
         if seen.is_error and seen.kind in (Kind.HANG, Kind.AFTERMATH) and have_exited:
             return endings.excuse_for_exit(first.exit_frames, self._spread(first))
