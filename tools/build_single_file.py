@@ -42,7 +42,9 @@ class NoWheels(Exception):
 
 def requirements() -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    return [*project["dependencies"], *project["optional-dependencies"]["snapshot"]]
+    # Only the job's own Python imports NumPy, and it does not look in the single file.
+    own = [each for each in project["dependencies"] if not each.startswith("numpy")]
+    return [*own, *project["optional-dependencies"]["snapshot"]]
 
 
 def applicable(lines: Iterable[str], python: str, arch: str) -> dict[str, str]:

@@ -133,3 +133,10 @@ def test_help_has_an_example(name):
     command = main.get_command(click.Context(main), name)
 
     assert re.search(rf"Examples?:.*commsan {name}", command.help, re.DOTALL)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_readmes_table_leads_to_every_command(name):
+    first_screen = (ROOT / "README.md").read_text().split("\n## ")[0]
+
+    assert re.search(rf"(?m)^\|.*commsan {name}\b.*\(docs/{name}\.md\)", first_screen)

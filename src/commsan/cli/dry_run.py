@@ -58,7 +58,7 @@ from commsan.simulation.options import REAL_BYTES
 @config_option
 @prints_job_report
 def command(job: tuple[str, ...], error_exitcode: int, **options: Any) -> tuple[Report, int]:
-    """Run all the ranks of an unmodified GPU job on this machine, without a GPU.
+    """Run all ranks of an unmodified GPU job, without a GPU.
 
     Exits with 0 if it finds no error, with 1 or the job's own status if it finds one, and with 3
     if the run is incomplete.
