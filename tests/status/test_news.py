@@ -206,7 +206,10 @@ def test_earlier_releases_recordings_give_their_verdict_and_survive_damage(path,
 
     report = commsan.status(out)
 
-    assert report.findings[0].summary == commsan.diagnose(path).findings[0].summary
+    def verdict(each):
+        return each.findings[0].summary if each.findings else each.dry_run.gap.summary
+
+    assert verdict(report) == verdict(commsan.diagnose(path))
     assert report.progress.phase in ("finished", "failed", "stopped")
     assert (report.timing is not None) == ("slow" in path.name)
     noise = random.Random(0)
