@@ -31,7 +31,9 @@ def stand_in_runs():
     for index, name in enumerate(CASES):
         needs_both = os.environ.get("FAULT_SUITE_BOTH_GENERATIONS") or "on_nccl2" in CASES[name]
         for generation in GENERATIONS if needs_both else [GENERATIONS[index % 2]]:
-            yield name, generation
+            # `make test-slow` has all whose answer is NCCL's own, and a sample of the others.
+            is_sampled = index % 3 == 0 or any(key.startswith("on_nccl") for key in CASES[name])
+            yield pytest.param(name, generation, marks=() if is_sampled else pytest.mark.frameworks)
 
 
 @pytest.mark.parametrize(("name", "generation"), list(stand_in_runs()))

@@ -52,12 +52,18 @@ def _by_counters(backend: str, groups: list[tuple[GroupInfo, str]], position: in
         _no_counters(backend, "TORCH_NCCL_BLOCKING_WAIT turns its watchdog off")
         return []
     trace = _read(backend, "_dump_nccl_trace_json", position, includeCollectives=False)
+    if trace is None:
+        return []
+    if not (statuses := trace.get("pg_status") or {}):
+        _no_counters(backend, "Flight Recorder is off")
     busy = []
-    for info, device in groups if trace is not None else ():
-        counters = ((trace or {}).get("pg_status") or {}).get(str(info.uids.get(device)))
-        if counters is None:
-            _no_counters(backend, "Flight Recorder is off")
-        elif counters["last_enqueued_collective"] != counters["last_completed_collective"]:
+    for info, device in groups:
+        # A group has none until its first call has reached the backend, which may be under way.
+        counters = statuses.get(str(info.uids.get(device)))
+        if (
+            counters
+            and counters["last_enqueued_collective"] != counters["last_completed_collective"]
+        ):
             busy.append(info.key_on(device))
     return busy
 
