@@ -27,7 +27,7 @@ DATA_DEPENDENT = frozenset(
 INDEXING = {"argmax": 1, "argmin": 1, "max": 1, "min": 1, "sort": 1, "topk": 2}
 
 # What a skipped check answers, so that the job finds nothing wrong with its values.
-ANSWERS = {"all": True, "_is_all_true": True, "equal": True, "allclose": True}
+ANSWERS = {"all": True, "_is_all_true": True}
 
 # A made-up value must not trip these.
 ASSERTIONS = frozenset(

@@ -135,11 +135,8 @@ def _fits(source: Tensor, target: Tensor) -> bool:
 
 
 def make_results(operator: Operator, layouts: Any, args: Arguments, kwargs: Keywords) -> Any:
-    if type(layouts) is not Layout:
-        results = _made(layouts)
-        last = results[-1] if type(results) is tuple else None
-    else:
-        results = last = made_up.make(layouts)
+    results = _each(made_up.make, layouts, Layout)
+    last = results if type(layouts) is Layout else results[-1] if type(results) is tuple else None
     if last is None or last.dtype.is_floating_point or marks.is_large(last):
         return results
     if operator.name in operators.ANSWERS:
@@ -191,15 +188,9 @@ def _on_meta(tensor: Tensor) -> Tensor:
     return empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
 
 
-def _each(change: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
+def _each(change: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
+    if isinstance(value, kind):
         return change(value)
     if type(value) in (list, tuple):
-        return type(value)([_each(change, inner) for inner in value])
+        return type(value)([_each(change, inner, kind) for inner in value])
     return value
-
-
-def _made(layouts: Any) -> Any:
-    if type(layouts) is Layout:
-        return made_up.make(layouts)
-    return type(layouts)(map(_made, layouts)) if type(layouts) in (list, tuple) else layouts

@@ -16,7 +16,6 @@ from .graphs import capture
 from .host import host
 from .streams import (
     current_stream,
-    has_pending_results,
     is_done,
     record_event,
     set_stream,
@@ -30,7 +29,6 @@ from .streams import (
 __all__ = [
     "capture",
     "current_stream",
-    "has_pending_results",
     "install",
     "install_for_dry_run",
     "is_done",

@@ -54,10 +54,6 @@ def synchronize_event(event: Event) -> None:
         host.synchronize(event)
 
 
-def has_pending_results() -> bool:
-    return bool(host.pending)
-
-
 def settle(values: Iterable[object]) -> None:
     """Catch up with the current stream, if a result is still to reach one of these tensors.
 
